@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test test-gpu lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The demo contacts no other host, unless your Prefect profile or PREFECT_GPUSAFE_ADDRESS names one.
+demo: install
+	PREFECT_HOME="$${PREFECT_HOME:-$$HOME/.prefect}" LOOPBACK_NAMESPACE=0 tests/loopback $(BIN)/python flows/retrain.py $(ARGS)
+
+test: install
+	tests/loopback $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-gpu: install
+	tests/loopback $(BIN)/pytest -m gpu $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,43 @@
+"""Multi-GPU PyTorch training as a dependable Prefect task.
+
+The exports load on first use, so that a rank pays for neither Prefect nor Ray.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, RankError, StorageError
+
+if TYPE_CHECKING:
+    from .checkpoints import Checkpoint
+    from .flow.runner import GPUSafeTaskRunner
+    from .flow.tasks import gpu_task
+    from .rank.context import current_rank
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "DeviceError",
+    "GPUSafeError",
+    "GPUSafeTaskRunner",
+    "PayloadError",
+    "PlacementError",
+    "RankError",
+    "StorageError",
+    "current_rank",
+    "gpu_task",
+]
+
+_HOMES = {
+    "Checkpoint": ".checkpoints",
+    "GPUSafeTaskRunner": ".flow.runner",
+    "current_rank": ".rank.context",
+    "gpu_task": ".flow.tasks",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

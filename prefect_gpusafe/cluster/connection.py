@@ -1,0 +1,139 @@
+"""The process's one connection to Ray, which concurrent and nested flows share."""
+
+import contextlib
+import copy
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+
+from ..errors import GPUSafeError, PlacementError
+from . import ray_private
+from .project import Project, ship
+
+REACH_SECONDS = 5
+
+logger = logging.getLogger("prefect.gpusafe")
+
+
+@dataclass(frozen=True)
+class Connection:
+    address: str | None  # None where this process did not choose the cluster
+    embedded: bool
+    project: Project
+
+
+class _Owner:
+    """Holds Ray open from a thread of its own, since an embedded Ray dies with the thread that started it."""
+
+    def __init__(self, address: str | None, init_kwargs: dict[str, Any]) -> None:
+        self.init_kwargs = init_kwargs
+        self.users = 0
+        self.opened: Future[Connection] = Future()
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._hold, args=(address,), name="gpusafe-ray", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._released.set()
+        self._thread.join()
+
+    def _hold(self, address: str | None) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                options = copy.deepcopy(self.init_kwargs)  # Ray writes into runtime_env
+                connection = _join(address, options, stack) if address else _embed(options, stack)
+            except BaseException as error:
+                self.opened.set_exception(error)
+            else:
+                self.opened.set_result(connection)
+                self._released.wait()
+
+
+_lock = threading.Lock()
+_owner: _Owner | None = None
+
+
+@contextlib.contextmanager
+def connect(
+    address: str | None, init_kwargs: dict[str, Any], configured: Callable[[], str | None] = lambda: None
+) -> Iterator[Connection]:
+    """Uses the open connection if there is one. The last user closes what this module opened.
+
+    `configured` gives the address from the settings, and is asked only when a cluster must be chosen.
+    """
+    global _owner
+    init_kwargs = dict(init_kwargs)
+    address = (init_kwargs.pop("address", None) or address or "").strip()
+    with _lock:
+        if _owner is None and not ray.is_initialized():
+            chosen = (address or configured() or os.environ.get("RAY_ADDRESS", "")).strip()
+            _owner = _Owner(None if chosen in ("", "local") else chosen, init_kwargs)
+        if owner := _owner:
+            owner.users += 1
+    if not owner:  # in a Ray worker, or after the user's own ray.init
+        shipped = "working_dir" in ray.get_runtime_context().runtime_env
+        yield Connection(None, False, Project(Path.cwd() if shipped else None))
+        return
+    try:
+        connection = owner.opened.result()
+        if address and address != connection.address:
+            raise PlacementError(
+                f"This process is already connected to Ray at {connection.address!r}, and cannot also join "
+                f"{address!r}. Give the flows one address, or run them in separate processes."
+            )
+        if any(owner.init_kwargs.get(key) != value for key, value in init_kwargs.items()):
+            logger.warning("Another flow has started Ray in this process, so these init_kwargs are not used.")
+        yield connection
+    finally:
+        with _lock:
+            owner.users -= 1
+            if not owner.users:
+                _owner = None
+                owner.close()
+
+
+def _not_about_threads(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("SIGTERM handler is not set")  # that signal is Prefect's
+
+
+def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> None:
+    logging.getLogger("ray._private.worker").addFilter(_not_about_threads)
+    stack.callback(ray.shutdown)
+    ray.init(address, **options)
+
+
+def _embed(options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:
+    project = Project()
+    if "working_dir" in (runtime_env := options.get("runtime_env") or {}):
+        project, options["runtime_env"] = ship(dict(runtime_env))
+    stack.enter_context(ray_private.loopback_only(dashboard=bool(options.get("include_dashboard"))))
+    _init("local", {"include_dashboard": False} | options, stack)
+    return Connection("local", True, project)
+
+
+def _join(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:
+    try:
+        if address != "auto":  # Ray itself would keep trying for many minutes
+            url = urlsplit(address if "://" in address else f"//{address}")
+            if url.scheme not in ("", "ray") or not (url.port or url.scheme):
+                raise ValueError("an address is HOST:6379, ray://HOST:10001 or auto")
+            socket.create_connection((url.hostname, url.port or 10001), REACH_SECONDS).close()
+        project, options["runtime_env"] = ship(dict(options.get("runtime_env") or {}))
+        _init(address, options, stack)
+    except GPUSafeError:
+        raise
+    except Exception as error:
+        raise PlacementError(
+            f"Cannot join Ray at {address!r}: {error}\nCheck the address and that the cluster is up, "
+            "or leave the address out to use an embedded Ray."
+        ) from error
+    return Connection(address, False, project)

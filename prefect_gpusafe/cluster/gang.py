@@ -1,0 +1,164 @@
+"""Steers the nodes of one reservation through their attempts, from the flow process."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from .. import messages
+from ..devices.gpu import arrange, mask_order
+from ..errors import RankError
+from ..messages import Attempt, Command, Event, Seat
+from .agent import Launch
+from .node import Node, NodeGone
+from .patience import SLICE_SECONDS, Patience
+from .placement import Reservation
+from .watch import Outcome, Watch
+
+SILENCE_SECONDS = 30
+FIRST_ANSWER_SECONDS = 900  # importing torch from a cold network disk can take minutes
+
+
+class Gang:
+    def __init__(self, reservation: Reservation, observe: Callable[[Event], None]) -> None:
+        self.nodes, self._ranks = reservation.nodes, reservation.ranks_per_node
+        self.close = reservation.release.close
+        self._observe = observe
+        self._polls: dict[Any, Node] = {}
+        self._silence: dict[Node, float] = {}  # how much more of it is borne
+        self._sending: dict[Node, Any] = {}
+
+    def set_up(self, launch: Launch, pack: Callable[[], bytes], patience: Patience) -> None:
+        """Finalizes each node's mask, starts its launcher, and brings it the arguments."""
+        setups = []
+        for node in self.nodes:
+            if by_slot := {gpu.slot: gpu for gpu in node.gpus}:
+                node.gpus = [by_slot[slot] for slot in mask_order(list(by_slot), self._ranks)]
+            address = node.host.address if self.nodes[1:] else None
+            setups.append(node.agent.setup.remote(launch, node.gpus, node.host.name, address))
+        for node, setup in zip(self.nodes, setups, strict=True):
+            node.mask = self._result(node, setup, patience)
+        arguments = ray.put(pack())  # while the launchers import torch
+        for node, delivery in [(node, node.agent.deliver.remote(arguments)) for node in self.nodes]:
+            self._result(node, delivery, patience)
+        self._polls = {node.agent.poll.remote(): node for node in self.nodes}
+        self._silence = dict.fromkeys(self.nodes, FIRST_ANSWER_SECONDS)
+        self._await(messages.Ready, self.nodes, patience)
+
+    def seats(self, node: Node) -> tuple[Seat, ...]:
+        """Ranks are numbered node by node."""
+        index, ranks = self.nodes.index(node), self._ranks
+        ordinals = arrange([gpu.slot for gpu in node.gpus], ranks)
+        return tuple(
+            Seat(
+                rank=index * ranks + local,
+                local_rank=local,
+                node_rank=index,
+                local_world_size=ranks,
+                num_nodes=len(self.nodes),
+                gpus=tuple((ordinal, node.gpus[ordinal].uuid) for ordinal in ordinals[local]),
+            )
+            for local in range(ranks)
+        )
+
+    def healthy(self, share: float, patience: Patience) -> bool:
+        """Whether the next attempt can use this reservation again."""
+        try:
+            if self._polls and ray.wait(list(self._polls), timeout=0)[0]:  # a node may have gone meanwhile
+                self._events(patience)
+            for node in self.nodes:
+                slots = [gpu.slot for gpu in node.gpus]
+                if node.lost or (slots and any(gpu.fault for gpu in node.examine(slots, share, patience))):
+                    return False
+        except NodeGone:
+            return False
+        return True
+
+    def attempt(self, attempt: Attempt, stall: float | None, grace: float, patience: Patience) -> Outcome:
+        """Runs the ranks once. When this returns, none of their processes is left on a node that answers."""
+        first = self.nodes[0]
+        host = first.host.address if self.nodes[1:] else "127.0.0.1"
+        self._send(first, messages.OpenStore(host))
+        [store] = self._await(messages.StoreOpen, [first], patience)
+
+        for node in self.nodes:
+            self._send(node, messages.Start(attempt, self.seats(node), host, store.port))
+        names = [node.host.name for node in self.nodes for _ in range(self._ranks)]
+        watch = Watch(names, stall, grace, time.monotonic())
+        while not watch.over(time.monotonic()):
+            for _, event in self._events(patience):
+                for command in watch.record(event, time.monotonic()):
+                    self._broadcast(command)
+
+        self._broadcast(messages.End(watch.wants_stacks))
+        ending = set(self.nodes)
+        while any(not node.lost for node in ending):
+            for node, event in self._events(patience):
+                watch.record(event, time.monotonic())
+                if isinstance(event, messages.Ended):
+                    ending.remove(node)
+        return watch.outcome()
+
+    def result(self, patience: Patience) -> bytes:
+        packed: bytes = self._result(self.nodes[0], self.nodes[0].agent.result.remote(), patience)
+        return packed
+
+    def _result(self, node: Node, ref: Any, patience: Patience) -> Any:
+        try:
+            return node.result(ref, patience)
+        except NodeGone as error:
+            node.lost = True
+            raise RankError(f"Lost {node.host.name}: {error}") from error
+
+    def _send(self, node: Node, command: Command) -> None:
+        self._sending[node] = node.agent.send.remote(command, after=self._sending.get(node))
+
+    def _broadcast(self, command: Command) -> None:
+        for node in self.nodes:
+            if not node.lost:
+                self._send(node, command)
+
+    def _await(self, kind: type[Event], nodes: list[Node], patience: Patience) -> list[Any]:
+        answers: list[Event] = []
+        while len(answers) < len(nodes):
+            for _, event in self._events(patience):
+                if isinstance(event, messages.Refused):
+                    raise event.error
+                if isinstance(event, messages.NodeLost):
+                    raise RankError(f"Lost {event.node}: {event.reason}")
+                if isinstance(event, kind):
+                    answers.append(event)
+        return answers
+
+    def _events(self, patience: Patience) -> list[tuple[Node, Event]]:
+        """What the nodes say within a moment."""
+        patience.check()
+        began = time.monotonic()
+        ray.wait(list(self._polls), timeout=SLICE_SECONDS)
+        # Time that this process spent on other things, or asleep, is not the nodes' silence.
+        waited = min(time.monotonic() - began, 2 * SLICE_SECONDS)
+        ready = set(ray.wait(list(self._polls), num_returns=len(self._polls), timeout=0)[0])
+        heard: list[tuple[Node, Event]] = []
+        for poll, node in list(self._polls.items()):
+            events = self._collect(poll, node) if poll in ready else None
+            self._silence[node] = self._silence[node] - waited if events is None else SILENCE_SECONDS
+            if self._silence[node] < 0:
+                events = [messages.NodeLost(node.host.name, "It stopped answering. Check the network.")]
+            node.lost = any(isinstance(event, messages.NodeLost) for event in events or ())
+            if poll in ready or node.lost:
+                del self._polls[poll]
+                if not node.lost:
+                    self._polls[node.agent.poll.remote()] = node
+            heard += [(node, event) for event in events or ()]
+        for _, event in heard:
+            self._observe(event)
+        return heard
+
+    @staticmethod
+    def _collect(poll: Any, node: Node) -> list[Event] | None:
+        try:
+            events: list[Event] | None = ray.get(poll)
+        except ray.exceptions.RayError as error:
+            return [messages.NodeLost(node.host.name, f"Its agent is gone. {error}")]
+        return events

@@ -1,0 +1,210 @@
+"""Reserves a gang's resources: enough different, healthy GPUs on each of its nodes, or an error that says why not."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from ..devices.gpu import Gpu
+from ..errors import DeviceError, PlacementError
+from . import ray_private
+from .node import Node, NodeGone
+from .patience import Patience
+from .shapes import Host, Need, Shape, shapes, shares, why_not
+from .turns import turn
+
+ROUND_SECONDS = 5
+GROWTH_ROUND_SECONDS = 30
+GLANCE_SECONDS = 1
+
+
+def alive_hosts() -> list[Host]:
+    hosts = [Host(n["NodeID"], n["NodeManagerAddress"], n["Resources"]) for n in ray.nodes() if n["Alive"]]
+    return sorted(hosts, key=lambda host: (host.address, host.id))
+
+
+@dataclass
+class Reservation:
+    nodes: list[Node]  # each with its granted GPUs
+    ranks_per_node: int
+    release: contextlib.ExitStack
+
+
+def cluster_can_grow(patience: Patience) -> bool:
+    answer = ray.remote(num_cpus=0)(ray_private.has_autoscaler).remote()
+    patience.ready([answer])
+    return bool(ray.get(answer))
+
+
+class Placement:
+    """One search for a reservation."""
+
+    def __init__(
+        self,
+        need: Need,
+        runtime_env: dict[str, Any],
+        patience: Patience,
+        *,
+        avoid: Collection[str] = (),
+        expect_nodes: bool = False,
+    ) -> None:
+        """Nodes in `avoid` come last. With `expect_nodes`, a cluster that is too small is waited for."""
+        self._need, self._runtime_env, self._patience = need, runtime_env, patience
+        self._avoid, self._expect_nodes = set(avoid), expect_nodes
+        self._nodes: dict[str, Node] = {}
+        self._broken: defaultdict[str, dict[int, Gpu]] = defaultdict(dict)
+
+    def reserve(self) -> Reservation:
+        try:
+            while not (reservation := self._while_it_fits()):
+                self._wait_for_nodes()
+            for node in reservation.nodes:
+                reservation.release.callback(self._nodes.pop(node.host.id).close)
+            return reservation
+        finally:
+            for node in self._nodes.values():
+                node.close()
+
+    def _shapes(self, *, leaving_out: Collection[str] = ()) -> list[Shape]:
+        hosts = [host for host in alive_hosts() if host.id not in leaving_out]
+        return shapes(self._need, hosts, {node: len(gpus) for node, gpus in self._broken.items()})
+
+    def _while_it_fits(self) -> Reservation | None:
+        if not self._shapes():
+            return None
+        self._patience.reason = f"{self._need}, behind tasks that asked earlier"
+        with turn(self._need, self._patience):
+            while options := list(self._shapes(leaving_out=self._avoid) if self._avoid else ()) + self._shapes():
+                for shape in options:
+                    self._patience.check()
+                    if reservation := self._try(shape, GLANCE_SECONDS if options[1:] else ROUND_SECONDS):
+                        return reservation
+        return None
+
+    def _wait_for_nodes(self) -> None:
+        """Raises unless a node may yet come that the gang fits."""
+        need, hosts = self._need, alive_hosts()
+        self._patience.reason = ""
+        if shapes(need, hosts, {}):
+            raise self._device_error(hosts)
+        if not (self._expect_nodes or cluster_can_grow(self._patience)):
+            raise PlacementError(why_not(need, hosts))
+        self._patience.reason = f"the cluster to grow, as it is too small for {need}"
+        for ranks in shares(need):  # which shape the autoscaler can provide is not known, so ask for each
+            with contextlib.ExitStack() as held:
+                self._request(held, [need.totals(ranks)] * (need.workers // ranks), ())
+                for _ in range(GROWTH_ROUND_SECONDS):
+                    self._patience.sleep(1)
+                    if self._shapes():
+                        return
+
+    def _device_error(self, hosts: Sequence[Host]) -> DeviceError:
+        broken = [(host, gpu) for host in hosts for gpu in self._broken[host.id].values()]
+        lasting = {host.id: sum(not g.fault.passing for h, g in broken if h is host and g.fault) for host in hosts}
+        findings = "".join(
+            f"\n- {host.name}, GPU {gpu.id or gpu.slot}{f' ({gpu.uuid})' * bool(gpu.uuid)}: {gpu.fault.text}"
+            for host, gpu in broken
+            if gpu.fault
+        )
+        return DeviceError(
+            f"Too few usable GPUs are left for {self._need}:{findings}",
+            retryable=bool(shapes(self._need, hosts, lasting)),
+        )
+
+    def _try(self, shape: Shape, seconds: float) -> Reservation | None:
+        """Holds either everything or, when it returns, nothing."""
+        need, ranks = self._need, shape.ranks_per_node
+        with contextlib.ExitStack() as held:
+            self._patience.reason = f"{need} to be free"
+            group = self._request(held, [need.bundle(ranks)] * (need.workers // ranks), shape.hosts)
+            if not self._patience.ready([group.ready()], seconds):
+                held.close()
+                _refresh(shape.hosts)
+                return None
+            self._patience.reason = ""
+            placed = placement_group_table(group)["bundles_to_node_id"]
+            bundles = {node_id: index for index, node_id in placed.items()}
+            hosts = [host for host in shape.hosts if host.id in bundles]
+            if len(hosts) < len(placed):  # a node has just died
+                return None
+            probes = [_probe(group, bundles[host.id], need.bundle(ranks)["GPU"]) for host in hosts if need.gpus]
+            nodes = [self._node(host) for host in hosts]
+            try:
+                for index, node in enumerate(nodes):
+                    node.wait_until_up(self._patience)
+                    if need.gpus and not self._gather(node, probes[index], need.cards(ranks), held):
+                        self._avoid.add(node.host.id)
+                        return None
+            except NodeGone:
+                self._nodes.pop(node.host.id).close()
+                self._avoid.add(node.host.id)
+                self._patience.reason = f"{node.host.name} to answer, or another node to be free"
+                return None
+            return Reservation(nodes, ranks, held.pop_all())
+
+    def _gather(self, node: Node, probe: Any, cards: int, held: contextlib.ExitStack) -> bool:
+        """Adds one share after another until the node has `cards` different, healthy GPUs.
+
+        Ray cannot be asked for a certain GPU. It packs fractions onto one, and offers a broken one
+        again and again, so unwanted grants are held as plugs until the wanted ones have come.
+        """
+        share, broken = self._need.share, self._broken[node.host.id]
+        node.gpus = []
+        with contextlib.ExitStack() as plugs:
+            keep = contextlib.ExitStack()
+            while True:
+                known = {gpu.slot for gpu in node.gpus} | broken.keys()
+                new = [slot for slot in node.result(probe, self._patience) if slot not in known]
+                for gpu in node.examine(new, share, self._patience) if new else ():
+                    if gpu.fault:
+                        broken[gpu.slot] = gpu
+                        self._patience.log(f"Passing over GPU {gpu.id} of {node.host.name}: {gpu.fault.text}")
+                    else:
+                        node.gpus.append(gpu)
+                        held.enter_context(keep.pop_all())
+                if len(node.gpus) == cards:
+                    return True
+                if node.host.gpus - len(broken) < cards:
+                    return False
+                keep = contextlib.ExitStack()
+                plugs.callback(keep.close)
+                group = self._request(keep, [{"GPU": share}], [node.host])
+                if not self._patience.ready([group.ready()], GLANCE_SECONDS):
+                    plugs.close()
+                    _refresh([node.host])
+                    self._patience.reason = f"{self._need} to be free"
+                    return False
+                probe = _probe(group, 0, share)
+
+    def _node(self, host: Host) -> Node:
+        if host.id not in self._nodes:
+            self._nodes[host.id] = Node(host, self._runtime_env)
+        return self._nodes[host.id]
+
+    @staticmethod
+    def _request(held: contextlib.ExitStack, bundles: list[dict[str, float]], hosts: Sequence[Host]) -> PlacementGroup:
+        among = [{"ray.io/node-id": f"in({','.join(host.id for host in hosts)})"}] * len(bundles) if hosts else None
+        group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=among)
+        held.callback(remove_placement_group, group)
+        return group
+
+
+# Without max_calls=0, Ray would end the worker after a task that held a GPU.
+_granted_slots = ray.remote(num_cpus=0, max_calls=0)(ray_private.granted_slots)
+
+
+def _probe(group: PlacementGroup, bundle: int, gpus: float) -> Any:
+    strategy = PlacementGroupSchedulingStrategy(group, bundle)
+    return _granted_slots.options(num_gpus=gpus, scheduling_strategy=strategy).remote()
+
+
+def _refresh(hosts: Sequence[Host]) -> None:
+    """A request that fits a node's total but none of its GPUs leaves Ray's count too low until a task runs there."""
+    for host in hosts:
+        strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
+        _granted_slots.options(memory=1, scheduling_strategy=strategy).remote()

@@ -1,0 +1,107 @@
+"""Works out how a gang could be spread over nodes. Pure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+_SLACK = 1e-6
+
+
+@dataclass(frozen=True)
+class Host:
+    id: str
+    address: str
+    resources: Mapping[str, float]
+
+    @property
+    def gpus(self) -> int:
+        return int(self.resources.get("GPU", 0))
+
+    @property
+    def name(self) -> str:
+        return f"node {self.address}"
+
+
+@dataclass(frozen=True)
+class Need:
+    workers: int
+    per_node: int | None = None
+    gpus: float = 0  # this and the next two are for each worker
+    cpus: float = 0
+    resources: Mapping[str, float] = field(default_factory=dict)
+    accelerator_type: str | None = None
+
+    @property
+    def share(self) -> float:
+        """How much of each of its GPUs a rank holds."""
+        return min(self.gpus, 1)
+
+    def cards(self, ranks: int) -> int:
+        """How many different GPUs these ranks use: two ranks never share one."""
+        return ranks * int(self.gpus if self.gpus >= 1 else self.gpus > 0)
+
+    def bundle(self, ranks: int) -> dict[str, float]:
+        """What to reserve on a node. A bundle can hold only one fraction, so the others are added later."""
+        amounts = {name: amount * ranks for name, amount in {"CPU": self.cpus, **self.resources}.items()}
+        amounts["GPU"] = self.gpus * ranks if self.gpus >= 1 else self.gpus
+        if self.accelerator_type:
+            amounts[f"accelerator_type:{self.accelerator_type}"] = 0.001
+        return {name: amount for name, amount in amounts.items() if amount} or {"memory": 1}
+
+    def totals(self, ranks: int) -> dict[str, float]:
+        return self.bundle(ranks) | ({"GPU": self.cards(ranks)} if self.gpus else {})
+
+    def __str__(self) -> str:
+        amounts = {"GPU": self.gpus, "CPU": self.cpus, **self.resources}
+        each = " + ".join(f"{amount:g} {name}" for name, amount in amounts.items() if amount) or "nothing"
+        kind = f" ({self.accelerator_type})" if self.accelerator_type else ""
+        spread = f", {self.per_node} on each node" if self.per_node else ""
+        return f"{self.workers} x {each}{kind}{spread}"
+
+
+@dataclass(frozen=True)
+class Shape:
+    ranks_per_node: int
+    hosts: tuple[Host, ...]  # all that are large enough, of which the gang takes as many as it needs
+
+
+def shares(need: Need) -> list[int]:
+    """The possible numbers of ranks on each node, largest first."""
+    return [need.per_node] if need.per_node else [n for n in range(need.workers, 0, -1) if not need.workers % n]
+
+
+def shapes(need: Need, hosts: Sequence[Host], broken: Mapping[str, int]) -> list[Shape]:
+    """The ways in which the gang fits these hosts once they are idle, with the fewest nodes first."""
+    found = []
+    for ranks in shares(need):
+        large = tuple(
+            host
+            for host in hosts
+            if host.gpus - broken.get(host.id, 0) >= need.cards(ranks)
+            and all(host.resources.get(name, 0) + _SLACK >= n for name, n in need.bundle(ranks).items())
+        )
+        if len(large) * ranks >= need.workers:
+            found.append(Shape(ranks, large))
+    return found
+
+
+def why_not(need: Need, hosts: Sequence[Host]) -> str:
+    """The cause and the remedy, for a gang that has no shape."""
+    if need.accelerator_type:
+        kinds = {name.partition(":")[2] for host in hosts for name in host.resources if "accelerator_type:" in name}
+        if need.accelerator_type not in kinds:
+            have = ", ".join(sorted(kinds)) or "none"
+            return f"No node has the accelerator_type {need.accelerator_type!r}. The cluster has: {have}."
+    for name, asked in need.totals(need.workers).items():
+        if asked > (have := sum(host.resources.get(name, 0) for host in hosts)) + _SLACK:
+            unit = f"{name}{'s' * (asked != 1)}" if name in ("GPU", "CPU") else f"of {name!r}"
+            remedy = {
+                "GPU": "Lower workers or add nodes." if have else 'To train on CPU, pass gpus_per_worker=0 or "auto".',
+                "CPU": "Lower workers or cpus_per_worker, which may be a fraction.",
+            }.get(name, "Ask for less, or add nodes that declare it.")
+            apart = " Ranks of one task never share a GPU." * (name == "GPU" and need.gpus < 1)
+            return f"The task needs {asked:g} {unit} ({need}), but the cluster has {have:g}.{apart} {remedy}"
+    names = [name for name in need.totals(1) if not name.startswith("accelerator_type:")]
+    layout = "; ".join(
+        f"{host.name} has " + ", ".join(f"{host.resources.get(name, 0):g} {name}" for name in names) for host in hosts
+    )
+    return f"The task needs {need}, in equal shares on each node, but {layout}. Change workers or workers_per_node."

@@ -1,0 +1,87 @@
+"""What all vendors share: a GPU as Ray hands it out, its faults, and the order of a mask."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+Environment = Mapping[str, str]
+
+MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}  # to HIP, an empty mask is no mask
+PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Fault:
+    text: str  # the cause and the remedy
+    passing: bool = False  # another process is in the way, and may go
+
+
+@dataclass(frozen=True)
+class Gpu:
+    slot: int  # Ray's number for it on its node
+    id: str  # how a mask spells it
+    uuid: str = ""
+    name: str = ""
+    fault: Fault | None = None
+
+
+class Vendor(Protocol):
+    def inventory(self, declared: int) -> list[Gpu]:
+        """The GPU behind each slot, with a fault where there is none."""
+
+    def examine(self, gpu: Gpu, share: float) -> Gpu:
+        """The GPU with its name, and with what now keeps a rank from using that share of it."""
+
+    def mask(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        """The variables under which a process sees these GPUs, in this order, and no other."""
+
+    def driver_version(self) -> str | None: ...
+
+
+def arrange(slots: Sequence[int], ranks: int) -> list[tuple[int, ...]]:
+    """Each rank's ordinals in a mask of these slots, so that `cuda:LOCAL_RANK` is its first GPU."""
+    return [tuple(range(rank, len(slots), ranks)) for rank in range(ranks)]
+
+
+def mask_order(slots: Sequence[int], ranks: int) -> list[int]:
+    """Gives each rank neighbouring GPUs, and puts every rank's first one at the front."""
+    ordered, each = sorted(slots), len(slots) // ranks
+    return [slot for position in range(each) for slot in ordered[position::each]]
+
+
+def with_masks(env: Environment, masks: Environment) -> dict[str, str]:
+    """The environment with these mask variables and no others."""
+    kept = {name: value for name, value in env.items() if name not in MASK_VARIABLES}
+    return kept | {name: value for name, value in masks.items() if name in MASK_VARIABLES}
+
+
+def undeclared(declared: int, seen: int, masks: Environment) -> Fault:
+    under = " ".join(f"{name}={masks[name]!r}" for name in MASK_VARIABLES[:3] if name in masks)
+    return Fault(
+        f"Ray declares {declared} GPU{'s' * (declared != 1)} on this node, but the driver sees {seen}"
+        + (f" under {under}. Correct that mask, or start" if under else ". Start")
+        + f" the node with --num-gpus={seen}."
+    )
+
+
+def ask_runtime(arguments: Sequence[str], masks: Environment) -> Any:
+    """Runs a throwaway Python that may start the GPU runtime, and returns the JSON on its last line."""
+    try:
+        probe = subprocess.run(
+            [sys.executable, *arguments],
+            env=with_masks(os.environ, masks),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": f"no answer within {PROBE_SECONDS} s"}
+    if probe.returncode:
+        return {"error": probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"}
+    return json.loads(probe.stdout.splitlines()[-1])

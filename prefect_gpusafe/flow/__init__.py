@@ -1,0 +1,1 @@
+"""The Prefect side, in the flow process."""

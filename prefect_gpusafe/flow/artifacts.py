@@ -1,0 +1,114 @@
+"""Keeps a task run's artifacts up to date from a thread, so that a slow or absent API holds up nothing."""
+
+import contextvars
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+from uuid import UUID
+
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.context import TaskRunContext
+
+from ..checkpoints import Stored
+from ..messages import Reports
+from .board import AttemptRow, Board, Placed, checkpoint_table
+from .identity import slug
+
+UPDATE_SECONDS = 2
+CATCH_UP_SECONDS = 300
+
+
+class Artifacts:
+    def __init__(
+        self, name: str, kept: Callable[[], list[Stored]], logger: logging.LoggerAdapter[logging.Logger]
+    ) -> None:
+        context = TaskRunContext.get()
+        assert context
+        self._run, self._client = context.task_run, context.client
+        self._slug, self._kept, self._logger = slug(name), kept, logger
+        self._board = Board()
+        self._lock = threading.Lock()
+        self._published: dict[str, tuple[UUID, Any]] = {}
+        self._closing = threading.Event()
+        self._give_up_at = float("inf")
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=(self._serve,), name="gpusafe-artifacts", daemon=True
+        )
+        self._thread.start()
+
+    def begin_attempt(self, number: int) -> None:
+        with self._lock:
+            self._board.attempts.append(AttemptRow(number))
+
+    def place(self, placed: list[Placed]) -> None:
+        self._board.placed = placed
+
+    def resume_at(self, step: int | None) -> None:
+        with self._lock:
+            self._board.resume_at(step)
+
+    def report(self, reports: Reports) -> None:
+        with self._lock:
+            self._board.report(reports)
+
+    def end_attempt(self, outcome: str, cause: str = "", stacks: Sequence[tuple[int, str]] = ()) -> None:
+        with self._lock:
+            row = self._board.attempts[-1]
+            row.outcome, row.cause, row.stacks, row.seconds = (outcome, cause, stacks, time.monotonic() - row.began)
+
+    def close(self, seconds: float | None) -> None:
+        """Waits for a last update, which is tried again for a while if the API is down."""
+        self._give_up_at = time.monotonic() + (seconds or CATCH_UP_SECONDS)
+        self._closing.set()
+        self._thread.join(seconds or CATCH_UP_SECONDS)
+
+    def _serve(self) -> None:
+        warned = False
+        while time.monotonic() < self._give_up_at:
+            closing = self._closing.wait(UPDATE_SECONDS)
+            try:
+                for kind, content in self._render().items():
+                    self._publish(kind, content)
+            except Exception as error:
+                if not warned:
+                    self._logger.warning("Artifacts cannot be written for now, and training goes on: %r", error)
+                warned = True
+                status = getattr(getattr(error, "response", None), "status_code", 503)
+                if closing and status < 500:  # refused, and not merely away
+                    return
+                time.sleep(UPDATE_SECONDS)
+            else:
+                if closing:
+                    return
+
+    def _render(self) -> dict[str, tuple[Any, str]]:
+        checkpoints = checkpoint_table(self._kept())
+        with self._lock:
+            board = self._board
+            if not board.attempts:
+                return {}
+            pages = {
+                "devices": (board.devices(), "Where each rank runs"),
+                "metrics": (board.metrics(), "What the ranks reported"),
+                "checkpoints": (checkpoints, "Whole checkpoints, newest first"),
+                "attempts": (board.history(), "Each launch of the gang, and how it ended"),
+            }
+            return {"progress": board.progress()} | {kind: page for kind, page in pages.items() if page[0]}
+
+    def _publish(self, kind: str, content: tuple[Any, str]) -> None:
+        data, description = content
+        if kind not in self._published:
+            artifact = ArtifactCreate(
+                key=f"{self._slug}-{kind}",
+                type="progress" if kind == "progress" else "markdown",
+                data=data,
+                description=description,
+                task_run_id=self._run.id,
+                flow_run_id=self._run.flow_run_id,
+            )
+            self._published[kind] = self._client.create_artifact(artifact).id, content
+        elif (known := self._published[kind])[1] != content:
+            self._client.update_artifact(known[0], ArtifactUpdate(data=data, description=description))
+            self._published[kind] = known[0], content

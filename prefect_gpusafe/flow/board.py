@@ -1,0 +1,145 @@
+"""What a task run's artifacts show, as markdown in which the user's text stays text."""
+
+import base64
+import re
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..checkpoints import Stored
+from ..devices.gpu import Gpu
+from ..messages import Reports, Seat
+from ..metrics import Value
+from .chart import PANELS, chart
+from .series import Series
+
+METRICS = 200
+ROWS = 50
+DETAILED_ATTEMPTS = 10
+
+Placed = tuple[Seat, str, Sequence[Gpu], str]  # a rank, its node's address, and that node's GPUs and mask
+
+
+@dataclass
+class AttemptRow:
+    number: int
+    began: float = field(default_factory=time.monotonic)
+    seconds: float | None = None
+    resumed: int | None = None
+    outcome: str = "running"
+    cause: str = ""
+    stacks: Sequence[tuple[int, str]] = ()
+
+
+class Board:
+    def __init__(self) -> None:
+        self.placed: list[Placed] = []
+        self.attempts: list[AttemptRow] = []
+        self.step: int | None = None
+        self.total: int | None = None
+        self._series: dict[str, Series] = {}
+        self._dropped = 0
+        self._too_many = False
+
+    def report(self, reports: Reports) -> None:
+        """A metric is shown as the lowest rank that reports it sees it."""
+        self._dropped += reports.dropped
+        for step, total, metrics in reports.items:
+            self.step, self.total = self.step if step is None else step, total or self.total
+            for name, value in metrics.items():
+                series = self._series.get(name)
+                if series is None and len(self._series) >= METRICS:
+                    self._too_many = True
+                    continue
+                if series is None or reports.rank < series.rank:
+                    series = self._series[name] = Series(reports.rank)
+                if series.rank == reports.rank:
+                    series.add(step, value)
+
+    def resume_at(self, step: int | None) -> None:
+        self.attempts[-1].resumed = self.step = step
+        for series in self._series.values():
+            series.rewind(-1 if step is None else step)
+
+    def progress(self) -> tuple[float, str]:
+        attempt = self.attempts[-1]
+        done = 100.0 * max(0, min(1, self.step / self.total)) if self.step and self.total else 0.0
+        where = "" if self.step is None else f", step {self.step}" + f" of {self.total}" * bool(self.total)
+        return 100.0 if attempt.outcome == "succeeded" else round(
+            done, 1
+        ), f"Attempt {attempt.number} {attempt.outcome}{where}"
+
+    def devices(self) -> str:
+        rows = []
+        for seat, address, gpus, mask in self.placed:
+            own = [(f"cuda:{ordinal}", gpus[ordinal].name, uuid, mask) for ordinal, uuid in seat.gpus]
+            rows += [(seat.rank, address, *device) for device in own or [("cpu", "-", "-", "-")]]
+        return table(("Rank", "Node", "Device", "GPU", "UUID", "Mask"), rows)
+
+    def metrics(self) -> str:
+        rows = [(name, s.last, s.low, s.high, s.count, s.rank) for name, s in self._series.items()]
+        parts = [table(("Metric", "Last", "Min", "Max", "Reports", "Rank"), rows)]
+        if curves := {name: series.points for name, series in self._series.items() if series.points}:
+            parts.insert(
+                0, f"![Metrics by step](data:image/svg+xml;base64,{base64.b64encode(chart(curves).encode()).decode()})"
+            )
+        if odd := [f"{text(name)} ({s.not_finite})" for name, s in self._series.items() if s.not_finite]:
+            parts.append(f"Reports of NaN or infinity, which are drawn as red lines: {', '.join(odd)}.")
+        if len(curves) > PANELS:
+            parts.append(f"The chart shows the first {PANELS} metrics.")
+        if self._too_many:
+            parts.append(f"Metrics after the first {METRICS} names were dropped.")
+        if self._dropped:
+            parts.append(f"{self._dropped:,} reports came too fast and were dropped, so Min and Max leave them out.")
+        return "\n\n".join(parts) if rows else ""
+
+    def history(self) -> str:
+        rows = [
+            (
+                row.number,
+                row.outcome,
+                "-" if row.resumed is None else f"step {row.resumed}",
+                "-" if row.seconds is None else f"{row.seconds:.1f}",
+                row.cause.partition("\n")[0][:200] or "-",
+            )
+            for row in self.attempts[-1000:]
+        ]
+        parts = [table(("Attempt", "Outcome", "Resumed from", "Seconds", "Cause"), rows)]
+        for row in self.attempts[-DETAILED_ATTEMPTS:]:
+            if "\n" in row.cause or row.stacks or len(row.cause) > 200:
+                parts += [f"#### Attempt {row.number}", block(row.cause)]
+                parts += [f"Stack of rank {rank}:\n\n{block(stack)}" for rank, stack in row.stacks]
+        return "\n\n".join(parts)
+
+
+def checkpoint_table(kept: Sequence[Stored]) -> str:
+    rows = []
+    for stored in kept[:ROWS]:
+        checkpoint, size = stored.checkpoint, sum(file.size for file in stored.files().values())
+        metrics = ", ".join(f"{name}={shown(value)}" for name, value in checkpoint.metrics.items())
+        rows.append((checkpoint.step, f"{size / 1e6:,.2f}", metrics or "-", checkpoint.uri.rpartition("/")[2]))
+    if not rows:
+        return ""
+    more = f"\n\n{len(kept) - ROWS} older checkpoints are not listed." * (len(kept) > ROWS)
+    folder = block(kept[0].checkpoint.uri.rpartition("/")[0])
+    return f"{table(('Step', 'MB', 'Metrics', 'Folder'), rows)}{more}\n\nThey are in:\n\n{folder}"
+
+
+def shown(value: Value | None) -> str:
+    return "-" if value is None else f"{value:.6g}".replace("nan", "NaN") if isinstance(value, float) else str(value)
+
+
+def text(value: Value | None) -> str:
+    """Character references are the one escape that every markdown renderer honours inside a table."""
+    risky = r"[\\`*\[\]<>|&~@$\x00-\x1f]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(risky, lambda found: f"&#{ord(found[0])};", shown(value))
+
+
+def block(content: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+    return f"{fence}text\n{content}\n{fence}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Value | None]]) -> str:
+    lines = [f"| {' | '.join(map(text, row))} |" for row in rows]
+    return "\n".join([f"| {' | '.join(header)} |", "|" + " :-- |" * len(header), *lines]) if lines else ""

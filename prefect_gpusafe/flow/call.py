@@ -1,0 +1,59 @@
+"""One call of a GPU task, shaped like a function so that Prefect can map, name, link and cache it."""
+
+import inspect
+import keyword
+from collections.abc import Callable
+from contextvars import ContextVar
+from inspect import Parameter
+from typing import Any, NoReturn
+
+from ..errors import GPUSafeError
+from ..payload import Arguments
+from .source import Computed, Source
+
+train: ContextVar[Callable[[Arguments], Any]] = ContextVar("train")  # set by the engine, for one task run
+
+
+class Call:
+    """Gives every argument a name of its own: under `*args`, Prefect would not map over it.
+
+    `parameters` holds them by those names, and calling this object with the same names turns them
+    back into what the user wrote.
+    """
+
+    def __init__(self, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.source = source
+        declared = list(source.signature.parameters.values()) if source.signature else []
+        positional = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.parameters: dict[str, Any] = {}
+        self._keywords = {name: self._add(name, value) for name, value in kwargs.items()}
+        names = positional + [f"arg_{index}" for index in range(len(positional), len(args))]
+        self._positions = [self._add(name, value) for name, value in zip(names, args, strict=False)]
+        defaults = {  # for task_run_name="{lr}" alone: the function applies its defaults itself
+            p.name: p.default
+            for p in declared
+            if p.default is not p.empty and not isinstance(p.default, Computed) and p.name not in self.parameters
+        }
+        self.__signature__ = inspect.Signature(
+            [Parameter(name, Parameter.KEYWORD_ONLY) for name in self.parameters]
+            + [Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in defaults.items()]
+        )
+
+    def _add(self, name: str, value: object) -> str:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            name = "arg"
+        while name in self.parameters or name in ("self", "wait_for", "return_state", "deferred"):
+            name += "_"
+        self.parameters[name] = value
+        return name
+
+    def __call__(self, /, **parameters: Any) -> Any:
+        args = tuple(parameters[name] for name in self._positions)
+        return train.get()((args, {name: parameters[alias] for name, alias in self._keywords.items()}))
+
+
+def not_here(*args: Any, **kwargs: Any) -> NoReturn:
+    raise GPUSafeError(
+        "A GPU task has no function in this process, so .fn, .delay() and .serve() cannot run it. Call the "
+        "task or .submit() it. To test its target without Ray, import that function and call it."
+    )

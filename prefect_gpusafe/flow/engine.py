@@ -1,0 +1,76 @@
+"""Prefect's task engine, run in the flow process with a gang as the task's body.
+
+This is the one place that leans on the engine's methods, which Prefect does not promise. The hooks that it
+does promise cannot interrupt a retry delay, or leave a cancelled run in a true state.
+"""
+
+import contextlib
+import logging
+import threading
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+from prefect.states import Cancelled
+from prefect.task_engine import SyncTaskRunEngine
+
+from ..cluster.patience import Stopped
+from ..errors import GPUSafeError
+from . import call
+from .run import Run
+
+HOLD_SECONDS = 30  # over a longer retry delay, the GPUs go back to the cluster
+
+
+@dataclass
+class Engine(SyncTaskRunEngine[..., Any]):
+    run: Run = field(kw_only=True)
+    stop: threading.Event = field(kw_only=True)
+
+    def execute(self, task_run_id: UUID | None = None, dependencies: Any = None) -> None:
+        """As Prefect's run_task_sync. A run that is stopped ends as Cancelled."""
+        token = call.train.set(self.run.train)
+        try:
+            with self.start(task_run_id=task_run_id, dependencies=dependencies), contextlib.closing(self.run):
+                while self.is_running():
+                    self.wait_until_ready()
+                    with self.asset_context(), self.run_context(), self.transaction_context() as transaction:
+                        self.call_task_fn(transaction)
+        except Stopped:
+            pass
+        finally:
+            call.train.reset(token)
+
+    def can_retry(self, exc_or_state: Any) -> bool:
+        hopeless = isinstance(exc_or_state, GPUSafeError) and not exc_or_state.retryable
+        return not hopeless and super().can_retry(exc_or_state)
+
+    def handle_retry(self, exc_or_state: Any) -> bool:
+        if not (again := super().handle_retry(exc_or_state)):
+            self.run.close()  # so that the final state finds the GPUs free and the artifacts written
+        return again
+
+    def wait_until_ready(self) -> None:
+        if due := self.state.state_details.scheduled_time:
+            if (due - datetime.now(UTC)).total_seconds() > HOLD_SECONDS:
+                self.run.release()
+            self.stop.wait((due - datetime.now(UTC)).total_seconds())
+        if self.stop.is_set():
+            raise Stopped
+        super().wait_until_ready()
+
+    def handle_crash(self, exc: BaseException) -> None:
+        if isinstance(exc, Stopped):
+            self.set_state(Cancelled(message="Its flow run was cancelled, interrupted or timed out."), force=True)
+            self._raised = exc
+        else:
+            super().handle_crash(exc)
+
+
+def _applies(record: logging.LogRecord) -> bool:
+    """Prefect warns that a timeout cannot interrupt a task in a thread. It does interrupt a GPU task."""
+    return not (call.train.get(None) and str(record.msg).startswith("Timeout of %s seconds configured"))
+
+
+logging.getLogger("prefect.task_runs").addFilter(_applies)

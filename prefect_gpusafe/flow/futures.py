@@ -1,0 +1,85 @@
+"""The two kinds of future in a flow: Ray's, and those of this process's threads."""
+
+import concurrent.futures
+import contextlib
+import threading
+import time
+from typing import Any, TypeVar
+
+import ray
+from prefect.futures import PrefectFuture
+from prefect.utilities.annotations import quote
+from prefect.utilities.collections import StopVisiting, visit_collection
+from prefect_ray.task_runners import PrefectRayFuture
+
+F = TypeVar("F", bound=PrefectFuture[Any])
+
+
+def is_local(future: object) -> bool:
+    return isinstance(future, PrefectFuture) and not isinstance(future, PrefectRayFuture)
+
+
+def within(value: object) -> list[PrefectFuture[Any]]:
+    found = []
+
+    def visit(item: object) -> None:
+        if isinstance(item, quote) and not isinstance(item.unwrap(), PrefectFuture):
+            raise StopVisiting
+        if isinstance(item, PrefectFuture):
+            found.append(item)
+
+    visit_collection(value, visit)
+    return found
+
+
+def local_to_states(value: object) -> Any:
+    """A State keeps the edge in the run graph, and unlike a thread's future it can be pickled."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, quote) and not isinstance(item.unwrap(), PrefectFuture):
+            raise StopVisiting
+        if is_local(item):
+            item.wait()
+            return item.state
+        return item
+
+    return visit_collection(value, visit, return_data=True)
+
+
+def finished(future: PrefectFuture[Any], seconds: float) -> bool:
+    """Waits without fetching the result, which may be large."""
+    wrapped = getattr(future, "wrapped_future", None)
+    if isinstance(future, PrefectRayFuture):
+        return bool(ray.wait([wrapped], timeout=seconds, fetch_local=False)[0])
+    if isinstance(wrapped, concurrent.futures.Future):
+        return bool(concurrent.futures.wait([wrapped], seconds).done)
+    future.wait(seconds)
+    return future.state.is_final()
+
+
+class Unfinished:
+    """The futures that a runner must see to their end. It forgets finished ones, to let their results go."""
+
+    def __init__(self) -> None:
+        self._futures: list[PrefectFuture[Any]] = []
+        self._lock = threading.Lock()
+        self._sweep_at = 16
+
+    def add(self, future: F) -> F:
+        with self._lock:
+            if len(self._futures) >= self._sweep_at:
+                self._futures = [other for other in self._futures if not finished(other, 0)]
+                self._sweep_at = 16 + 2 * len(self._futures)
+            self._futures.append(future)
+        return future
+
+    def wait(self, until: float) -> None:
+        while self._futures and time.time() < until:
+            if finished(last := self._futures[-1], 0.2):
+                with self._lock, contextlib.suppress(ValueError):
+                    self._futures.pop() if self._futures[-1] is last else self._futures.remove(last)
+
+    def cancel(self) -> None:
+        for future in list(self._futures):
+            if isinstance(future, PrefectRayFuture):
+                ray.cancel(future.wrapped_future)

@@ -1,0 +1,43 @@
+"""Names the checkpoint folder of a call, so that the same call finds it again after any kind of retry."""
+
+import re
+import threading
+from urllib.parse import quote
+
+from prefect.context import FlowRunContext, TaskRunContext
+
+from .. import payload
+from ..errors import StorageError
+from ..payload import Arguments
+from ..spec import Spec
+from ..targets import Target
+
+_counting = threading.Lock()
+
+
+def slug(name: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "task"
+
+
+def key_folder(key: str) -> str:
+    name = quote(key, safe="").replace(".", "%2E") if not key.strip(".") else quote(key, safe="")
+    if len(name) > 200:
+        raise StorageError("The checkpoint_key is too long: the limit is 200 bytes when percent-encoded.")
+    return f"keys/{name}"
+
+
+def call_folder(name: str, target: Target, spec: Spec, arguments: Arguments) -> str:
+    """Task run ids do not survive a flow retry, and a count alone would swap calls that come in another order."""
+    args, kwargs = arguments
+    digest = payload.fingerprint((name, str(target), spec.identity(), args, sorted(kwargs.items())))[:16]
+    if spec.checkpoint_key:
+        return key_folder(spec.checkpoint_key)
+    flow, task = FlowRunContext.get(), TaskRunContext.get()
+    assert task
+    if not (flow and flow.flow_run):
+        return f"{task.task_run.id}/{slug(name)}"
+    if flow.detached:  # on a Ray worker, where no count of the flow's calls is kept
+        return f"{flow.flow_run.id}/{slug(name)}-{task.task_run.id}"
+    with _counting:  # this mapping starts empty on every try of the flow
+        count = flow.task_run_dynamic_keys[digest] = int(flow.task_run_dynamic_keys.get(digest, 0)) + 1
+    return f"{flow.flow_run.id}/{slug(name)}-{digest}-{count}"

@@ -1,0 +1,72 @@
+"""Sends an ordinary task to Ray as prefect-ray does, but under a given run id and with the GPUs hidden."""
+
+import contextlib
+import copyreg
+from typing import Any
+from uuid import UUID
+
+import ray
+from prefect import Task
+from prefect.context import FlowRunContext, serialize_context
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.utilities.annotations import allow_failure, opaque, quote, unmapped
+from prefect.utilities.engine import collect_task_run_inputs_sync
+from prefect_ray.context import RemoteOptionsContext
+from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
+
+from ..devices.gpu import NO_GPUS
+from . import futures
+
+# These are tuples that take their one item as the argument, so by default each pickling wraps it once more.
+for _kind in (allow_failure, opaque, quote, unmapped):
+    copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
+
+_run_task = ray.remote(RayTaskRunner._run_prefect_task)
+
+
+def submit(
+    runner: RayTaskRunner[Any],
+    task: Task[Any, Any],
+    run_id: UUID,
+    parameters: dict[str, Any],
+    wait_for: Any,
+    dependencies: Any,
+    import_path: str | None,
+) -> PrefectRayFuture[Any]:
+    """`import_path` is the flow's own, and is given only for an embedded Ray."""
+    inputs = {name: collect_task_run_inputs_sync(value) for name, value in parameters.items()}
+    assets = {"task": task, "task_run_id": run_id, "task_inputs": inputs, "copy_to_child_ctx": True}
+    parameters, upstream = runner._exchange_prefect_for_ray_futures(parameters)
+    upstream += [future.wrapped_future for future in futures.within(wait_for)]  # type: ignore[attr-defined]
+
+    options = {"name": task.name} | RemoteOptionsContext.get().current_remote_options
+    variables = {"PYTHONPATH": import_path} if import_path else {}
+    if not options.get("num_gpus"):
+        # As a runtime_env, the mask holds from the worker's start, and no task with a GPU gets that worker.
+        variables |= NO_GPUS
+    runtime_env = options.get("runtime_env") or {}
+    options["runtime_env"] = {**runtime_env, "env_vars": variables | runtime_env.get("env_vars", {})}
+    if options.get("num_gpus") or "max_calls" in options:  # Ray reads max_calls only when a function is declared
+        remote = ray.remote(**options)(RayTaskRunner._run_prefect_task)
+    else:
+        remote = _run_task.options(**options)
+    with _sharing_the_api(local=import_path is not None):
+        context = serialize_context(asset_ctx_kwargs=assets)
+    ref = remote.remote(
+        *upstream,
+        task=task,
+        task_run_id=run_id,
+        parameters=parameters,
+        wait_for=wait_for,
+        dependencies=dependencies,
+        context=context,
+    )
+    return PrefectRayFuture(task_run_id=run_id, wrapped_future=ref)
+
+
+def _sharing_the_api(local: bool) -> contextlib.AbstractContextManager[object]:
+    """With no API configured, every worker would spend seconds on starting a temporary server of its own."""
+    context = FlowRunContext.get()
+    if local and context and not get_current_settings().api.url:
+        return temporary_settings({PREFECT_API_URL: str(context.client.api_url)})
+    return contextlib.nullcontext()

@@ -1,0 +1,142 @@
+"""The task runner: GPU tasks are steered from threads of the flow process, and ordinary tasks go to Ray."""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+from uuid import UUID, uuid4
+
+from prefect import Task
+from prefect.context import FlowRunContext
+from prefect.futures import PrefectConcurrentFuture, PrefectFuture
+from prefect.settings import get_current_settings
+from prefect.states import Cancelled, State
+from prefect.task_runners import TaskRunner
+from prefect_ray import RayTaskRunner
+
+from .. import storage as storages
+from ..cluster.connection import connect
+from ..cluster.patience import SLICE_SECONDS
+from ..cluster.project import import_paths
+from . import futures, ordinary
+from .engine import Engine
+from .run import Run, Site
+from .settings import Settings
+from .tasks import GPUTask
+
+THREADS = 64
+STOP_SECONDS = 20  # a cancelled deployment run is killed after 30
+
+
+class GPUSafeTaskRunner(RayTaskRunner[Any]):
+    """Runs GPU tasks as gangs of ranks, and other tasks as `RayTaskRunner` does, but with no GPU in sight.
+
+    Args:
+        address: The Ray cluster to join. Without one, a Ray is embedded for the length of the flow run.
+        init_kwargs: Passed to `ray.init`.
+        storage: A folder or an fsspec URL for checkpoints, which the flow process and all nodes reach.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        init_kwargs: dict[str, Any] | None = None,
+        *,
+        storage: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(address, init_kwargs)
+        self.storage = storage and storages.normalize(storage)
+
+    def duplicate(self) -> Self:
+        return type(self)(self.address, self.init_kwargs, storage=self.storage)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GPUSafeTaskRunner) and self.storage == other.storage and super().__eq__(other)
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            TaskRunner.__enter__(self)
+            stack.callback(TaskRunner.__exit__, self, None, None, None)
+            self._connection = stack.enter_context(connect(self.address, self.init_kwargs, lambda: Settings().address))
+            threads = get_current_settings().tasks.runner.thread_pool_max_workers or THREADS
+            self._pool = concurrent.futures.ThreadPoolExecutor(threads, "gpusafe-task")
+            stack.callback(self._pool.shutdown, wait=False, cancel_futures=True)
+            self._stop = threading.Event()
+            self._unfinished = futures.Unfinished()
+            self._deadline = math.inf
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        """Prefect has handled the flow's own exceptions by now, so any that arrives is an interruption."""
+        with self._stack:
+            try:
+                if kind is None:
+                    self._unfinished.wait(until=self._deadline)
+            finally:
+                self._stop.set()
+                self._unfinished.cancel()
+                self._unfinished.wait(until=time.time() + STOP_SECONDS)
+
+    def submit(  # type: ignore[override]
+        self,
+        task: Task[Any, Any],
+        parameters: dict[str, Any],
+        wait_for: Iterable[PrefectFuture[Any]] | None = None,
+        dependencies: dict[str, set[Any]] | None = None,
+    ) -> PrefectFuture[Any]:
+        if not self._started:
+            raise RuntimeError("The task runner must be started before submitting work.")
+        if (context := FlowRunContext.get()) and context.flow and context.flow.timeout_seconds and not context.detached:
+            self._deadline = context.start_time.timestamp() + context.flow.timeout_seconds
+        run_id, upstream = uuid4(), futures.within([parameters, wait_for])
+
+        def to_ray() -> PrefectFuture[Any]:
+            path = os.pathsep.join(map(str, import_paths())) if self._connection.embedded else None
+            known, waited = futures.local_to_states([parameters, wait_for])
+            return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, path))
+
+        def steer() -> State[Any]:
+            assert isinstance(task, GPUTask)
+            engine = self._engine(task, parameters, wait_for)
+            engine.execute(run_id, dependencies)
+            return engine.state
+
+        def forward() -> State[Any]:
+            future = to_ray()
+            future.wait()
+            return future.state
+
+        if isinstance(task, GPUTask):
+            return self._after(upstream, run_id, steer)
+        # Ray cannot wait for a future of this process, so a thread does.
+        return self._after(upstream, run_id, forward) if any(map(futures.is_local, upstream)) else to_ray()
+
+    def call(self, task: GPUTask, parameters: dict[str, Any], wait_for: Any, return_state: bool) -> Any:
+        """Runs a GPU task in the caller's thread."""
+        engine = self._engine(task, parameters, wait_for)
+        engine.execute()
+        return engine.state if return_state else engine.result()
+
+    def _engine(self, task: GPUTask, parameters: dict[str, Any], wait_for: Any) -> Engine:
+        settings = Settings()
+        folder = self.storage or storages.normalize(settings.storage or get_current_settings().home / "gpusafe")
+        run = Run(task, Site(self._connection, folder, settings.wait_for_nodes), self._stop)
+        return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop)
+
+    def _after(self, upstream: list[PrefectFuture[Any]], run_id: UUID, work: Callable[[], State[Any]]) -> Any:
+        """The pool takes work in the order of submission, so what a thread waits for is never behind it."""
+
+        def when_ready() -> State[Any]:
+            for future in upstream:
+                while not self._stop.is_set() and not futures.finished(future, SLICE_SECONDS):
+                    pass
+            return Cancelled(message="Its flow run ended before it began.") if self._stop.is_set() else work()
+
+        wrapped = self._pool.submit(contextvars.copy_context().run, when_ready)
+        return self._unfinished.add(PrefectConcurrentFuture(run_id, wrapped))

@@ -1,0 +1,120 @@
+"""GPU tasks: Prefect tasks that hold only a reference to their code."""
+
+import copy
+import hashlib
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from prefect import Task
+from prefect.context import FlowRunContext
+from prefect.utilities.callables import get_call_parameters
+from prefect.utilities.visualization import get_task_viz_tracker
+
+from ..errors import GPUSafeError, suggestion
+from ..spec import Spec
+from ..targets import Target
+from . import source
+from .call import Call, not_here
+
+_PREFECT_OPTIONS = [name for name in inspect.signature(Task.__init__).parameters if name not in ("self", "fn")]
+
+
+def gpu_task(target: str | os.PathLike[str] | Callable[..., Any], **options: Any) -> "GPUTask":
+    """A Prefect task that runs `target` once on each rank, and gives rank 0's result.
+
+    The target is "package.module:function", "package.module.function", "path/file.py:function" or an
+    importable function. The options are those of `prefect.task`, and `workers`, `gpus_per_worker` and
+    the others in docs/reference.md.
+    """
+    function = target.fn if isinstance(target, Task) else target
+    task = GPUTask(Target.of(function), options)
+    task._target_function = function if callable(function) else None
+    return task
+
+
+class GPUTask(Task[..., Any]):
+    _target_function: Callable[..., Any] | None = None  # for a rank that finds this task under the target's name
+
+    def __init__(self, target: Target, options: dict[str, Any]) -> None:
+        for name in options.keys() - Spec.model_fields.keys() - set(_PREFECT_OPTIONS):
+            near = suggestion(name, [*Spec.model_fields, *_PREFECT_OPTIONS])
+            raise TypeError(f"A GPU task has no option {name!r}.{near} See docs/reference.md for them all.")
+        self.target, self._options = target, options
+        self.spec = Spec(**{name: value for name, value in options.items() if name in Spec.model_fields})
+        defaults = {"name": target.short_name, "description": f"Runs `{target}` on each rank."}
+        super().__init__(not_here, **defaults | {k: v for k, v in options.items() if k in _PREFECT_OPTIONS})
+        self.__name__ = self.__qualname__ = target.short_name
+        self.task_key = f"{target.short_name}-{hashlib.sha256(str(target).encode()).hexdigest()[:8]}"
+        self.source_code = str(target)
+
+    def with_options(self, **options: Any) -> "GPUTask":  # type: ignore[override]
+        """A copy with other options, Prefect's or this package's."""
+        hooks = {  # these include the ones that were added by decorator
+            f"on_{event}": list(getattr(self, f"on_{event}_hooks"))
+            for event in ("completion", "failure", "running", "rollback", "commit")
+        }
+        task = GPUTask(self.target, self._options | hooks | options)
+        task._target_function = self._target_function
+        return task
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Ordinary tasks take the flow, and so its GPU tasks, to Ray workers, which must not import the target.
+        return self.__dict__ | {"_target_function": None}
+
+    def __call__(self, /, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any) -> Any:
+        from .runner import GPUSafeTaskRunner
+
+        task, parameters = self._bind(args, kwargs)
+        if get_task_viz_tracker():
+            return Task.__call__(task, **parameters)
+        parameters = get_call_parameters(task.fn, (), parameters)
+        runner = getattr(FlowRunContext.get(), "task_runner", None)
+        if isinstance(runner, GPUSafeTaskRunner):
+            return runner.call(task, parameters, wait_for, return_state)
+        with GPUSafeTaskRunner() as runner:
+            return runner.call(task, parameters, wait_for, return_state)
+
+    def submit(self, /, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any) -> Any:
+        self._require_runner("submit")
+        task, parameters = self._bind(args, kwargs)
+        return Task.submit(task, return_state=return_state, wait_for=wait_for, **parameters)  # type: ignore[call-overload]
+
+    def map(
+        self, /, *args: Any, return_state: bool = False, wait_for: Any = None, deferred: bool = False, **kwargs: Any
+    ) -> Any:
+        if deferred:
+            not_here()
+        self._require_runner("map")
+        if self.spec.checkpoint_key:
+            raise GPUSafeError(
+                "Mapped calls would resume from each other under one checkpoint_key. Leave it out, or "
+                "submit each call as task.with_options(checkpoint_key=...).submit(...)."
+            )
+        task, parameters = self._bind(args, kwargs)
+        return Task.map(task, return_state=return_state, wait_for=wait_for, **parameters)
+
+    def apply_async(self, *args: Any, **kwargs: Any) -> NoReturn:
+        not_here()
+
+    def serve(self) -> NoReturn:
+        not_here()
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["GPUTask", dict[str, Any]]:
+        """A copy for one call, with that call's signature and with the source as it is now."""
+        task = copy.copy(self)
+        task.fn = call = Call(source.read(self.target), args, kwargs)
+        task.source_code = repr((str(self.target), call.source.digest, self.spec.identity()))
+        return task, call.parameters
+
+    def _require_runner(self, method: str) -> None:
+        from .runner import GPUSafeTaskRunner
+
+        context = FlowRunContext.get()
+        if not (context and isinstance(context.task_runner, GPUSafeTaskRunner)):
+            found = f"this flow has a {type(context.task_runner).__name__}" if context else "this is outside a flow"
+            raise GPUSafeError(
+                f"{self.name}.{method}() needs @flow(task_runner=GPUSafeTaskRunner()), which subflows do not "
+                f"inherit, but {found}. Set that runner, or call the task directly."
+            )

@@ -1,0 +1,235 @@
+"""What the flow process, the agents, the launchers and the ranks say to each other.
+
+Messages hold only built-in values and this package's own classes, so that reading one loads no user code.
+"""
+
+from dataclasses import dataclass, field
+
+from .checkpoints import Checkpoint, Marker, Part
+from .errors import GPUSafeError
+from .metrics import Value
+from .targets import Target
+
+# Names in a node's scratch folder
+ARGUMENTS_FILE = "arguments"
+RESULT_FILE = "result"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the ranks run. Relative paths start at the project that Ray shipped."""
+
+    target: Target
+    import_paths: tuple[str, ...]
+    checkpoint_folder: str
+    claim: str  # a file that the flow process wrote there, and that every node must see
+    source_digest: str | None = None
+    flow_has_module: bool = False
+
+
+# Commands, towards the ranks
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first command to a launcher."""
+
+    job: Job
+    node: str
+    scratch: str
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    host: str
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One launch of a gang. The same for all of its ranks."""
+
+    number: int
+    run_id: str
+    token: str
+    generation: int
+    resume: Checkpoint | None
+    max_restarts: int
+    backend: str | None
+    collective_timeout_seconds: float
+    gpu_share: float
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in its gang."""
+
+    rank: int = 0
+    local_rank: int = 0
+    node_rank: int = 0
+    local_world_size: int = 1
+    num_nodes: int = 1
+    gpus: tuple[tuple[int, str], ...] = ()  # ordinal under the mask, and UUID
+
+
+@dataclass(frozen=True)
+class Start:
+    attempt: Attempt
+    seats: tuple[Seat, ...]
+    store_host: str
+    store_port: int
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Asks a launcher for one list of events."""
+
+
+@dataclass(frozen=True)
+class Preempt:
+    """Passes SIGTERM to the ranks, and asks each how often it has called should_stop()."""
+
+
+@dataclass(frozen=True)
+class StopAt:
+    """From this call on, should_stop() is true."""
+
+    call: int
+
+
+@dataclass(frozen=True)
+class End:
+    """Kills what is left of the attempt."""
+
+    stacks: bool = False
+
+
+Command = Setup | OpenStore | Start | Poll | Preempt | StopAt | End
+
+
+# Events, towards the flow process
+
+
+@dataclass(frozen=True)
+class Event:
+    pass
+
+
+@dataclass(frozen=True)
+class Ready(Event):
+    forks: bool
+
+
+@dataclass(frozen=True)
+class StoreOpen(Event):
+    port: int
+
+
+@dataclass(frozen=True)
+class Traffic(Event):
+    """The ranks or their children are reading or writing files."""
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    marker: Marker
+
+
+@dataclass(frozen=True)
+class Refused(Event):
+    """One of this package's own checks failed on a node."""
+
+    error: GPUSafeError
+
+
+@dataclass(frozen=True)
+class Draining(Event):
+    node: str
+
+
+@dataclass(frozen=True)
+class NodeLost(Event):
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ended(Event):
+    """No process of the attempt is left on this node, and its uploads are done."""
+
+
+@dataclass(frozen=True)
+class RankEvent(Event):
+    rank: int
+
+
+@dataclass(frozen=True)
+class Began(RankEvent):
+    """The target is about to be called."""
+
+
+@dataclass(frozen=True)
+class Output(RankEvent):
+    text: str
+
+
+@dataclass(frozen=True)
+class Reports(RankEvent):
+    items: list[tuple[int | None, int | None, dict[str, Value]]]  # step, total, metrics
+    dropped: int
+
+
+@dataclass(frozen=True)
+class Pulse(RankEvent):
+    collectives: int | None  # how many the rank has entered in the default group
+
+
+@dataclass(frozen=True)
+class Busy(RankEvent):
+    """The rank begins or ends saving or fetching a checkpoint."""
+
+    busy: bool
+
+
+@dataclass(frozen=True)
+class Staged(RankEvent):
+    """For the node's uploader."""
+
+    part: Part
+    files: str
+
+
+@dataclass(frozen=True)
+class Terminated(RankEvent):
+    """The rank received SIGTERM."""
+
+
+@dataclass(frozen=True)
+class Asked(RankEvent):
+    """The answer to Preempt."""
+
+    calls: int
+
+
+@dataclass(frozen=True)
+class Raised(RankEvent):
+    type_name: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Returned(RankEvent):
+    pass
+
+
+@dataclass(frozen=True)
+class Exited(RankEvent):
+    status: int  # negative for a signal
+    last_output: str = ""
+    oom_killer_ran: bool = False
+
+
+@dataclass(frozen=True)
+class Stack(RankEvent):
+    text: str

@@ -1,0 +1,223 @@
+"""Imports torch once under a node's final mask, then starts, watches and ends that node's ranks.
+
+It has one thread, since it forks. It speaks only when polled, so a slow listener never holds up a rank.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from .. import checkpoints, messages
+from ..errors import PayloadError
+from ..messages import Command, Event, Setup, Start
+from ..redaction import Redactor
+from ..wire import Wire
+from . import processes, store, uploader
+from .rank_process import RankProcess
+from .untouched import cuda_is_untouched
+
+ANSWER_SECONDS = 0.5
+STACK_SECONDS = 0.3
+TRAFFIC_BYTES_PER_SECOND = 50_000
+
+
+class Forked(BaseException):
+    """Carries a new child out of the launcher's loop, so that it can end like any Python program."""
+
+    def __init__(self, work: Callable[[], NoReturn]) -> None:
+        self.work = work
+
+
+class Launcher:
+    def __init__(self, agent: Wire, setup: Setup) -> None:
+        self._agent, self._setup = agent, setup
+        self._redact = Redactor(setup.secrets)
+        self._events: list[Event] = []
+        self._answer_by: float | None = None
+        self._ranks: list[RankProcess] = []
+        self._forks = False
+        self._when_stored: Event | None = None
+        self._traffic, self._traffic_due = 0, 0.0
+        self._wires = [agent]
+        self._child_signals: int | None = None
+
+        ours, theirs = socket.socketpair()
+        self._uploader, self._uploads = Wire(ours), 1  # its check of the storage is the first
+        self._wires.append(self._uploader)
+        self._uploader_pid = self._fork(functools.partial(uploader.serve, setup, Wire(theirs)))
+        theirs.close()
+
+    def serve(self, commands: list[Command]) -> None:
+        """Returns when the agent is gone."""
+        self._preload()
+        self._child_signals = processes.signal_pipe(signal.SIGCHLD)
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            while True:
+                for command in commands:
+                    self._obey(command)
+                self._answer()
+                commands = self._listen(self._child_signals)
+
+    def _preload(self) -> None:
+        gc.disable()
+        try:
+            for module in ("numpy.random", "torch", "torch.distributed", "torch._dynamo"):
+                importlib.import_module(module)  # every optimizer imports torch._dynamo, which takes seconds
+        except Exception as error:
+            message = f"Torch cannot be imported on {self._setup.node}: {error!r}. Install it there."
+            self._emit(messages.Refused(PayloadError(message)))
+        gc.freeze()  # or each rank's collector would copy all these pages
+        gc.enable()
+        self._forks = cuda_is_untouched()
+        self._when_stored = messages.Ready(self._forks)
+
+    def _listen(self, child_signals: int) -> list[Command]:
+        owners = {descriptor: rank for rank in self._ranks for descriptor in rank.descriptors}
+        poller = select.poll()
+        for descriptor in (*owners, child_signals, *(wire.socket.fileno() for wire in self._wires)):
+            poller.register(descriptor, select.POLLIN)
+        wait = max(0, self._answer_by - time.monotonic()) if self._answer_by else ANSWER_SECONDS
+        ready = dict(poller.poll(wait * 1000))
+        for descriptor, rank in owners.items():
+            if descriptor in ready and descriptor in rank.descriptors:
+                rank.read(descriptor)
+        if child_signals in ready:
+            os.read(child_signals, 1024)
+            self._reap()
+        if self._uploader.socket.fileno() in ready:
+            for answer in self._uploader.receive():
+                self._uploads -= 1
+                if answer:
+                    self._emit(answer)
+        return self._agent.receive() if self._agent.socket.fileno() in ready else []
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case messages.Poll():
+                self._answer_by = time.monotonic() + ANSWER_SECONDS
+            case messages.OpenStore():
+                listener = store.listen(command.host)
+                self._fork(functools.partial(store.serve, listener))
+                self._emit(messages.StoreOpen(listener.getsockname()[1]))
+                listener.close()
+            case messages.Start():
+                self._start(command)
+            case messages.Preempt():
+                for rank in self._ranks:
+                    rank.terminate()
+                    rank.tell(command)
+            case messages.StopAt():
+                for rank in self._ranks:
+                    rank.tell(command)
+            case messages.End():
+                self._end(command.stacks)
+
+    def _start(self, start: Start) -> None:
+        scratch, resume = Path(self._setup.scratch), start.attempt.resume
+        shutil.rmtree(scratch / "staging", ignore_errors=True)
+        for download in scratch.glob("downloads/*"):
+            if not resume or download != checkpoints.download_folder(resume.uri):
+                shutil.rmtree(download)
+        for seat in start.seats:
+            rank = RankProcess(self._setup, start, seat, self._emit)
+            self._ranks.append(rank)
+            rank.started(self._fork(functools.partial(rank.become, self._forks), rank))
+
+    def _end(self, stacks: bool) -> None:
+        self._reap()
+        for rank in self._ranks:
+            rank.drain()
+            self._events += rank.take()
+        if stacks:
+            for rank in self._ranks:
+                rank.ask_for_stack()
+            time.sleep(STACK_SECONDS)
+        processes.kill_descendants(spare=self._uploader_pid)
+        for rank in self._ranks:
+            rank.killed()
+            self._events += rank.take(final=True)
+            if stack := rank.stack():
+                self._emit(messages.Stack(rank.rank, stack))
+            rank.close()
+        self._ranks = []
+        self._when_stored = messages.Ended()
+
+    def _reap(self) -> None:
+        for pid, status in processes.reap():
+            for rank in self._ranks:
+                if rank.pid == pid:
+                    rank.exited(status)
+
+    def _emit(self, event: Event) -> None:
+        match event:
+            case messages.Staged():
+                self._uploads += 1
+                self._uploader.send(event)
+                return
+            case messages.Refused():
+                event.error.args = (self._redact(str(event.error)),)
+            case messages.Saved(marker):
+                part = replace(marker.part, metrics=self._redact.metrics(marker.part.metrics))
+                event = messages.Saved(replace(marker, part=part))
+        self._events.append(event)
+
+    def _answer(self) -> None:
+        if self._when_stored and not self._uploads:
+            self._events.append(self._when_stored)
+            self._when_stored = None
+        now = time.monotonic()
+        if self._answer_by is None or not (self._events or now >= self._answer_by):
+            return
+        if self._ranks and now >= self._traffic_due:
+            traffic = processes.file_traffic() - sum(rank.bytes_read for rank in self._ranks)
+            if traffic - self._traffic > TRAFFIC_BYTES_PER_SECOND:
+                self._events.append(messages.Traffic())
+            self._traffic, self._traffic_due = traffic, now + 1
+        self._agent.send([event for rank in self._ranks for event in rank.take()] + self._events)
+        self._events, self._answer_by = [], None
+
+    def _fork(self, work: Callable[[], NoReturn], new_rank: RankProcess | None = None) -> int:
+        if pid := os.fork():
+            return pid
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        for wire in self._wires:
+            wire.socket.close()
+        for rank in self._ranks:
+            rank.close(keep_stack=rank is new_rank)
+        raise Forked(work)
+
+
+def main(agent: Wire) -> None:
+    processes.adopt_orphans()
+    commands: list[Command] = []
+    while not commands:
+        commands = agent.receive()
+    setup = commands.pop(0)
+    assert isinstance(setup, Setup)
+    os.environ[checkpoints.SCRATCH_VARIABLE] = setup.scratch
+    try:
+        Launcher(agent, setup).serve(commands)
+    except Forked as child:
+        work = child.work
+    else:  # the keeper does the same, unless it was killed
+        processes.kill_descendants()
+        shutil.rmtree(setup.scratch, ignore_errors=True)
+        os._exit(0)
+    work()
+
+
+if __name__ == "__main__":
+    main(Wire(socket.socket(fileno=int(sys.argv[1]))))

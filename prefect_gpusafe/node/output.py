@@ -1,0 +1,98 @@
+"""Turns a rank's raw output into log lines, in the launcher, with bounded memory and at a bounded rate."""
+
+import re
+from collections import deque
+
+from ..redaction import Redactor
+
+LINE_CHARACTERS = 8000
+BURST_CHARACTERS = 500_000
+CHARACTERS_PER_SECOND = 10_000
+LEAST_LINE_COST = 100
+BAR_SECONDS = 10
+TAIL_LINES = 20
+
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\x08]")
+_NOISE = "[c10d] The hostname of the client socket cannot be retrieved"  # torch wanted it only for a debug line
+_BAR = re.compile(r"\d%\||(it/s|s/it|B/s)[],]")
+
+
+class Log:
+    """The lines of one rank. `take` hands over those that the rate limit let through."""
+
+    def __init__(self, redact: Redactor, now: float) -> None:
+        self.redact = redact
+        self._lines: list[str] = []
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._credit, self._refilled = float(BURST_CHARACTERS), now
+        self._dropped = 0
+        self._bar, self._bar_due = "", now
+        self._notice_due = now
+
+    def add(self, raw: bytes, *, redrawn: bool = False, note: str = "") -> None:
+        text = _ESCAPES.sub("", raw.decode(errors="replace")).rstrip()
+        if not text or _NOISE in text:
+            return
+        text = self.redact(text, LINE_CHARACTERS) + note
+        if redrawn or _BAR.search(text):
+            self._bar = text
+            return
+        self._tail.append(text)
+        if self._credit >= (cost := max(len(text), LEAST_LINE_COST)):
+            self._credit -= cost
+            self._lines.append(text)
+        else:
+            self._dropped += 1
+
+    def tail(self) -> str:
+        return "\n".join(self._tail)
+
+    def take(self, now: float, *, final: bool = False) -> list[str]:
+        self._credit = min(BURST_CHARACTERS, self._credit + (now - self._refilled) * CHARACTERS_PER_SECOND)
+        self._refilled = now
+        lines, self._lines = self._lines, []
+        if self._bar and (final or now >= self._bar_due):
+            lines.append(self._bar)
+            self._bar, self._bar_due = "", now + BAR_SECONDS
+        if self._dropped and (final or now >= self._notice_due):
+            lines.append(f"WARNING: {self._dropped:,} lines of output came too fast, and were dropped.")
+            if final and self._tail:
+                lines.append(f"The last lines were:\n{self.tail()}")
+            self._dropped, self._notice_due = 0, now + BAR_SECONDS
+        return lines
+
+
+class Stream:
+    """Splits one of a rank's two streams into lines for its Log."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._partial = b""
+        self._cut = 0
+
+    def feed(self, data: bytes) -> None:
+        *lines, rest = data.split(b"\n")
+        for line in lines:
+            self._extend(line)
+            self.finish()
+        self._extend(rest)
+
+    def finish(self) -> None:
+        line, note = self._partial, ""
+        if self._cut:  # the cut may have split a secret, whose first part would no longer match
+            line = line[: len(line) - self._log.redact.longest]
+            note = f" [{self._cut + len(self._partial) - len(line):,} more bytes dropped]"
+        self._log.add(line, note=note)
+        self._partial, self._cut = b"", 0
+
+    def _extend(self, data: bytes) -> None:
+        if self._cut and b"\r" not in data:
+            self._cut += len(data)
+            return
+        line = self._partial + data
+        # As on a terminal, text after a carriage return replaces what stood before it.
+        if (start := line.rstrip(b"\r").rfind(b"\r")) >= 0:
+            self._log.add(line[:start].rpartition(b"\r")[2], redrawn=True)
+            line = line[start + 1 :]
+        room = LINE_CHARACTERS + self._log.redact.longest
+        self._partial, self._cut = line[:room], max(0, len(line) - room)

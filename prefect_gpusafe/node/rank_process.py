@@ -1,0 +1,201 @@
+"""One rank as its launcher sees it: how it is started, and what comes out of its pipes."""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from ..messages import (
+    Command,
+    Event,
+    Exited,
+    Output,
+    Pulse,
+    Raised,
+    Reports,
+    Saved,
+    Seat,
+    Setup,
+    Staged,
+    Start,
+    Terminated,
+)
+from ..metrics import Value
+from ..rank import bootstrap
+from ..redaction import Redactor
+from ..wire import Wire
+from . import processes
+from .output import Log, Stream
+
+REPORT_BACKLOG = 2000
+
+
+def torchrun_environment(start: Start, seat: Seat, scratch: str) -> dict[str, str]:
+    world_size = seat.local_world_size * seat.num_nodes
+    variables = {
+        "RANK": seat.rank,
+        "LOCAL_RANK": seat.local_rank,
+        "GROUP_RANK": seat.node_rank,
+        "ROLE_RANK": seat.rank,
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": seat.local_world_size,
+        "GROUP_WORLD_SIZE": seat.num_nodes,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": start.store_host,
+        "MASTER_PORT": start.store_port,
+        "TORCHELASTIC_RUN_ID": start.attempt.run_id,
+        "TORCHELASTIC_RESTART_COUNT": start.attempt.number - 1,
+        "TORCHELASTIC_MAX_RESTARTS": start.attempt.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_ERROR_FILE": f"{scratch}/error-{seat.rank}.json",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+class RankProcess:
+    def __init__(self, setup: Setup, start: Start, seat: Seat, emit: Callable[[Event], None]) -> None:
+        self.rank = seat.rank
+        self.pid = 0  # while it is not running
+        self.bytes_read = 0
+        self._emit = emit
+        self._redact = Redactor(setup.secrets)
+        self._log = Log(self._redact, time.monotonic())
+        self._reports: deque[tuple[int | None, int | None, dict[str, Value]]] = deque(maxlen=REPORT_BACKLOG)
+        self._reported = 0
+        self._pulse: Pulse | None = None
+        self._terminated = False
+        self._oom_kills = processes.oom_kills()
+
+        ours, theirs = socket.socketpair()
+        self._wire = Wire(ours)
+        (out, self._stdout), (err, self._stderr) = os.pipe(), os.pipe()
+        self._streams = {out: Stream(self._log), err: Stream(self._log)}
+        self._signals, signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._stack = os.memfd_create("stack")
+        self.descriptors = [self._signals, out, err, ours.fileno()]  # those that are still open for reading
+        self._environment = torchrun_environment(start, seat, setup.scratch)
+        self._assignment = bootstrap.Assignment(
+            setup.job, start.attempt, seat, setup.node, Path(setup.scratch), theirs.detach(), signals, self._stack
+        )
+
+    def become(self, forks: bool) -> NoReturn:
+        """Continues in the new process."""
+        assignment = self._assignment
+        os.dup2(self._stdout, 1)
+        os.dup2(self._stderr, 2)
+        os.close(self._stdout)
+        os.close(self._stderr)
+        os.environ.update(self._environment)
+        if forks:
+            bootstrap.main(assignment)
+        file = assignment.scratch / f"assignment-{self.rank}"
+        file.write_bytes(pickle.dumps(assignment))
+        for descriptor in (assignment.channel_fd, assignment.signals_fd, assignment.stack_fd):
+            os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, [sys.executable, "-uP", "-m", "prefect_gpusafe.rank", str(file)])
+
+    def started(self, pid: int) -> None:
+        self.pid = pid
+        for descriptor in (self._stdout, self._stderr, self._assignment.channel_fd, self._assignment.signals_fd):
+            os.close(descriptor)
+
+    def tell(self, command: Command) -> None:
+        with contextlib.suppress(OSError):  # it has ended, which is reported anyway
+            self._wire.send(command)
+
+    def terminate(self) -> None:
+        if self.pid and not self._terminated:  # to some frameworks, a second SIGTERM means "do not save"
+            os.kill(self.pid, signal.SIGTERM)
+
+    def ask_for_stack(self) -> None:
+        if self.pid:
+            os.kill(self.pid, bootstrap.STACK_SIGNAL)
+
+    def stack(self) -> str:
+        return self._redact(os.pread(self._stack, 1 << 20, 0).decode(errors="replace").strip())
+
+    def read(self, descriptor: int) -> None:
+        """Reads once from a descriptor that is ready."""
+        try:
+            if descriptor in self._streams:
+                if not (data := os.read(descriptor, 1 << 16)):
+                    raise EOFError
+                self.bytes_read += len(data)
+                self._streams[descriptor].feed(data)
+            else:
+                self._read_signals()  # first, so that no result overtakes the SIGTERM that came before it
+                if descriptor != self._signals:
+                    for event in self._wire.receive():
+                        self._handle(event)
+        except EOFError:
+            self.descriptors.remove(descriptor)
+
+    def drain(self) -> None:
+        for _ in range(100):  # a child of the rank may be writing without end
+            if not (ready := select.select(self.descriptors, [], [], 0)[0]):
+                break
+            for descriptor in ready:
+                self.read(descriptor)
+
+    def exited(self, status: int) -> None:
+        self.pid = 0
+        self.drain()
+        for stream in self._streams.values():
+            stream.finish()
+        self._emit(Exited(self.rank, status, self._log.tail(), processes.oom_kills() > self._oom_kills))
+
+    def killed(self) -> None:
+        """Keeps what the rank printed and saved, but not its complaints about peers that were killed first."""
+        emit = self._emit
+        self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged) else None
+        self.exited(-signal.SIGKILL)
+        self._pulse = None
+
+    def take(self, *, final: bool = False) -> list[Event]:
+        """The events that may wait for a poll, and may be dropped: output, reports and the pulse."""
+        events: list[Event] = [Output(self.rank, line) for line in self._log.take(time.monotonic(), final=final)]
+        if self._reports:
+            items = [(step, total, self._redact.metrics(metrics)) for step, total, metrics in self._reports]
+            events.append(Reports(self.rank, items, self._reported - len(items)))
+        if self._pulse:
+            events.append(self._pulse)
+        self._reports.clear()
+        self._reported, self._pulse = 0, None
+        return events
+
+    def close(self, *, keep_stack: bool = False) -> None:
+        self._wire.socket.close()
+        for descriptor in (self._signals, *self._streams, *(() if keep_stack else (self._stack,))):
+            os.close(descriptor)
+
+    def _read_signals(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not (numbers := os.read(self._signals, 1 << 16)) and self._signals in self.descriptors:
+                self.descriptors.remove(self._signals)
+            if signal.SIGTERM in numbers and not self._terminated:
+                self._terminated = True
+                self._emit(Terminated(self.rank))
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Reports():
+                self._reports.extend(event.items)
+                self._reported += len(event.items) + event.dropped
+            case Pulse():
+                self._pulse = event
+            case Raised():
+                message, traceback = self._redact(event.message, 2000), self._redact(event.traceback)
+                self._emit(replace(event, message=message, traceback=traceback))
+            case _:
+                self._emit(event)

@@ -1,0 +1,57 @@
+"""Checks the storage and uploads a node's checkpoints. It outlives the ranks, so a crash loses no upload."""
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from .. import checkpoints, storage
+from ..errors import StorageError
+from ..messages import Event, Refused, Saved, Setup, Staged
+from ..wire import Wire
+
+VISIBLE_WITHIN_SECONDS = 3
+
+
+def serve(setup: Setup, wire: Wire) -> NoReturn:
+    """Gives one answer for the check, and then one for each Staged."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last save before a preemption must get out
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        wire.send(_answer(setup, None))
+        while True:
+            for staged in wire.receive():
+                wire.send(_answer(setup, staged))
+    os._exit(0)
+
+
+def _answer(setup: Setup, staged: Staged | None) -> Event | None:
+    try:
+        if staged:
+            return Saved(checkpoints.commit(staged.part, Path(staged.files)))
+        _check(setup)
+        return None
+    except (StorageError, OSError) as error:
+        problem = error if isinstance(error, StorageError) else storage.explain(error, setup.scratch)
+        return Refused(StorageError(f"On {setup.node}: {problem}", retryable=problem.retryable))
+    finally:
+        if staged:
+            shutil.rmtree(staged.files, ignore_errors=True)  # which tells the rank that its backlog has room
+
+
+def _check(setup: Setup) -> None:
+    folder, _, name = setup.job.claim.rpartition("/")
+    deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+    while name not in storage.names(folder):
+        if time.monotonic() > deadline:
+            raise StorageError(
+                f"This node does not see what the flow process wrote to {folder}, so checkpoints could not "
+                "be resumed. Give GPUSafeTaskRunner(storage=...) an object store, or a folder that the flow's "
+                "machine and all nodes mount at the same path."
+            )
+        time.sleep(0.2)
+    trial = f"{folder}/trial-{os.urandom(6).hex()}"
+    storage.write(trial, b"")
+    storage.remove(trial)

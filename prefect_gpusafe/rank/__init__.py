@@ -1,0 +1,1 @@
+"""Runs in a rank, with neither Ray nor Prefect."""

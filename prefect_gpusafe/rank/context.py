@@ -1,0 +1,108 @@
+"""What the user's code sees of its rank, under a launcher or in a plain Python run."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoints import Checkpoint, process_scratch
+from ..messages import Seat
+from ..metrics import snapshot
+from .channel import Channel
+from .saving import Saver
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Rank:
+    """One process of a gang. Get it from `current_rank()`."""
+
+    def __init__(self, seat: Seat, attempt: int, saver: Saver) -> None:
+        self.rank = seat.rank
+        self.local_rank = seat.local_rank
+        self.node_rank = seat.node_rank
+        self.local_world_size = seat.local_world_size
+        self.num_nodes = seat.num_nodes
+        self.world_size = saver.world_size
+        self.attempt = attempt
+        self._gpus, self._saver, self._channel = seat.gpus, saver, saver.channel
+
+    def __repr__(self) -> str:
+        return f"<rank {self.rank} of {self.world_size}, attempt {self.attempt}>"
+
+    @property
+    def device(self) -> "torch.device":
+        """`cuda:LOCAL_RANK`, or `cpu`."""
+        return self.devices[0]
+
+    @property
+    def devices(self) -> "list[torch.device]":
+        """All of this rank's GPUs, `device` first."""
+        import torch
+
+        return [torch.device("cuda", ordinal) for ordinal, _ in self._gpus] or [torch.device("cpu")]
+
+    def report(
+        self, metrics: Mapping[str, Any] | None = None, *, step: int | None = None, total: int | None = None
+    ) -> None:
+        """Shows metrics and progress on the task run, and resets the stall clock. Never waits for others."""
+        self._channel.report(
+            None if step is None else int(step), None if total is None else int(total), snapshot(metrics)
+        )
+
+    def should_stop(self) -> bool:
+        """Whether to save and return, as the gang is being preempted. Call it equally often on all ranks."""
+        return self._channel.should_stop()
+
+    def latest_checkpoint(self) -> Checkpoint | None:
+        """Where this attempt resumes, or the checkpoint that this rank has saved since."""
+        return self._saver.latest()
+
+    def save_checkpoint(
+        self, step: int, sharded: bool = False, metrics: Mapping[str, Any] | None = None
+    ) -> AbstractContextManager[Path]:
+        """Yields an empty folder, which becomes a checkpoint if the block ends without an error.
+
+        Only rank 0's folder counts, and other ranks may skip the call. With `sharded`, all ranks call
+        it, and their files are merged.
+        """
+        return self._saver.save(step, bool(sharded), metrics)
+
+
+launched: Rank | None = None
+
+
+def current_rank() -> Rank:
+    """This process's rank. Outside a GPU task: a single rank, with checkpoints in a temporary folder."""
+    return launched or _alone()
+
+
+def _alone() -> Rank:
+    # A new one for every call, so that one unit test does not resume from another's checkpoints.
+    import torch
+    import torch.distributed as dist
+
+    def number(name: str, default: int) -> int:
+        return int(os.environ.get(name, default))
+
+    local_rank, on_gpu = number("LOCAL_RANK", 0), torch.cuda.is_available()
+    # Where RANK is set, torchrun started this process or a rank spawned it, and the group is not ours.
+    if "RANK" not in os.environ and not dist.is_initialized():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    seat = Seat(
+        rank=number("RANK", 0),
+        local_rank=local_rank,
+        node_rank=number("GROUP_RANK", 0),
+        local_world_size=number("LOCAL_WORLD_SIZE", 1),
+        num_nodes=number("GROUP_WORLD_SIZE", 1),
+        gpus=((local_rank, ""),) if on_gpu else (),
+    )
+    folder = tempfile.mkdtemp(dir=process_scratch())
+    channel = Channel(seat.rank, None)
+    saver = Saver(channel, folder, Path(folder), secrets.token_hex(6), 0, seat.rank, number("WORLD_SIZE", 1), None)
+    return Rank(seat, 1, saver)

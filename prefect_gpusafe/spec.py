@@ -1,0 +1,115 @@
+"""A GPU task's options, checked in the flow process when the task is defined."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from .redaction import named_as_secrets
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+SMALLEST_FRACTION = 0.01
+_OWNED = re.compile(
+    r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|MASTER_(ADDR|PORT)"
+    r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
+)
+
+
+class Spec(BaseModel):
+    """docs/reference.md describes each field."""
+
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, title="the GPU task")
+
+    workers: PositiveInt = 1
+    workers_per_node: PositiveInt | None = None
+    gpus_per_worker: Amount | Literal["auto"] = 1
+    cpus_per_worker: Amount | None = None
+    accelerator_type: str | None = None
+    resources: dict[str, Amount] = {}
+    runtime_env: dict[str, Any] = {}
+    env: dict[str, Any] = Field(default={}, repr=False)
+    backend: str | None = "auto"
+    placement_timeout_seconds: Seconds | None = 24 * 3600
+    stall_timeout_seconds: Seconds | None = 1800
+    collective_timeout_seconds: Seconds = 3600
+    grace_seconds: Amount = 30
+    max_preemptions: NonNegativeInt = 3
+    keep_checkpoints: PositiveInt | None = None
+    keep_best: tuple[str, Literal["min", "max"]] | None = None
+    checkpoint_key: Annotated[str, Field(min_length=1)] | None = None
+
+    @field_validator("resources", "runtime_env", "env", mode="before")
+    @classmethod
+    def _none_is_empty(cls, value: object) -> object:
+        return {} if value is None else value
+
+    @field_validator("gpus_per_worker", "backend", mode="before")
+    @classmethod
+    def _ignore_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("gpus_per_worker")
+    @classmethod
+    def _whole_or_fraction(cls, gpus: float | str) -> float | str:
+        if isinstance(gpus, float) and gpus % 1 and not SMALLEST_FRACTION <= gpus < 1:
+            raise ValueError(f"{gpus:g} must be a whole number, or a fraction from {SMALLEST_FRACTION} to 1")
+        return gpus
+
+    @field_validator("resources")
+    @classmethod
+    def _custom_only(cls, resources: dict[str, float]) -> dict[str, float]:
+        if {"CPU", "GPU"} & resources.keys():
+            raise ValueError("ask for CPUs and GPUs with cpus_per_worker and gpus_per_worker")
+        return resources
+
+    @field_validator("env")
+    @classmethod
+    def _variables(cls, env: dict[str, Any]) -> dict[str, Any]:
+        for name, value in env.items():
+            if _OWNED.fullmatch(name):
+                raise ValueError(
+                    f"{name} is set for each rank from its reservation, so leave it out. "
+                    "To limit or order a node's GPUs, set the variable where Ray is started."
+                )
+            if not name or "=" in name or "\0" in name:
+                raise ValueError(f"{name!r} cannot be the name of a variable")
+            if not (isinstance(value, str | int | float | os.PathLike) or is_secret(value)):
+                raise ValueError(f"{name} is a {type(value).__name__}: give text, a number or a Secret")
+        return env
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.workers % (self.workers_per_node or 1):
+            raise ValueError(
+                f"nodes get equal shares, so workers={self.workers} must be a multiple of "
+                f"workers_per_node={self.workers_per_node}"
+            )
+        if self.gpus_per_worker == 0 and self.backend == "nccl":
+            raise ValueError("NCCL needs GPUs: leave backend out, or raise gpus_per_worker")
+        return self
+
+    def identity(self) -> str:
+        """The options that change what is trained, for cache keys and checkpoint folders."""
+        plain = self.plain_env()
+        hidden = named_as_secrets(plain)  # a new token does not make it another training
+        return repr((self.workers, sorted(item for item in plain.items() if item[1] not in hidden)))
+
+    def plain_env(self) -> dict[str, str]:
+        """The variables that are not secret objects."""
+        return {name: str(value) for name, value in self.env.items() if not is_secret(value)}
+
+    def secret_env(self) -> dict[str, str]:
+        """The revealed values of the others."""
+        return {
+            name: str(value.get_secret_value() if hasattr(value, "get_secret_value") else value.get())
+            for name, value in self.env.items()
+            if is_secret(value)
+        }
+
+
+def is_secret(value: object) -> bool:
+    """Whether this is a pydantic secret, or a Prefect Secret block, which holds one as `value`."""
+    return hasattr(getattr(value, "value", value), "get_secret_value")

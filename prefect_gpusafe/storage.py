@@ -1,0 +1,175 @@
+"""Reaches a disk or an object store through fsspec, from any process, and explains its failures."""
+
+import errno
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+from urllib.parse import urlsplit
+
+import fsspec
+
+from .errors import StorageError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RETRY_DELAYS = (0.5, 1, 2, 4, 8, 15)
+
+
+def normalize(location: str | os.PathLike[str]) -> str:
+    """An absolute path, or a URL that fsspec can serve."""
+    text = os.fspath(location).strip().removeprefix("file://")
+    if is_local(text):
+        return os.path.abspath(os.path.expanduser(text))
+    url = urlsplit(text)
+    if url.password or url.query:
+        raise StorageError(
+            "The storage URL holds a password or a query, which would show in logs and artifacts. "
+            "Give credentials and options through the environment or fsspec's configuration."
+        )
+    if url.scheme == "memory":
+        raise StorageError("memory:// is private to one process. Give a folder or an object store.")
+    text = url.scheme + text[len(url.scheme) :].rstrip("/")
+    try:
+        locate(text)
+    except (ImportError, ValueError) as error:
+        raise StorageError(f"Cannot use the storage {text}: {error}") from error
+    return text
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system, with no listing cached, and the path within it."""
+    if is_local(url):
+        return fsspec.filesystem("file"), url
+    filesystem, path = fsspec.url_to_fs(url)
+    filesystem.invalidate_cache()
+    return filesystem, path
+
+
+def explain(error: Exception, url: str) -> StorageError:
+    code = getattr(error, "errno", None)
+    retryable = False
+    if code in (errno.ENOSPC, errno.EDQUOT):
+        remedy = "The disk is full. Free some space, or lower keep_checkpoints."
+    elif isinstance(error, PermissionError) or code == errno.EROFS or "credentials" in str(error).lower():
+        remedy = "Access is denied. The flow process and every node need the right to read and write there."
+    elif isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError | ImportError):
+        remedy = "Check the location, that its bucket exists, and that its fsspec package is installed."
+    else:
+        remedy, retryable = "The storage is not answering properly.", True
+    return StorageError(f"Cannot use {url}: {type(error).__name__}: {error}. {remedy}", retryable=retryable)
+
+
+def patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+    """Repeats an operation on a URL over passing errors, for half a minute. Raises only StorageError."""
+
+    @functools.wraps(operation)
+    def repeat(url: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        delays = iter(_RETRY_DELAYS)
+        while True:
+            try:
+                return operation(url, *args, **kwargs)
+            except Exception as error:
+                problem = explain(error, url)
+                if not problem.retryable or (delay := next(delays, None)) is None:
+                    raise problem from error
+            time.sleep(delay)
+
+    return repeat
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@patient
+def read(url: str) -> bytes | None:
+    """A small file's content, or None if it is absent."""
+    filesystem, path = locate(url)
+    try:
+        return bytes(filesystem.cat_file(path))
+    except FileNotFoundError:
+        return None
+
+
+@patient
+def write(url: str, content: bytes) -> None:
+    """Makes a small file appear whole, and last."""
+    if is_local(url):
+        draft = Path(f"{url}.draft")
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        sync(draft)
+        sync(draft.replace(url).parent)
+    else:
+        filesystem, path = _locate_for_writing(url)
+        filesystem.pipe_file(path, content)
+
+
+@patient
+def upload(url: str, file: Path) -> None:
+    filesystem, path = _locate_for_writing(url)
+    filesystem.put_file(str(file), path)
+
+
+@patient
+def download(url: str, file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    filesystem, path = locate(url)
+    filesystem.get_file(path, str(file))
+
+
+@patient
+def remove(url: str) -> None:
+    filesystem, path = locate(url)
+    if filesystem.exists(path):
+        filesystem.rm_file(path)
+
+
+@patient
+def names(url: str) -> list[str]:
+    """What a folder holds directly."""
+    filesystem, path = locate(url)
+    try:
+        return [entry.rstrip("/").rpartition("/")[2] for entry in filesystem.ls(path, detail=False)]
+    except FileNotFoundError:
+        return []
+
+
+@patient
+def sizes(url: str) -> dict[str, int]:
+    """Every file below a folder, by its relative name."""
+    filesystem, path = locate(url)
+    found = filesystem.find(path, detail=True)
+    return {name.lstrip("/")[len(path.strip("/")) + 1 :]: info["size"] for name, info in found.items()}
+
+
+def remove_tree(url: str) -> None:
+    for name in sizes(url):
+        remove(f"{url}/{name}")
+    remove_empty_folders(url)
+
+
+def remove_empty_folders(url: str) -> None:
+    if is_local(url):
+        for folder, _, _ in os.walk(url, topdown=False):
+            if not os.listdir(folder):
+                os.rmdir(folder)
+
+
+def _locate_for_writing(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    filesystem, path = locate(url)
+    if not filesystem.async_impl:  # the object stores have no folders, and would make a bucket instead
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    return filesystem, path

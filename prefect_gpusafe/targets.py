@@ -1,0 +1,147 @@
+"""A reference to the user's code: parsed and located in the flow process, and imported only in a rank."""
+
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import PayloadError, suggestion
+
+_WHAT_TO_WRITE = (
+    'Define the function at the top level of a module, and write gpu_task("package.module:function") '
+    'or gpu_task("path/file.py:function").'
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A function in a module or in a file."""
+
+    function: str
+    module: str | None = None
+    file: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.module or self.file}:{self.function}"
+
+    @property
+    def short_name(self) -> str:
+        return self.function.rpartition(".")[2]
+
+    @classmethod
+    def of(cls, target: object) -> "Target":
+        if isinstance(target, str | os.PathLike):
+            return cls._parse(os.fspath(target).strip())
+        if not inspect.isfunction(target):
+            raise PayloadError(f"A {type(target).__name__} cannot be a target. {_WHAT_TO_WRITE}")
+        name, module = target.__qualname__, target.__module__
+        if "<" in name:
+            kind = "A lambda" if name.endswith("<lambda>") else f"The closure {name}"
+            raise PayloadError(f"{kind} cannot be imported by a rank. {_WHAT_TO_WRITE}")
+        if module == "__main__":
+            raise PayloadError(
+                f"{name} is defined in __main__, which a rank cannot import. Move it to a module, "
+                f'such as training.py, and write gpu_task("training:{name}").'
+            )
+        if module.startswith("__prefect_loader"):  # how Prefect names a deployed flow's file
+            return cls(name, file=inspect.getfile(target))
+        return cls(name, module=module)
+
+    @classmethod
+    def _parse(cls, text: str) -> "Target":
+        home, _, function = (part.strip() for part in text.rpartition(":" if ":" in text else "."))
+        function = function.removesuffix("()")
+        if ":" in text and home.endswith(".py") and _dotted(function):
+            return cls(function, file=home)
+        if not (_dotted(home) and _dotted(function)) or home == "__main__" or text.endswith(".py"):
+            raise PayloadError(f"{text!r} does not name an importable function. {_WHAT_TO_WRITE}")
+        return cls(function, module=home)
+
+    def locate(self) -> Path | None:
+        """The source file, found without importing anything. None for a module that has no source."""
+        if self.module:
+            origin = _find_spec(self.module).origin
+            return Path(origin) if origin and origin.endswith(".py") and os.path.isfile(origin) else None
+        file = Path(self.file or "").expanduser()
+        for base in ("", *sys.path[:1]):  # the working folder, then the flow script's
+            if (base / file).is_file():
+                return (base / file).absolute()
+        near = suggestion(file.name, (other.name for other in file.parent.glob("*.py")))
+        raise PayloadError(f"There is no file {self.file!r} in {os.getcwd()}.{near}")
+
+    def import_module(self) -> Any:
+        """Runs the user's module, so only a rank or a throwaway process may call this."""
+        file = self.locate()
+        if self.module or not file:
+            return importlib.import_module(self.module or "")
+        name, base = file.stem, file.parent
+        while (base / "__init__.py").exists():
+            name, base = f"{base.name}.{name}", base.parent
+        sys.path.insert(0, str(base))
+        sys.path.append(str(file.parent))
+        if _dotted(name) and name not in sys.modules:
+            return importlib.import_module(name)
+        # The file's name is taken, or cannot be imported: "random.py", "train-v1.2.py".
+        loader = importlib.machinery.SourceFileLoader("gpusafe_target", str(file))
+        spec = importlib.util.spec_from_loader(loader.name, loader)
+        assert spec
+        module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return module
+
+    def find_function(self, module: Any) -> Callable[..., Any]:
+        found = module
+        for name in self.function.split("."):
+            if not hasattr(found, name):
+                raise self.missing_function(name, dir(found))
+            found = getattr(found, name)
+        found = getattr(found, "_target_function", None) or found  # the name was rebound to its GPU task
+        if not callable(found):
+            raise PayloadError(f"{self} is a {type(found).__name__}, not a function. {_WHAT_TO_WRITE}")
+        if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
+            raise PayloadError(f"{self} is a generator, so calling it would train nothing. Return a value.")
+        return found  # type: ignore[no-any-return]
+
+    def missing_function(self, name: str, known: list[str]) -> PayloadError:
+        return PayloadError(f"{self.module or self.file} defines no {name!r}.{suggestion(name, known)}")
+
+    def check_call(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            signature.bind_partial(*args, **kwargs)  # a misspelt name explains a missing one
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            unknown = (name for name in kwargs if name not in signature.parameters)
+            near = "".join(suggestion(name, signature.parameters) for name in unknown)
+            raise PayloadError(f"The arguments do not fit {self}{signature}: {error}.{near}") from None
+
+
+def _dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _find_spec(module: str) -> importlib.machinery.ModuleSpec:
+    if spec := getattr(sys.modules.get(module), "__spec__", None):
+        return spec  # type: ignore[no-any-return]
+    parent, _, name = module.rpartition(".")
+    if parent:
+        # importlib.util.find_spec would import the parent.
+        folders = list(_find_spec(parent).submodule_search_locations or ())
+        spec = importlib.machinery.PathFinder.find_spec(name, folders)
+        if spec and spec.origin is None:  # a namespace package, whose own path would look up the parent
+            spec.submodule_search_locations = [os.path.join(folder, name) for folder in folders]
+    else:
+        folders, spec = sys.path, importlib.util.find_spec(name)
+    if spec is None:
+        near = suggestion(name, (found.name for found in pkgutil.iter_modules(folders)))
+        where = f"the package {parent!r}" if parent else "sys.path"
+        raise PayloadError(
+            f"There is no module {name!r} in {where}.{near} A target is importable from the flow's "
+            'process, or is written as "path/file.py:function".'
+        )
+    return spec
