@@ -20,6 +20,7 @@ def network() -> nn.Module:
         nn.Conv2d(1, 32, 3, padding=1),
         nn.ReLU(),
         nn.Conv2d(32, 64, 3, padding=1),
+        nn.GroupNorm(8, 64),
         nn.ReLU(),
         nn.MaxPool2d(2),
         nn.Flatten(),
@@ -63,7 +64,7 @@ def train(
         for batch in batches:
             mine = batch[me.rank :: me.world_size]
             scores = parallel(images[mine])
-            loss = nn.functional.cross_entropy(scores, labels[mine])
+            loss = nn.functional.cross_entropy(scores, labels[mine], label_smoothing=0.05)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

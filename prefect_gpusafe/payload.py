@@ -83,7 +83,7 @@ def _explained(what: str) -> Iterator[None]:
 def _refuse_gpu_memory(value: object) -> None:
     torch = sys.modules.get("torch")
     kinds = (torch.Tensor, torch.UntypedStorage) if torch else ()
-    if isinstance(value, kinds) and value.is_cuda:  # type: ignore[attr-defined]
+    if isinstance(value, kinds) and value.is_cuda:
         raise PayloadError(
             "A CUDA tensor cannot be an argument or a result: unpickling it would start CUDA on a GPU "
             "that the other process was not granted. Call .cpu() on it first."

@@ -22,7 +22,8 @@ class NodeGone(Exception):
 
 
 # One thread polls while others bring commands. The agent holds no resources: the reservation does.
-_Agent: Any = ray.remote(num_cpus=0, max_concurrency=4, enable_task_events=False)(Agent)
+_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 4, "enable_task_events": False}
+_Agent: Any = ray.remote(**_OPTIONS)(Agent)
 
 
 class Node:

@@ -89,8 +89,8 @@ def why_not(need: Need, hosts: Sequence[Host]) -> str:
     if need.accelerator_type:
         kinds = {name.partition(":")[2] for host in hosts for name in host.resources if "accelerator_type:" in name}
         if need.accelerator_type not in kinds:
-            have = ", ".join(sorted(kinds)) or "none"
-            return f"No node has the accelerator_type {need.accelerator_type!r}. The cluster has: {have}."
+            known = ", ".join(sorted(kinds)) or "none"
+            return f"No node has the accelerator_type {need.accelerator_type!r}. The cluster has: {known}."
     for name, asked in need.totals(need.workers).items():
         if asked > (have := sum(host.resources.get(name, 0) for host in hosts)) + _SLACK:
             unit = f"{name}{'s' * (asked != 1)}" if name in ("GPU", "CPU") else f"of {name!r}"

@@ -5,9 +5,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import TaskRunContext
 
@@ -26,7 +27,7 @@ class Artifacts:
     ) -> None:
         context = TaskRunContext.get()
         assert context
-        self._run, self._client = context.task_run, context.client
+        self._run, self._client = context.task_run, cast(SyncPrefectClient, context.client)
         self._slug, self._kept, self._logger = slug(name), kept, logger
         self._board = Board()
         self._lock = threading.Lock()

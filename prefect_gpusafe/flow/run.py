@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from prefect.context import TaskRunContext
 from prefect.logging import get_run_logger
@@ -91,7 +91,7 @@ class Run:
             artifacts.close(HURRIED_SECONDS if hurried else None)
 
     def _steer(self, arguments: Arguments) -> bytes:
-        self._logger: Any = get_run_logger()
+        self._logger = cast("logging.LoggerAdapter[logging.Logger]", get_run_logger())
         patience = Patience(lambda: self._stop.is_set() or self._interrupted.is_set(), self._logger.info)
         self._check_target(arguments)
         self._folder = self._folder or call_folder(self._task.name, self._task.target, self._spec, arguments)

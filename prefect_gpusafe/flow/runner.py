@@ -12,12 +12,13 @@ from typing import Any, Self
 from uuid import UUID, uuid4
 
 from prefect import Task
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture
 from prefect.settings import get_current_settings
-from prefect.states import Cancelled, State
+from prefect.states import Cancelled
 from prefect.task_runners import TaskRunner
-from prefect_ray import RayTaskRunner
+from prefect_ray.task_runners import RayTaskRunner
 
 from .. import storage as storages
 from ..cluster.connection import connect
@@ -83,7 +84,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
                 self._unfinished.cancel()
                 self._unfinished.wait(until=time.time() + STOP_SECONDS)
 
-    def submit(  # type: ignore[override]
+    def submit(
         self,
         task: Task[Any, Any],
         parameters: dict[str, Any],
@@ -129,7 +130,9 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         run = Run(task, Site(self._connection, folder, settings.wait_for_nodes), self._stop)
         return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop)
 
-    def _after(self, upstream: list[PrefectFuture[Any]], run_id: UUID, work: Callable[[], State[Any]]) -> Any:
+    def _after(
+        self, upstream: list[PrefectFuture[Any]], run_id: UUID, work: Callable[[], State[Any]]
+    ) -> PrefectFuture[Any]:
         """The pool takes work in the order of submission, so what a thread waits for is never behind it."""
 
         def when_ready() -> State[Any]:

@@ -43,13 +43,13 @@ class GPUTask(Task[..., Any]):
             raise TypeError(f"A GPU task has no option {name!r}.{near} See docs/reference.md for them all.")
         self.target, self._options = target, options
         self.spec = Spec(**{name: value for name, value in options.items() if name in Spec.model_fields})
-        defaults = {"name": target.short_name, "description": f"Runs `{target}` on each rank."}
+        defaults: dict[str, Any] = {"name": target.short_name, "description": f"Runs `{target}` on each rank."}
         super().__init__(not_here, **defaults | {k: v for k, v in options.items() if k in _PREFECT_OPTIONS})
         self.__name__ = self.__qualname__ = target.short_name
         self.task_key = f"{target.short_name}-{hashlib.sha256(str(target).encode()).hexdigest()[:8]}"
         self.source_code = str(target)
 
-    def with_options(self, **options: Any) -> "GPUTask":  # type: ignore[override]
+    def with_options(self, **options: Any) -> "GPUTask":
         """A copy with other options, Prefect's or this package's."""
         hooks = {  # these include the ones that were added by decorator
             f"on_{event}": list(getattr(self, f"on_{event}_hooks"))
@@ -79,7 +79,7 @@ class GPUTask(Task[..., Any]):
     def submit(self, /, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any) -> Any:
         self._require_runner("submit")
         task, parameters = self._bind(args, kwargs)
-        return Task.submit(task, return_state=return_state, wait_for=wait_for, **parameters)  # type: ignore[call-overload]
+        return Task.submit(task, return_state=return_state, wait_for=wait_for, **parameters)
 
     def map(
         self, /, *args: Any, return_state: bool = False, wait_for: Any = None, deferred: bool = False, **kwargs: Any

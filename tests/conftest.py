@@ -1,0 +1,75 @@
+import os
+import shutil
+import socket
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Prefect reads these when it is imported. Each test process gets a server and a home of its own.
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    PORT = probe.getsockname()[1]
+HOME = tempfile.mkdtemp(prefix="tests-prefect-")
+os.environ |= {
+    "PREFECT_HOME": HOME,
+    "PREFECT_API_URL": f"http://127.0.0.1:{PORT}/api",
+    "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.3",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if not os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml")) or "DO_NOT_TRACK" not in os.environ:
+        raise pytest.UsageError("A Ray head would contact other hosts. Run `make test`, or `tests/loopback pytest`.")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skipped test: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def api():
+    """A real Prefect server."""
+    from rig import Server
+
+    with Server(PORT, HOME) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cpus(api):
+    """An embedded Ray without GPUs, which a module's flows share."""
+    from prefect_gpusafe import GPUSafeTaskRunner
+
+    with GPUSafeTaskRunner(init_kwargs={"num_cpus": 8, "num_gpus": 0}):
+        yield
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Writes modules into an importable working folder."""
+    import importlib
+    import textwrap
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(name, text=""):
+        file = tmp_path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+        return file
+
+    return write

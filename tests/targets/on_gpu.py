@@ -1,0 +1,36 @@
+"""Training functions that need a real GPU."""
+
+import os
+import signal
+
+import torch
+import torch.distributed as dist
+from jobs import gather
+
+from prefect_gpusafe import current_rank
+
+torch.cuda.is_available()
+
+
+def reduce_and_resume():
+    me = current_rank()
+    if not (last := me.latest_checkpoint()):
+        total = torch.tensor([me.rank + 1.0], device=me.device)
+        dist.all_reduce(total)
+        with me.save_checkpoint(1) as folder:
+            torch.save(total, folder / "total.pt")
+        dist.barrier()
+        if me.rank == me.world_size - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+    total = torch.load(last.path / "total.pt", map_location=me.device)
+    uuids = gather(str(torch.cuda.get_device_properties(total.device).uuid))
+    return {"backend": dist.get_backend(), "sum": total.item(), "uuids": uuids}
+
+
+def allocate_half():
+    torch.empty(torch.cuda.get_device_properties().total_memory // 2, dtype=torch.uint8, device="cuda")
+
+
+def return_tensor():
+    return torch.ones(1, device="cuda")

@@ -1,0 +1,148 @@
+"""Only references and opaque bytes travel, and what cannot travel is explained."""
+
+import functools
+import hashlib
+import importlib
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+from prefect import flow, task
+from rig import TARGETS, python, train
+
+from prefect_gpusafe import GPUSafeTaskRunner, PayloadError, RankError, gpu_task
+
+pytestmark = pytest.mark.usefixtures("cpus")
+
+WITNESS = "import os\nwith open({log!r}, 'a') as log: print(os.environ.get('RANK', os.getpid()), file=log)\n"
+
+
+def test_only_ranks_import_a_target_even_when_its_classes_come_back(project, tmp_path):
+    witness = WITNESS.format(log=str(tmp_path / "imports"))
+    project("shy/__init__.py", witness)
+    project("shy/spaces/__init__.py", witness)
+    project(
+        "shy/spaces/work.py",
+        witness + "import dataclasses\n@dataclasses.dataclass\nclass Summary:\n  loss: float\n"
+        "def first(): return Summary(0.5)\ndef second(summary): return isinstance(summary, Summary)",
+    )
+    first = gpu_task("shy.spaces.work:first", gpus_per_worker=0)
+    second = gpu_task(" shy/spaces/work.py:second ", gpus_per_worker=0)
+
+    @flow(task_runner=GPUSafeTaskRunner())
+    def pipeline():
+        summary = first.submit()
+        return task(lambda summary: summary.loss).submit(summary).result(), second.submit(summary).result()
+
+    assert pipeline() == (0.5, True)
+    assert set((tmp_path / "imports").read_text().split()) == {"0"}
+    assert "shy" not in sys.modules
+
+
+def test_no_ray_worker_imports_a_function_target_or_unpickles_its_arguments(project, tmp_path):
+    source = "class Config: pass\nasync def work(config): return config"
+    project("given.py", WITNESS.format(log=str(tmp_path / "imports")) + source)
+    module = importlib.import_module("given")
+    work = gpu_task(module.work, gpus_per_worker=0)
+
+    @flow(task_runner=GPUSafeTaskRunner())
+    def pipeline():
+        task(lambda: None).submit().wait()  # takes the flow, and with it `work`, to a worker
+        return work.submit(sys.modules["given"].Config()).result()
+
+    assert isinstance(pipeline(), module.Config)
+    assert set((tmp_path / "imports").read_text().split()) == {str(os.getpid()), "0"}
+
+
+def test_a_file_whose_name_cannot_be_imported_finds_its_neighbours(project):
+    project("my scripts/helper_beside.py", "VALUE = 7")
+    project("my scripts/train-v1.2.py", "import helper_beside\ndef main(): return helper_beside.VALUE")
+    assert train("my scripts/train-v1.2.py:main").result == 7
+
+
+def closure():
+    def inner():
+        pass
+
+    return inner
+
+
+@pytest.mark.parametrize(
+    "target", [lambda: 1, closure(), functools.partial(closure), "train", "train.py", "a b:c", "jobs:", "", 7]
+)
+def test_what_cannot_be_imported_is_refused_with_what_to_write(target):
+    with pytest.raises(PayloadError, match=r'gpu_task\("package.module:function"\)'):
+        gpu_task(target)
+
+
+def test_a_function_of_main_is_refused():
+    done = python("-c", "from prefect_gpusafe import gpu_task\ndef fit(): pass\ngpu_task(fit)", check=False)
+    assert "PayloadError: fit is defined in __main__" in done.stderr
+    assert 'gpu_task("training:fit")' in done.stderr
+
+
+def cuda_tensor():
+    import jobs
+
+    return jobs.fake_cuda_tensor()
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments", "message"),
+    [
+        ("josb:scale", lambda: ([1], {}), "no module 'josb' in sys.path. Did you mean 'jobs'?"),
+        ("json.decodr:x", lambda: ([], {}), "in the package 'json'. Did you mean 'decoder'?"),
+        (f"{TARGETS}/job.py:scale", lambda: ([], {}), "Did you mean 'jobs.py'?"),
+        ("jobs:scael", lambda: ([1], {}), "jobs defines no 'scael'. Did you mean 'scale'?"),
+        ("jobs:scale", lambda: ([], {}), "jobs:scale(x, factor=10): missing a required argument: 'x'"),
+        ("jobs:scale", lambda: ([1], {"facter": 2}), "Did you mean 'factor'?"),
+        ("jobs:scale", lambda: ([1], {"x": 2}), "multiple values"),
+        ("jobs:scale", lambda: ([threading.Lock()], {}), "cannot be pickled: cannot pickle '_thread.lock'"),
+        ("jobs:scale", lambda: ([closure()], {}), "closure.<locals>.inner"),
+        ("jobs:scale", lambda: ([{"deep": [cuda_tensor()]}], {}), "Call .cpu()"),
+        ("jobs:scale", lambda: ([np.zeros(2**31 + 1, np.uint8)], {}), "limit of 2 GiB"),
+    ],
+)
+def test_a_bad_call_fails_without_a_retry_or_a_reservation(target, arguments, message):
+    args, kwargs = arguments()
+    ran = train(target, *args, kwargs=kwargs, retries=2, persist_result=False)
+    assert isinstance(ran.error, PayloadError)
+    assert message in str(ran.error)
+    assert not ran.errors
+    assert not ran.artifacts
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("from jobs import *", "defines no 'work'"),
+        ("from jobs import scale as work", "missing a required argument: 'x'"),
+        ("from jobs import fake_cuda_tensor as work", "A CUDA tensor cannot be an argument or a result"),
+        ("import threading\ndef work(): return threading.Lock()", "The result cannot be pickled"),
+        ("import not_installed\ndef work(): pass", "node 127.0.0.1: The module 'not_installed' is missing"),
+    ],
+)
+def test_what_only_a_rank_can_find_out_uses_no_retry_either(project, source, message):
+    project("late.py", source)
+    ran = train("late:work", retries=2)
+    assert isinstance(ran.error, PayloadError)
+    assert message in str(ran.error)
+    assert not ran.errors
+
+
+def test_a_module_that_raises_at_import_shows_its_own_traceback(project):
+    file = project("raising.py", "def work(): pass\n\n1 / 0")
+    error = train("raising:work").error
+    assert isinstance(error, RankError)
+    assert error.remote_type == "ZeroDivisionError"
+    assert error.remote_traceback.splitlines()[1] == f'  File "{file}", line 3, in <module>'
+
+
+def test_a_gigabyte_array_reaches_every_rank():
+    array = np.arange(2**27, dtype=np.int64)
+    assert (
+        train("jobs:array_digest", array, workers=2, persist_result=False).result
+        == [hashlib.sha1(array).hexdigest()] * 2
+    )
