@@ -10,6 +10,7 @@ from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, Ran
 
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
+    from .cli.auditing import audit
     from .flow.runner import GPUSafeTaskRunner
     from .flow.tasks import gpu_task
     from .rank.context import current_rank
@@ -25,6 +26,7 @@ __all__ = [
     "PlacementError",
     "RankError",
     "StorageError",
+    "audit",
     "current_rank",
     "gpu_task",
 ]
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": ".checkpoints",
     "GPUSafeTaskRunner": ".flow.runner",
+    "audit": ".cli.auditing",
     "current_rank": ".rank.context",
     "gpu_task": ".flow.tasks",
 }

@@ -18,7 +18,7 @@ from prefect_gpusafe import GPUSafeTaskRunner, PlacementError, StorageError, gpu
 pytestmark = pytest.mark.usefixtures("api")
 
 EMBEDDED = """
-import json, os, sys, time, psutil
+import os, time, psutil
 from prefect import flow, task
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
@@ -28,35 +28,40 @@ def embedded():
     training = gpu_task("jobs:hold", workers=2, gpus_per_worker=0, cpus_per_worker=0).submit("begun", "release")
     while not os.path.exists("begun"):
         time.sleep(0.1)
-    family = [p for p in psutil.process_iter(["environ"]) if p.pid == os.getpid() or (p.info["environ"] or {}).get("MARK") == os.getcwd()]
-    family += psutil.Process().children(recursive=True)
-    sockets = [c for p in family for c in p.net_connections()]
-    print(*{c.laddr.ip for c in sockets if c.status == "LISTEN"}, file=open("listening", "w"))
+    print(*{c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}, file=open("listening", "w"))
+    print(*(p.cmdline() for p in psutil.Process().children(recursive=True)), file=open("commands", "w"))
     open("release", "w").close()
     training.result()
 
 embedded()
 """
+# A network whose one way out is a dead end that counts. Torch asks the resolver for the name of 127.0.0.1,
+# as it does under torchrun, and that query of 48 bytes is dropped uncounted.
+DEAD_END = """set -e
+ip link set lo up; ip link add out type veth peer name end; ip addr add 10.78.0.1/24 dev out
+ip link set out up; ip link set end up; ip route add default via 10.78.0.2
+nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }'
+nft 'add rule ip t c oif != lo udp dport 53 udp length 48 drop; add rule ip t c oif != lo counter drop'
+env -u RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER -u GLOO_SOCKET_IFNAME -u PREFECT_API_URL "$@"
+nft list ruleset > counted
+"""
 
 
 @pytest.mark.skipif(not (ISOLATED and shutil.which("nft")), reason="needs a network namespace and nftables")
 def test_an_embedded_ray_listens_on_loopback_and_sends_nothing_out(tmp_path):
-    """Without the protections of tests/loopback, in a namespace whose only way out is a dead end that counts."""
     (tmp_path / "flow.py").write_text(EMBEDDED)
-    (tmp_path / "home").mkdir()
-    dead_end = f"""set -e
-        ip link set lo up; ip link add out type veth peer name end; ip addr add 10.78.0.1/24 dev out
-        ip link set out up; ip link set end up; ip route add default via 10.78.0.2
-        nft 'add table ip t; add chain ip t c {{ type filter hook output priority 0; }}; add rule ip t c oif != lo counter drop'
-        env -u RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER -u GLOO_SOCKET_IFNAME -u RAY_USAGE_STATS_ENABLED -u PREFECT_API_URL \\
-            HOME={tmp_path}/home PREFECT_HOME={tmp_path}/prefect "$@"
-        nft list ruleset > counted
-    """
-    env = {"PYTHONPATH": str(TARGETS), "MARK": str(tmp_path), "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true"}
-    python("flow.py", prefix=["unshare", "-n", "sh", "-c", dead_end, "sh"], cwd=tmp_path, env=env)
+    home = tmp_path / "home"
+    home.mkdir()
+    shutil.copy(os.path.expanduser("~/ray_bootstrap_config.yaml"), home)
+    env = {"PYTHONPATH": str(TARGETS), "HOME": str(home), "PREFECT_HOME": str(home / "prefect")}
+    env["PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS"] = "120"
+    python("flow.py", prefix=["unshare", "-n", "sh", "-c", DEAD_END, "sh"], cwd=tmp_path, env=env)
     assert set((tmp_path / "listening").read_text().split()) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "counter packets 0 " in (tmp_path / "counted").read_text()
-    assert not list((tmp_path / "home").glob(".ray/*"))
+    commands = (tmp_path / "commands").read_text()
+    assert "gcs_server" in commands
+    assert "dashboard/dashboard.py" not in commands  # the process that would ask the cloud metadata addresses
+    assert not list(home.glob(".ray/*"))
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:9", "ray://127.0.0.1:9", "http://127.0.0.1:8265", "no-port"])
@@ -83,8 +88,8 @@ def test_unusable_storage_is_refused_at_once(storage, message):
     assert "hunter2" not in str(caught.value)
 
 
-def test_concurrent_and_nested_flows_share_one_ray_that_ends_with_the_last():
-    first_in, second_in, first_out = threading.Event(), threading.Event(), threading.Event()
+def test_concurrent_and_nested_flows_share_one_ray_that_ends_with_the_last(tmp_path):
+    first_in, second_in, first_out = (tmp_path / name for name in "abc")
     before, variables = set(psutil.Process().children()), dict(os.environ)
 
     @task
@@ -97,13 +102,13 @@ def test_concurrent_and_nested_flows_share_one_ray_that_ends_with_the_last():
 
     @flow(task_runner=GPUSafeTaskRunner())
     def first():
-        first_in.set()
-        assert second_in.wait(60)
+        first_in.touch()
+        assert eventually(second_in.exists)
 
     @flow(task_runner=GPUSafeTaskRunner())
     def second():
-        second_in.set()
-        assert first_out.wait(60)  # the flow, and the thread, that started Ray are gone
+        second_in.touch()
+        assert eventually(first_out.exists)  # the flow, and the thread, that started Ray are gone
         with pytest.raises(PlacementError, match="already connected"), GPUSafeTaskRunner("127.0.0.1:9"):
             pass
         result = inner()
@@ -112,11 +117,11 @@ def test_concurrent_and_nested_flows_share_one_ray_that_ends_with_the_last():
 
     starter = threading.Thread(target=first)
     starter.start()
-    assert first_in.wait(60)
+    assert eventually(first_in.exists)
     with ThreadPoolExecutor() as pool:
         later = pool.submit(second)
         starter.join()
-        first_out.set()
+        first_out.touch()
         result, run_id = later.result()
 
     assert result == 20

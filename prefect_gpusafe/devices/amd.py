@@ -77,6 +77,9 @@ class Amd:
             "CUDA_VISIBLE_DEVICES": everything,
         }
 
+    def trouble(self, built_for: str | None = None) -> str | None:
+        return None
+
     def driver_version(self) -> str | None:
         with contextlib.suppress(OSError):
             return Path("/sys/module/amdgpu/version").read_text().strip()

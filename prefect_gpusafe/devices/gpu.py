@@ -42,6 +42,9 @@ class Vendor(Protocol):
 
     def driver_version(self) -> str | None: ...
 
+    def trouble(self, built_for: str | None = None) -> str | None:
+        """What is wrong with an installed driver, also for a torch that was built for this CUDA version."""
+
 
 def arrange(slots: Sequence[int], ranks: int) -> list[tuple[int, ...]]:
     """Each rank's ordinals in a mask of these slots, so that `cuda:LOCAL_RANK` is its first GPU."""

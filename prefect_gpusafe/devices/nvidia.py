@@ -59,11 +59,22 @@ class Nvidia:
         except pynvml.NVMLError as error:
             if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_FOUND):
                 return replace(gpu, fault=Fault("The GPU is lost. Reboot the node, or have the card checked."))
-            return replace(gpu, fault=Fault(f"The NVIDIA driver fails: {error}. {_DRIVER}"))
+            return replace(gpu, fault=_driver_fault(error))
 
     def mask(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         order = {name: value for name, value in self._inherited.items() if name == "CUDA_DEVICE_ORDER"}
         return order | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in gpus)}
+
+    def trouble(self, built_for: str | None = None) -> str | None:
+        try:
+            with _nvml():
+                newest = pynvml.nvmlSystemGetCudaDriverVersion_v2() // 1000
+        except pynvml.NVMLError as error:
+            absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+            return None if absent else _driver_fault(error).text
+        if built_for and int(built_for.partition(".")[0]) > newest:
+            return f"Torch needs CUDA {built_for}, but the driver serves {newest}. Upgrade it, or take an older build."
+        return None
 
     def driver_version(self) -> str | None:
         with contextlib.suppress(pynvml.NVMLError), _nvml():
@@ -78,6 +89,10 @@ def _nvml() -> Iterator[None]:
         yield
     finally:
         pynvml.nvmlShutdown()
+
+
+def _driver_fault(error: Exception) -> Fault:
+    return Fault(f"The NVIDIA driver fails: {error}. {_DRIVER}")
 
 
 def _optional(query: Callable[..., Any], *args: object) -> Any:

@@ -21,7 +21,8 @@ from . import futures
 for _kind in (allow_failure, opaque, quote, unmapped):
     copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
 
-_run_task = ray.remote(RayTaskRunner._run_prefect_task)
+_run: Any = RayTaskRunner._run_prefect_task
+_run_task: Any = ray.remote(_run)
 
 
 def submit(
@@ -39,7 +40,7 @@ def submit(
     parameters, upstream = runner._exchange_prefect_for_ray_futures(parameters)
     upstream += [future.wrapped_future for future in futures.within(wait_for)]  # type: ignore[attr-defined]
 
-    options = {"name": task.name} | RemoteOptionsContext.get().current_remote_options
+    options: dict[str, Any] = {"name": task.name} | RemoteOptionsContext.get().current_remote_options
     variables = {"PYTHONPATH": import_path} if import_path else {}
     if not options.get("num_gpus"):
         # As a runtime_env, the mask holds from the worker's start, and no task with a GPU gets that worker.
@@ -47,7 +48,7 @@ def submit(
     runtime_env = options.get("runtime_env") or {}
     options["runtime_env"] = {**runtime_env, "env_vars": variables | runtime_env.get("env_vars", {})}
     if options.get("num_gpus") or "max_calls" in options:  # Ray reads max_calls only when a function is declared
-        remote = ray.remote(**options)(RayTaskRunner._run_prefect_task)
+        remote: Any = ray.remote(**options)(_run)
     else:
         remote = _run_task.options(**options)
     with _sharing_the_api(local=import_path is not None):

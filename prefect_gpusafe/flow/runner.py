@@ -84,7 +84,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
                 self._unfinished.cancel()
                 self._unfinished.wait(until=time.time() + STOP_SECONDS)
 
-    def submit(
+    def submit(  # type: ignore[override]
         self,
         task: Task[Any, Any],
         parameters: dict[str, Any],

@@ -189,3 +189,15 @@ def save_many(scores, sharded=False, name="state"):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(f"step {step} of rank {me.rank}")
     return last, me.latest_checkpoint()
+
+
+def occupy(folder):
+    """Writes down which GPUs this rank held, and from when to when."""
+    began = time.time()
+    time.sleep(0.5)  # a stay must have a length for overlaps to show
+    stay = {
+        "uuids": [f"GPU-{torch.cuda.get_device_properties(device).uuid}" for device in current_rank().devices],
+        "share": torch.cuda.get_per_process_memory_fraction(),
+        "run": os.environ["TORCHELASTIC_RUN_ID"],
+    }
+    Path(folder, f"stay-{os.getpid()}").write_text(repr(stay | {"from": began, "to": time.time()}))
