@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-gpu benchmark chaos lint
 
 install: .venv/installed
 
@@ -19,6 +19,13 @@ test: install
 
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)
+
+benchmark: install
+	$(BIN)/pip install --quiet --editable '.[dev,benchmark]'
+	tests/loopback tests/simgpu/simgpu --gpus 8 -- $(BIN)/python benchmarks/run.py $(ARGS)
+
+chaos: install
+	tests/loopback tests/simgpu/simgpu --gpus 2 -- $(BIN)/python benchmarks/chaos.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

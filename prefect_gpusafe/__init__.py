@@ -11,8 +11,10 @@ from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, Ran
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
     from .cli.auditing import audit
+    from .flow.catalog import list_checkpoints
     from .flow.runner import GPUSafeTaskRunner
-    from .flow.tasks import gpu_task
+    from .flow.scripts import ScriptResult
+    from .flow.tasks import gpu_script, gpu_task
     from .rank.context import current_rank
 
 __version__ = "0.1.0"
@@ -25,18 +27,24 @@ __all__ = [
     "PayloadError",
     "PlacementError",
     "RankError",
+    "ScriptResult",
     "StorageError",
     "audit",
     "current_rank",
+    "gpu_script",
     "gpu_task",
+    "list_checkpoints",
 ]
 
 _HOMES = {
     "Checkpoint": ".checkpoints",
     "GPUSafeTaskRunner": ".flow.runner",
+    "ScriptResult": ".flow.scripts",
     "audit": ".cli.auditing",
     "current_rank": ".rank.context",
+    "gpu_script": ".flow.tasks",
     "gpu_task": ".flow.tasks",
+    "list_checkpoints": ".flow.catalog",
 }
 
 

@@ -111,6 +111,10 @@ class Stored:
         metrics = {name: value for marker in self.markers[::-1] for name, value in marker.part.metrics.items()}
         return Checkpoint(first.step, first.uri, metrics)
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files().values())
+
     def files(self) -> dict[str, File]:
         return {name: file for marker in self.markers for name, file in marker.files.items()}
 
@@ -160,12 +164,11 @@ class Listing:
 
 def commit(part: Part, staged: Path) -> Marker:
     """Stores the files of a local folder, which is on the same disk if the storage is local, then the marker."""
-    paths = [Path(top, name) for top, _, names in os.walk(staged, followlinks=True) for name in names]
     files, budget = {}, CHECKSUM_BYTES
-    for size, path in sorted((path.stat().st_size, path) for path in paths):
+    for size, name, path in sorted((path.stat().st_size, name, path) for name, path in files_in(staged).items()):
         budget -= size
         checksum = zlib.crc32(path.read_bytes()) if budget >= 0 else None
-        files[path.relative_to(staged).as_posix()] = File(size, checksum)
+        files[name] = File(size, checksum)
     if storage.is_local(part.uri):
         _move_in(staged, files, Path(part.uri))
     else:
@@ -174,6 +177,11 @@ def commit(part: Part, staged: Path) -> Marker:
     marker = Marker(part, time.time(), files)
     storage.write(marker.uri, _encode(marker))
     return marker
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    paths = (Path(top, name) for top, _, names in os.walk(folder, followlinks=True) for name in names)
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def scan(folder: str, only: str | None = None) -> Listing:

@@ -13,6 +13,8 @@ from .targets import Target
 # Names in a node's scratch folder
 ARGUMENTS_FILE = "arguments"
 RESULT_FILE = "result"
+# A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
+LASTING_FOLDER = "files"
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Ready(Event):
-    forks: bool
+    cuda_untouched: bool
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,7 @@ class Raised(RankEvent):
     type_name: str
     message: str
     traceback: str
+    last_output: str = ""
 
 
 @dataclass(frozen=True)

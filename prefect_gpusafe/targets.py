@@ -21,18 +21,34 @@ _WHAT_TO_WRITE = (
 
 @dataclass(frozen=True)
 class Target:
-    """A function in a module or in a file."""
+    """A function in a module or in a file. With no function, the module or file itself, as a script."""
 
     function: str
     module: str | None = None
     file: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.module or self.file}:{self.function}"
+        return f"{self.module or self.file}" + f":{self.function}" * bool(self.function)
+
+    @property
+    def is_script(self) -> bool:
+        return not self.function
 
     @property
     def short_name(self) -> str:
-        return self.function.rpartition(".")[2]
+        return (self.function or self.module or "").rpartition(".")[2] or Path(self.file or "").stem
+
+    @classmethod
+    def of_script(cls, script: object) -> "Target":
+        text = os.fspath(script).strip() if isinstance(script, str | os.PathLike) else ""
+        if text.endswith(".py") or (isinstance(script, os.PathLike) or os.path.isfile(text)):
+            return cls("", file=text)
+        if not _dotted(module := text.removeprefix("-m ").strip()):
+            raise PayloadError(
+                f'{script!r} names no script. Write gpu_script("train.py") or gpu_script("package.module"), '
+                'and give the arguments to the call: .submit("--lr", "0.1").'
+            )
+        return cls("", module=module)
 
     @classmethod
     def of(cls, target: object) -> "Target":
@@ -66,7 +82,10 @@ class Target:
     def locate(self) -> Path | None:
         """The source file, found without importing anything. None for a module that has no source."""
         if self.module:
-            origin = _find_spec(self.module).origin
+            spec = _find_spec(self.module, here=self.is_script)
+            origin = spec.origin
+            if self.is_script and spec.submodule_search_locations:
+                origin = os.path.join(next(iter(spec.submodule_search_locations)), "__main__.py")
             return Path(origin) if origin and origin.endswith(".py") and os.path.isfile(origin) else None
         file = Path(self.file or "").expanduser()
         for base in ("", *sys.path[:1]):  # the working folder, then the flow script's
@@ -125,18 +144,21 @@ def _dotted(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
 
-def _find_spec(module: str) -> importlib.machinery.ModuleSpec:
+def _find_spec(module: str, *, here: bool) -> importlib.machinery.ModuleSpec:
+    """With `here`, the working folder is searched first, as under `python -m`."""
     if spec := getattr(sys.modules.get(module), "__spec__", None):
         return spec  # type: ignore[no-any-return]
     parent, _, name = module.rpartition(".")
     if parent:
         # importlib.util.find_spec would import the parent.
-        folders = list(_find_spec(parent).submodule_search_locations or ())
+        folders = list(_find_spec(parent, here=here).submodule_search_locations or ())
         spec = importlib.machinery.PathFinder.find_spec(name, folders)
         if spec and spec.origin is None:  # a namespace package, whose own path would look up the parent
             spec.submodule_search_locations = [os.path.join(folder, name) for folder in folders]
     else:
-        folders, spec = sys.path, importlib.util.find_spec(name)
+        first = [os.getcwd()] * here
+        folders = [*first, *sys.path]
+        spec = importlib.machinery.PathFinder.find_spec(name, first) or importlib.util.find_spec(name)
     if spec is None:
         near = suggestion(name, (found.name for found in pkgutil.iter_modules(folders)))
         where = f"the package {parent!r}" if parent else "sys.path"

@@ -191,7 +191,8 @@ def test_an_inherited_mask_is_a_boundary_even_where_cuda_counts_backwards(api, t
     code = """if True:
         import sim, prefect_gpusafe
         with prefect_gpusafe.GPUSafeTaskRunner():
-            print([(r["uuids"], r["env"]["CUDA_VISIBLE_DEVICES"]) for r in sim.train("jobs:describe", workers=2).result])
+            ranks = sim.train("jobs:describe", workers=2).result
+            print([(rank["uuids"], rank["env"]["CUDA_VISIBLE_DEVICES"]) for rank in ranks])
             print(sim.train("jobs:describe", workers=3).error)
     """
     env = {"CUDA_VISIBLE_DEVICES": "3, 1,-1,0", "PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/targets"}

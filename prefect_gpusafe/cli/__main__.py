@@ -3,7 +3,8 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Literal
+from uuid import UUID
 
 import typer
 
@@ -47,6 +48,40 @@ def audit(
     result = audit(target)
     print(json.dumps(asdict(result), indent=2) if as_json else result)
     raise typer.Exit(int(result.starts_cuda))
+
+
+@app.command()
+def checkpoints(
+    action: Annotated[Literal["list", "prune"], typer.Argument()] = "list",
+    storage: Annotated[str | None, typer.Option(help="A folder or URL. By default, the settings'.")] = None,
+    task: Annotated[str | None, typer.Option(help="Only those of the task with this name.")] = None,
+    flow_run: Annotated[UUID | None, typer.Option(help="Only those of this flow run.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only those under this checkpoint_key.")] = None,
+    keep: Annotated[int | None, typer.Option(min=0, help="Prune all but this many of each call or key.")] = None,
+    older_than: Annotated[float | None, typer.Option(min=0, metavar="DAYS", help="Prune only older ones.")] = None,
+    keep_best: Annotated[str | None, typer.Option(metavar="METRIC:min|max", help="Spare each call's best.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be pruned.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Lists whole checkpoints, newest first, or prunes those that no run is using."""
+    metric, _, mode = (keep_best or "").rpartition(":")
+    if keep_best and not (metric and mode in ("min", "max")):
+        raise typer.BadParameter("Write it as loss:min or accuracy:max.", param_hint="--keep-best")
+    if (action == "prune") != (keep is not None or older_than is not None):
+        raise typer.BadParameter("prune needs --keep or --older-than, and list takes neither.")
+    from ..flow import catalog
+    from . import checkpoints
+
+    root = catalog.choose_storage(storage)
+    folders = catalog.find_folders(root, task, flow_run, key)
+    if action == "list":
+        checkpoints.show(catalog.newest_first(folders), root, as_json, "Found")
+        return
+    best = (metric, mode) if keep_best else None
+    doomed = [one for folder in folders for one in checkpoints.prunable(folder, keep or 0, older_than or 0, best)]
+    if not dry_run:
+        checkpoints.delete(doomed)
+    checkpoints.show(doomed, root, as_json, "Would prune" if dry_run else "Pruned")
 
 
 def main() -> None:

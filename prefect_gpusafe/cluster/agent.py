@@ -37,7 +37,7 @@ class Launch:
 
     job: Job
     folder: str | None  # the flow's working folder, unless Ray has shipped one
-    threads: int
+    threads: int | None
     env: dict[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
 
@@ -73,7 +73,10 @@ class Agent:
         mask = self._vendor.mask(gpus) if gpus else NO_GPUS
         env = dict(os.environ)
         if "OMP_NUM_THREADS" not in psutil.Process().environ():  # Ray sets it from the agent's own 0 CPUs
-            env["OMP_NUM_THREADS"] = str(launch.threads)
+            env.pop("OMP_NUM_THREADS", None)
+            env |= {"OMP_NUM_THREADS": str(launch.threads)} if launch.threads else {}
+        if not gpus:  # without it, Accelerate would train a separate copy on each rank
+            env["ACCELERATE_USE_CPU"] = "true"
         env = with_masks(_network_defaults(address) | env | launch.env, mask)
         secrets = (*launch.secrets, *named_as_secrets(launch.env))
         secrets += tuple(env[name] for name in ("RAY_AUTH_TOKEN", "PREFECT_API_KEY") if env.get(name))

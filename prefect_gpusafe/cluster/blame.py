@@ -48,7 +48,7 @@ class Fate:
         """Whether it only failed because a peer had gone or never came."""
         if self.raised:
             return bool(_COLLATERAL.search(self.raised.traceback))
-        aborted = self.failed and self.exited and self.exited.status == -signal.SIGABRT
+        aborted = self.failed and self.exited and (self.exited.status == -signal.SIGABRT or self.exited.status > 0)
         return bool(aborted and self.exited and _COLLATERAL.search(self.exited.last_output))
 
     @property
@@ -108,7 +108,7 @@ def _how(fate: Fate) -> str:
         return f"raised {raised.type_name}: {raised.message}{hint}\n\n{raised.traceback}"
     assert fate.exited
     if (status := fate.exited.status) >= 0:
-        return f"exited with status {status} before its function returned."
+        return f"exited with status {status}{' before its function returned' * (status == 0)}."
     oom = status == -signal.SIGKILL and fate.exited.oom_killer_ran
     names = {int(known): known.name for known in signal.Signals}
     hints = {int(known): hint for known, hint in _SIGNAL_HINTS.items()}
@@ -119,8 +119,8 @@ def _error(text: str, culprit: Fate | None, fates: Sequence[Fate]) -> RankError:
     parts = [text.rstrip()]
     if culprit and culprit.stack and not culprit.failed:
         parts.append(f"Its stack:\n{culprit.stack}")
-    if culprit and culprit.failed and culprit.exited and culprit.exited.last_output:
-        parts.append(f"Its last output:\n{culprit.exited.last_output}")
+    if culprit and culprit.failed and (end := culprit.raised or culprit.exited) and end.last_output:
+        parts.append(f"Its last output:\n{end.last_output}")
     if others := [_aside(fate) for fate in fates if culprit and fate is not culprit]:
         more = [f"and {len(others) - 8} more"] * (len(others) > 8)
         parts.append("Collateral: " + "; ".join(others[:8] + more) + ".")

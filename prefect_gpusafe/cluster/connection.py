@@ -49,7 +49,7 @@ class _Owner:
     def _hold(self, address: str | None) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                options = copy.deepcopy(self.init_kwargs)  # Ray writes into runtime_env
+                options = dict(self.init_kwargs)
                 connection = _join(address, options, stack) if address else _embed(options, stack)
             except BaseException as error:
                 self.opened.set_exception(error)
@@ -108,7 +108,13 @@ def _not_about_threads(record: logging.LogRecord) -> bool:
 def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> None:
     logging.getLogger("ray._private.worker").addFilter(_not_about_threads)
     stack.callback(ray.shutdown)
-    ray.init(address, **options)
+    for tries_left in (2, 1, 0):
+        try:
+            ray.init(address, **copy.deepcopy(options))  # Ray writes into runtime_env
+            return
+        except ConnectionAbortedError:  # the server behind ray:// now and then fails to start a client's process
+            if not tries_left:
+                raise
 
 
 def _embed(options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:

@@ -25,12 +25,14 @@ class Gang:
         self.nodes, self._ranks = reservation.nodes, reservation.ranks_per_node
         self.close = reservation.release.close
         self._observe = observe
+        self._script = False
         self._polls: dict[Any, Node] = {}
         self._silence: dict[Node, float] = {}  # how much more of it is borne
         self._sending: dict[Node, Any] = {}
 
     def set_up(self, launch: Launch, pack: Callable[[], bytes], patience: Patience) -> None:
         """Finalizes each node's mask, starts its launcher, and brings it the arguments."""
+        self._script = launch.job.target.is_script
         setups = []
         for node in self.nodes:
             if by_slot := {gpu.slot: gpu for gpu in node.gpus}:
@@ -85,7 +87,7 @@ class Gang:
         for node in self.nodes:
             self._send(node, messages.Start(attempt, self.seats(node), host, store.port))
         names = [node.host.name for node in self.nodes for _ in range(self._ranks)]
-        watch = Watch(names, stall, grace, time.monotonic())
+        watch = Watch(names, stall, grace, time.monotonic(), output_counts=self._script)
         while not watch.over(time.monotonic()):
             for _, event in self._events(patience):
                 for command in watch.record(event, time.monotonic()):

@@ -29,8 +29,17 @@ class Outcome:
 
 
 class Watch:
-    def __init__(self, nodes: Sequence[str], stall_seconds: float | None, grace_seconds: float, now: float) -> None:
-        """`nodes` names the node of each rank."""
+    def __init__(
+        self,
+        nodes: Sequence[str],
+        stall_seconds: float | None,
+        grace_seconds: float,
+        now: float,
+        *,
+        output_counts: bool,
+    ) -> None:
+        """`nodes` names the node of each rank. With `output_counts`, a line is as good as a report."""
+        self._output_counts = output_counts
         self._fates = [Fate(rank, node) for rank, node in enumerate(nodes)]
         self._stall_seconds, self._grace_seconds = stall_seconds, grace_seconds
         self._progress_at = now
@@ -57,6 +66,8 @@ class Watch:
                     self._note(rank, collectives=collectives)
                     self._progress_at = now
             case messages.Reports():
+                self._reported, self._progress_at = True, now
+            case messages.Output() if self._output_counts:
                 self._reported, self._progress_at = True, now
             case messages.Traffic() | messages.Saved():
                 self._progress_at = now

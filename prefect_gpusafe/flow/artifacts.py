@@ -18,6 +18,7 @@ from .board import AttemptRow, Board, Placed, checkpoint_table
 from .identity import slug
 
 UPDATE_SECONDS = 2
+SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine
 CATCH_UP_SECONDS = 300
 
 
@@ -66,9 +67,9 @@ class Artifacts:
         self._thread.join(seconds or CATCH_UP_SECONDS)
 
     def _serve(self) -> None:
-        warned = False
+        warned, began = False, time.monotonic()
         while time.monotonic() < self._give_up_at:
-            closing = self._closing.wait(UPDATE_SECONDS)
+            closing = self._closing.wait(min(SLOWEST_SECONDS, UPDATE_SECONDS + (time.monotonic() - began) / 4))
             try:
                 for kind, content in self._render().items():
                     self._publish(kind, content)

@@ -115,7 +115,7 @@ class Board:
 def checkpoint_table(kept: Sequence[Stored]) -> str:
     rows = []
     for stored in kept[:ROWS]:
-        checkpoint, size = stored.checkpoint, sum(file.size for file in stored.files().values())
+        checkpoint, size = stored.checkpoint, stored.size
         metrics = ", ".join(f"{name}={shown(value)}" for name, value in checkpoint.metrics.items())
         rows.append((checkpoint.step, f"{size / 1e6:,.2f}", metrics or "-", checkpoint.uri.rpartition("/")[2]))
     if not rows:

@@ -1,18 +1,31 @@
 """The two kinds of future in a flow: Ray's, and those of this process's threads."""
 
 import concurrent.futures
-import contextlib
 import threading
 import time
 from typing import Any, TypeVar
 
 import ray
-from prefect.futures import PrefectFuture
+from prefect.futures import PrefectConcurrentFuture, PrefectFuture
 from prefect.utilities.annotations import quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect_ray.task_runners import PrefectRayFuture
 
 F = TypeVar("F", bound=PrefectFuture[Any])
+
+
+class ThreadFuture(PrefectConcurrentFuture[Any]):
+    """Waits in short slices, since a flow's timeout cannot always interrupt a thread that is blocked."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        while timeout is None and not finished(self, 0.2):
+            pass
+        super().wait(timeout)
+
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> Any:
+        if timeout is None:
+            self.wait()
+        return super().result(timeout, raise_on_failure)
 
 
 def is_local(future: object) -> bool:
@@ -76,8 +89,9 @@ class Unfinished:
     def wait(self, until: float) -> None:
         while self._futures and time.time() < until:
             if finished(last := self._futures[-1], 0.2):
-                with self._lock, contextlib.suppress(ValueError):
-                    self._futures.pop() if self._futures[-1] is last else self._futures.remove(last)
+                with self._lock:
+                    if self._futures[-1] is last:  # or a thread has added one meanwhile
+                        self._futures.pop()
 
     def cancel(self) -> None:
         for future in list(self._futures):

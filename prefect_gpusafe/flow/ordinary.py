@@ -8,6 +8,8 @@ from uuid import UUID
 import ray
 from prefect import Task
 from prefect.context import FlowRunContext, serialize_context
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.utilities.annotations import allow_failure, opaque, quote, unmapped
 from prefect.utilities.engine import collect_task_run_inputs_sync
@@ -21,7 +23,18 @@ from . import futures
 for _kind in (allow_failure, opaque, quote, unmapped):
     copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
 
-_run: Any = RayTaskRunner._run_prefect_task
+
+def _run_and_deliver(*upstream: Any, deliver: bool, **arguments: Any) -> Any:
+    """Runs on a worker. An embedded Ray may end right after the task, and take its unsent logs along."""
+    try:
+        return RayTaskRunner._run_prefect_task(*upstream, **arguments)
+    finally:
+        if deliver:
+            APILogHandler.flush()
+            EventsWorker.instance().wait_until_empty()
+
+
+_run: Any = _run_and_deliver
 _run_task: Any = ray.remote(_run)
 
 
@@ -55,6 +68,7 @@ def submit(
         context = serialize_context(asset_ctx_kwargs=assets)
     ref = remote.remote(
         *upstream,
+        deliver=import_path is not None,
         task=task,
         task_run_id=run_id,
         parameters=parameters,

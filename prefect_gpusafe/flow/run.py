@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from prefect.context import TaskRunContext
@@ -28,6 +29,7 @@ from .artifacts import Artifacts
 from .call import Call
 from .identity import call_folder
 from .lineage import Lineage
+from .scripts import ScriptResult, command_line
 
 if TYPE_CHECKING:
     from .tasks import GPUTask
@@ -63,6 +65,8 @@ class Run:
     def train(self, arguments: Arguments) -> Any:
         # A timeout or Ctrl-C is raised in this thread at any instruction, so another one holds the resources.
         self._interrupted.clear()
+        if self._task.target.is_script:
+            arguments = command_line(arguments)
         with concurrent.futures.ThreadPoolExecutor(1, "gpusafe-gang") as pool:
             try:
                 steering = pool.submit(contextvars.copy_context().run, self._steer, arguments)
@@ -71,8 +75,11 @@ class Run:
             except BaseException:
                 self._interrupted.set()
                 raise
-        packed = steering.result()
+        packed, lineage = steering.result(), self._lineage
         self.close()
+        if lineage and self._task.target.is_script:
+            newest = next((stored.checkpoint for stored in lineage.kept()), None)
+            return ScriptResult(f"{lineage.folder}/{messages.LASTING_FOLDER}", newest)
         return payload.read_result(packed)
 
     def release(self) -> None:
@@ -105,7 +112,7 @@ class Run:
             try:
                 outcome = self._attempt(arguments, lineage, artifacts, patience)
                 if outcome.error is None and self._gang:
-                    packed = self._gang.result(patience)
+                    packed = b"" if self._task.target.is_script else self._gang.result(patience)
                     artifacts.end_attempt("succeeded")
                     return packed
             except BaseException as error:
@@ -193,7 +200,7 @@ class Run:
                     artifacts.report(event)
                 case messages.Saved(marker):
                     lineage.record(marker)
-                case messages.Ready(forks=False):
+                case messages.Ready(cuda_untouched=False):
                     self._logger.info("Something starts CUDA with Python or torch, so ranks start afresh each time.")
 
         launch = self._launch(need, lineage)
@@ -214,7 +221,8 @@ class Run:
     def _launch(self, need: Need, lineage: Lineage) -> Launch:
         connection, spec, source, target = self._site.connection, self._spec, self._source, self._task.target
         if target.file and source.file:
-            target = replace(target, file=connection.project.on_node(source.file))
+            as_written = source.file == Path(target.file).absolute() and connection.project.root is None
+            target = target if as_written else replace(target, file=connection.project.on_node(source.file))
         job = messages.Job(
             target,
             tuple(map(connection.project.on_node, import_paths())),
@@ -224,7 +232,9 @@ class Run:
             flow_has_module=target.module in sys.modules,
         )
         secrets = spec.secret_env()
-        return Launch(job, os.getcwd(), max(1, int(need.cpus)), spec.plain_env() | secrets, tuple(secrets.values()))
+        alone = spec.workers == 1 and spec.cpus_per_worker is None  # then torchrun sets no limit either
+        threads = None if alone else max(1, int(need.cpus))
+        return Launch(job, os.getcwd(), threads, spec.plain_env() | secrets, tuple(secrets.values()))
 
 
 def _level(line: str) -> int:

@@ -14,7 +14,7 @@ from uuid import UUID, uuid4
 from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
-from prefect.futures import PrefectConcurrentFuture, PrefectFuture
+from prefect.futures import PrefectFuture
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled
 from prefect.task_runners import TaskRunner
@@ -25,6 +25,7 @@ from ..cluster.connection import connect
 from ..cluster.patience import SLICE_SECONDS
 from ..cluster.project import import_paths
 from . import futures, ordinary
+from .catalog import choose_storage
 from .engine import Engine
 from .run import Run, Site
 from .settings import Settings
@@ -125,9 +126,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         return engine.state if return_state else engine.result()
 
     def _engine(self, task: GPUTask, parameters: dict[str, Any], wait_for: Any) -> Engine:
-        settings = Settings()
-        folder = self.storage or storages.normalize(settings.storage or get_current_settings().home / "gpusafe")
-        run = Run(task, Site(self._connection, folder, settings.wait_for_nodes), self._stop)
+        run = Run(task, Site(self._connection, choose_storage(self.storage), Settings().wait_for_nodes), self._stop)
         return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop)
 
     def _after(
@@ -142,4 +141,4 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             return Cancelled(message="Its flow run ended before it began.") if self._stop.is_set() else work()
 
         wrapped = self._pool.submit(contextvars.copy_context().run, when_ready)
-        return self._unfinished.add(PrefectConcurrentFuture(run_id, wrapped))
+        return self._unfinished.add(futures.ThreadFuture(run_id, wrapped))

@@ -44,6 +44,8 @@ def read(target: Target) -> Source:
 @functools.lru_cache(maxsize=32)
 def _parse(target: Target, file: Path, text: bytes) -> Source:
     digest = hashlib.sha256(text).hexdigest()
+    if target.is_script:
+        return Source(file, digest)
     try:
         tree = ast.parse(text)
         symbols = symtable.symtable(ast.unparse(tree), str(file), "exec").get_symbols()

@@ -34,6 +34,15 @@ def gpu_task(target: str | os.PathLike[str] | Callable[..., Any], **options: Any
     return task
 
 
+def gpu_script(script: str | os.PathLike[str], **options: Any) -> "GPUTask":
+    """A Prefect task that runs a file or a module on each rank, as torchrun would.
+
+    The call's arguments are the script's argv. The result is a `ScriptResult`. The options are those
+    of `gpu_task`, but for `backend` and `collective_timeout_seconds`: a script makes its own group.
+    """
+    return GPUTask(Target.of_script(script), options)
+
+
 class GPUTask(Task[..., Any]):
     _target_function: Callable[..., Any] | None = None  # for a rank that finds this task under the target's name
 
@@ -41,6 +50,8 @@ class GPUTask(Task[..., Any]):
         for name in options.keys() - Spec.model_fields.keys() - set(_PREFECT_OPTIONS):
             near = suggestion(name, [*Spec.model_fields, *_PREFECT_OPTIONS])
             raise TypeError(f"A GPU task has no option {name!r}.{near} See docs/reference.md for them all.")
+        if target.is_script and (options.get("backend") or "collective_timeout_seconds" in options):
+            raise TypeError("A script makes its own process group, so set the backend and its timeout there.")
         self.target, self._options = target, options
         self.spec = Spec(**{name: value for name, value in options.items() if name in Spec.model_fields})
         defaults: dict[str, Any] = {"name": target.short_name, "description": f"Runs `{target}` on each rank."}

@@ -48,40 +48,45 @@ class Launcher:
         self._answer_by: float | None = None
         self._ranks: list[RankProcess] = []
         self._forks = False
-        self._when_stored: Event | None = None
+        self._when_stored: Event | Start | None = None  # what waits until the uploader is idle
+        self._script = setup.job.target.is_script
         self._traffic, self._traffic_due = 0, 0.0
         self._wires = [agent]
-        self._child_signals: int | None = None
 
         ours, theirs = socket.socketpair()
-        self._uploader, self._uploads = Wire(ours), 1  # its check of the storage is the first
+        self._uploader, self._uploads = Wire(ours), 0
         self._wires.append(self._uploader)
         self._uploader_pid = self._fork(functools.partial(uploader.serve, setup, Wire(theirs)))
         theirs.close()
+        self._give("check")
 
     def serve(self, commands: list[Command]) -> None:
-        """Returns when the agent is gone."""
+        """Returns when the agent is gone, or the keeper, without which nothing would clean up after this process."""
+        keeper = os.getppid()
         self._preload()
-        self._child_signals = processes.signal_pipe(signal.SIGCHLD)
+        child_signals = processes.signal_pipe(signal.SIGCHLD)
         with contextlib.suppress(EOFError, BrokenPipeError):
-            while True:
+            while os.getppid() == keeper:
                 for command in commands:
                     self._obey(command)
                 self._answer()
-                commands = self._listen(self._child_signals)
+                commands = self._listen(child_signals)
+            print("The keeper was killed.")
 
     def _preload(self) -> None:
         gc.disable()
         try:
-            for module in ("numpy.random", "torch", "torch.distributed", "torch._dynamo"):
-                importlib.import_module(module)  # every optimizer imports torch._dynamo, which takes seconds
+            importlib.import_module("torch.distributed")
+            if not self._script:  # a script gets a new Python, and only the store is forked for it
+                importlib.import_module("numpy.random")
+                importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes seconds
         except Exception as error:
             message = f"Torch cannot be imported on {self._setup.node}: {error!r}. Install it there."
             self._emit(messages.Refused(PayloadError(message)))
         gc.freeze()  # or each rank's collector would copy all these pages
         gc.enable()
-        self._forks = cuda_is_untouched()
-        self._when_stored = messages.Ready(self._forks)
+        self._forks = not self._script and cuda_is_untouched()
+        self._when_stored = messages.Ready(self._forks or self._script)
 
     def _listen(self, child_signals: int) -> list[Command]:
         owners = {descriptor: rank for rank in self._ranks for descriptor in rank.descriptors}
@@ -113,7 +118,9 @@ class Launcher:
                 self._emit(messages.StoreOpen(listener.getsockname()[1]))
                 listener.close()
             case messages.Start():
-                self._start(command)
+                if self._script:
+                    self._give("pull")
+                self._when_stored = command
             case messages.Preempt():
                 for rank in self._ranks:
                     rank.terminate()
@@ -151,6 +158,8 @@ class Launcher:
             if stack := rank.stack():
                 self._emit(messages.Stack(rank.rank, stack))
             rank.close()
+        if self._script and self._ranks:
+            self._give("push")
         self._ranks = []
         self._when_stored = messages.Ended()
 
@@ -160,11 +169,14 @@ class Launcher:
                 if rank.pid == pid:
                     rank.exited(status)
 
+    def _give(self, chore: uploader.Chore) -> None:
+        self._uploads += 1
+        self._uploader.send(chore)
+
     def _emit(self, event: Event) -> None:
         match event:
             case messages.Staged():
-                self._uploads += 1
-                self._uploader.send(event)
+                self._give(event)
                 return
             case messages.Refused():
                 event.error.args = (self._redact(str(event.error)),)
@@ -175,8 +187,11 @@ class Launcher:
 
     def _answer(self) -> None:
         if self._when_stored and not self._uploads:
-            self._events.append(self._when_stored)
-            self._when_stored = None
+            due, self._when_stored = self._when_stored, None
+            if isinstance(due, Start):
+                self._start(due)
+            else:
+                self._events.append(due)
         now = time.monotonic()
         if self._answer_by is None or not (self._events or now >= self._answer_by):
             return

@@ -5,7 +5,7 @@ from collections import deque
 
 from ..redaction import Redactor
 
-LINE_CHARACTERS = 8000
+LINE_BYTES = 8000
 BURST_CHARACTERS = 500_000
 CHARACTERS_PER_SECOND = 10_000
 LEAST_LINE_COST = 100
@@ -29,11 +29,14 @@ class Log:
         self._bar, self._bar_due = "", now
         self._notice_due = now
 
-    def add(self, raw: bytes, *, redrawn: bool = False, note: str = "") -> None:
+    def add(self, raw: bytes, *, redrawn: bool = False, cut: int = 0) -> None:
+        """`cut` is the number of bytes that followed, and were not kept."""
         text = _ESCAPES.sub("", raw.decode(errors="replace")).rstrip()
         if not text or _NOISE in text:
             return
-        text = self.redact(text, LINE_CHARACTERS) + note
+        text = self.redact(text, limit=3 * len(text))
+        if cut:  # that may have split a secret, whose first part no longer matches
+            text = f"{text[: max(0, len(text) - self.redact.longest)]} [about {cut:,} more bytes dropped]"
         if redrawn or _BAR.search(text):
             self._bar = text
             return
@@ -78,11 +81,7 @@ class Stream:
         self._extend(rest)
 
     def finish(self) -> None:
-        line, note = self._partial, ""
-        if self._cut:  # the cut may have split a secret, whose first part would no longer match
-            line = line[: len(line) - self._log.redact.longest]
-            note = f" [{self._cut + len(self._partial) - len(line):,} more bytes dropped]"
-        self._log.add(line, note=note)
+        self._log.add(self._partial, cut=self._cut)
         self._partial, self._cut = b"", 0
 
     def _extend(self, data: bytes) -> None:
@@ -92,7 +91,8 @@ class Stream:
         line = self._partial + data
         # As on a terminal, text after a carriage return replaces what stood before it.
         if (start := line.rstrip(b"\r").rfind(b"\r")) >= 0:
-            self._log.add(line[:start].rpartition(b"\r")[2], redrawn=True)
+            if len(drawn := line[:start].rpartition(b"\r")[2]) < LINE_BYTES:
+                self._log.add(drawn, redrawn=True)
             line = line[start + 1 :]
-        room = LINE_CHARACTERS + self._log.redact.longest
+        room = LINE_BYTES + self._log.redact.longest
         self._partial, self._cut = line[:room], max(0, len(line) - room)

@@ -22,6 +22,7 @@ from ..messages import (
     Pulse,
     Raised,
     Reports,
+    Returned,
     Saved,
     Seat,
     Setup,
@@ -34,6 +35,7 @@ from ..rank import bootstrap
 from ..redaction import Redactor
 from ..wire import Wire
 from . import processes
+from .mirror import lasting_folder
 from .output import Log, Stream
 
 REPORT_BACKLOG = 2000
@@ -85,6 +87,8 @@ class RankProcess:
         self._stack = os.memfd_create("stack")
         self.descriptors = [self._signals, out, err, ours.fileno()]  # those that are still open for reading
         self._environment = torchrun_environment(start, seat, setup.scratch)
+        if setup.job.target.is_script:
+            self._environment["PREFECT_GPUSAFE_FOLDER"] = lasting_folder(setup)
         self._assignment = bootstrap.Assignment(
             setup.job, start.attempt, seat, setup.node, Path(setup.scratch), theirs.detach(), signals, self._stack
         )
@@ -153,6 +157,8 @@ class RankProcess:
         self.drain()
         for stream in self._streams.values():
             stream.finish()
+        if status == 0 and self._assignment.job.target.is_script:  # which has no other way to say so
+            self._emit(Returned(self.rank))
         self._emit(Exited(self.rank, status, self._log.tail(), processes.oom_kills() > self._oom_kills))
 
     def killed(self) -> None:
@@ -196,6 +202,6 @@ class RankProcess:
                 self._pulse = event
             case Raised():
                 message, traceback = self._redact(event.message, 2000), self._redact(event.traceback)
-                self._emit(replace(event, message=message, traceback=traceback))
+                self._emit(replace(event, message=message, traceback=traceback, last_output=self._log.tail()))
             case _:
                 self._emit(event)

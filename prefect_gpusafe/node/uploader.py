@@ -6,39 +6,49 @@ import shutil
 import signal
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from .. import checkpoints, storage
 from ..errors import StorageError
 from ..messages import Event, Refused, Saved, Setup, Staged
 from ..wire import Wire
+from .mirror import Mirror
 
 VISIBLE_WITHIN_SECONDS = 3
 
 
+Chore = Staged | Literal["check", "pull", "push"]
+
+
 def serve(setup: Setup, wire: Wire) -> NoReturn:
-    """Gives one answer for the check, and then one for each Staged."""
+    """Gives one answer for each chore."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last save before a preemption must get out
+    mirror = Mirror(setup)
     with contextlib.suppress(EOFError, BrokenPipeError):
-        wire.send(_answer(setup, None))
         while True:
-            for staged in wire.receive():
-                wire.send(_answer(setup, staged))
+            for chore in wire.receive():
+                wire.send(_answer(setup, mirror, chore))
     os._exit(0)
 
 
-def _answer(setup: Setup, staged: Staged | None) -> Event | None:
+def _answer(setup: Setup, mirror: Mirror, chore: Chore) -> Event | None:
     try:
-        if staged:
-            return Saved(checkpoints.commit(staged.part, Path(staged.files)))
-        _check(setup)
+        match chore:
+            case Staged():
+                return Saved(checkpoints.commit(chore.part, Path(chore.files)))
+            case "check":
+                _check(setup)
+            case "pull":
+                mirror.pull()
+            case "push":
+                mirror.push()
         return None
     except (StorageError, OSError) as error:
         problem = error if isinstance(error, StorageError) else storage.explain(error, setup.scratch)
         return Refused(StorageError(f"On {setup.node}: {problem}", retryable=problem.retryable))
     finally:
-        if staged:
-            shutil.rmtree(staged.files, ignore_errors=True)  # which tells the rank that its backlog has room
+        if isinstance(chore, Staged):
+            shutil.rmtree(chore.files, ignore_errors=True)  # which tells the rank that its backlog has room
 
 
 def _check(setup: Setup) -> None:

@@ -1,7 +1,9 @@
 """Takes a new process from its final mask to the user's function, in the order that keeps it safe."""
 
 import asyncio
+import contextlib
 import faulthandler
+import functools
 import hashlib
 import inspect
 import logging
@@ -11,6 +13,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -22,8 +25,9 @@ from ..messages import ARGUMENTS_FILE, RESULT_FILE, Attempt, Began, Job, Pulse, 
 from ..wire import Wire
 from . import context
 from .channel import Channel, collectives
-from .device import claim_device
+from .device import claim_device, require_gpu_build
 from .saving import Saver
+from .script import AfterTorch, run_as_main
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
@@ -45,42 +49,39 @@ class Assignment:
 def main(assignment: Assignment) -> NoReturn:
     channel = _connect(assignment)
     rank = assignment.seat.rank
+    script = assignment.job.target.is_script
     try:
-        _run(assignment, channel)
+        (_run_script if script else _run_function)(assignment, channel)
     except GPUSafeError as error:
-        message = f"Rank {rank} on {assignment.node}: {error}"
-        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == GPUSafeError.__module__)
-        refusal = kind(message)
-        refusal.retryable = error.retryable
-        channel.send(Refused(refusal))
+        _refuse(assignment, channel, error)
     except BaseException as error:
+        if script and isinstance(error, SystemExit):  # its status speaks for it
+            channel.send()
+            raise
         channel.send(Pulse(rank, collectives()), Raised(rank, type(error).__name__, str(error), _trace(error)))
     else:
-        channel.send(Pulse(rank, collectives()), Returned(rank))
-        if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        channel.send(Pulse(rank, collectives()), *[Returned(rank)] * (not script))
+        if not script and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()
         sys.exit(0)
     os._exit(1)  # an orderly exit could wait for peers that are gone
 
 
-def _run(assignment: Assignment, channel: Channel) -> None:
+def _run_function(assignment: Assignment, channel: Channel) -> None:
     job, attempt, seat = assignment.job, assignment.attempt, assignment.seat
     _reseed()
-    claim_device(seat, attempt.gpu_share)
+    if seat.gpus:
+        require_gpu_build()
+        claim_device(seat, attempt.gpu_share, select=True)
     _join_group(attempt, seat)
 
     # The mask is locked and the device is proved. Only from here on may the user's code load.
     sys.path[:0] = map(os.path.abspath, job.import_paths)
     _show_logging()
     _check_source(job)
-    try:
+    with _naming_missing_modules():
         module = job.target.import_module()
         args, kwargs = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
-    except ModuleNotFoundError as error:
-        raise PayloadError(
-            f"The module {error.name!r} is missing. Install its package on that node, or name it in "
-            f"runtime_env.\n\n{_trace(error)}"
-        ) from error
     function = job.target.find_function(module)
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
         job.target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
@@ -94,24 +95,64 @@ def _run(assignment: Assignment, channel: Channel) -> None:
             payload.write_result(result, file, by_value=None if job.flow_has_module else module)
 
 
+def _run_script(assignment: Assignment, channel: Channel) -> None:
+    """The mask is final, but CUDA must not start before the script has set its variables. So the proof waits."""
+
+    def guarded(check: Callable[[], None]) -> None:
+        try:
+            check()
+        except GPUSafeError as error:  # raised into the script, it could be caught
+            _refuse(assignment, channel, error)
+
+    def when_torch_is_imported() -> None:
+        guarded(require_gpu_build)
+        prove = functools.partial(claim_device, assignment.seat, assignment.attempt.gpu_share, select=False)
+        sys.modules["torch"].cuda._lazy_call(lambda: guarded(prove))  # the one hook into the start of CUDA
+
+    if assignment.seat.gpus:
+        AfterTorch(when_torch_is_imported).install()
+    _check_source(assignment.job)
+    arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
+    channel.send(Began(assignment.seat.rank))
+    with _naming_missing_modules():
+        run_as_main(assignment.job.target, arguments)
+
+
+def _refuse(assignment: Assignment, channel: Channel, error: GPUSafeError) -> NoReturn:
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == GPUSafeError.__module__)
+    refusal = kind(f"Rank {assignment.seat.rank} on {assignment.node}: {error}")
+    refusal.retryable = error.retryable
+    channel.send(Refused(refusal))
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def _naming_missing_modules() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise PayloadError(
+            f"The module {error.name!r} is missing. Install its package on that node, or name it in "
+            f"runtime_env.\n\n{_trace(error)}"
+        ) from error
+
+
 def _connect(assignment: Assignment) -> Channel:
     job, attempt, seat = assignment.job, assignment.attempt, assignment.seat
     for descriptor in (assignment.channel_fd, assignment.signals_fd, assignment.stack_fd):
         os.set_inheritable(descriptor, False)
     channel = Channel(seat.rank, Wire(socket.socket(fileno=assignment.channel_fd)))
 
-    def note_preemption(*_: object) -> None:
-        channel.preempted = True
-
     def leave_to_parent() -> None:  # SIGTERM to a pool's worker is no preemption, and must end it
         channel.leave_to_parent()
         signal.set_wakeup_fd(-1)
-        if signal.getsignal(signal.SIGTERM) is note_preemption:
+        if signal.getsignal(signal.SIGTERM) == channel.note_preemption:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     # The launcher reads the wakeup pipe, so it learns of SIGTERM even after the handler is replaced.
     signal.set_wakeup_fd(assignment.signals_fd, warn_on_full_buffer=False)
-    signal.signal(signal.SIGTERM, note_preemption)
+    if not job.target.is_script:  # a script ends on SIGTERM, until it calls current_rank()
+        channel.take_sigterm()
     os.register_at_fork(after_in_child=leave_to_parent)
     faulthandler.enable(all_threads=False)
     faulthandler.register(STACK_SIGNAL, file=assignment.stack_fd)

@@ -2,6 +2,7 @@
 
 import contextlib
 import select
+import signal
 import sys
 import threading
 import time
@@ -66,6 +67,15 @@ class Channel:
                 self._agreement.wait_for(lambda: self._stop_at is not None)
             self._calls += 1
             return self._stop_at is not None and self._calls >= self._stop_at
+
+    def take_sigterm(self) -> None:
+        """Makes SIGTERM a notice instead of the end, unless the user's code has made it something else."""
+        if self._wire and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            with contextlib.suppress(ValueError):  # only the main thread may
+                signal.signal(signal.SIGTERM, self.note_preemption)
+
+    def note_preemption(self, *_: object) -> None:
+        self.preempted = True
 
     def leave_to_parent(self) -> None:
         """Silences the copy that a forked child, such as a data loader's worker, inherits."""

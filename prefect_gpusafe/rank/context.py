@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..checkpoints import Checkpoint, process_scratch
 from ..messages import Seat
 from ..metrics import snapshot
+from .adopting import gather, own_share
 from .channel import Channel
 from .saving import Saver
 
@@ -72,13 +74,29 @@ class Rank:
         """
         return self._saver.save(step, bool(sharded), metrics)
 
+    def adopt_checkpoint(
+        self, step: int, source: str | os.PathLike[str], metrics: Mapping[str, Any] | None = None
+    ) -> None:
+        """Copies a folder or a file that a framework has written into a checkpoint, with all ranks' files.
+
+        Every rank calls it once it has written its own, and it waits for the others.
+        """
+        with self.save_checkpoint(step, sharded=True, metrics=metrics) as folder:
+            for name, file in own_share(Path(source), self.rank, self.world_size).items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, folder / name)
+            gather([], self.world_size)  # until all have copied, the framework must not touch the source
+
 
 launched: Rank | None = None
 
 
 def current_rank() -> Rank:
     """This process's rank. Outside a GPU task: a single rank, with checkpoints in a temporary folder."""
-    return launched or _alone()
+    if not launched:
+        return _alone()
+    launched._channel.take_sigterm()
+    return launched
 
 
 def _alone() -> Rank:

@@ -6,9 +6,7 @@ from ..errors import DeviceError
 from ..messages import Seat
 
 
-def claim_device(seat: Seat, share: float) -> None:
-    if not seat.gpus:
-        return
+def require_gpu_build() -> None:
     import torch
 
     if not torch.backends.cuda.is_built():
@@ -16,21 +14,28 @@ def claim_device(seat: Seat, share: float) -> None:
             f"The task asks for GPUs, but torch {torch.__version__} is a CPU build. "
             "Install a CUDA or ROCm build on that node, or pass gpus_per_worker=0."
         )
+
+
+def claim_device(seat: Seat, share: float, *, select: bool) -> None:
+    """Without `select`, the choice among the proved devices is left to the user's script."""
+    import torch
+
     mask = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')}"
     try:
         for ordinal, granted in seat.gpus:  # before set_device, which would make a context on a wrong GPU
             found = f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
             if found != granted:
                 raise DeviceError(
-                    f"Ray granted {granted}, but cuda:{ordinal} is {found} ({mask}). Something that runs when "
-                    "Python starts, such as sitecustomize, changes the mask or CUDA_DEVICE_ORDER. Remove that."
+                    f"Ray granted {granted}, but cuda:{ordinal} is {found} ({mask}). The script, or something "
+                    "such as sitecustomize, changes the mask or CUDA_DEVICE_ORDER. Remove that."
                 )
-        torch.cuda.set_device(seat.local_rank)
+        if select:
+            torch.cuda.set_device(seat.local_rank)
         if share < 1:
             torch.cuda.set_per_process_memory_fraction(share, seat.local_rank)
     except (RuntimeError, AssertionError) as error:
         raise DeviceError(
             f"Torch {torch.__version__} cannot use {seat.gpus[0][1]} ({mask}): {error}\n"
-            "Run `prefect-gpusafe doctor`, and check that the driver suits this build of torch.",
+            "Leave that mask as the task sets it, and run `prefect-gpusafe doctor` to check the driver.",
             retryable=True,
         ) from error

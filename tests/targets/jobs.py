@@ -30,6 +30,10 @@ def wait_for(condition, seconds=120):
         time.sleep(0.02)
 
 
+def digest(model):
+    return hashlib.sha1(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
+
+
 def scale(x, factor=10):
     return x * factor
 
@@ -177,8 +181,7 @@ def learn(steps, kills=()):
                     os.truncate(folder / f"rank-{me.rank}.pt", 100)
                     os.kill(os.getpid(), signal.SIGKILL)
             dist.barrier()
-    weights = hashlib.sha1(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
-    return {"weights": weights, "checkpoint": me.latest_checkpoint(), "attempt": me.attempt}
+    return {"weights": digest(model), "checkpoint": me.latest_checkpoint(), "attempt": me.attempt}
 
 
 def save_many(scores, sharded=False, name="state"):

@@ -1,0 +1,131 @@
+"""Runs the workload under each launcher, with restarts, and follows it through its journal."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+from prefect import flow
+
+from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
+
+HERE = Path(__file__).parent
+RESTARTS = 100
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+def gpusafe(config, ranks, calling):
+    options = {"retries": RESTARTS, "keep_checkpoints": 2, "env": {"BENCHMARK": config["folder"]}}
+    task = gpu_task("workload:under_gpusafe", workers=ranks, backend="gloo", **options)
+
+    @flow(task_runner=GPUSafeTaskRunner(storage=config["folder"]))
+    def benchmark():
+        calling()
+        task.submit(config).result()
+
+    benchmark()
+
+
+def torchrun(config, ranks, calling):
+    # Without this variable, restarted gloo ranks can hang.
+    env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "BENCHMARK": config["folder"]}
+    flags = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}"
+    calling()
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, HERE / "workload.py", json.dumps(config)]
+    subprocess.run(command, env=env, check=True, **QUIET)
+
+
+def bare(config, ranks, calling):
+    calling()
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+        shared |= {"OMP_NUM_THREADS": "1", "BENCHMARK": config["folder"]}
+        command = [sys.executable, HERE / "workload.py", json.dumps(config)]
+        places = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        processes = [subprocess.Popen(command, env=os.environ | shared | place, **QUIET) for place in places]
+        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+            time.sleep(0.02)
+        if not any(statuses):
+            return
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def ray_train(config, ranks, calling):
+    from ray import train
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    trainer = TorchTrainer(
+        lambda config: __import__("workload").under_ray_train(config),
+        train_loop_config=config,
+        torch_config=TorchConfig(backend="gloo"),
+        scaling_config=train.ScalingConfig(num_workers=ranks, use_gpu=True),
+        run_config=train.RunConfig(
+            storage_path=config["folder"],
+            failure_config=train.FailureConfig(max_failures=RESTARTS),
+            checkpoint_config=train.CheckpointConfig(num_to_keep=2),
+        ),
+    )
+    calling()
+    trainer.fit()
+
+
+class Trial:
+    def __init__(self, folder, ranks):
+        self.folder, self.ranks = folder, ranks
+        self.called = self.running = None
+
+    def events(self, kind):
+        lines = Path(self.folder, "journal").read_text().splitlines()
+        return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+    def first_step_after(self, moment):
+        """Waits until every rank has made a first step since then, and returns how long that took."""
+        while len(firsts := [event for event in self.events("first") if event["time"] > moment]) < self.ranks:
+            assert not self.running.done(), self.running.result()
+            time.sleep(0.05)
+        return max(event["time"] for event in firsts) - moment
+
+    def launch_seconds(self):
+        self.first_step_after(0)
+        return self.first_step_after(self.called)
+
+    def kill_a_rank(self):
+        os.kill([event["pid"] for event in self.events("first") if event["rank"] == 1][-1], signal.SIGKILL)
+        return time.time()
+
+    def pss_megabytes(self):
+        """Of the ranks and all that the launcher adds on their node, with this package's Ray actor."""
+        ours = [
+            process
+            for process in psutil.process_iter(["environ", "name"])
+            if (process.info["environ"] or {}).get("BENCHMARK") == self.folder
+            or process.info["name"].startswith("ray::Agent")
+        ]
+        return sum(process.memory_full_info().pss for process in ours) / 1e6
+
+
+@contextlib.contextmanager
+def trial(launcher, ranks=2, **config):
+    """The workload runs until the block ends. Afterwards, `.done` holds its timings."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        this = Trial(folder, ranks)
+        config |= {"folder": folder, "journal": f"{folder}/journal", "stop": f"{folder}/stop"}
+        Path(config["journal"]).touch()
+        this.running = pool.submit(launcher, config, ranks, lambda: setattr(this, "called", time.time()))
+        try:
+            yield this
+        finally:
+            Path(config["stop"]).touch()
+        this.running.result()
+        this.done = this.events("done")[-1]

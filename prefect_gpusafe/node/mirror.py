@@ -1,0 +1,46 @@
+"""Keeps a script's lasting folder in an object store between attempts. Runs in the uploader."""
+
+import shutil
+from pathlib import Path
+
+from .. import storage
+from ..checkpoints import files_in
+from ..messages import LASTING_FOLDER, Setup
+
+
+def lasting_folder(setup: Setup) -> str:
+    folder = setup.job.checkpoint_folder
+    return f"{folder if storage.is_local(folder) else setup.scratch}/{LASTING_FOLDER}"
+
+
+class Mirror:
+    def __init__(self, setup: Setup) -> None:
+        self._url, self._folder = f"{setup.job.checkpoint_folder}/{LASTING_FOLDER}", Path(lasting_folder(setup))
+        self._pulled: dict[str, tuple[int, int]] | None = None  # None until the copy is whole
+
+    def pull(self) -> None:
+        if storage.is_local(self._url):
+            self._folder.mkdir(exist_ok=True)
+            return
+        self._pulled = None
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir()
+        for name in storage.sizes(self._url):
+            if not name.endswith("/") and ".." not in name.split("/"):
+                storage.download(f"{self._url}/{name}", self._folder / name)
+        self._pulled = self._stamps()
+
+    def push(self) -> None:
+        """Stores only what this node has changed, so that nodes do not undo each other's work."""
+        if self._pulled is None:
+            return
+        stamps = self._stamps()
+        for name, stamp in stamps.items():
+            if self._pulled.get(name) != stamp:
+                storage.upload(f"{self._url}/{name}", self._folder / name)
+        for name in self._pulled.keys() - stamps.keys():
+            storage.remove(f"{self._url}/{name}")
+        self._pulled = stamps
+
+    def _stamps(self) -> dict[str, tuple[int, int]]:
+        return {name: (file.stat().st_size, file.stat().st_mtime_ns) for name, file in files_in(self._folder).items()}

@@ -1,0 +1,204 @@
+"""Training functions that go wrong on purpose."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from jobs import gather, wait_for
+
+from prefect_gpusafe import current_rank
+
+
+def raise_and_linger():
+    try:
+        raise ValueError("the real cause")
+    finally:
+        dist.destroy_process_group()
+        time.sleep(3)
+
+
+def hang_here():
+    time.sleep(600)
+
+
+def hang_with_the_gil():
+    ctypes.PyDLL(None).pause()
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+def exit_3():
+    os._exit(3)
+
+
+def exit_0():
+    os._exit(0)
+
+
+def system_exit():
+    sys.exit(0)
+
+
+def out_of_gpu_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def own_connection_error():
+    raise ConnectionResetError("Connection reset by peer")
+
+
+def in_turn(plan):
+    """In attempt N, the last rank does plan[N - 1] while the others wait in a collective."""
+    me = current_rank()
+    dist.barrier()
+    me.report({}, step=1)
+    fault = plan[me.attempt - 1] if me.attempt <= len(plan) else None
+    if fault == "all_hang":
+        hang_here()
+    if fault and me.rank == me.world_size - 1:
+        print(f"about to {fault}")
+        if fault == "return_early":
+            return
+        globals()[fault]()
+    dist.barrier()
+
+
+def slow_but_sound(seconds, folder):
+    me = current_rank()
+    time.sleep(seconds)  # preparing
+    me.report({}, step=1)
+    if me.rank == 0:
+        with open(Path(folder, "download"), "wb", buffering=0) as file:
+            for _ in range(seconds * 10):
+                file.write(bytes(50_000))
+                time.sleep(0.1)
+        with me.save_checkpoint(1):
+            time.sleep(seconds)
+    dist.barrier()
+    for _ in range(seconds * 10):  # collectives, but no reports
+        dist.barrier()
+        time.sleep(0.1)
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # which ends its worker with SIGTERM
+        pool.apply(os.getpid)
+    return me.attempt
+
+
+def leave_a_daemon(folder):
+    me = current_rank()
+    earlier = [psutil.pid_exists(int(file.name)) for file in Path(folder).iterdir()]
+    daemon = subprocess.check_output(["sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!"], text=True)
+    Path(folder, daemon.strip()).touch()
+    assert me.attempt > 1
+    return earlier, os.environ["PREFECT_GPUSAFE_SCRATCH"], os.stat(os.environ["PREFECT_GPUSAFE_SCRATCH"]).st_mode
+
+
+def terminated(plan):
+    """In attempt N, rank 1 gets SIGTERM and meets it as plan[N - 1] says."""
+    me = current_rank()
+    if me.attempt > len(plan):
+        return "trained"
+    handlers = {
+        "exit_0": lambda *_: os._exit(0),
+        "system_exit": lambda *_: sys.exit(0),
+        "return": lambda *_: None,
+        "carry_on": lambda *_: None,
+        "default": signal.SIG_DFL,
+    }
+    signal.signal(signal.SIGTERM, handlers[plan[me.attempt - 1]])
+    dist.barrier()
+    if me.rank == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    if plan[me.attempt - 1] != "return":
+        time.sleep(600)
+    return "half trained"
+
+
+def obedient(folder, preempt_in=()):
+    """Steps until it is told to stop, saves, and in the end returns the step at which each attempt resumed."""
+    me = current_rank()
+    last = me.latest_checkpoint()
+    history = eval((last.path / f"rank-{me.rank}").read_text()) if last else []
+    step = last.step if last else 0
+    while me.attempt in preempt_in or not (last and Path(folder, "finish").exists()):
+        step += 1
+        time.sleep(0.002 * me.rank)
+        if step % 5 == 0:  # between collectives the ranks drift apart
+            dist.barrier()
+            me.report({}, step=step)
+        if step == (last.step if last else 0) + 22:
+            Path(folder, f"running-{me.attempt}").touch()
+            if me.attempt in preempt_in and me.rank == me.attempt % me.world_size:
+                subprocess.Popen(["kill", "-TERM", str(os.getpid())])
+        if me.should_stop():
+            with me.save_checkpoint(step, sharded=True) as shard:
+                (shard / f"rank-{me.rank}").write_text(repr([*history, step]))
+            dist.barrier()
+            return None
+    return gather(history)
+
+
+def save_and_wait(folder):
+    """Saves at every step, with no collective, until the file finish-ATTEMPT appears."""
+    me = current_rank()
+    last = me.latest_checkpoint()
+    step = last.step if last else 0
+    while not Path(folder, f"finish-{me.attempt}").exists():
+        step += 1
+        with me.save_checkpoint(step) as saved:
+            (saved / "attempt").write_text(str(me.attempt))
+        me.report({"step": step}, step=step)
+        Path(folder, f"running-{me.attempt}-{me.rank}").write_text(str(step))
+        time.sleep(0.1)
+    dist.barrier()
+    return last, me.latest_checkpoint()
+
+
+def stay(folder):
+    """Runs until it is killed, with a detached child. A second attempt returns."""
+    me = current_rank()
+    if me.attempt == 1:
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        dist.barrier()
+        Path(folder, "running").touch()
+        wait_for(lambda: False, 600)
+    return me.attempt
+
+
+def flood():
+    me = current_rank()
+    for _ in range(100):
+        sys.stderr.write("x" * 1_000_000)
+    sys.stderr.write("\n")
+    for _ in range(100):
+        sys.stderr.write(("y" * 999 + "\n") * 1000)
+    for step in range(1, 1_000_001):
+        me.report({"loss": 1 / step}, step=step, total=1_000_000)
+    with me.save_checkpoint(1):
+        pass
+    os.write(1, b"bad \xff\xfe\x00 bytes\n")
+    return Path(f"/proc/{os.getppid()}/status").read_text()
+
+
+def leak():
+    me = current_rank()
+    token, key, named = os.environ["TOKEN"], os.environ["PEM"], os.environ["HF_TOKEN"]
+    print("token", token, named, key, repr(key), "x" * 7990 + token * 500, sep="\n")
+    sys.stdout.write(token[:5])
+    time.sleep(0.3)
+    print(token[5:])
+    me.report({token: token})
+    with me.save_checkpoint(1, metrics={"note": token}):
+        pass
+    commands = [" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"])]
+    assert not any(token in command for command in commands)
+    raise RuntimeError(f"cannot log in with {token} ({len(token)})")

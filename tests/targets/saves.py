@@ -1,0 +1,73 @@
+"""Training functions that exercise the storage."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from jobs import gather, wait_for
+
+from prefect_gpusafe import current_rank
+
+NAME = "odd [name] #1?*é.bin"
+
+
+def save_then_die():
+    me = current_rank()
+    if last := me.latest_checkpoint():
+        found = gather(sorted(file.read_text() for file in last.path.rglob("*.bin")))
+        with me.save_checkpoint(2) as folder:
+            (folder / "empty").touch()
+        return found, os.listdir(me.latest_checkpoint().path), me.latest_checkpoint()
+    with me.save_checkpoint(1, sharded=True) as folder:
+        (folder / f"deep/{me.rank}").mkdir(parents=True)
+        (folder / f"deep/{me.rank}" / NAME).write_text(f"from {me.rank}")
+    dist.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def save_ahead(folder):
+    me = current_rank()
+    for step in (1, 2, 3):
+        with me.save_checkpoint(step) as saved:
+            (saved / "held.bin").write_bytes(bytes(40 << 20))
+        Path(folder, f"saved-{step}").touch()
+    return me.latest_checkpoint()
+
+
+def fill_the_disk():
+    me = current_rank()
+    with me.save_checkpoint(1) as folder:
+        (folder / "small").write_text("whole")
+    with me.save_checkpoint(2) as folder:
+        torch.save(torch.zeros(10**7), folder / "large")
+
+
+def take_turns(name, folder):
+    """Saves a step whenever the file NAME-STEP appears, until NAME-end does."""
+    me = current_rank()
+    last = me.latest_checkpoint()
+    step = last.step if last else 0
+    while True:
+        wait_for(lambda: Path(folder, f"{name}-{step + 1}").exists() or Path(folder, f"{name}-end").exists())  # noqa: B023
+        if not Path(folder, f"{name}-{step + 1}").exists():
+            return last and (last.path / "by").read_text(), me.latest_checkpoint()
+        step += 1
+        with me.save_checkpoint(step) as saved:
+            (saved / "by").write_text(name)
+        Path(folder, f"{name}-{step}-done").touch()
+        time.sleep(0.01)
+
+
+def save_twice_at_one_step():
+    me = current_rank()
+    for text in ("first", "second", "torn"):
+        try:
+            with me.save_checkpoint(5) as folder:
+                (folder / "text").write_text(text)
+                (folder / "link").symlink_to(__file__)
+                assert text != "torn"
+        except AssertionError:
+            return me.latest_checkpoint()
