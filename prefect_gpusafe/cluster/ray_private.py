@@ -1,4 +1,4 @@
-"""Every use of something that Ray does not promise, each with its reason. tests/test_dependencies.py pins them."""
+"""Every use of something that Ray does not promise, each with its reason. docs/architecture.md names their tests."""
 
 import contextlib
 import json
