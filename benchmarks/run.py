@@ -218,9 +218,7 @@ def steering(options):
         run.launch_seconds()
         Path(run.folder, "stop").touch()
         busy = cpu_share()
-    print(
-        f"\nThe flow process uses {idle:.2%} of a core when idle, and {busy:.2%} steering one node that reports every step"
-    )
+    print(f"\nThe flow process uses {idle:.2%} of a core when idle, and {busy:.2%} steering one reporting node")
 
 
 def cold_start(options):

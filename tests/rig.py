@@ -100,9 +100,17 @@ class Server(contextlib.ExitStack):
             return httpx.get(f"{self.url}/ready").is_success
 
 
+def request(method, path, url=None, /, **body):
+    def answer():  # the server says 503 while SQLite is locked
+        response = httpx.request(method, f"{url or os.environ['PREFECT_API_URL']}/{path}", json=body, timeout=60)
+        return response.status_code != 503 and response
+
+    response = eventually(answer).raise_for_status()
+    return response.content and response.json()
+
+
 def read(kind, url=None, **filters):
-    response = httpx.post(f"{url or os.environ['PREFECT_API_URL']}/{kind}/filter", json=filters, timeout=60)
-    return response.raise_for_status().json()
+    return request("POST", f"{kind}/filter", url, **filters)
 
 
 def task_runs(flow_run_id, count, url=None):

@@ -26,8 +26,8 @@ def listed(*arguments):
 def test_a_later_run_starts_warm_from_the_best_and_the_command_lists_and_prunes(cpus, project, tmp_path, monkeypatch):
     storage = tmp_path / "storage"
     monkeypatch.setenv("PREFECT_GPUSAFE_STORAGE", str(storage))
-    source = "import jobs\ndef work(scores, start): return start and (start.path / 'state').read_text(), jobs.save_many(scores)"
-    project("warm.py", source)
+    body = "start and (start.path / 'state').read_text(), jobs.save_many(scores)"
+    project("warm.py", f"import jobs\ndef work(scores, start): return {body}")
 
     @flow(task_runner=GPUSafeTaskRunner())
     def night(scores):

@@ -7,13 +7,12 @@ import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import httpx
 import pytest
 import ray
 import yaml
 from cluster import Cluster, needs_namespaces
 from prefect.workers.process import ProcessWorker
-from rig import BIN, ROOT, TARGETS, all_free, artifacts_of, background, eventually, marked, read, task_runs
+from rig import BIN, ROOT, TARGETS, all_free, artifacts_of, background, eventually, marked, read, request, task_runs
 from sim import needs_sim
 
 from prefect_gpusafe import GPUSafeTaskRunner
@@ -41,14 +40,9 @@ def prefect(*arguments, cwd):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def api_call(method, path, **body):
-    response = httpx.request(method, f"{os.environ['PREFECT_API_URL']}/{path}", json=body or None, timeout=60)
-    return response.raise_for_status().json()
-
-
 def start(deployment, **parameters):
-    found = api_call("GET", f"deployments/name/{deployment}")
-    return api_call(
+    found = request("GET", f"deployments/name/{deployment}")
+    return request(
         "POST", f"deployments/{found['id']}/create_flow_run", parameters=parameters, state={"type": "SCHEDULED"}
     )["id"]
 
@@ -59,14 +53,14 @@ def logs_of(run_id):
 
 def ends_as(run_id, state):
     ends = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
-    eventually(lambda: api_call("GET", f"flow_runs/{run_id}")["state_type"] in ends, 240)
-    assert api_call("GET", f"flow_runs/{run_id}")["state_type"] == state, logs_of(run_id)
+    eventually(lambda: request("GET", f"flow_runs/{run_id}")["state_type"] in ends, 240)
+    assert request("GET", f"flow_runs/{run_id}")["state_type"] == state, logs_of(run_id)
 
 
 @pytest.fixture(scope="module")
 def worker(api, tmp_path_factory):
     folder = tmp_path_factory.mktemp("worker")
-    api_call(
+    request(
         "POST",
         "work_pools/",
         name="gpu",
@@ -88,7 +82,7 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     for folder in ("flows", "deployments"):
         shutil.copytree(ROOT / folder, clone / folder)
     prefect("deploy", "--all", "--prefect-file", "deployments/prefect.yaml", cwd=clone)
-    deployment = api_call("GET", "deployments/name/retrain/nightly")
+    deployment = request("GET", "deployments/name/retrain/nightly")
     [schedule] = deployment["schedules"]
     assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("0 2 * * *", "UTC")
     assert (deployment["work_pool_name"], deployment["global_concurrency_limit"]["limit"]) == ("gpu", 1)
@@ -100,8 +94,7 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
         "schedule": {"rrule": f"DTSTART:{soon}\nRRULE:FREQ=DAILY;COUNT=1", "timezone": "UTC"},
         "parameters": {"epochs": 3},
     }
-    url = f"{os.environ['PREFECT_API_URL']}/deployments/{deployment['id']}"
-    httpx.patch(url, json={"schedules": [once]}).raise_for_status()
+    request("PATCH", f"deployments/{deployment['id']}", schedules=[once])
     filters = {"deployments": {"id": {"any_": [deployment["id"]]}}}
     [run] = eventually(lambda: [run for run in read("flow_runs", **filters) if run["parameters"]["epochs"] == 3], 120)
     assert run["auto_scheduled"]
@@ -147,7 +140,7 @@ def test_cloned_code_reaches_a_standing_cluster_where_it_is_retried_and_cancelle
         run_id = start("cloned/git", target="jobs:count_up", arguments=["name", str(crash)])
         ends_as(run_id, "FAILED")
         crash.unlink()
-        api_call(
+        request(
             "POST", f"flow_runs/{run_id}/set_state", state={"type": "SCHEDULED", "name": "AwaitingRetry"}, force=True
         )
         ends_as(run_id, "COMPLETED")
@@ -157,7 +150,7 @@ def test_cloned_code_reaches_a_standing_cluster_where_it_is_retried_and_cancelle
         run_id = start("cloned/git", target="faults:stay", arguments=[str(tmp_path)], mark=f"{tmp_path}/ranks")
         eventually((tmp_path / "running").exists, 180)
         assert marked(f"{tmp_path}/ranks")
-        api_call("POST", f"flow_runs/{run_id}/set_state", state={"type": "CANCELLING"})
+        request("POST", f"flow_runs/{run_id}/set_state", state={"type": "CANCELLING"})
         ends_as(run_id, "CANCELLED")
         assert task_runs(run_id, 1)["stay"]["state_type"] == "CANCELLED"
         assert eventually(lambda: not marked(f"{tmp_path}/ranks"), 10)

@@ -12,7 +12,7 @@ from sim import needs_sim, train
 
 from prefect_gpusafe import GPUSafeTaskRunner, list_checkpoints
 
-pytestmark = [needs_sim, needs_namespaces]
+pytestmark = [needs_sim, needs_namespaces, pytest.mark.timeout(420)]
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,7 @@ def _run_and_deliver(*upstream: Any, deliver: bool, **arguments: Any) -> Any:
         return RayTaskRunner._run_prefect_task(*upstream, **arguments)
     finally:
         if deliver:
-            APILogHandler.flush()
+            APILogHandler().flush()
             EventsWorker.instance().wait_until_empty()
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
@@ -53,15 +54,27 @@ class GPUSafeCallback(Checkpoint):  # of that kind, it runs last and replaces th
         self._every_n_steps = every_n_steps
         self._sigterm = signal.getsignal(signal.SIGTERM)
         self._saved_step = -1
-        self._random: list[Any] | None = None
+        self._batches = 0  # done in this epoch
+        self._epoch_random: list[Any] | None = None  # the random state at its start
+        self._loaded: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         signal.signal(signal.SIGTERM, self._sigterm)  # Lightning's own handler exits without a save
         self._saved_step = trainer.global_step
-        if self._random and len(self._random) == self._me.world_size:
-            _set_random_state(self._random[self._me.rank])
+        if self._loaded and len(self._loaded["random"]) == self._me.world_size:
+            now, self._epoch_random = self._loaded["random"][self._me.rank]
+            self._batches = self._loaded["batches"]
+            _set_random_state(self._epoch_random or now)
+            self._epoch_random = _random_state()
+            _replay_epoch(trainer, self._batches)
+            if self._batches:
+                _set_random_state(now)
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._epoch_random = self._epoch_random or _random_state()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._batches += 1
         step, total = trainer.global_step, trainer.estimated_stepping_batches
         due = step % max(1, trainer.log_every_n_steps) == 0  # reading a metric makes the GPU catch up
         self._me.report(
@@ -77,14 +90,16 @@ class GPUSafeCallback(Checkpoint):  # of that kind, it runs last and replaces th
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._me.report(trainer.callback_metrics, step=trainer.global_step)
-        self._save_if(trainer, True)
+        if self._batches:
+            self._batches, self._epoch_random = 0, None
+            self._save_if(trainer, True)
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning's checkpoints lack the random states, so a resumed run would draw other dropout masks."""
-        return {"random": gather(_random_state(), self._me.world_size)}
+        return {"batches": self._batches, "random": gather((_random_state(), self._epoch_random), self._me.world_size)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._random = state_dict["random"]
+        self._loaded = state_dict
 
     def _save_if(self, trainer: Trainer, due: bool) -> None:
         if (stop := self._me.should_stop()) or due:
@@ -100,6 +115,23 @@ class GPUSafeCallback(Checkpoint):  # of that kind, it runs last and replaces th
             self._saved_step = trainer.global_step
         if stop:
             raise SystemExit("Preempted, after a last checkpoint.")
+
+
+def _replay_epoch(trainer: Trainer, batches: int) -> None:
+    """Lightning resumes any epoch with the first batches of epoch 0. This brings the loaders to where they were."""
+    loop: Any = trainer.fit_loop
+    loaders = loop._combined_loader.flattened
+    if any(hasattr(loader, "load_state_dict") for loader in loaders):  # Lightning has restored those
+        return
+    if trainer.current_epoch:
+        for loader in loaders:
+            _set_sampler_epoch(loader, trainer.current_epoch)
+        iter(loop._data_fetcher)
+    fetcher = loop._data_fetcher
+    for _ in range(batches):
+        next(fetcher)
+        current_rank().report()
+    fetcher.fetched -= batches  # Lightning adds them itself
 
 
 def _random_state() -> list[Any]:

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 from ..errors import PayloadError
 
@@ -20,15 +20,19 @@ def _guards(package: str) -> list[Any]:
         return []
     ranks = int(os.environ["WORLD_SIZE"])
 
+    def refuse(what: str) -> NoReturn:
+        raise PayloadError(
+            f"This Trainer would not train on the task's {ranks} ranks together: it has {what}. Pass "
+            "**trainer_options() from prefect_gpusafe.integrations.lightning, or set strategy='ddp', devices and "
+            "num_nodes to match."
+        )
+
     class RankGuard(importlib.import_module(package).Callback):  # type: ignore[misc,name-defined]
         def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-            spawns = getattr(trainer.strategy.launcher, "_start_method", None)
-            if stage == "fit" and (trainer.world_size != ranks or spawns):
-                raise PayloadError(
-                    f"This Trainer would not train on the task's {ranks} ranks together: it has "
-                    f"{type(trainer.strategy).__name__} with {trainer.world_size} process(es)"
-                    f"{' that it spawns itself' * bool(spawns)}. Pass **trainer_options() from "
-                    "prefect_gpusafe.integrations.lightning, or set strategy='ddp', devices and num_nodes to match."
-                )
+            if stage == "fit" and trainer.world_size != ranks:
+                refuse(f"{type(trainer.strategy).__name__} with {trainer.world_size} process(es)")
 
+    # Spawned processes would hang in the rendezvous before any callback runs.
+    spawner = importlib.import_module(f"{package}.strategies.launchers.multiprocessing")._MultiProcessingLauncher
+    spawner.launch = lambda *args, **kwargs: refuse("processes that it spawns itself")
     return [RankGuard()]

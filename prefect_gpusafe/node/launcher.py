@@ -29,6 +29,7 @@ from .rank_process import RankProcess
 from .untouched import cuda_is_untouched
 
 ANSWER_SECONDS = 0.5
+FORSAKEN_SECONDS = 90
 STACK_SECONDS = 0.3
 TRAFFIC_BYTES_PER_SECOND = 50_000
 
@@ -48,6 +49,7 @@ class Launcher:
         self._answer_by: float | None = None
         self._ranks: list[RankProcess] = []
         self._forks = False
+        self._heard_at = time.monotonic()
         self._when_stored: Event | Start | None = None  # what waits until the uploader is idle
         self._script = setup.job.target.is_script
         self._traffic, self._traffic_due = 0, 0.0
@@ -66,12 +68,16 @@ class Launcher:
         self._preload()
         child_signals = processes.signal_pipe(signal.SIGCHLD)
         with contextlib.suppress(EOFError, BrokenPipeError):
-            while os.getppid() == keeper:
+            while os.getppid() == keeper and not self._forsaken():
                 for command in commands:
                     self._obey(command)
                 self._answer()
                 commands = self._listen(child_signals)
-            print("The keeper was killed.")
+            print(f"No word from the flow for {FORSAKEN_SECONDS} s." if self._forsaken() else "The keeper was killed.")
+
+    def _forsaken(self) -> bool:
+        """Across a partition, the flow has long moved on, and Ray may take many minutes to give the node up."""
+        return bool(self._ranks) and time.monotonic() > self._heard_at + FORSAKEN_SECONDS
 
     def _preload(self) -> None:
         gc.disable()
@@ -109,6 +115,7 @@ class Launcher:
         return self._agent.receive() if self._agent.socket.fileno() in ready else []
 
     def _obey(self, command: Command) -> None:
+        self._heard_at = time.monotonic()
         match command:
             case messages.Poll():
                 self._answer_by = time.monotonic() + ANSWER_SECONDS
