@@ -1,8 +1,8 @@
 """Helpers that run flows on real Prefect and Ray, and read back what a user would see."""
 
 import contextlib
-import html
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -129,10 +129,14 @@ def artifacts_of(task_run_id, url=None):
     return {artifact["key"].rpartition("-")[2]: artifact["data"] for artifact in found}
 
 
+def unquoted(cell):
+    return re.sub(r"^(`+) (.*) \1$", r"\2", cell).replace("\\|", "|")
+
+
 def rows(markdown):
     """The first table of an artifact."""
     lines = [line for line in markdown.partition("####")[0].splitlines() if line.startswith("| ")]
-    header, _, *body = [[html.unescape(cell.strip()) for cell in line.split("|")[1:-1]] for line in lines]
+    header, _, *body = [[unquoted(cell) for cell in line[2:-2].split(" | ")] for line in lines]
     return [dict(zip(header, row, strict=True)) for row in body]
 
 

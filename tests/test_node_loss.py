@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import ray
 from cluster import Cluster, needs_namespaces
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 from rig import BIN, TARGETS, eventually, marked, python, rows
 from sim import needs_sim, train
 
@@ -91,7 +91,11 @@ def test_a_cluster_that_can_autoscale_is_waited_for(api, tmp_path, version):
             "max_workers": 1,
         },
     }
-    provider = {"type": "fake_multinode", "use_node_id_as_ip": True}
+    provider = {
+        "type": "external",
+        "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider",
+        "use_node_id_as_ip": True,
+    }
     provider |= {"disable_node_updaters": True, "disable_launch_config_check": True}
     config = {"cluster_name": "fake", "max_workers": 1, "provider": provider, "available_node_types": kinds, "auth": {}}
     config |= {"head_node_type": "ray.head.default", "idle_timeout_minutes": 5, "upscaling_speed": 1, "file_mounts": {}}

@@ -5,6 +5,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 from rig import TARGETS, python, rows, train
 
 pytestmark = pytest.mark.usefixtures("cpus")
@@ -63,10 +64,12 @@ def test_artifacts_show_odd_values_and_names_as_text():
         "nan": "NaN",
         "inf": "-inf",
         "vector": "tensor([0, 1, 2])",
-        "text": "*[x](y)*\n`",
+        "text": "*[x](y)*\\n`",
     }
     assert [metrics["loss"][column] for column in ("Min", "Max", "Rank")] == ["0.1", "1", "0"]
-    assert not re.search(r"<script|\[x\]", artifacts["metrics"] + artifacts["checkpoints"])
+    page = MarkdownIt().enable("table").render(artifacts["metrics"] + "\n\n" + artifacts["checkpoints"])
+    assert "<code>a|b &lt;script&gt;</code>" in page
+    assert not re.search("<script|<a |<em", page)
     picture = ElementTree.fromstring(base64.b64decode(re.search(r"base64,(.*?)\)", artifacts["metrics"])[1]))
     assert {"loss", "a|b <script>"} <= set(picture.itertext())
 

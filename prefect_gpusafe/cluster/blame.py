@@ -112,7 +112,7 @@ def _how(fate: Fate) -> str:
     oom = status == -signal.SIGKILL and fate.exited.oom_killer_ran
     names = {int(known): known.name for known in signal.Signals}
     hints = {int(known): hint for known, hint in _SIGNAL_HINTS.items()}
-    return f"was killed by {names.get(-status, f'signal {-status}')}. {_OOM_HINT if oom else hints.get(-status, '')}"
+    return f"was killed by {names.get(-status, f'signal {-status}')}.\n{_OOM_HINT if oom else hints.get(-status, '')}"
 
 
 def _error(text: str, culprit: Fate | None, fates: Sequence[Fate]) -> RankError:

@@ -58,8 +58,6 @@ class Board:
 
     def resume_at(self, step: int | None) -> None:
         self.attempts[-1].resumed = self.step = step
-        for series in self._series.values():
-            series.rewind(-1 if step is None else step)
 
     def progress(self) -> tuple[float, str]:
         attempt = self.attempts[-1]
@@ -130,14 +128,21 @@ def shown(value: Value | None) -> str:
 
 
 def text(value: Value | None) -> str:
-    """Character references are the one escape that every markdown renderer honours inside a table."""
-    risky = r"[\\`*\[\]<>|&~@$\x00-\x1f]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
-    return re.sub(risky, lambda found: f"&#{ord(found[0])};", shown(value))
+    """Anything that could be read as markup goes in a code span, which both of Prefect's UIs show as it is."""
+    plain = re.sub(r"[\x00-\x1f]", lambda control: repr(control[0])[1:-1], shown(value))
+    if not re.search(r"[\\`*\[\]<>|&~@$]|(?<![^\W_])_|_(?![^\W_])|://|www\.", plain):
+        return plain
+    # A pipe ends a cell even there. Renderers disagree about a backslash before an escaped one, so keep them apart.
+    plain = plain.replace("\\|", "\\\u200b|").replace("|", "\\|")
+    return f"{_fence(plain, 1)} {plain} {_fence(plain, 1)}"
+
+
+def _fence(content: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
 
 
 def block(content: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
-    return f"{fence}text\n{content}\n{fence}"
+    return f"{_fence(content, 3)}text\n{content}\n{_fence(content, 3)}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Value | None]]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copyreg
+import threading
 from typing import Any
 from uuid import UUID
 
@@ -19,6 +20,8 @@ from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 from ..devices.gpu import NO_GPUS
 from . import futures
 
+DELIVERY_SECONDS = 5
+
 # These are tuples that take their one item as the argument, so by default each pickling wraps it once more.
 for _kind in (allow_failure, opaque, quote, unmapped):
     copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
@@ -30,8 +33,10 @@ def _run_and_deliver(*upstream: Any, deliver: bool, **arguments: Any) -> Any:
         return RayTaskRunner._run_prefect_task(*upstream, **arguments)
     finally:
         if deliver:
+            events = threading.Thread(target=EventsWorker.instance().wait_until_empty, daemon=True)
+            events.start()
             APILogHandler().flush()
-            EventsWorker.instance().wait_until_empty()
+            events.join(DELIVERY_SECONDS)
 
 
 _run: Any = _run_and_deliver

@@ -30,6 +30,8 @@ class Series:
             self.high = value if self.high is None else max(self.high, value)
         self.not_finite += not math.isfinite(value)
         x = self.count if step is None else step
+        if self.points and x < self.points[-1][0]:  # the training has gone back, as after a retry
+            self.points, self._since = [point for point in self.points if point[0] < x], 0
         if self._since % self._stride and math.isfinite(self.points[-1][1]):  # a gap must stay visible
             self.points.pop()
         self._since += 1
@@ -39,8 +41,3 @@ class Series:
             self.points = [b if math.isfinite(a[1]) else a for a, b in pairs] + self.points[-1:]
             self._stride *= 2
             self._since = 1
-
-    def rewind(self, step: int) -> None:
-        """Forgets the points that a resumed attempt is about to draw again."""
-        self.points = [point for point in self.points if point[0] <= step]
-        self._since = 0
