@@ -15,7 +15,7 @@ demo: install
 	PREFECT_HOME="$${PREFECT_HOME:-$$HOME/.prefect}" LOOPBACK_NAMESPACE=0 tests/loopback $(BIN)/python flows/retrain.py $(ARGS)
 
 test: install
-	tests/loopback $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)

@@ -56,7 +56,7 @@ def two_ranks(options):
         for launcher in (gpusafe, bare, torchrun, ray_train):
             name = launcher.__name__
             reports = {gpusafe: 60, ray_train: 3}.get(launcher)
-            with trial(launcher, reports=reports, throughput_steps=8000 * (launcher in (gpusafe, torchrun))) as run:
+            with trial(launcher, reports=reports, throughput_steps=4000 * (launcher in (gpusafe, torchrun))) as run:
                 launch[name].append(run.launch_seconds())
                 time.sleep(1)
                 recovery[name].append(run.first_step_after(run.kill_a_rank()))

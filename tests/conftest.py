@@ -12,6 +12,7 @@ with socket.create_server(("127.0.0.1", 0)) as probe:
 HOME = tempfile.mkdtemp(prefix="tests-prefect-")
 os.environ |= {
     "PREFECT_HOME": HOME,
+    "RAY_enable_worker_prestart": "0",  # most would never be used
     "PREFECT_API_URL": f"http://127.0.0.1:{PORT}/api",
     "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.3",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",

@@ -2,44 +2,36 @@
 
 import contextlib
 import copyreg
-import threading
+import os
 from typing import Any
 from uuid import UUID
 
 import ray
 from prefect import Task
 from prefect.context import FlowRunContext, serialize_context
-from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.utilities.annotations import allow_failure, opaque, quote, unmapped
 from prefect.utilities.engine import collect_task_run_inputs_sync
 from prefect_ray.context import RemoteOptionsContext
 from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 
+from ..checkpoints import process_scratch
+from ..cluster.project import import_paths
 from ..devices.gpu import NO_GPUS
 from . import futures
-
-DELIVERY_SECONDS = 5
+from .delivery import delivered_later
 
 # These are tuples that take their one item as the argument, so by default each pickling wraps it once more.
 for _kind in (allow_failure, opaque, quote, unmapped):
     copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
 
 
-def _run_and_deliver(*upstream: Any, deliver: bool, **arguments: Any) -> Any:
-    """Runs on a worker. An embedded Ray may end right after the task, and take its unsent logs along."""
-    try:
+def _run_on_worker(*upstream: Any, scratch: str | None, **arguments: Any) -> Any:
+    with delivered_later(scratch) if scratch else contextlib.nullcontext():
         return RayTaskRunner._run_prefect_task(*upstream, **arguments)
-    finally:
-        if deliver:
-            events = threading.Thread(target=EventsWorker.instance().wait_until_empty, daemon=True)
-            events.start()
-            APILogHandler().flush()
-            events.join(DELIVERY_SECONDS)
 
 
-_run: Any = _run_and_deliver
+_run: Any = _run_on_worker
 _run_task: Any = ray.remote(_run)
 
 
@@ -50,16 +42,15 @@ def submit(
     parameters: dict[str, Any],
     wait_for: Any,
     dependencies: Any,
-    import_path: str | None,
+    embedded: bool,
 ) -> PrefectRayFuture[Any]:
-    """`import_path` is the flow's own, and is given only for an embedded Ray."""
     inputs = {name: collect_task_run_inputs_sync(value) for name, value in parameters.items()}
     assets = {"task": task, "task_run_id": run_id, "task_inputs": inputs, "copy_to_child_ctx": True}
     parameters, upstream = runner._exchange_prefect_for_ray_futures(parameters)
     upstream += [future.wrapped_future for future in futures.within(wait_for)]  # type: ignore[attr-defined]
 
     options: dict[str, Any] = {"name": task.name} | RemoteOptionsContext.get().current_remote_options
-    variables = {"PYTHONPATH": import_path} if import_path else {}
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, import_paths()))} if embedded else {}
     if not options.get("num_gpus"):
         # As a runtime_env, the mask holds from the worker's start, and no task with a GPU gets that worker.
         variables |= NO_GPUS
@@ -69,11 +60,11 @@ def submit(
         remote: Any = ray.remote(**options)(_run)
     else:
         remote = _run_task.options(**options)
-    with _sharing_the_api(local=import_path is not None):
+    with _sharing_the_api(embedded):
         context = serialize_context(asset_ctx_kwargs=assets)
     ref = remote.remote(
         *upstream,
-        deliver=import_path is not None,
+        scratch=process_scratch() if embedded else None,
         task=task,
         task_run_id=run_id,
         parameters=parameters,
@@ -84,9 +75,9 @@ def submit(
     return PrefectRayFuture(task_run_id=run_id, wrapped_future=ref)
 
 
-def _sharing_the_api(local: bool) -> contextlib.AbstractContextManager[object]:
+def _sharing_the_api(embedded: bool) -> contextlib.AbstractContextManager[object]:
     """With no API configured, every worker would spend seconds on starting a temporary server of its own."""
     context = FlowRunContext.get()
-    if local and context and not get_current_settings().api.url:
+    if embedded and context and not get_current_settings().api.url:
         return temporary_settings({PREFECT_API_URL: str(context.client.api_url)})
     return contextlib.nullcontext()

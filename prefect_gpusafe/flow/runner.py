@@ -21,10 +21,10 @@ from prefect.task_runners import TaskRunner
 from prefect_ray.task_runners import RayTaskRunner
 
 from .. import storage as storages
+from ..checkpoints import process_scratch
 from ..cluster.connection import connect
 from ..cluster.patience import SLICE_SECONDS
-from ..cluster.project import import_paths
-from . import futures, ordinary
+from . import delivery, futures, ordinary
 from .catalog import choose_storage
 from .engine import Engine
 from .run import Run, Site
@@ -32,7 +32,7 @@ from .settings import Settings
 from .tasks import GPUTask
 
 THREADS = 64
-STOP_SECONDS = 20  # a cancelled deployment run is killed after 30
+STOP_SECONDS = 15  # a cancelled deployment run is killed after 30
 
 
 class GPUSafeTaskRunner(RayTaskRunner[Any]):
@@ -84,6 +84,8 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
                 self._stop.set()
                 self._unfinished.cancel()
                 self._unfinished.wait(until=time.time() + STOP_SECONDS)
+                if self._connection.embedded:
+                    delivery.wait_for_workers(process_scratch())
 
     def submit(  # type: ignore[override]
         self,
@@ -99,9 +101,9 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         run_id, upstream = uuid4(), futures.within([parameters, wait_for])
 
         def to_ray() -> PrefectFuture[Any]:
-            path = os.pathsep.join(map(str, import_paths())) if self._connection.embedded else None
             known, waited = futures.local_to_states([parameters, wait_for])
-            return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, path))
+            embedded = self._connection.embedded
+            return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, embedded))
 
         def steer() -> State[Any]:
             assert isinstance(task, GPUTask)

@@ -202,12 +202,15 @@ class Launcher:
         now = time.monotonic()
         if self._answer_by is None or not (self._events or now >= self._answer_by):
             return
+        taken = [event for rank in self._ranks for event in rank.take()]
+        if any(isinstance(event, messages.Reports) for event in taken):  # progress is plain without a search
+            self._traffic_due = now + 1
         if self._ranks and now >= self._traffic_due:
             traffic = processes.file_traffic() - sum(rank.bytes_read for rank in self._ranks)
             if traffic - self._traffic > TRAFFIC_BYTES_PER_SECOND:
                 self._events.append(messages.Traffic())
             self._traffic, self._traffic_due = traffic, now + 1
-        self._agent.send([event for rank in self._ranks for event in rank.take()] + self._events)
+        self._agent.send(taken + self._events)
         self._events, self._answer_by = [], None
 
     def _fork(self, work: Callable[[], NoReturn], new_rank: RankProcess | None = None) -> int:

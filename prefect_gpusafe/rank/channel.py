@@ -13,7 +13,7 @@ from ..messages import Asked, Busy, Event, Preempt, Pulse, Reports, StopAt
 from ..metrics import Value
 from ..wire import Wire
 
-FLUSH_SECONDS = 0.1
+FLUSH_SECONDS = 0.25
 PULSE_SECONDS = 0.5
 REPORT_BACKLOG = 1000
 

@@ -1,0 +1,53 @@
+"""Gets the last logs and states of ordinary tasks to the API before an embedded Ray kills its workers.
+
+Prefect sends them in the background. Flushing after every task would double a small task's cost, so a
+worker flushes once it falls idle, and until then leaves a file that the flow process waits for.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+
+IDLE_SECONDS = 0.5
+DELIVERY_SECONDS = 10
+
+_timer: threading.Timer | None = None
+
+
+@contextlib.contextmanager
+def delivered_later(folder: str) -> Iterator[None]:
+    """On a worker, around a task."""
+    global _timer
+    if _timer:
+        _timer.cancel()
+    try:
+        yield
+    finally:
+        pending = Path(folder, f"undelivered-{os.getpid()}")
+        pending.touch()
+        _timer = threading.Timer(IDLE_SECONDS, _deliver, [pending])
+        _timer.daemon = True
+        _timer.start()
+
+
+def _deliver(pending: Path) -> None:
+    EventsWorker.drain_all(timeout=DELIVERY_SECONDS)
+    APILogWorker.drain_all(timeout=DELIVERY_SECONDS)
+    if _timer is threading.current_thread():  # or another task has ended meanwhile
+        pending.unlink(missing_ok=True)
+
+
+def wait_for_workers(folder: str) -> None:
+    """In the flow process."""
+    deadline = time.monotonic() + DELIVERY_SECONDS
+    for pending in Path(folder).glob("undelivered-*"):
+        worker = int(pending.name.partition("-")[2])
+        while pending.exists() and psutil.pid_exists(worker) and time.monotonic() < deadline:
+            time.sleep(0.02)
