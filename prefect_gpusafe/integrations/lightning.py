@@ -73,7 +73,7 @@ class GPUSafeCallback(Checkpoint):  # of that kind, it runs last and replaces th
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._epoch_random = self._epoch_random or _random_state()
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._batches += 1
         step, total = trainer.global_step, trainer.estimated_stepping_batches
         due = step % max(1, trainer.log_every_n_steps) == 0  # reading a metric makes the GPU catch up

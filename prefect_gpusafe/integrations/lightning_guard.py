@@ -27,7 +27,7 @@ def _guards(package: str) -> list[Any]:
             "num_nodes to match."
         )
 
-    class RankGuard(importlib.import_module(package).Callback):  # type: ignore[misc,name-defined]
+    class RankGuard(importlib.import_module(package).Callback):  # type: ignore[misc]
         def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
             if stage == "fit" and trainer.world_size != ranks:
                 refuse(f"{type(trainer.strategy).__name__} with {trainer.world_size} process(es)")
