@@ -20,7 +20,7 @@ deployments:
     description: Retrains the digits model from the promoted one, and promotes the result unless it is worse.
     parameters:
       epochs: 15
-      warm_start: true
+      start_from: promoted
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC

@@ -32,10 +32,10 @@ def train(
     data: dict[str, np.ndarray],
     epochs: int = 15,
     lr: float = 3e-3,
-    start_from: Path | None = None,
+    start_from: Path | Checkpoint | None = None,
     crash_at_epoch: int | None = None,
 ) -> Checkpoint | None:
-    """Runs once on each rank, and returns the last checkpoint. `start_from` is a file with earlier weights."""
+    """Runs once on each rank, and returns the last checkpoint. `start_from` holds earlier weights."""
     me = current_rank()
     images, labels = (torch.tensor(data[name], device=me.device) for name in ("images", "labels"))
     torch.manual_seed(0)
@@ -50,7 +50,8 @@ def train(
         for name, part in parts.items():
             part.load_state_dict(state[name])
     elif start_from:
-        model.load_state_dict(torch.load(start_from, map_location="cpu")["model"])
+        file = start_from.path / "state.pt" if isinstance(start_from, Checkpoint) else start_from
+        model.load_state_dict(torch.load(file, map_location="cpu")["model"])
     parallel = DistributedDataParallel(model)
 
     for epoch in range(last.step + 1 if last else 1, epochs + 1):

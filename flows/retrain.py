@@ -10,19 +10,22 @@ import argparse
 import shutil
 import uuid
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import ray
 from prefect import flow, task
 from prefect.artifacts import create_table_artifact
+from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
-from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, gpu_task
+from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, gpu_task, list_checkpoints
 
 Data = dict[str, np.ndarray]
 
 train = gpu_task(
     "digits:train",
+    name="train-digits",
     gpus_per_worker="auto",
     cpus_per_worker=0.5,
     retries=2,
@@ -45,6 +48,13 @@ def prepare() -> tuple[Data, Data]:
     return training, held_out
 
 
+def best_earlier_checkpoint() -> Checkpoint | None:
+    """Leaves out this run's own, so that a retry of the flow makes the same call, and resumes it."""
+    own = list_checkpoints(flow_run_id=flow_run.id)
+    earlier = [one for one in list_checkpoints(task=train.name) if one not in own]
+    return min(earlier, key=lambda one: one.metrics["loss"], default=None)
+
+
 @task(retries=2, retry_delay_seconds=5)
 def promote(candidate: Checkpoint, scores: dict[str, float], current: Path) -> bool:
     better = scores["new"] >= scores.get("current", 0)
@@ -64,7 +74,7 @@ def promote(candidate: Checkpoint, scores: dict[str, float], current: Path) -> b
 def retrain(
     epochs: int = 15,
     lr: float = 3e-3,
-    warm_start: bool = False,
+    start_from: Literal["scratch", "promoted", "best"] = "scratch",
     crash_at_epoch: int | None = None,
     models: Path | None = None,
 ) -> float:
@@ -73,17 +83,18 @@ def retrain(
     Args:
         epochs: Passes over the training set.
         lr: The first learning rate.
-        warm_start: Begin from the weights of the promoted model, if there is one.
+        start_from: Begin from the weights of the promoted model or of earlier runs' best checkpoint, if any.
         crash_at_epoch: Kill one rank at this epoch, once, to show the resume.
         models: The folder of the promoted model, which all nodes must see. By default, in Prefect's home.
     """
     current = (models or get_current_settings().home / "models").expanduser().absolute() / "digits.pt"
     previous = current if current.exists() else None
+    weights = best_earlier_checkpoint() if start_from == "best" else previous if start_from == "promoted" else None
     workers = 1 if ray.cluster_resources().get("GPU") == 1 else 2
 
     training, held_out = prepare()
     candidate = train.with_options(workers=workers).submit(
-        training, epochs=epochs, lr=lr, start_from=previous if warm_start else None, crash_at_epoch=crash_at_epoch
+        training, epochs=epochs, lr=lr, start_from=weights, crash_at_epoch=crash_at_epoch
     )
     scores = evaluate.submit(held_out, candidate, previous)
     promoted = promote.submit(candidate, scores, current).result()
@@ -96,7 +107,8 @@ def retrain(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Trains the digits model.", argument_default=argparse.SUPPRESS)
     parser.add_argument("--epochs", type=int)
-    parser.add_argument("--warm-start", action="store_true", help="begin from the promoted model")
+    parser.add_argument("--lr", type=float)
+    parser.add_argument("--start-from", choices=["scratch", "promoted", "best"])
     parser.add_argument("--crash-at-epoch", type=int, help="kill one rank once, to show the resume")
     parser.add_argument("--models", type=Path, help="the folder of the promoted model")
     retrain(**vars(parser.parse_args()))

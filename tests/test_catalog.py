@@ -57,3 +57,8 @@ def test_a_later_run_starts_warm_from_the_best_and_the_command_lists_and_prunes(
 @pytest.mark.parametrize("arguments", [["prune"], ["list", "--keep", 1], ["prune", "--keep", 1, "--keep-best", "loss"]])
 def test_an_unclear_prune_is_refused(arguments):
     assert command(*arguments).exit_code == 2
+
+
+def test_the_storage_can_be_set_in_prefect_toml(project, tmp_path):
+    project("prefect.toml", f'[gpusafe]\nstorage = "{tmp_path}/from toml"')
+    assert command().stdout == f"Found 0 checkpoints in {tmp_path}/from toml\n"

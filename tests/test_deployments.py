@@ -86,7 +86,7 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     [schedule] = deployment["schedules"]
     assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("0 2 * * *", "UTC")
     assert (deployment["work_pool_name"], deployment["global_concurrency_limit"]["limit"]) == ("gpu", 1)
-    assert deployment["parameters"]["warm_start"]
+    assert deployment["parameters"]["start_from"] == "promoted"
 
     # Night comes early: one more schedule, which fires once.
     soon = (datetime.now(UTC) + timedelta(seconds=15)).strftime("%Y%m%dT%H%M%S")
@@ -100,7 +100,13 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     assert run["auto_scheduled"]
     ends_as(run["id"], "COMPLETED")
     runs = task_runs(run["id"], 4)
-    assert set(artifacts_of(runs["train"]["id"])) == {"progress", "devices", "metrics", "checkpoints", "attempts"}
+    assert set(artifacts_of(runs["train-digits"]["id"])) == {
+        "progress",
+        "devices",
+        "metrics",
+        "checkpoints",
+        "attempts",
+    }
     assert "promoted" in artifacts_of(runs["promote"]["id"])["comparison"]
     assert eventually(lambda: "Held-out accuracy" in logs_of(run["id"]))
     assert list(Path(os.environ["PREFECT_HOME"]).glob(f"gpusafe/{run['id']}/train-*/*/state.pt"))

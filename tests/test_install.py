@@ -54,8 +54,10 @@ def test_installed_elsewhere_it_runs_a_users_flow(source, tmp_path, project):
 
 
 def test_the_demo_resumes_after_a_crash_promotes_its_model_and_keeps_it_over_a_worse_one(tmp_path):
+    env = {"CUDA_VISIBLE_DEVICES": "", "PREFECT_GPUSAFE_STORAGE": str(tmp_path / "storage")}
+
     def demo(*arguments):
-        done = python("flows/retrain.py", "--models", tmp_path, *arguments, cwd=ROOT, env={"CUDA_VISIBLE_DEVICES": ""})
+        done = python("flows/retrain.py", "--models", tmp_path, *arguments, cwd=ROOT, env=env)
         return done.stdout + done.stderr
 
     output = demo("--crash-at-epoch", 5)
@@ -64,5 +66,9 @@ def test_the_demo_resumes_after_a_crash_promotes_its_model_and_keeps_it_over_a_w
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%\. Promoted", output)[1]) >= 97
     promoted = (tmp_path / "digits.pt").read_bytes()
 
-    assert "Not promoted" in demo("--epochs", 1)
+    # With no learning at all, a run from scratch is worse, and a run from the best checkpoint is as good.
+    assert "Not promoted" in demo("--epochs", 1, "--lr", 0)
     assert (tmp_path / "digits.pt").read_bytes() == promoted
+    warm = demo("--epochs", 1, "--lr", 0, "--start-from", "best")
+    assert "Attempt 1 starts with no checkpoint" in warm
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", warm)[1]) >= 97

@@ -13,10 +13,11 @@ from types import SimpleNamespace
 import pytest
 import s3fs
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from prefect import flow
 from rig import background, eventually, train
 from werkzeug.serving import make_server
 
-from prefect_gpusafe import GPUSafeTaskRunner, StorageError, list_checkpoints
+from prefect_gpusafe import GPUSafeTaskRunner, StorageError, gpu_script, list_checkpoints
 
 SERVERS = ["moto", "seaweedfs"] if shutil.which("weed") or os.environ.get("CI") else ["moto"]
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": secrets.token_hex(12)}
@@ -135,3 +136,22 @@ def test_a_node_downloads_a_checkpoint_once_for_all_ranks_and_attempts(moto, pro
     )
     assert train("reader:work", workers=3, retries=2, **moto.options).state.is_completed()
     assert sum(method == "GET" and path.endswith("large.bin") for method, path in moto.requests) == 1
+
+
+def test_a_scripts_folder_lasts_across_flow_runs_with_a_key(moto, project):
+    project(
+        "notes.py",
+        """
+        import os, pathlib
+        folder = pathlib.Path(os.environ["PREFECT_GPUSAFE_FOLDER"])
+        if (folder / "first").exists():
+            (folder / "first").rename(folder / "second")
+        else:
+            (folder / "first").write_text("kept")
+        """,
+    )
+    notes = gpu_script("notes.py", gpus_per_worker=0, checkpoint_key="notes", env=moto.options["env"])
+    night = flow(task_runner=moto.options["runner"], name="night")(lambda: notes())
+    night()
+    files = s3fs.S3FileSystem(skip_instance_cache=True).cat(night().folder, recursive=True)
+    assert {name.rpartition("/")[2]: text for name, text in files.items()} == {"second": b"kept"}

@@ -146,3 +146,14 @@ def test_a_gigabyte_array_reaches_every_rank():
         train("jobs:array_digest", array, workers=2, persist_result=False).result
         == [hashlib.sha1(array).hexdigest()] * 2
     )
+
+
+def test_a_tasks_runtime_env_reaches_its_ranks_and_a_node_without_this_package_is_named(project, tmp_path):
+    project("elsewhere/only_there.py", "def work(): return 7")
+    runtime_env = {"env_vars": {"PYTHONPATH": str(tmp_path / "elsewhere")}}
+    assert train("only_there:work", runtime_env=runtime_env).result == 7
+
+    project("bare/prefect_gpusafe.py", "raise ModuleNotFoundError(\"No module named 'prefect_gpusafe'\")")
+    error = train("jobs:scale", 1, runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path / "bare")}}).error
+    assert isinstance(error, PayloadError)
+    assert str(error).startswith("No module named 'prefect_gpusafe' on node 127.0.0.1")

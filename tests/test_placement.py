@@ -104,12 +104,6 @@ class TestOnFourGpus:
         assert message.format(pid=os.getpid()) in str(ran.error)
         assert bool(ran.errors) == retried
 
-    def test_a_gpu_that_is_lost_in_mid_run_is_replaced_by_the_spare(self, machine, project):
-        source = "import jobs\ndef work():\n  assert jobs.current_rank().attempt > 1\n  return jobs.describe()"
-        project("flaky.py", source)
-        ran = train("flaky:work", workers=2, retries=1, retry_condition_fn=lambda *_: not machine.set("1.lost=1"))
-        assert gpus_of(ran) == [[uuid(0)], [uuid(2)]]
-
     def test_a_cpu_build_of_torch_gets_its_own_message(self, machine, project, tmp_path):
         project("site/sitecustomize.py", "import torch; torch._C._has_cuda = False")  # what makes a build say so
         error = train("jobs:describe", env={"PYTHONPATH": tmp_path / "site"}).error

@@ -77,6 +77,22 @@ class TestThroughRayClient:
         assert {row["Node"] for row in rows(ran.artifacts["devices"])} == {client.address(1)}
         assert f"of node {client.address(2)}: The GPU is lost" in ran.logs
 
+    def test_a_gpu_that_is_lost_in_mid_run_is_replaced_by_the_spare_and_the_retry_resumes(self, client, tmp_path):
+        (crash := tmp_path / "crash").touch()
+
+        def lose_the_gpu(*_):
+            client.machines[2].set("0.lost=1")
+            crash.unlink()
+            return True
+
+        try:
+            options = {"workers": 2, "workers_per_node": 1, "retries": 1, "retry_condition_fn": lose_the_gpu}
+            ran = train("jobs:count_up", "name", crash, **options)
+        finally:
+            client.machines[2].set()
+        assert ran.result == (1, "name")
+        assert [row["UUID"] for row in rows(ran.artifacts["devices"])] == [uuid(0), uuid(1)]
+
     def test_a_package_that_one_node_lacks_is_named_with_the_node(self, client):
         error = train("needy:work", workers=2, workers_per_node=1).error
         assert isinstance(error, PayloadError)

@@ -23,12 +23,17 @@ FIRST_ANSWER_SECONDS = 900  # importing torch from a cold network disk can take 
 class Gang:
     def __init__(self, reservation: Reservation, observe: Callable[[Event], None]) -> None:
         self.nodes, self._ranks = reservation.nodes, reservation.ranks_per_node
-        self.close = reservation.release.close
+        self._release = reservation.release
         self._observe = observe
         self._script = False
         self._polls: dict[Any, Node] = {}
         self._silence: dict[Node, float] = {}  # how much more of it is borne
         self._sending: dict[Node, Any] = {}
+
+    def close(self) -> None:
+        """Ends the nodes' processes, and then gives the reservation back."""
+        if ray.is_initialized():  # or both went with the connection, and any call would start a new Ray
+            self._release.close()
 
     def set_up(self, launch: Launch, pack: Callable[[], bytes], patience: Patience) -> None:
         """Finalizes each node's mask, starts its launcher, and brings it the arguments."""
@@ -79,6 +84,7 @@ class Gang:
 
     def attempt(self, attempt: Attempt, stall: float | None, grace: float, patience: Patience) -> Outcome:
         """Runs the ranks once. When this returns, none of their processes is left on a node that answers."""
+        patience.check()
         first = self.nodes[0]
         host = first.host.address if self.nodes[1:] else "127.0.0.1"
         self._send(first, messages.OpenStore(host))

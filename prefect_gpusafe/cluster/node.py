@@ -1,6 +1,7 @@
 """The flow process's handle on one node's agent."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .. import __version__
 from ..devices.gpu import Gpu
-from ..errors import PayloadError
+from ..errors import PayloadError, PlacementError, RankError
 from .agent import Agent
 from .patience import Patience
 from .shapes import Host
@@ -42,10 +43,11 @@ class Node:
         try:
             version = self.result(self.agent.version.remote(), patience)
         except NodeGone as error:
-            if "ModuleNotFoundError" not in str(error):
-                raise
-            missing = str(error).rpartition("ModuleNotFoundError: ")[2].splitlines()[0]
-            raise PayloadError(f"{missing} on {self.host.name}. Install prefect-gpusafe there.") from error
+            if missing := re.findall("No module named '.*?'", str(error)):
+                raise PayloadError(f"{missing[-1]} on {self.host.name}. Install prefect-gpusafe there.") from error
+            if getattr(error.__cause__, "actor_init_failed", False):  # and would fail again
+                raise PlacementError(f"The agent cannot start on {self.host.name}: {error}") from error
+            raise
         if version != __version__:
             raise PayloadError(
                 f"{self.host.name.capitalize()} has prefect-gpusafe {version}, but the flow has {__version__}. "
@@ -63,8 +65,8 @@ class Node:
         except ray.exceptions.RuntimeEnvSetupError as error:
             raise PayloadError(f"The runtime_env cannot be set up on {self.host.name}: {error}") from error
         except ray.exceptions.RayError as error:
-            if type(error).__name__.startswith("RayTaskError") and "ModuleNotFoundError" not in str(error):
-                raise
+            if isinstance(error, ray.exceptions.RayTaskError) and "No module named" not in str(error):
+                raise RankError(f"The agent failed on {self.host.name}: {error}") from error
             raise NodeGone(str(error)) from error
 
     def close(self) -> None:

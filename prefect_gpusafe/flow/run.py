@@ -83,7 +83,6 @@ class Run:
         return payload.read_result(packed)
 
     def release(self) -> None:
-        """Ends the gang's processes, and then gives its reservation back."""
         gang, self._gang = self._gang, None
         if gang:
             gang.close()

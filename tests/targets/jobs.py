@@ -135,13 +135,14 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
-def count_up(name, crash_file=None, stop=3):
+def count_up(name, crash_file=None):
     """Saves one step more than it finds, and fails while the crash file exists."""
     me = current_rank()
     last = me.latest_checkpoint()
     found = (last.step, (last.path / "name").read_text()) if last else None
     with me.save_checkpoint(last.step + 1 if last else 1) as folder:
         (folder / "name").write_text(name)
+    dist.barrier()
     if crash_file and os.path.exists(crash_file):
         raise RuntimeError("crash")
     return found
