@@ -120,7 +120,8 @@ class Target:
             if not hasattr(found, name):
                 raise self.missing_function(name, dir(found))
             found = getattr(found, name)
-        found = getattr(found, "_target_function", None) or found  # the name was rebound to its GPU task
+        if hasattr(found, "task_key"):  # a decorator has made it a task, which a rank must not run as one
+            found = getattr(found, "_target_function", None) or found.fn
         if not callable(found):
             raise PayloadError(f"{self} is a {type(found).__name__}, not a function. {_WHAT_TO_WRITE}")
         if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):

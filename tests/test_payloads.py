@@ -56,10 +56,11 @@ def test_no_ray_worker_imports_a_function_target_or_unpickles_its_arguments(proj
     assert set((tmp_path / "imports").read_text().split()) == {str(os.getpid()), "0"}
 
 
-def test_a_file_whose_name_cannot_be_imported_finds_its_neighbours(project):
+def test_a_file_whose_name_cannot_be_imported_finds_its_neighbours_and_a_task_decorator_is_looked_through(project):
     project("my scripts/helper_beside.py", "VALUE = 7")
-    project("my scripts/train-v1.2.py", "import helper_beside\ndef main(): return helper_beside.VALUE")
-    assert train("my scripts/train-v1.2.py:main").result == 7
+    body = "def main(): return helper_beside.VALUE, prefect.context.TaskRunContext.get()"
+    project("my scripts/train-v1.2.py", f"import helper_beside, prefect.context\n@prefect.task\n{body}")
+    assert train("my scripts/train-v1.2.py:main").result == (7, None)
 
 
 def closure():

@@ -150,6 +150,8 @@ def test_under_another_runner_a_call_works_and_submit_says_what_to_change():
 def test_with_options_keeps_the_rest_and_takes_both_kinds_of_option():
     changed = gpu_task("jobs:scale", workers="2", retries=3, tags=["a"]).with_options(workers=4, timeout_seconds=9)
     assert isinstance(changed, Task)
+    assert changed.with_options(name=None, tags=None, retries=0).tags == {"a"}
+    assert gpu_task("jobs:scale", name=None).name == "scale"
     assert (changed.spec.workers, changed.retries, changed.tags, changed.timeout_seconds) == (4, 3, {"a"}, 9)
 
 

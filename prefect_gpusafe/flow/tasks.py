@@ -54,8 +54,10 @@ class GPUTask(Task[..., Any]):
             raise TypeError("A script makes its own process group, so set the backend and its timeout there.")
         self.target, self._options = target, options
         self.spec = Spec(**{name: value for name, value in options.items() if name in Spec.model_fields})
-        defaults: dict[str, Any] = {"name": target.short_name, "description": f"Runs `{target}` on each rank."}
-        super().__init__(not_here, **defaults | {k: v for k, v in options.items() if k in _PREFECT_OPTIONS})
+        given = {name: value for name, value in options.items() if name in _PREFECT_OPTIONS}
+        given["name"] = given.get("name") or target.short_name
+        given["description"] = given.get("description") or f"Runs `{target}` on each rank."
+        super().__init__(not_here, **given)
         self.__name__ = self.__qualname__ = target.short_name
         self.task_key = f"{target.short_name}-{hashlib.sha256(str(target).encode()).hexdigest()[:8]}"
         self.source_code = str(target)
@@ -66,7 +68,9 @@ class GPUTask(Task[..., Any]):
             f"on_{event}": list(getattr(self, f"on_{event}_hooks"))
             for event in ("completion", "failure", "running", "rollback", "commit")
         }
-        task = GPUTask(self.target, self._options | hooks | options)
+        prefects = inspect.signature(Task.with_options).parameters  # for some of which None means "as before"
+        changes = {k: v for k, v in options.items() if v is not None or k not in prefects or prefects[k].default}
+        task = GPUTask(self.target, self._options | hooks | changes)
         task._target_function = self._target_function
         return task
 
