@@ -8,6 +8,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q prefect_gpusafe
 	touch $@
 
 # The demo contacts no other host, unless your Prefect profile or PREFECT_GPUSAFE_ADDRESS names one.

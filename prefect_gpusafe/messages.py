@@ -27,6 +27,7 @@ class Job:
     claim: str  # a file that the flow process wrote there, and that every node must see
     source_digest: str | None = None
     flow_has_module: bool = False
+    forks_once: bool = False  # one rank and no retries, so that no import is worth doing ahead
 
 
 # Commands, towards the ranks

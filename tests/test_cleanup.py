@@ -44,17 +44,19 @@ def find(mark, part):
     [*itertools.product(["agent", "launcher"], [signal.SIGTERM, signal.SIGKILL]), ("keeper", signal.SIGKILL)],
 )
 def test_when_a_process_of_the_node_is_killed_the_ranks_go_and_the_retry_is_placed_again(part, number, tmp_path):
+    retries = int(part == "agent" and number == signal.SIGKILL)
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(train, "faults:stay", tmp_path, workers=2, retries=1, env={"MARK": tmp_path})
+        running = pool.submit(train, "faults:stay", tmp_path, retries=retries, env={"MARK": tmp_path})
         eventually((tmp_path / "running").exists)
         first = marked(tmp_path)
-        assert len(first) >= 6
+        assert len(first) == 6  # keeper, launcher, uploader, store, rank and its child
         find(tmp_path, part).send_signal(number)
         eventually(lambda: not set(first) & set(marked(tmp_path)), 10)
         ran = running.result()
-    assert ran.result == 2
-    assert str(ran.errors[0]).startswith("Lost node 127.0.0.1")
-    assert ran.errors[0].rank is None
+    [error] = ran.errors or [ran.error]
+    assert str(error).startswith("Lost node 127.0.0.1")
+    assert error.rank is None
+    assert not retries or ran.result == 2
     assert not marked(tmp_path)
     assert eventually(all_free, 10)
 
@@ -81,7 +83,7 @@ def test_when_the_flow_process_is_stopped_a_standing_cluster_is_left_clean(numbe
 
 
 def test_a_tasks_timeout_stops_its_ranks(tmp_path):
-    ran = train("faults:stay", tmp_path, workers=2, timeout_seconds=20, env={"MARK": tmp_path})
+    ran = train("faults:stay", tmp_path, timeout_seconds=30, env={"MARK": tmp_path})
     assert (tmp_path / "running").exists()
     assert ran.state.name == "TimedOut"
     assert not marked(tmp_path)

@@ -1,6 +1,7 @@
 """The built package runs a user's flow outside the checkout, and the demo trains its model."""
 
 import re
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from rig import ROOT, python
+
+from prefect_gpusafe import Checkpoint
 
 pytestmark = pytest.mark.usefixtures("api")
 
@@ -53,7 +56,7 @@ def test_installed_elsewhere_it_runs_a_users_flow(source, tmp_path, project):
     assert f"ran with {packages}/prefect_gpusafe/__init__.py" in done.stdout, done.stderr
 
 
-def test_the_demo_resumes_after_a_crash_promotes_its_model_and_keeps_it_over_a_worse_one(tmp_path):
+def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_path):
     env = {"CUDA_VISIBLE_DEVICES": "", "PREFECT_GPUSAFE_STORAGE": str(tmp_path / "storage")}
 
     def demo(*arguments):
@@ -64,11 +67,16 @@ def test_the_demo_resumes_after_a_crash_promotes_its_model_and_keeps_it_over_a_w
     assert "training on CPU" in output
     assert "Attempt 2 starts from the checkpoint of step 4" in output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%\. Promoted", output)[1]) >= 97
-    promoted = (tmp_path / "digits.pt").read_bytes()
+    assert (tmp_path / "digits.pt").exists()
 
-    # With no learning at all, a run from scratch is worse, and a run from the best checkpoint is as good.
-    assert "Not promoted" in demo("--epochs", 1, "--lr", 0)
-    assert (tmp_path / "digits.pt").read_bytes() == promoted
+    # With no learning at all, only the earlier run's weights can give this accuracy.
     warm = demo("--epochs", 1, "--lr", 0, "--start-from", "best")
     assert "Attempt 1 starts with no checkpoint" in warm
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", warm)[1]) >= 97
+
+
+def test_the_demo_keeps_the_current_model_over_a_worse_one(tmp_path):
+    promote = runpy.run_path(ROOT / "flows" / "retrain.py")["promote"]
+    (current := tmp_path / "digits.pt").write_text("current")
+    assert promote(Checkpoint(1, str(tmp_path / "worse")), {"new": 0.9, "current": 0.95}, current) is False
+    assert current.read_text() == "current"

@@ -153,5 +153,6 @@ def test_a_scripts_folder_lasts_across_flow_runs_with_a_key(moto, project):
     notes = gpu_script("notes.py", gpus_per_worker=0, checkpoint_key="notes", env=moto.options["env"])
     night = flow(task_runner=moto.options["runner"], name="night")(lambda: notes())
     night()
-    files = s3fs.S3FileSystem(skip_instance_cache=True).cat(night().folder, recursive=True)
+    s3 = s3fs.S3FileSystem(skip_instance_cache=True)
+    files = s3.cat(s3.find(night().folder))
     assert {name.rpartition("/")[2]: text for name, text in files.items()} == {"second": b"kept"}

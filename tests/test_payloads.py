@@ -154,7 +154,8 @@ def test_a_tasks_runtime_env_reaches_its_ranks_and_a_node_without_this_package_i
     runtime_env = {"env_vars": {"PYTHONPATH": str(tmp_path / "elsewhere")}}
     assert train("only_there:work", runtime_env=runtime_env).result == 7
 
-    project("bare/prefect_gpusafe.py", "raise ModuleNotFoundError(\"No module named 'prefect_gpusafe'\")")
+    project("bare/sitecustomize.py", "import sys; sys.modules['prefect_gpusafe'] = None")  # hides the package
     error = train("jobs:scale", 1, runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path / "bare")}}).error
     assert isinstance(error, PayloadError)
-    assert str(error).startswith("No module named 'prefect_gpusafe' on node 127.0.0.1")
+    assert str(error).startswith("No module named 'prefect_gpusafe")
+    assert "on node 127.0.0.1. Install prefect-gpusafe there." in str(error)

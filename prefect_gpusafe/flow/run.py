@@ -229,6 +229,7 @@ class Run:
             lineage.claim,
             source_digest=None if connection.embedded or spec.runtime_env else source.digest,
             flow_has_module=target.module in sys.modules,
+            forks_once=spec.workers == 1 and not self._task.retries,
         )
         secrets = spec.secret_env()
         alone = spec.workers == 1 and spec.cpus_per_worker is None  # then torchrun sets no limit either

@@ -83,7 +83,7 @@ class Launcher:
         gc.disable()
         try:
             importlib.import_module("torch.distributed")
-            if not self._script:  # a script gets a new Python, and only the store is forked for it
+            if not (self._script or self._setup.job.forks_once):  # a script gets a new Python
                 importlib.import_module("numpy.random")
                 importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes seconds
         except Exception as error:
