@@ -7,8 +7,8 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/python -m compileall -q prefect_gpusafe
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib prefect_gpusafe || true # on all cores, unlike pip
 	touch $@
 
 # The demo contacts no other host, unless your Prefect profile or PREFECT_GPUSAFE_ADDRESS names one.
