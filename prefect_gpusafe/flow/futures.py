@@ -11,6 +11,8 @@ from prefect.utilities.annotations import quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect_ray.task_runners import PrefectRayFuture
 
+from ..cluster.patience import SLICE_SECONDS
+
 F = TypeVar("F", bound=PrefectFuture[Any])
 
 
@@ -18,7 +20,7 @@ class ThreadFuture(PrefectConcurrentFuture[Any]):
     """Waits in short slices, since a flow's timeout cannot always interrupt a thread that is blocked."""
 
     def wait(self, timeout: float | None = None) -> None:
-        while timeout is None and not finished(self, 0.2):
+        while timeout is None and not finished(self, SLICE_SECONDS):
             pass
         super().wait(timeout)
 
@@ -88,7 +90,7 @@ class Unfinished:
 
     def wait(self, until: float) -> None:
         while self._futures and time.time() < until:
-            if finished(last := self._futures[-1], 0.2):
+            if finished(last := self._futures[-1], SLICE_SECONDS):
                 with self._lock:
                     if self._futures[-1] is last:  # or a thread has added one meanwhile
                         self._futures.pop()
