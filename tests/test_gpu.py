@@ -1,10 +1,17 @@
 """Real NVIDIA GPUs, NCCL and tensors: `make test-gpu`. The tests use as many GPUs as there are, up to two."""
 
+import json
+import signal
+import sys
+
+import pynvml
 import pytest
 import ray
-from rig import train
+from prefect import flow, task
+from rig import TARGETS, background, eventually, python, rows, train
+from sim import Machine
 
-from prefect_gpusafe import GPUSafeTaskRunner, PayloadError
+from prefect_gpusafe import DeviceError, GPUSafeTaskRunner, PayloadError, gpu_script, gpu_task
 
 pytestmark = pytest.mark.gpu
 
@@ -17,19 +24,121 @@ def gpus(api):
         yield min(count, 2)
 
 
-def test_ranks_reduce_real_tensors_over_nccl_on_gpus_of_their_own_and_resume(gpus):
+def cards():
+    pynvml.nvmlInit()
+    return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
+def contexts():
+    return [user.pid for card in cards() for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+
+
+def test_the_simulated_driver_answers_as_the_real_one(tmp_path):
+    def answers(*prefix):
+        return json.loads(python(TARGETS / "driver_answers.py", prefix=prefix).stdout)
+
+    assert answers(*Machine(tmp_path, len(cards())).prefix) == answers()
+
+
+def test_forked_ranks_reduce_real_tensors_over_nccl_on_gpus_of_their_own_and_resume(gpus):
     ran = train("on_gpu:reduce_and_resume", workers=gpus, gpus_per_worker=1, retries=1)
     assert [error.rank for error in ran.errors] == [gpus - 1]
     assert ran.result["backend"] == "nccl"
     assert ran.result["sum"] == sum(range(1, gpus + 1))
     assert len(set(ran.result["uuids"])) == gpus
+    assert "ranks start afresh" not in ran.logs
+    assert not contexts()
+
+
+def test_faults_of_the_gpu_are_named_and_the_next_attempt_finds_it_usable(gpus):
+    plan = ["use_up_memory", "index_past_the_end", "spin_in_a_kernel"]
+    ran = train("on_gpu:in_turn", plan, workers=gpus, gpus_per_worker=1, retries=3, stall_timeout_seconds=5)
+    assert ran.result == gpus
+    memory, index, spin = ran.errors
+    assert (memory.rank, memory.remote_type) == (gpus - 1, "OutOfMemoryError")
+    assert "Lower the batch size" in str(memory)
+    assert index.rank == gpus - 1
+    assert "device-side assert" in str(index)
+    assert "No progress" in str(spin)
+    assert "in spin_in_a_kernel" in ran.artifacts["attempts"]
+    assert not contexts()
+
+
+def test_a_report_does_not_wait_for_the_gpu_as_item_does_and_its_values_arrive(gpus):
+    ran = train("on_gpu:report_ahead", gpus_per_worker=1)
+    assert ran.result == {"idle after a report": False, "idle after item": True}
+    metrics = {row["Metric"]: (row["Last"], row["Min"], row["Reports"]) for row in rows(ran.artifacts["metrics"])}
+    assert metrics == {
+        "half": ("0.5", "0.5", "1"),
+        "long": (str(2**60 + 1), str(2**60 + 1), "1"),
+        "nan": ("NaN", "-", "1"),
+        "flag": ("True", "True", "1"),
+        "changed in place": ("600", "1", "600"),
+        **{f"wide {index}": ("600", "1", "600") for index in range(8)},
+        "last": ("7", "7", "1"),
+    }
 
 
 def test_a_fraction_caps_memory(gpus):
     error = train("on_gpu:allocate_half", gpus_per_worker=0.25).error
     assert error.remote_type == "OutOfMemoryError"
-    assert "Lower the batch size" in str(error)
+
+
+def test_two_halves_share_a_gpu_and_an_ordinary_task_sees_none(gpus, tmp_path):
+    half = gpu_task("jobs:meet", gpus_per_worker=0.5)
+
+    @task
+    def sees_a_gpu():
+        import torch
+
+        return torch.cuda.is_available()
+
+    @flow(task_runner=GPUSafeTaskRunner())
+    def share():
+        return half.map(str(tmp_path), ["a", "b"], 1).result(), sees_a_gpu.submit().result()
+
+    ([first], [second]), seen = share()
+    assert first["uuids"] == second["uuids"]
+    assert not seen
+
+
+def test_a_gpu_that_another_process_has_filled_is_refused_by_name(gpus, tmp_path):
+    code = """if True:
+        import signal, torch
+        size = lambda gpu: torch.cuda.mem_get_info(gpu)[0] * 2 // 3
+        held = [torch.empty(size(gpu), dtype=torch.uint8, device=gpu) for gpu in range(torch.cuda.device_count())]
+        print("full", flush=True)
+        signal.pause()
+    """
+    with background(sys.executable, "-c", code, log=tmp_path / "log") as other:
+        eventually(lambda: "full" in (tmp_path / "log").read_text())
+        error = train("jobs:describe", gpus_per_worker=1).error
+    assert isinstance(error, DeviceError)
+    assert f"held by process {other.pid} (python" in str(error)
 
 
 def test_a_cuda_tensor_is_refused_as_a_result(gpus):
     assert isinstance(train("on_gpu:return_tensor", gpus_per_worker=1).error, PayloadError)
+
+
+def test_a_script_makes_its_own_nccl_group(gpus, project):
+    code = """
+        import os, torch, torch.distributed as dist
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        dist.all_reduce(total := torch.ones(1, device="cuda"))
+        open("total", "w").write(str(total.item()))
+        dist.destroy_process_group()
+    """
+    script = project("reduce.py", code)
+    gpu_script(script, workers=gpus)()
+    assert float(script.with_name("total").read_text()) == gpus
+
+
+@pytest.mark.parametrize("target", ["with_huggingface:trainer", "with_lightning:fit"])
+def test_a_framework_that_is_killed_and_preempted_ends_with_the_same_weights(gpus, tmp_path, target):
+    options = {"workers": gpus, "gpus_per_worker": 1, "retries": 1}
+    calm = train(target, tmp_path / "calm", {}, **options)
+    rough = train(target, tmp_path / "rough", {1: (7, signal.SIGKILL), 2: (8, signal.SIGTERM)}, **options)
+    assert rough.result[0] == calm.result[0]
+    assert [row["Outcome"] for row in rows(rough.artifacts["attempts"])] == ["failed", "preempted", "succeeded"]

@@ -31,7 +31,7 @@ def wait_for(condition, seconds=120):
 
 
 def digest(model):
-    return hashlib.sha1(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
+    return hashlib.sha1(b"".join(p.detach().cpu().numpy().tobytes() for p in model.parameters())).hexdigest()
 
 
 def scale(x, factor=10):

@@ -17,7 +17,7 @@ class Disturb(TrainerCallback):
         self.fault = faults.get(current_rank().attempt)
 
     def on_step_begin(self, args, state, control, **kwargs):
-        if self.fault and self.fault[0] == state.global_step and current_rank().rank == 1:
+        if self.fault and self.fault[0] == state.global_step and args.process_index == args.world_size - 1:
             os.kill(os.getpid(), self.fault[1])
 
 

@@ -16,7 +16,7 @@ class Model(lightning.LightningModule):
         self.layers, self.fault = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.3)), fault
 
     def training_step(self, batch, index):
-        if self.fault and self.fault[0] == self.global_step and self.global_rank == 1:
+        if self.fault and self.fault[0] == self.global_step and self.global_rank == self.trainer.world_size - 1:
             os.kill(os.getpid(), self.fault[1])
         loss = self.layers(batch).square().mean()
         self.log("loss", loss)
