@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from .checkpoints import Checkpoint, Marker, Part
 from .errors import GPUSafeError
-from .metrics import Value
+from .metrics import Report
 from .targets import Target
 
 # Names in a node's scratch folder
@@ -178,7 +178,7 @@ class Output(RankEvent):
 
 @dataclass(frozen=True)
 class Reports(RankEvent):
-    items: list[tuple[int | None, int | None, dict[str, Value]]]  # step, total, metrics
+    items: list[Report]
     dropped: int
 
 

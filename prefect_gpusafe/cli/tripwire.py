@@ -12,15 +12,13 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
 from ..errors import PayloadError
 from ..node.untouched import cuda_is_untouched
-from ..targets import Target
+from ..targets import MACHINERY, Target
 
-_OURS = (str(Path(__file__).parents[1]) + os.sep, "<frozen ", os.path.dirname(os.__file__) + "/importlib")
 _HARMLESS = ("GetVersion", "GetErrorString", "GetErrorName")
 
 
@@ -36,7 +34,7 @@ def trip(call: str, places: list[tuple[str, int]]) -> NoReturn:
 
 def places_of(frame: FrameType | None) -> list[tuple[str, int]]:
     found = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(frame)]
-    return [place for place in reversed(found) if not place[0].startswith(_OURS)]
+    return [place for place in reversed(found) if not place[0].startswith(MACHINERY)]
 
 
 def wire(call: str) -> Callable[..., NoReturn]:

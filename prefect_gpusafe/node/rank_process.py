@@ -30,7 +30,7 @@ from ..messages import (
     Start,
     Terminated,
 )
-from ..metrics import Value
+from ..metrics import Report
 from ..rank import bootstrap
 from ..redaction import Redactor
 from ..wire import Wire
@@ -73,7 +73,7 @@ class RankProcess:
         self._emit = emit
         self._redact = Redactor(setup.secrets)
         self._log = Log(self._redact, time.monotonic())
-        self._reports: deque[tuple[int | None, int | None, dict[str, Value]]] = deque(maxlen=REPORT_BACKLOG)
+        self._reports: deque[Report] = deque(maxlen=REPORT_BACKLOG)
         self._reported = 0
         self._pulse: Pulse | None = None
         self._terminated = False

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 from .. import payload
 from ..errors import GPUSafeError, PayloadError
 from ..messages import ARGUMENTS_FILE, RESULT_FILE, Attempt, Began, Job, Pulse, Raised, Refused, Returned, Seat
+from ..targets import MACHINERY
 from ..wire import Wire
 from . import context
 from .channel import Channel, collectives
@@ -56,10 +57,12 @@ def main(assignment: Assignment) -> NoReturn:
         _refuse(assignment, channel, error)
     except BaseException as error:
         if script and isinstance(error, SystemExit):  # its status speaks for it
+            channel.reports.settle()
             channel.send()
             raise
         channel.send(Pulse(rank, collectives()), Raised(rank, type(error).__name__, str(error), _trace(error)))
     else:
+        channel.reports.settle()
         channel.send(Pulse(rank, collectives()), *[Returned(rank)] * (not script))
         if not script and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()
@@ -219,8 +222,7 @@ def _read_arguments(file: Path) -> Any:
 
 def _trace(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
-    ours = (str(Path(__file__).parents[1]) + os.sep, "<frozen ", os.path.dirname(os.__file__) + "/importlib")
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(MACHINERY):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

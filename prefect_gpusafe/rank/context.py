@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint, process_scratch
 from ..messages import Seat
-from ..metrics import snapshot
 from .adopting import gather, own_share
 from .channel import Channel
 from .saving import Saver
@@ -51,10 +50,8 @@ class Rank:
     def report(
         self, metrics: Mapping[str, Any] | None = None, *, step: int | None = None, total: int | None = None
     ) -> None:
-        """Shows metrics and progress on the task run, and resets the stall clock. Never waits for others."""
-        self._channel.report(
-            None if step is None else int(step), None if total is None else int(total), snapshot(metrics)
-        )
+        """Shows metrics and progress on the task run, and resets the stall clock. Waits for no rank or GPU."""
+        self._channel.reports.add(None if step is None else int(step), None if total is None else int(total), metrics)
 
     def should_stop(self) -> bool:
         """Whether to save and return, as the gang is being preempted. Call it equally often on all ranks."""
