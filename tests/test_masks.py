@@ -18,7 +18,7 @@ from prefect_gpusafe.devices.gpu import NO_GPUS, arrange, mask_order, with_masks
 @given(st.integers(1, 8), st.integers(1, 4), st.data())
 def test_each_rank_owns_different_gpus_and_its_first_is_its_local_rank(ranks, each, data):
     slots = data.draw(st.lists(st.integers(0, 63), min_size=ranks * each, max_size=ranks * each, unique=True))
-    order, ordinals = mask_order(slots, ranks), arrange(slots, ranks)
+    order, ordinals = mask_order(slots, ranks), arrange(len(slots), ranks)
     assert [own[0] for own in ordinals] == list(range(ranks))
     assert [order[ordinal] for own in ordinals for ordinal in own] == sorted(slots)
 

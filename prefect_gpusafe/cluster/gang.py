@@ -56,7 +56,7 @@ class Gang:
     def seats(self, node: Node) -> tuple[Seat, ...]:
         """Ranks are numbered node by node."""
         index, ranks = self.nodes.index(node), self._ranks
-        ordinals = arrange([gpu.slot for gpu in node.gpus], ranks)
+        ordinals = arrange(len(node.gpus), ranks)
         return tuple(
             Seat(
                 rank=index * ranks + local,

@@ -46,9 +46,9 @@ class Vendor(Protocol):
         """What is wrong with an installed driver, also for a torch that was built for this CUDA version."""
 
 
-def arrange(slots: Sequence[int], ranks: int) -> list[tuple[int, ...]]:
-    """Each rank's ordinals in a mask of these slots, so that `cuda:LOCAL_RANK` is its first GPU."""
-    return [tuple(range(rank, len(slots), ranks)) for rank in range(ranks)]
+def arrange(gpus: int, ranks: int) -> list[tuple[int, ...]]:
+    """Each rank's ordinals in a mask of this many GPUs, so that `cuda:LOCAL_RANK` is its first GPU."""
+    return [tuple(range(rank, gpus, ranks)) for rank in range(ranks)]
 
 
 def mask_order(slots: Sequence[int], ranks: int) -> list[int]:

@@ -63,9 +63,8 @@ class Board:
         attempt = self.attempts[-1]
         done = 100.0 * max(0, min(1, self.step / self.total)) if self.step and self.total else 0.0
         where = "" if self.step is None else f", step {self.step}" + f" of {self.total}" * bool(self.total)
-        return 100.0 if attempt.outcome == "succeeded" else round(
-            done, 1
-        ), f"Attempt {attempt.number} {attempt.outcome}{where}"
+        percent = 100.0 if attempt.outcome == "succeeded" else round(done, 1)
+        return percent, f"Attempt {attempt.number} {attempt.outcome}{where}"
 
     def devices(self) -> str:
         rows = []
