@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu benchmark chaos lint
+.PHONY: install demo test test-gpu benchmark benchmark-gpu chaos lint
 
 install: .venv/installed
 
@@ -21,8 +21,14 @@ test: install
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)
 
-benchmark: install
-	$(BIN)/pip install --quiet --editable '.[dev,benchmark]'
+.venv/peers: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[benchmark]'
+	touch $@
+
+benchmark-gpu: .venv/peers
+	tests/loopback $(BIN)/python benchmarks/run.py real_gpus $(ARGS)
+
+benchmark: .venv/peers
 	tests/loopback tests/simgpu/simgpu --gpus 8 -- $(BIN)/python benchmarks/run.py $(ARGS)
 
 chaos: install

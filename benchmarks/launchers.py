@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy
 import psutil
 from prefect import flow
 
@@ -19,12 +20,17 @@ from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
 HERE = Path(__file__).parent
 RESTARTS = 100
+FILES = "journal", "counter", "stop"
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+def in_a_flow(work, runner=None):
+    return flow(name="benchmark", task_runner=runner or GPUSafeTaskRunner())(work)()
 
 
 def gpusafe(config, ranks, calling):
     options = {"retries": RESTARTS, "keep_checkpoints": 2, "env": {"BENCHMARK": config["folder"]}}
-    task = gpu_task("workload:under_gpusafe", workers=ranks, backend="gloo", **options)
+    task = gpu_task("workload:under_gpusafe", workers=ranks, backend=config["backend"], **options)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=config["folder"]))
     def benchmark():
@@ -68,7 +74,7 @@ def ray_train(config, ranks, calling):
     trainer = TorchTrainer(
         lambda config: __import__("workload").under_ray_train(config),
         train_loop_config=config,
-        torch_config=TorchConfig(backend="gloo"),
+        torch_config=TorchConfig(backend=config["backend"]),
         scaling_config=train.ScalingConfig(num_workers=ranks, use_gpu=True),
         run_config=train.RunConfig(
             storage_path=config["folder"],
@@ -81,8 +87,8 @@ def ray_train(config, ranks, calling):
 
 
 class Trial:
-    def __init__(self, folder, ranks):
-        self.folder, self.ranks = folder, ranks
+    def __init__(self, launcher, folder, ranks):
+        self.launcher, self.folder, self.ranks = launcher, folder, ranks
         self.called = self.running = None
 
     def events(self, kind):
@@ -101,26 +107,42 @@ class Trial:
         return self.first_step_after(self.called)
 
     def kill_a_rank(self):
-        os.kill([event["pid"] for event in self.events("first") if event["rank"] == 1][-1], signal.SIGKILL)
+        os.kill([event["pid"] for event in self.events("first") if event["rank"] == self.ranks - 1][-1], signal.SIGKILL)
         return time.time()
 
-    def pss_megabytes(self):
-        """Of the ranks and all that the launcher adds on their node, with this package's Ray actor."""
-        ours = [
-            process
-            for process in psutil.process_iter(["environ", "name"])
-            if (process.info["environ"] or {}).get("BENCHMARK") == self.folder
-            or process.info["name"].startswith("ray::Agent")
-        ]
-        return sum(process.memory_full_info().pss for process in ours) / 1e6
+    def steps(self):
+        """How many rank 0 has made, and when it made the last."""
+        return numpy.fromfile(Path(self.folder, "counter"))
+
+    def steps_per_second(self, seconds):
+        before = self.steps()
+        time.sleep(seconds)
+        steps, took = self.steps() - before
+        return steps / took
+
+    def processes(self):
+        """The ranks and all that the launcher adds on their node, with this package's Ray actor."""
+        everything = psutil.process_iter(["environ"])
+        marked = [process for process in everything if (process.info["environ"] or {}).get("BENCHMARK") == self.folder]
+        below = psutil.Process().children(recursive=True) if self.launcher is gpusafe else []
+        return marked + [process for process in below if process.name().startswith("ray::Agent")]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        with contextlib.ExitStack() as stack:
+            for process in self.processes():
+                process.suspend()
+                stack.callback(process.resume)
+            yield
 
 
 @contextlib.contextmanager
-def trial(launcher, ranks=2, **config):
+def trial(launcher, ranks=2, backend="gloo", **config):
     """The workload runs until the block ends. Afterwards, `.done` holds its timings."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        this = Trial(folder, ranks)
-        config |= {"folder": folder, "journal": f"{folder}/journal", "stop": f"{folder}/stop"}
+        this = Trial(launcher, folder, ranks)
+        config |= {"folder": folder, "backend": backend} | {name: f"{folder}/{name}" for name in FILES}
+        numpy.zeros(2).tofile(config["counter"])
         Path(config["journal"]).touch()
         this.running = pool.submit(launcher, config, ranks, lambda: setattr(this, "called", time.time()))
         try:

@@ -1,5 +1,6 @@
-"""The one training loop that every launcher runs: a tiny DDP model with Adam, over gloo."""
+"""The one training loop that every launcher runs: DDP with Adam, on CPU tensors over gloo or on GPUs over NCCL."""
 
+import contextlib
 import json
 import os
 import statistics
@@ -8,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -17,55 +19,62 @@ def note(config, event, **fields):
         print(json.dumps({"event": event, "time": time.time(), "pid": os.getpid(), **fields}), file=journal, flush=True)
 
 
+def network(config):
+    """The model and its batch: tiny, or large enough to keep a real GPU busy."""
+    if config.get("large"):
+        layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
+        return torch.nn.TransformerEncoder(layer, 12), torch.randn(64, 512, 768)
+    return torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)), torch.randn(64, 64)
+
+
 def loop(config, resume_file, save, report):
-    """Steps until the stop file appears, and then takes the timings that the config asks for."""
+    """Steps until the stop file appears. Rank 0 keeps its count of steps in a file that is mapped into memory."""
     if config.get("heavy"):
         from transformers import AutoModelForCausalLM, Trainer  # noqa: F401
-    rank, step = dist.get_rank(), 0
-    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
+    rank, step, device = dist.get_rank(), 0, "cuda" if config["backend"] == "nccl" else "cpu"
+    model, batch = (part.to(device) for part in network(config))
     optimizer = torch.optim.Adam(model.parameters())
     if resume_file:
         state = torch.load(resume_file)
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         step = state["step"]
-    parallel, batch = torch.nn.parallel.DistributedDataParallel(model), torch.randn(64, 64)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    counter = numpy.memmap(config["counter"], dtype=float, mode="r+")
 
     def train():
         optimizer.zero_grad()
-        loss = parallel(batch).square().mean()
+        with torch.autocast(device, torch.bfloat16) if config.get("large") else contextlib.nullcontext():
+            loss = parallel(batch).square().mean()
         loss.backward()
         optimizer.step()
         return loss
 
-    train()
+    train().item()
     note(config, "first", rank=rank)
-    stop = torch.zeros(1)
-    while not stop:
-        train()
+    while True:
+        loss = train()
         step += 1
+        if how := config.get("report_each"):
+            report({"loss": loss.item() if how == "item" else loss}, step)
+        if rank == 0:
+            counter[:] = step, time.time()
         if step % config.get("save_every", 10**9) == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             save(step, lambda file: torch.save(state, file))  # noqa: B023
         if step % 20 == 0:
-            dist.all_reduce(stop.fill_(os.path.exists(config["stop"])))
+            dist.all_reduce(stop := torch.tensor(float(os.path.exists(config["stop"])), device=device))
+            if stop:
+                break
 
-    timings = {"steps": step}
-    if steps := config.get("throughput_steps"):
+    blocked = []
+    for index in range(config.get("reports") or 0):
+        time.sleep(0.05)
         began = time.perf_counter()
-        for index in range(steps):
-            report({"loss": train().item()}, index)
-        timings["steps_per_second"] = steps / (time.perf_counter() - began)
-    if count := config.get("reports"):
-        blocked = []
-        for index in range(count):
-            time.sleep(0.05)
-            began = time.perf_counter()
-            report({"loss": 0.5}, index)
-            blocked.append(time.perf_counter() - began)
-        timings["report_seconds"] = statistics.median(blocked)
+        report({"loss": 0.5}, index)
+        blocked.append(time.perf_counter() - began)
     if rank == 0:
-        note(config, "done", **timings)
+        note(config, "done", report_seconds=blocked and statistics.median(blocked))
 
 
 def under_gpusafe(config):
@@ -98,7 +107,7 @@ def under_ray_train(config):
 def as_a_script(config):
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("gloo")
+    dist.init_process_group(config["backend"])
     file = Path(config["folder"], "state.pt")
 
     def save(step, write):
@@ -110,21 +119,23 @@ def as_a_script(config):
     dist.destroy_process_group()
 
 
-def time_saves(folder):
-    """Seconds for which a save of 1 GB blocks: plainly to a local disk with a sync, and as a checkpoint."""
+def time_saves(folder, order):
+    """Seconds for which saves of 1 GB block: "plain", to a local disk with a sync, and "gpusafe", as a checkpoint."""
     from prefect_gpusafe import current_rank
 
-    me, tensor, file = current_rank(), torch.rand(250_000_000), Path(folder, "plain.pt")
-    began = time.perf_counter()
-    with open(file, "wb") as plain:
-        torch.save(tensor, file)
-        os.fsync(plain.fileno())
-    middle = time.perf_counter()
-    with me.save_checkpoint(1) as saved:
-        torch.save(tensor, saved / "state.pt")
-    ended = time.perf_counter()
-    file.unlink()
-    return middle - began, ended - middle
+    me, tensor, seconds = current_rank(), torch.rand(250_000_000), {"plain": [], "gpusafe": []}
+    for step, way in enumerate(order):
+        os.sync()
+        began = time.perf_counter()
+        if way == "plain":
+            with open(file := Path(folder, f"plain-{step}.pt"), "wb") as plain:
+                torch.save(tensor, file)
+                os.fsync(plain.fileno())
+        else:
+            with me.save_checkpoint(step) as saved:
+                torch.save(tensor, saved / "state.pt")
+        seconds[way].append(time.perf_counter() - began)
+    return {way: statistics.mean(values) for way, values in seconds.items()}
 
 
 def pour(reports=0, lines=0, checkpoints=0):
@@ -142,10 +153,21 @@ def pour(reports=0, lines=0, checkpoints=0):
     return time.perf_counter() - began
 
 
-def rest(seconds=0, begun=None):
-    if begun:
-        Path(begun).touch()
-    time.sleep(seconds)
+def tick(folder):
+    """Ten reports of five metrics, and one line, every second, until the stop file appears."""
+    from prefect_gpusafe import current_rank
+
+    me, step = current_rank(), 0
+    Path(folder, str(me.rank)).touch()
+    while not Path(folder, "stop").exists():
+        me.report(dict.fromkeys("abcde", 1 / (step + 1)), step=(step := step + 1))
+        if step % 10 == 0:
+            print("step", step)
+        time.sleep(0.1)
+
+
+def nothing(index=0):
+    return index
 
 
 if __name__ == "__main__":

@@ -1,0 +1,166 @@
+"""This package beside its peers. Each function is one part of the benchmark."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import ray
+from figures import show, table
+from launchers import bare, gpusafe, in_a_flow, ray_train, torchrun, trial
+from prefect import task
+from prefect_ray import RayTaskRunner
+
+from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
+
+KILL_SECONDS = 30
+
+
+def two_ranks(options, ranks=2, backend="gloo"):
+    launch, recovery, report = table(), table(), table()
+    for _ in range(options.rounds):
+        for launcher in (gpusafe, bare, torchrun, ray_train):
+            name = launcher.__name__
+            reports = {gpusafe: 60, ray_train: 3}.get(launcher)
+            with trial(launcher, ranks, backend, reports=reports) as run:
+                launch[name].append(run.launch_seconds())
+                time.sleep(1)
+                recovery[name].append(run.first_step_after(run.kill_a_rank()))
+            if reports:
+                report[name].append(run.done["report_seconds"] * 1e6)
+    show("Launch, from the call to the first step", "s", launch, ["bare", "torchrun"])
+    show("Recovery, from SIGKILL of a rank to the next first step", "s", recovery, ["torchrun"])
+    show("Time that one report blocks, at 20 a second", "us", report, [])
+
+
+def throughput(options):
+    """A machine's speed drifts by more than the difference, so two gangs take turns while the other is frozen."""
+    rate = table()
+    for _ in range(options.rounds):
+        slices = table()
+        with trial(gpusafe, report_each=True) as ours, trial(torchrun) as theirs:
+            ours.launch_seconds(), theirs.launch_seconds()
+            for run, other in [(ours, theirs), (theirs, ours)] * 25:
+                with other.frozen():
+                    time.sleep(0.1)
+                    slices[run.launcher.__name__].append(run.steps_per_second(1))
+        for name, values in slices.items():
+            rate[name].append(statistics.mean(values))
+    show("Throughput, with a report on every step", "steps/s", rate, ["torchrun"])
+
+
+def real_gpus(options):
+    """Tensors on up to two GPUs, over NCCL."""
+    ranks, rate = min(2, int(ray.cluster_resources()["GPU"])), table()
+    two_ranks(options, ranks, "nccl")
+    ways = {"gpusafe": (gpusafe, True), "gpusafe, with .item()": (gpusafe, "item"), "torchrun": (torchrun, False)}
+    for _ in range(options.rounds):
+        for name, (launcher, how) in ways.items():
+            with trial(launcher, ranks, "nccl", large=True, report_each=how) as run:
+                run.launch_seconds()
+                time.sleep(1)
+                rate[name].append(run.steps_per_second(6))
+    show("Throughput of a large model, with a report on every step", "steps/s", rate, ["torchrun"])
+
+
+def eight_ranks(options):
+    launch, memory = table(), table()
+    for _ in range(options.rounds):
+        for launcher in (gpusafe, torchrun):
+            with trial(launcher, 8) as run:
+                launch[launcher.__name__].append(run.launch_seconds())
+                memory[launcher.__name__].append(sum(p.memory_full_info().pss for p in run.processes()) / 1e6)
+    show("Launch of 8 ranks", "s", launch, ["torchrun"])
+    show("Memory of 8 ranks and their launcher", "MB of PSS", memory, ["torchrun"])
+
+
+def heavy_import(options):
+    recovery = table()
+    for _ in range(options.rounds):
+        for launcher in (gpusafe, torchrun):
+            with trial(launcher, heavy=True) as run:
+                run.launch_seconds()
+                recovery[launcher.__name__].append(run.first_step_after(run.kill_a_rank()))
+    show("Recovery when the training imports transformers", "s", recovery, ["torchrun"])
+
+
+def kills(options):
+    """One round, since it is long. The undisturbed rate is that of an interval before and after the kills."""
+    print(f"\nSteps in {options.seconds} s, with a kill every {KILL_SECONDS} s and a save every 1000 steps")
+    for launcher in (gpusafe, torchrun, ray_train):
+        with trial(launcher, save_every=1000) as run:
+            run.launch_seconds()
+            time.sleep(1)
+            rates = [run.steps_per_second(KILL_SECONDS)]
+            first, began = run.steps()
+            for moment in range(KILL_SECONDS // 2, options.seconds, KILL_SECONDS):
+                time.sleep(began + moment - time.time())
+                killed = run.kill_a_rank()
+            time.sleep(began + options.seconds - time.time())
+            steps = run.steps()[0] - first
+            run.first_step_after(killed)
+            time.sleep(1)
+            rates.append(run.steps_per_second(KILL_SECONDS))
+        undisturbed = statistics.mean(rates) * options.seconds
+        print(f"  {launcher.__name__:<12} {steps:.0f}, {steps / undisturbed:.1%} of {undisturbed:.0f}", flush=True)
+
+
+@contextlib.contextmanager
+def slow_s3():
+    """moto, which takes half a second over each request."""
+    code = """if True:
+        import time, werkzeug.serving as serving, moto.moto_server.werkzeug_app as moto
+        app = moto.DomainDispatcherApplication(moto.create_backend_app)
+        server = serving.make_server("127.0.0.1", 0, lambda *request: time.sleep(0.5) or app(*request))
+        print(server.port, flush=True)
+        server.serve_forever()
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        env = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{int(server.stdout.readline())}",
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+        env |= {
+            "AWS_ACCESS_KEY_ID": "benchmark",
+            "AWS_SECRET_ACCESS_KEY": "benchmark",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        os.environ.update(env)
+        try:
+            __import__("s3fs").S3FileSystem().mkdir("slow")
+            yield env
+        finally:
+            server.kill()
+
+
+def saves(options):
+    """On the disk, neither way always goes first. On S3 the plain one must, or the upload would slow it."""
+    with slow_s3() as env:
+        timed = gpu_task("workload:time_saves", gpus_per_worker=0, env=env)
+        for place, order in (("slow S3", ["plain", "gpusafe"]), ("disk", ["plain", "gpusafe", "gpusafe", "plain"])):
+            seconds = table()
+            for _ in range(options.rounds):
+                with tempfile.TemporaryDirectory() as folder:
+                    runner = GPUSafeTaskRunner(storage=folder if place == "disk" else "s3://slow")
+                    for way, took in in_a_flow(lambda: timed(folder, order), runner).items():  # noqa: B023
+                        seconds[way].append(took)
+            show(f"Time that a save of 1 GB blocks, to {place}", "s", seconds, ["plain"])
+
+
+def ordinary(options):
+    nothing, seconds = task(name="nothing")(lambda: None), table()
+
+    def in_turn():
+        nothing.submit().wait()  # starts the worker
+        began = time.perf_counter()
+        for _ in range(40):
+            nothing.submit().wait()
+        return (time.perf_counter() - began) / 40 * 1000
+
+    for _ in range(options.rounds):
+        for name, runner in (("gpusafe", GPUSafeTaskRunner()), ("prefect-ray", RayTaskRunner())):
+            seconds[name].append(in_a_flow(in_turn, runner))
+    show("An ordinary task, submitted and waited for", "ms", seconds, ["prefect-ray"])
