@@ -1,7 +1,6 @@
 """What this package costs by itself, and how that grows. Each function but `watched` is one part of the benchmark."""
 
 import contextlib
-import functools
 import os
 import tempfile
 import threading
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import psutil
 from figures import show, table
-from launchers import gpusafe, in_a_flow, trial
+from launchers import QUIET_RAY, gpusafe, in_a_flow, trial
 from ray.cluster_utils import Cluster
 
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
@@ -86,13 +85,14 @@ def nodes(options):
         stack.callback(cluster.shutdown)
         for _ in range(8):
             cluster.add_node(num_cpus=32, num_gpus=0, object_store_memory=100_000_000)
-        stack.enter_context(GPUSafeTaskRunner(address=cluster.address, init_kwargs={"log_to_driver": False}))
+        stack.enter_context(GPUSafeTaskRunner(address=cluster.address, init_kwargs=QUIET_RAY))
         for count, ranks in ((1, 1), (1, 8), (8, 1), (8, 8)):
             tick = gpu_task("workload:tick", workers=count * ranks, workers_per_node=ranks, gpus_per_worker=0)
             with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-                running = pool.submit(in_a_flow, functools.partial(tick.with_options(backend=None), folder))
+                running = pool.submit(in_a_flow, lambda: tick.with_options(backend=None)(folder))  # noqa: B023
                 while len(os.listdir(folder)) < count * ranks and not running.done():
                     time.sleep(0.5)
+                assert not running.done(), running.result()
                 time.sleep(5)
                 with watched(f"{count} x {ranks} ranks"):
                     time.sleep(30)

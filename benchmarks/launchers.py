@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import socket
@@ -21,6 +22,7 @@ from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 HERE = Path(__file__).parent
 RESTARTS = 100
 FILES = "journal", "counter", "stop"
+QUIET_RAY = {"log_to_driver": False, "logging_level": logging.ERROR}
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
