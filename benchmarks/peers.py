@@ -9,6 +9,7 @@ import tempfile
 import time
 
 import ray
+import s3fs
 from figures import show, table
 from launchers import bare, gpusafe, in_a_flow, ray_train, torchrun, trial
 from prefect import task
@@ -130,7 +131,7 @@ def slow_s3():
         }
         os.environ.update(env)
         try:
-            __import__("s3fs").S3FileSystem().mkdir("slow")
+            s3fs.S3FileSystem().mkdir("slow")
             yield env
         finally:
             server.kill()

@@ -120,12 +120,19 @@ def as_a_script(config):
 
 
 def time_saves(folder, order):
-    """Seconds for which saves of 1 GB block: "plain", to a local disk with a sync, and "gpusafe", as a checkpoint."""
+    """Seconds for which saves of 1 GB block: "plain", to a local disk with a sync, and "gpusafe", as a checkpoint.
+
+    On a virtual machine, memory that the page cache has not used before can triple the time of a write.
+    So a first save is not counted, and each gives its pages back for the next.
+    """
     from prefect_gpusafe import current_rank
 
     me, tensor, seconds = current_rank(), torch.rand(250_000_000), {"plain": [], "gpusafe": []}
-    for step, way in enumerate(order):
+    for step, way in enumerate(["plain", *order]):
         os.sync()
+        for written in Path(folder).rglob("*.pt"):
+            with open(written, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         began = time.perf_counter()
         if way == "plain":
             with open(file := Path(folder, f"plain-{step}.pt"), "wb") as plain:
@@ -134,7 +141,8 @@ def time_saves(folder, order):
         else:
             with me.save_checkpoint(step) as saved:
                 torch.save(tensor, saved / "state.pt")
-        seconds[way].append(time.perf_counter() - began)
+        if step:
+            seconds[way].append(time.perf_counter() - began)
     return {way: statistics.mean(values) for way, values in seconds.items()}
 
 
