@@ -11,7 +11,7 @@ from prefect import flow, task
 from rig import TARGETS, background, eventually, python, rows, train
 from sim import Machine
 
-from prefect_gpusafe import DeviceError, GPUSafeTaskRunner, PayloadError, gpu_script, gpu_task
+from prefect_gpusafe import DeviceError, GPUSafeTaskRunner, PayloadError, audit, gpu_script, gpu_task
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +38,13 @@ def test_the_simulated_driver_answers_as_the_real_one(tmp_path):
         return json.loads(python(TARGETS / "driver_answers.py", prefix=prefix).stdout)
 
     assert answers(*Machine(tmp_path, len(cards())).prefix) == answers()
+
+
+def test_audit_passes_counting_and_catches_native_code_after_it(project):
+    project("counts.py", "import torch\nassert torch.cuda.device_count()")
+    project("starts.py", "import counts, torch\ntorch._C._cuda_init()")
+    assert not audit("counts").starts_cuda
+    assert audit("starts").call == "native code"
 
 
 def test_forked_ranks_reduce_real_tensors_over_nccl_on_gpus_of_their_own_and_resume(gpus):

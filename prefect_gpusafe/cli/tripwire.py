@@ -1,7 +1,7 @@
 """The throwaway process of an audit: imports a target, and stops at the first thing that starts CUDA.
 
 Without a GPU nothing really starts, so the calls that would are replaced. Where there is a driver, each
-top-level line is also followed by the launcher's own proof, which catches native code.
+top-level line is also followed by a look at it, which catches native code.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ..errors import PayloadError
-from ..node.untouched import cuda_is_untouched
+from ..node.untouched import cuda_has_started
 from ..targets import MACHINERY, Target
 
 _HARMLESS = ("GetVersion", "GetErrorString", "GetErrorName")
@@ -87,14 +87,15 @@ def watch_ctypes() -> None:
 
 
 def watch_the_driver() -> None:
-    threads = 0
+    seen = 0, 0
     frames: list[tuple[FrameType, int]] = []  # the line that each module under way has reached
 
     def on_line(frame: FrameType, event: str, arg: object) -> Any:
-        nonlocal threads
-        if threads != (now := os.stat("/proc/self/task").st_nlink):  # the driver always starts a thread
-            threads = now
-            if not cuda_is_untouched():
+        nonlocal seen
+        # A quick count of threads and open files: the driver adds to them when it starts.
+        if seen != (now := (os.stat("/proc/self/task").st_nlink, os.stat("/proc/self/fd").st_size)):
+            seen = now
+            if cuda_has_started():
                 trip("native code", [(frame.f_code.co_filename, line) for frame, line in frames])
         if frames and frames[-1][0] is frame:
             frames.pop()
