@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 
 .PHONY: install demo test test-gpu benchmark benchmark-gpu chaos lint
 
@@ -8,7 +9,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib prefect_gpusafe || true # on all cores, unlike pip
+	$(BIN)/python -W ignore -m compileall -qq -j0 -x '$(UNUSED)' .venv/lib prefect_gpusafe || true # on all cores, unlike pip
 	touch $@
 
 # The demo contacts no other host, unless your Prefect profile or PREFECT_GPUSAFE_ADDRESS names one.

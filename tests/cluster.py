@@ -60,6 +60,7 @@ class Cluster(contextlib.ExitStack):
             "--ray-client-server-port=10001",
         ]
         command = [*machine.prefix, BIN / "ray", "start", "--block", "--num-cpus=4", "--object-store-memory=300000000"]
+        command += ["--include-log-monitor=false"]
         command += [f"--node-ip-address={self.address(number)}", *(role if number == 1 else [f"--address={self.head}"])]
         script = f"""set -e
             mount -t tmpfs none {self.private}; mount -t tmpfs none {self._ray_folder}; cd /
