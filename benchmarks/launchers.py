@@ -32,7 +32,8 @@ def in_a_flow(work, runner=None):
 
 def gpusafe(config, ranks, calling):
     options = {"retries": RESTARTS, "keep_checkpoints": 2, "env": {"BENCHMARK": config["folder"]}}
-    task = gpu_task("workload:under_gpusafe", workers=ranks, backend=config["backend"], **options)
+    options |= {"backend": config["backend"], "preload": config.get("preload")}
+    task = gpu_task("workload:under_gpusafe", workers=ranks, **options)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=config["folder"]))
     def benchmark():

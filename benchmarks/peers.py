@@ -80,11 +80,12 @@ def eight_ranks(options):
 
 def heavy_import(options):
     recovery = table()
+    ways = {"gpusafe": (gpusafe, None), "gpusafe, with preload": (gpusafe, "transformers.trainer")}
     for _ in range(options.rounds):
-        for launcher in (gpusafe, torchrun):
-            with trial(launcher, heavy=True) as run:
+        for name, (launcher, preload) in (ways | {"torchrun": (torchrun, None)}).items():
+            with trial(launcher, heavy=True, preload=preload) as run:
                 run.launch_seconds()
-                recovery[launcher.__name__].append(run.first_step_after(run.kill_a_rank()))
+                recovery[name].append(run.first_step_after(run.kill_a_rank()))
     show("Recovery when the training imports transformers", "s", recovery, ["torchrun"])
 
 

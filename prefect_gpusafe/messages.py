@@ -27,7 +27,7 @@ class Job:
     claim: str  # a file that the flow process wrote there, and that every node must see
     source_digest: str | None = None
     flow_has_module: bool = False
-    forks_once: bool = False  # one rank and no retries, so that no import is worth doing ahead
+    preload: tuple[str, ...] = ()  # modules that the launcher imports, after torch
 
 
 # Commands, towards the ranks
@@ -120,7 +120,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Ready(Event):
-    cuda_untouched: bool
+    safe_to_fork: bool
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Spec(BaseModel):
     resources: dict[str, Amount] = {}
     runtime_env: dict[str, Any] = {}
     env: dict[str, Any] = Field(default={}, repr=False)
+    preload: tuple[str, ...] | None = None
     backend: str | None = "auto"
     placement_timeout_seconds: Seconds | None = 24 * 3600
     stall_timeout_seconds: Seconds | None = 1800
@@ -50,6 +51,19 @@ class Spec(BaseModel):
     @classmethod
     def _ignore_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("preload", mode="before")
+    @classmethod
+    def _names_in_one_text(cls, value: object) -> object:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("preload")
+    @classmethod
+    def _modules(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        for name in names or ():
+            if not all(map(str.isidentifier, name.strip().split("."))):
+                raise ValueError(f"{name!r} is no module: write it as after `import`, such as 'transformers.trainer'")
+        return names and tuple(map(str.strip, names))
 
     @field_validator("gpus_per_worker")
     @classmethod

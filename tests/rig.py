@@ -178,14 +178,14 @@ class Ran:
 
 
 def train(target, *args, runner=None, kwargs=None, **options):
-    """Submits one GPU task in a flow. Unless told otherwise, it has no GPU."""
+    """Submits one GPU task in a flow. Unless told otherwise it has no GPU and, to save time, no preload."""
     errors, states = [], []
 
     def note(task, task_run, state):
         errors.append(state.data)
         return True
 
-    task = gpu_task(target, **{"gpus_per_worker": 0, "retry_condition_fn": note} | options)
+    task = gpu_task(target, **{"gpus_per_worker": 0, "preload": [], "retry_condition_fn": note} | options)
 
     @flow(task_runner=runner or GPUSafeTaskRunner())
     def one_task():

@@ -23,7 +23,7 @@ from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 @flow(task_runner=GPUSafeTaskRunner(sys.argv[1]))
 def doomed():
     print(runtime.flow_run.id, file=open("run", "w"), flush=True)
-    stay = gpu_task("faults:stay", workers=2, gpus_per_worker=0, retries=5, env={"MARK": os.getcwd()})
+    stay = gpu_task("faults:stay", workers=2, gpus_per_worker=0, retries=5, preload=[], env={"MARK": os.getcwd()})
     stay.submit(os.getcwd()).wait()
 
 doomed()

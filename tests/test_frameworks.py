@@ -16,9 +16,11 @@ def history(ran):
 
 
 def test_a_trainer_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_path):
-    calm, _ = train("with_huggingface:trainer", tmp_path / "calm", {}, workers=2).result
+    calm, _ = train("with_huggingface:trainer", tmp_path / "calm", {}, workers=2, preload=None).result
     faults = {1: (6, signal.SIGKILL), 2: (6, signal.SIGTERM)}
-    ran = train("with_huggingface:trainer", tmp_path / "rough", faults, workers=2, retries=1)
+    ran = train(
+        "with_huggingface:trainer", tmp_path / "rough", faults, workers=2, retries=1, preload="transformers.trainer"
+    )
     weights, last = ran.result
     assert weights == calm == [calm[0]] * 2
     killed, preempted, finished = history(ran)
@@ -30,16 +32,18 @@ def test_a_trainer_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_p
 
 
 def test_accelerate_joins_the_ranks_on_cpu_and_resumes_from_an_adopted_folder(tmp_path):
-    processes, weights, files = train("with_huggingface:accelerate", tmp_path, workers=2, retries=1).result
+    processes, weights, files = train(
+        "with_huggingface:accelerate", tmp_path, workers=2, retries=1, preload="transformers.trainer"
+    ).result
     assert processes == 2
     assert weights == [(tmp_path / "undisturbed").read_text()] * 2
     assert {"random_states_0.pkl", "random_states_1.pkl"} <= set(files)
 
 
 def test_lightning_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_path):
-    calm = train("with_lightning:fit", tmp_path, {}, workers=2).result
+    calm = train("with_lightning:fit", tmp_path, {}, workers=2, preload=None).result
     faults = {1: (9, signal.SIGKILL), 2: (8, signal.SIGTERM)}
-    ran = train("with_lightning:fit", tmp_path, faults, workers=2, retries=1)
+    ran = train("with_lightning:fit", tmp_path, faults, workers=2, retries=1, preload=None)
     assert ran.result == calm == ([calm[0][0]] * 2, 24)
     assert history(ran)[:2] == [("failed", "-"), ("preempted", "step 6")]
     assert history(ran)[2][1] != "step 6"
@@ -48,7 +52,7 @@ def test_lightning_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_p
 
 
 def test_lightning_is_kept_from_training_separate_copies_or_starting_more_ranks(tmp_path):
-    (alone, forking), unguarded = train("with_lightning:fit_alone", tmp_path, workers=2).result
+    (alone, forking), unguarded = train("with_lightning:fit_alone", tmp_path, workers=2, preload=None).result
     assert "SingleDeviceStrategy with 1 process" in alone
     assert "that it spawns itself" in forking
     assert len(set(unguarded)) == 2

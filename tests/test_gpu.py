@@ -48,7 +48,7 @@ def test_audit_passes_counting_and_catches_native_code_after_it(project):
 
 
 def test_forked_ranks_reduce_real_tensors_over_nccl_on_gpus_of_their_own_and_resume(gpus):
-    ran = train("on_gpu:reduce_and_resume", workers=gpus, gpus_per_worker=1, retries=1)
+    ran = train("on_gpu:reduce_and_resume", workers=gpus, gpus_per_worker=1, retries=1, preload=None)
     assert [error.rank for error in ran.errors] == [gpus - 1]
     assert ran.result["backend"] == "nccl"
     assert ran.result["sum"] == sum(range(1, gpus + 1))

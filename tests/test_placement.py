@@ -133,7 +133,7 @@ class TestOnFourGpus:
 
         @flow(task_runner=GPUSafeTaskRunner())
         def mixed(order):
-            tasks = [gpu_task("jobs:occupy", workers=n, gpus_per_worker=g, backend=None) for n, g in order]
+            tasks = [gpu_task("jobs:occupy", workers=n, gpus_per_worker=g, backend=None, preload=[]) for n, g in order]
             return [future.result() for future in [task.submit(str(machine.log.parent)) for task in tasks]]
 
         with ThreadPoolExecutor() as pool:
@@ -152,7 +152,7 @@ class TestOnFourGpus:
 def test_fractions_spread_over_gpus_and_two_such_tasks_share_them(api, tmp_path, variables):
     meeting = tmp_path / "meeting"
     meeting.mkdir()
-    quarter = gpu_task("jobs:meet", workers=2, gpus_per_worker=0.25, backend="gloo")
+    quarter = gpu_task("jobs:meet", workers=2, gpus_per_worker=0.25, backend="gloo", preload=[])
 
     @flow(task_runner=GPUSafeTaskRunner())
     def together():

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -22,6 +23,31 @@ def test_ranks_get_their_place_a_group_and_random_states_of_their_own():
     for draws in zip(*(rank["random"] for rank in ran.result), strict=True):
         assert len(set(draws)) == 3
     assert "The cluster has no GPU: training on CPU." in ran.logs
+
+
+@pytest.mark.parametrize(("code", "imports"), [("", 1), ("threading.Timer(600, print).start()", 5)])
+def test_a_preloaded_module_is_imported_once_for_all_ranks_and_attempts_unless_it_starts_a_thread(
+    project, code, imports
+):
+    text = f"import threading\nthreading.Timer.daemon = True\nprint(file=open('imports', 'a'))\n{code}"
+    heavy = project("site/heavy.py", text)
+    text = """
+        import heavy, torch.distributed
+        from prefect_gpusafe import current_rank
+        def train():
+            torch.distributed.barrier()
+            return 1 / (current_rank().attempt - 1)
+    """
+    project("light.py", text)
+    ran = train("light:train", workers=2, retries=1, preload="json, heavy", env={"PYTHONPATH": heavy.parent})
+    assert ran.result == 1
+    assert Path("imports").read_text().count("\n") == imports
+
+
+def test_a_preload_that_is_missing_is_named_and_uses_no_retry():
+    ran = train("jobs:describe", preload=["transfromers"], retries=1)
+    assert re.match("transfromers cannot be imported on .* leave it out of preload", str(ran.error))
+    assert not ran.errors
 
 
 def test_without_a_backend_the_function_makes_its_own_group():

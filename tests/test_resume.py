@@ -19,9 +19,9 @@ count_up = gpu_task("jobs:count_up", gpus_per_worker=0)
 
 def test_training_that_is_killed_even_within_saves_ends_with_the_same_weights(tmp_path):
     runner = GPUSafeTaskRunner(storage=tmp_path / "a b [1]")
-    calm = train("jobs:learn", 30, workers=2).result
+    calm = train("jobs:learn", 30, workers=2, preload=None).result
     kills = [(3, 0, False), (8, 1, False), (15, 1, True), (20, 0, True), (29, 1, False)]
-    ran = train("jobs:learn", 30, kills, workers=2, retries=5, runner=runner)
+    ran = train("jobs:learn", 30, kills, workers=2, retries=5, runner=runner, preload=None)
 
     assert ran.result["weights"] == calm["weights"]
     assert ran.result["attempt"] == 6

@@ -42,7 +42,14 @@ class LazyConfig:
 
 class TestImports:
     def test_when_the_targets_module_starts_cuda(self, machine):
-        assert_on_2_and_3(machine, train("eager:pid", workers=2).result)
+        ran = train("eager:pid", workers=2, preload=None)
+        assert_on_2_and_3(machine, ran.result)
+        assert "ranks start afresh" not in ran.logs
+
+    def test_when_a_preloaded_module_starts_cuda(self, machine):
+        ran = train("eager:pid", workers=2, preload="eager")
+        assert_on_2_and_3(machine, ran.result)
+        assert "ranks start afresh" in ran.logs
 
     def test_when_the_module_of_an_argument_starts_cuda(self, machine, project):
         project("calm.py", "import os, jobs\ndef pid(config): return jobs.gather((os.getpid(), type(config).__name__))")

@@ -139,6 +139,12 @@ def test_a_bad_call_of_a_script_is_explained(machine, project, script, args, kwa
     assert message in str(error)
 
 
+@pytest.mark.parametrize("option", [{"preload": "transformers"}, {"backend": "gloo"}])
+def test_options_that_cannot_reach_a_script_are_refused(option):
+    with pytest.raises(TypeError, match=next(iter(option))):
+        gpu_script("train.py", **option)
+
+
 def test_a_whole_command_line_is_refused_as_a_script():
     with pytest.raises(PayloadError, match="give the arguments to the call"):
         gpu_script("train.py --lr 0.1")

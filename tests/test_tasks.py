@@ -167,6 +167,7 @@ def test_with_options_keeps_the_rest_and_takes_both_kinds_of_option():
         ({"env": {"A": None}}, "give text, a number or a Secret"),
         ({"resources": {"GPU": 1}}, "gpus_per_worker"),
         ({"gpus_per_worker": 0, "backend": "NCCL"}, "NCCL needs GPUs"),
+        ({"preload": ["pytorch-lightning"]}, "'pytorch-lightning' is no module"),
         ({"stall_timeout_seconds": float("nan")}, "finite"),
     ],
 )

@@ -199,8 +199,8 @@ class Run:
                     artifacts.report(event)
                 case messages.Saved(marker):
                     lineage.record(marker)
-                case messages.Ready(cuda_untouched=False):
-                    self._logger.info("Something starts CUDA with Python or torch, so ranks start afresh each time.")
+                case messages.Ready(safe_to_fork=False):
+                    self._logger.info("Python, torch or preload starts CUDA or a thread: ranks start afresh each time.")
 
         launch = self._launch(need, lineage)
         reservation = Placement(
@@ -229,12 +229,18 @@ class Run:
             lineage.claim,
             source_digest=None if connection.embedded or spec.runtime_env else source.digest,
             flow_has_module=target.module in sys.modules,
-            forks_once=spec.workers == 1 and not self._task.retries,
+            preload=self._preload(),
         )
         secrets = spec.secret_env()
         alone = spec.workers == 1 and spec.cpus_per_worker is None  # then torchrun sets no limit either
         threads = None if alone else max(1, int(need.cpus))
         return Launch(job, os.getcwd(), threads, spec.plain_env() | secrets, tuple(secrets.values()))
+
+    def _preload(self) -> tuple[str, ...]:
+        if self._spec.preload is not None:
+            return self._spec.preload
+        forks_often = (self._spec.workers > 1 or self._task.retries) and not self._task.target.is_script
+        return ("torch._dynamo",) if forks_often else ()  # every optimizer imports it, which takes seconds
 
 
 def _level(line: str) -> int:

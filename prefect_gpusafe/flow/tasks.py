@@ -38,7 +38,8 @@ def gpu_script(script: str | os.PathLike[str], **options: Any) -> "GPUTask":
     """A Prefect task that runs a file or a module on each rank, as torchrun would.
 
     The call's arguments are the script's argv. The result is a `ScriptResult`. The options are those
-    of `gpu_task`, but for `backend` and `collective_timeout_seconds`: a script makes its own group.
+    of `gpu_task`, but for `preload`, `backend` and `collective_timeout_seconds`: a script gets a new
+    Python, and makes its own group.
     """
     return GPUTask(Target.of_script(script), options)
 
@@ -52,6 +53,8 @@ class GPUTask(Task[..., Any]):
             raise TypeError(f"A GPU task has no option {name!r}.{near} See docs/reference.md for them all.")
         if target.is_script and (options.get("backend") or "collective_timeout_seconds" in options):
             raise TypeError("A script makes its own process group, so set the backend and its timeout there.")
+        if target.is_script and options.get("preload"):
+            raise TypeError("A script gets a new Python, which preload cannot reach. Leave it out, or use gpu_task.")
         self.target, self._options = target, options
         self.spec = Spec(**{name: value for name, value in options.items() if name in Spec.model_fields})
         given = {name: value for name, value in options.items() if name in _PREFECT_OPTIONS}

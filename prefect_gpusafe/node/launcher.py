@@ -13,6 +13,7 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -81,17 +82,17 @@ class Launcher:
 
     def _preload(self) -> None:
         gc.disable()
+        threads = threading.active_count()
         try:
-            importlib.import_module("torch.distributed")
-            if not (self._script or self._setup.job.forks_once):  # a script gets a new Python
-                importlib.import_module("numpy.random")
-                importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes seconds
+            for name in ("torch.distributed", "numpy.random", *self._setup.job.preload):
+                importlib.import_module(name)
         except Exception as error:
-            message = f"Torch cannot be imported on {self._setup.node}: {error!r}. Install it there."
+            remedy = "Install it there" + ", or leave it out of preload" * (name in self._setup.job.preload)
+            message = f"{name} cannot be imported on {self._setup.node}: {error!r}. {remedy}."
             self._emit(messages.Refused(PayloadError(message)))
         gc.freeze()  # or each rank's collector would copy all these pages
         gc.enable()
-        self._forks = not self._script and cuda_is_untouched()
+        self._forks = not self._script and threading.active_count() == threads and cuda_is_untouched()
         self._when_stored = messages.Ready(self._forks or self._script)
 
     def _listen(self, child_signals: int) -> list[Command]:
