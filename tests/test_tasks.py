@@ -3,12 +3,13 @@
 import asyncio
 
 import pytest
+import ray
 from prefect import Task, allow_failure, flow, tags, task, unmapped
 from prefect.cache_policies import INPUTS, TASK_SOURCE
 from prefect.futures import as_completed
 from prefect.runtime import flow_run
 from prefect.utilities.annotations import quote
-from rig import task_runs
+from rig import ROOT, python, task_runs
 
 from prefect_gpusafe import GPUSafeError, GPUSafeTaskRunner, PayloadError, gpu_task
 
@@ -145,6 +146,26 @@ def test_under_another_runner_a_call_works_and_submit_says_what_to_change():
     for unsupported in (scale.delay, scale.fn):
         with pytest.raises(GPUSafeError, match=r"Call the task or \.submit\(\) it"):
             unsupported(1)
+
+
+@pytest.mark.parametrize(("env", "logged"), [({}, True), ({"RAY_TQDM_PATCH_PRINT": "1"}, False)])
+def test_log_prints_outlasts_the_first_output_of_a_ray_worker(cpus, monkeypatch, env, logged):
+    code = """if True:
+        import prefect, prefect_gpusafe, ray.experimental.tqdm_ray as bars, rig
+
+        @prefect.flow(task_runner=prefect_gpusafe.GPUSafeTaskRunner(), log_prints=True)
+        def chatty():
+            prefect.task(lambda: print("from a worker"), name="speak").submit().wait()
+            rig.eventually(lambda: bars._manager)  # Ray has passed the output on
+            bars.instance()
+            print("from the flow")
+
+        chatty()
+    """
+    monkeypatch.delenv("RAY_TQDM_PATCH_PRINT")
+    address = {"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address}
+    done = python("-c", code, env=env | address, cwd=ROOT / "tests")
+    assert ("' - from the flow" in done.stderr) is logged
 
 
 def test_with_options_keeps_the_rest_and_takes_both_kinds_of_option():

@@ -71,6 +71,8 @@ def connect(
     `configured` gives the address from the settings, and is asked only when a cluster must be chosen.
     """
     global _owner
+    # At a worker's first line of output, Ray would put its own print in place of the one behind log_prints.
+    os.environ.setdefault("RAY_TQDM_PATCH_PRINT", "0")
     init_kwargs = dict(init_kwargs)
     address = (init_kwargs.pop("address", None) or address or "").strip()
     with _lock:
