@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 
-.PHONY: install demo test test-gpu benchmark benchmark-gpu chaos lint
+.PHONY: install demo test test-gpu benchmark chaos lint
 
 install: .venv/installed
 
@@ -25,9 +25,6 @@ test-gpu: install
 .venv/peers: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[benchmark]'
 	touch $@
-
-benchmark-gpu: .venv/peers
-	tests/loopback $(BIN)/python benchmarks/run.py real_gpus $(ARGS)
 
 benchmark: .venv/peers
 	tests/loopback tests/simgpu/simgpu --gpus 8 -- $(BIN)/python benchmarks/run.py $(ARGS)

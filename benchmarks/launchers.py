@@ -32,7 +32,7 @@ def in_a_flow(work, runner=None):
 
 def gpusafe(config, ranks, calling):
     options = {"retries": RESTARTS, "keep_checkpoints": 2, "env": {"BENCHMARK": config["folder"]}}
-    options |= {"backend": config["backend"], "preload": config.get("preload")}
+    options |= {"backend": "gloo", "preload": config.get("preload")}
     task = gpu_task("workload:under_gpusafe", workers=ranks, **options)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=config["folder"]))
@@ -77,7 +77,7 @@ def ray_train(config, ranks, calling):
     trainer = TorchTrainer(
         lambda config: __import__("workload").under_ray_train(config),
         train_loop_config=config,
-        torch_config=TorchConfig(backend=config["backend"]),
+        torch_config=TorchConfig(backend="gloo"),
         scaling_config=train.ScalingConfig(num_workers=ranks, use_gpu=True),
         run_config=train.RunConfig(
             storage_path=config["folder"],
@@ -140,11 +140,11 @@ class Trial:
 
 
 @contextlib.contextmanager
-def trial(launcher, ranks=2, backend="gloo", **config):
+def trial(launcher, ranks=2, **config):
     """The workload runs until the block ends. Afterwards, `.done` holds its timings."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         this = Trial(launcher, folder, ranks)
-        config |= {"folder": folder, "backend": backend} | {name: f"{folder}/{name}" for name in FILES}
+        config |= {"folder": folder} | {name: f"{folder}/{name}" for name in FILES}
         numpy.zeros(2).tofile(config["counter"])
         Path(config["journal"]).touch()
         this.running = pool.submit(launcher, config, ranks, lambda: setattr(this, "called", time.time()))

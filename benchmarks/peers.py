@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 
-import ray
 import s3fs
 from figures import show, table
 from launchers import bare, gpusafe, in_a_flow, ray_train, torchrun, trial
@@ -20,13 +19,13 @@ from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 KILL_SECONDS = 30
 
 
-def two_ranks(options, ranks=2, backend="gloo"):
+def two_ranks(options):
     launch, recovery, report = table(), table(), table()
     for _ in range(options.rounds):
         for launcher in (gpusafe, bare, torchrun, ray_train):
             name = launcher.__name__
             reports = {gpusafe: 60, ray_train: 3}.get(launcher)
-            with trial(launcher, ranks, backend, reports=reports) as run:
+            with trial(launcher, reports=reports) as run:
                 launch[name].append(run.launch_seconds())
                 time.sleep(1)
                 recovery[name].append(run.first_step_after(run.kill_a_rank()))
@@ -51,20 +50,6 @@ def throughput(options):
         for name, values in slices.items():
             rate[name].append(statistics.mean(values))
     show("Throughput, with a report on every step", "steps/s", rate, ["torchrun"])
-
-
-def real_gpus(options):
-    """Tensors on up to two GPUs, over NCCL."""
-    ranks, rate = min(2, int(ray.cluster_resources()["GPU"])), table()
-    two_ranks(options, ranks, "nccl")
-    ways = {"gpusafe": (gpusafe, True), "gpusafe, with .item()": (gpusafe, "item"), "torchrun": (torchrun, False)}
-    for _ in range(options.rounds):
-        for name, (launcher, how) in ways.items():
-            with trial(launcher, ranks, "nccl", large=True, report_each=how) as run:
-                run.launch_seconds()
-                time.sleep(1)
-                rate[name].append(run.steps_per_second(6))
-    show("Throughput of a large model, with a report on every step", "steps/s", rate, ["torchrun"])
 
 
 def eight_ranks(options):

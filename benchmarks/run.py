@@ -9,7 +9,7 @@ os.environ |= {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PYTHONPATH
 
 from costs import cold_start, growth, nodes, steering
 from launchers import QUIET_RAY
-from peers import eight_ranks, heavy_import, kills, ordinary, real_gpus, saves, throughput, two_ranks
+from peers import eight_ranks, heavy_import, kills, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
 
 from prefect_gpusafe import GPUSafeTaskRunner
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=300, help="of the run with kills")
     arguments = parser.parse_args()
-    chosen = [{part.__name__: part for part in [*PARTS, real_gpus]}[name] for name in arguments.parts] or PARTS
+    chosen = [{part.__name__: part for part in PARTS}[name] for name in arguments.parts] or PARTS
     with prefect_test_harness(server_startup_timeout=120):
         for part in chosen:
             with contextlib.nullcontext() if part in WITH_THEIR_OWN_RAY else GPUSafeTaskRunner(init_kwargs=RAY):

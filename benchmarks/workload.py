@@ -1,6 +1,5 @@
-"""The one training loop that every launcher runs: DDP with Adam, on CPU tensors over gloo or on GPUs over NCCL."""
+"""The one training loop that every launcher runs: DDP with Adam, on CPU tensors over gloo."""
 
-import contextlib
 import json
 import os
 import statistics
@@ -19,20 +18,12 @@ def note(config, event, **fields):
         print(json.dumps({"event": event, "time": time.time(), "pid": os.getpid(), **fields}), file=journal, flush=True)
 
 
-def network(config):
-    """The model and its batch: tiny, or large enough to keep a real GPU busy."""
-    if config.get("large"):
-        layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
-        return torch.nn.TransformerEncoder(layer, 12), torch.randn(64, 512, 768)
-    return torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)), torch.randn(64, 64)
-
-
 def loop(config, resume_file, save, report):
     """Steps until the stop file appears. Rank 0 keeps its count of steps in a file that is mapped into memory."""
     if config.get("heavy"):
         from transformers import AutoModelForCausalLM, Trainer  # noqa: F401
-    rank, step, device = dist.get_rank(), 0, "cuda" if config["backend"] == "nccl" else "cpu"
-    model, batch = (part.to(device) for part in network(config))
+    rank, step, batch = dist.get_rank(), 0, torch.randn(64, 64)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
     optimizer = torch.optim.Adam(model.parameters())
     if resume_file:
         state = torch.load(resume_file)
@@ -44,26 +35,25 @@ def loop(config, resume_file, save, report):
 
     def train():
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16) if config.get("large") else contextlib.nullcontext():
-            loss = parallel(batch).square().mean()
+        loss = parallel(batch).square().mean()
         loss.backward()
         optimizer.step()
         return loss
 
-    train().item()
+    train()
     note(config, "first", rank=rank)
     while True:
         loss = train()
         step += 1
-        if how := config.get("report_each"):
-            report({"loss": loss.item() if how == "item" else loss}, step)
+        if config.get("report_each"):
+            report({"loss": loss}, step)
         if rank == 0:
             counter[:] = step, time.time()
         if step % config.get("save_every", 10**9) == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             save(step, lambda file: torch.save(state, file))  # noqa: B023
         if step % 20 == 0:
-            dist.all_reduce(stop := torch.tensor(float(os.path.exists(config["stop"])), device=device))
+            dist.all_reduce(stop := torch.tensor(float(os.path.exists(config["stop"]))))
             if stop:
                 break
 
@@ -107,7 +97,7 @@ def under_ray_train(config):
 def as_a_script(config):
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(config["backend"])
+    dist.init_process_group("gloo")
     file = Path(config["folder"], "state.pt")
 
     def save(step, write):

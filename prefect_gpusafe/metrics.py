@@ -2,14 +2,23 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 Value = float | int | str
 Report = tuple[int | None, int | None, dict[str, Value]]  # step, total, metrics
 
 
-def plain(value: Any) -> Value:
+def snapshot(metrics: Mapping[Any, Any] | None) -> dict[str, Value]:
+    try:
+        items = () if metrics is None else metrics.items()
+    except AttributeError:
+        kind = type(metrics).__name__
+        raise TypeError(f"Metrics must be a mapping such as {{'loss': loss}}, not a {kind}.") from None
+    return {str(name): value if type(value) is float else _plain(value) for name, value in items}
+
+
+def _plain(value: Any) -> Value:
     if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
         value = value.item()
     if isinstance(value, bool):
@@ -19,12 +28,3 @@ def plain(value: Any) -> Value:
     if isinstance(value, numbers.Real):
         return float(value)
     return f"{value}"
-
-
-def snapshot(metrics: Mapping[Any, Any] | None, read: Callable[[Any], Any] = plain) -> dict[str, Any]:
-    try:
-        items = () if metrics is None else metrics.items()
-    except AttributeError:
-        kind = type(metrics).__name__
-        raise TypeError(f"Metrics must be a mapping such as {{'loss': loss}}, not a {kind}.") from None
-    return {str(name): value if type(value) is float else read(value) for name, value in items}

@@ -71,21 +71,6 @@ def test_faults_of_the_gpu_are_named_and_the_next_attempt_finds_it_usable(gpus):
     assert not contexts()
 
 
-def test_a_report_does_not_wait_for_the_gpu_as_item_does_and_its_values_arrive(gpus):
-    ran = train("on_gpu:report_ahead", gpus_per_worker=1)
-    assert ran.result == {"idle after a report": False, "idle after item": True}
-    metrics = {row["Metric"]: (row["Last"], row["Min"], row["Reports"]) for row in rows(ran.artifacts["metrics"])}
-    assert metrics == {
-        "half": ("0.5", "0.5", "1"),
-        "long": (str(2**60 + 1), str(2**60 + 1), "1"),
-        "nan": ("NaN", "-", "1"),
-        "flag": ("True", "True", "1"),
-        "changed in place": ("600", "1", "600"),
-        **{f"wide {index}": ("600", "1", "600") for index in range(8)},
-        "last": ("7", "7", "1"),
-    }
-
-
 def test_a_fraction_caps_memory(gpus):
     error = train("on_gpu:allocate_half", gpus_per_worker=0.25).error
     assert error.remote_type == "OutOfMemoryError"

@@ -57,12 +57,10 @@ def main(assignment: Assignment) -> NoReturn:
         _refuse(assignment, channel, error)
     except BaseException as error:
         if script and isinstance(error, SystemExit):  # its status speaks for it
-            channel.reports.settle()
             channel.send()
             raise
         channel.send(Pulse(rank, collectives()), Raised(rank, type(error).__name__, str(error), _trace(error)))
     else:
-        channel.reports.settle()
         channel.send(Pulse(rank, collectives()), *[Returned(rank)] * (not script))
         if not script and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()

@@ -6,14 +6,16 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from ..messages import Asked, Busy, Event, Preempt, Pulse, Reports, StopAt
+from ..metrics import Report, Value
 from ..wire import Wire
-from .reports import ReportQueue
 
 FLUSH_SECONDS = 0.25
 PULSE_SECONDS = 0.5
+REPORT_BACKLOG = 1000
 
 
 class Channel:
@@ -21,7 +23,8 @@ class Channel:
 
     def __init__(self, rank: int, wire: Wire | None) -> None:
         self._rank, self._wire = rank, wire
-        self.reports = ReportQueue()
+        self._reports: deque[Report] = deque(maxlen=REPORT_BACKLOG)
+        self._reported = self._accounted = 0
         self._sending = threading.RLock()
         self._agreement = threading.Condition()
         self._calls = 0
@@ -30,13 +33,19 @@ class Channel:
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
 
+    def report(self, step: int | None, total: int | None, metrics: dict[str, Value]) -> None:
+        self._reports.append((step, total, metrics))
+        self._reported += 1
+
     def send(self, *events: Event) -> None:
         """Sends the waiting reports and then the events, before it returns."""
         if not self._wire:
             return
         with self._sending:
-            items, dropped = self.reports.take()
-            if items:
+            reported = self._reported
+            if items := [self._reports.popleft() for _ in range(len(self._reports))]:
+                dropped = max(0, reported - self._accounted - len(items))
+                self._accounted += len(items) + dropped
                 self._wire.send(Reports(self._rank, items, dropped))
             for event in events:
                 self._wire.send(event)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint, process_scratch
 from ..messages import Seat
+from ..metrics import snapshot
 from .adopting import gather, own_share
 from .channel import Channel
 from .saving import Saver
@@ -50,8 +51,10 @@ class Rank:
     def report(
         self, metrics: Mapping[str, Any] | None = None, *, step: int | None = None, total: int | None = None
     ) -> None:
-        """Shows metrics and progress on the task run, and resets the stall clock. Waits for no rank or GPU."""
-        self._channel.reports.add(None if step is None else int(step), None if total is None else int(total), metrics)
+        """Shows metrics and progress on the task run, and resets the stall clock. Never waits for others."""
+        self._channel.report(
+            None if step is None else int(step), None if total is None else int(total), snapshot(metrics)
+        )
 
     def should_stop(self) -> bool:
         """Whether to save and return, as the gang is being preempted. Call it equally often on all ranks."""

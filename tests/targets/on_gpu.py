@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import torch
 import torch.distributed as dist
@@ -59,33 +58,3 @@ def in_turn(plan):
         globals()[plan[me.attempt - 1]]()
     dist.all_reduce(total := torch.ones(1, device=me.device))
     return total.item()
-
-
-def report_ahead():
-    """Reports while the GPU is busy for seconds: all kinds of number, then more of them than there are slots."""
-    me, idle = current_rank(), torch.cuda.current_stream().query
-    kinds = {
-        "half": torch.tensor([[0.5]], dtype=torch.bfloat16, device=me.device, requires_grad=True),
-        "long": torch.tensor(2**60 + 1, device=me.device),
-        "nan": torch.tensor(float("nan"), device=me.device),
-        "flag": torch.tensor(True, device=me.device),
-    }
-    with torch.inference_mode():
-        me.report(kinds)
-    count = torch.zeros((), device=me.device)
-    for step in range(1, 601):
-        if step == 2:  # by now the kernels are loaded, which waits for the GPU
-            torch.cuda._sleep(5 * 10**9)
-        me.report({"changed in place": count.add_(1), **{f"wide {index}": count for index in range(8)}}, step=step)
-        if step == 2:
-            answers = {"idle after a report": idle()}
-    torch.cuda._sleep(10**9)
-    count.item()
-    answers["idle after item"] = idle()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):  # the sending thread runs meanwhile
-        count.add_(1)
-        time.sleep(1)
-    count.fill_(7)
-    torch.cuda._sleep(2 * 10**9)
-    me.report({"last": count})
-    return answers
