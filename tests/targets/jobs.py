@@ -148,6 +148,16 @@ def count_up(name, crash_file=None):
     return found
 
 
+def count_calls(*args, **kwargs):
+    """Saves one step more than it finds, and returns the step that it found."""
+    me = current_rank()
+    last = me.latest_checkpoint()
+    found = last and int((last.path / "step").read_text())
+    with me.save_checkpoint((found or 0) + 1) as folder:
+        (folder / "step").write_text(str((found or 0) + 1))
+    return found
+
+
 def learn(steps, kills=()):
     """Deterministic DDP training. Attempt N dies at kills[N - 1]: a step, a rank, and whether within a save."""
     me = current_rank()
