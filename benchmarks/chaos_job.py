@@ -26,7 +26,7 @@ def inject(kind, flow_pid):
         family = psutil.Process(flow_pid).children(recursive=True)
         next(process for process in family if process.name().startswith("ray::Agent")).kill()
     if kind in ("kill_launcher", "kill_agent"):
-        time.sleep(3600)  # until the keeper comes, so that each attempt has one fault
+        time.sleep(3600)  # until the reaper comes, so that each attempt has one fault
 
 
 def train(steps, plan, flow_pid, journal):

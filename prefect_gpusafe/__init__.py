@@ -36,7 +36,7 @@ __all__ = [
     "list_checkpoints",
 ]
 
-_HOMES = {
+_MODULES = {
     "Checkpoint": ".checkpoints",
     "GPUSafeTaskRunner": ".flow.runner",
     "ScriptResult": ".flow.scripts",
@@ -49,6 +49,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)

@@ -88,13 +88,13 @@ class Marker:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredCheckpoint:
     """The markers that one checkpoint has, by rank."""
 
     markers: tuple[Marker, ...]
 
     @classmethod
-    def of(cls, markers: Iterable[Marker]) -> "Stored":
+    def of(cls, markers: Iterable[Marker]) -> "StoredCheckpoint":
         return cls(tuple(sorted(markers, key=lambda marker: marker.part.rank)))
 
     @property
@@ -157,9 +157,9 @@ class Stored:
 
 @dataclass(frozen=True)
 class Listing:
-    stored: list[Stored]  # newest first
+    stored: list[StoredCheckpoint]  # newest first
     unreadable: list[str]  # markers that are not valid
-    foreign: list[str]  # markers of an unknown format version
+    unknown_format: list[str]  # markers of an unknown format version
 
 
 def commit(part: Part, staged: Path) -> Marker:
@@ -186,23 +186,23 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 def scan(folder: str, only: str | None = None) -> Listing:
     """Reads the markers in a task's folder: all, or those of the checkpoint named `only`."""
-    markers, unreadable, foreign = defaultdict(list), [], {}
+    markers, unreadable, unknown_format = defaultdict(list), [], {}
     for name in storage.names(folder):
         match = _MARKER_NAME.fullmatch(name)
         if not match or only not in (None, match[1]) or (content := storage.read(f"{folder}/{name}")) is None:
             continue
         try:
             if (marker := _decode(content, f"{folder}/{match[1]}")) is None:
-                foreign[f"{folder}/{name}"] = match[1]
+                unknown_format[f"{folder}/{name}"] = match[1]
             else:
                 markers[match[1]].append(marker)
         except (ValueError, KeyError, TypeError, AttributeError):
             unreadable.append(f"{folder}/{name}")
-    stored = [Stored.of(group) for name, group in markers.items() if name not in foreign.values()]
-    return Listing(sorted(stored, key=lambda one: one.order, reverse=True), unreadable, list(foreign))
+    stored = [StoredCheckpoint.of(group) for name, group in markers.items() if name not in unknown_format.values()]
+    return Listing(sorted(stored, key=lambda one: one.order, reverse=True), unreadable, list(unknown_format))
 
 
-def refuse_foreign(markers: Sequence[str]) -> None:
+def refuse_unknown_format(markers: Sequence[str]) -> None:
     if markers:
         raise StorageError(
             f"{markers[0]} is in a checkpoint format that this release does not know (it reads version "
@@ -224,10 +224,10 @@ def _own_scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="gpusafe-")
 
 
-def _whole(uri: str) -> Stored:
+def _whole(uri: str) -> StoredCheckpoint:
     folder, _, name = uri.rpartition("/")
     listing = scan(folder, only=name)
-    refuse_foreign(listing.foreign)
+    refuse_unknown_format(listing.unknown_format)
     if not listing.stored:
         raise StorageError(
             f"There is no checkpoint at {uri}. It was pruned (see keep_checkpoints), or this machine "

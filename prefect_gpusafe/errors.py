@@ -57,3 +57,7 @@ class RankError(GPUSafeError):
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing if none is near."""
     return "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wrong, list(known), n=1))
+
+
+def plural(noun: str, count: float) -> str:
+    return noun if count == 1 else f"{noun}s"

@@ -14,7 +14,7 @@ from .targets import Target
 ARGUMENTS_FILE = "arguments"
 RESULT_FILE = "result"
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
-LASTING_FOLDER = "files"
+SCRIPT_FOLDER = "files"
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Job:
     target: Target
     import_paths: tuple[str, ...]
     checkpoint_folder: str
-    claim: str  # a file that the flow process wrote there, and that every node must see
+    lease: str  # a file that the flow process wrote there, and that every node must see
     source_digest: str | None = None
     flow_has_module: bool = False
     preload: tuple[str, ...] = ()  # modules that the launcher imports, after torch
@@ -64,7 +64,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One rank's place in its gang."""
 
     rank: int = 0
@@ -78,7 +78,7 @@ class Seat:
 @dataclass(frozen=True)
 class Start:
     attempt: Attempt
-    seats: tuple[Seat, ...]
+    ranks: tuple[RankInfo, ...]  # those of this node
     store_host: str
     store_port: int
 
@@ -129,7 +129,7 @@ class StoreOpen(Event):
 
 
 @dataclass(frozen=True)
-class Traffic(Event):
+class IoActivity(Event):
     """The ranks or their children are reading or writing files."""
 
 
@@ -139,7 +139,7 @@ class Saved(Event):
 
 
 @dataclass(frozen=True)
-class Refused(Event):
+class CheckFailed(Event):
     """One of this package's own checks failed on a node."""
 
     error: GPUSafeError
@@ -183,7 +183,7 @@ class Reports(RankEvent):
 
 
 @dataclass(frozen=True)
-class Pulse(RankEvent):
+class Heartbeat(RankEvent):
     collectives: int | None  # how many the rank has entered in the default group
 
 
@@ -196,7 +196,7 @@ class Busy(RankEvent):
 
 @dataclass(frozen=True)
 class Staged(RankEvent):
-    """For the node's uploader."""
+    """For the node's checkpoint service."""
 
     part: Part
     files: str
@@ -208,7 +208,7 @@ class Terminated(RankEvent):
 
 
 @dataclass(frozen=True)
-class Asked(RankEvent):
+class StopAck(RankEvent):
     """The answer to Preempt."""
 
     calls: int

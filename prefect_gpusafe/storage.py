@@ -67,8 +67,8 @@ def explain(error: Exception, url: str) -> StorageError:
     return StorageError(f"Cannot use {url}: {type(error).__name__}: {error}. {remedy}", retryable=retryable)
 
 
-def patient(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
-    """Repeats an operation on a URL over passing errors, for half a minute. Raises only StorageError."""
+def with_retries(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+    """Repeats an operation on a URL over transient errors, for half a minute. Raises only StorageError."""
 
     @functools.wraps(operation)
     def repeat(url: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -93,7 +93,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-@patient
+@with_retries
 def read(url: str) -> bytes | None:
     """A small file's content, or None if it is absent."""
     filesystem, path = locate(url)
@@ -103,7 +103,7 @@ def read(url: str) -> bytes | None:
         return None
 
 
-@patient
+@with_retries
 def write(url: str, content: bytes) -> None:
     """Makes a small file appear whole, and last."""
     if is_local(url):
@@ -117,27 +117,27 @@ def write(url: str, content: bytes) -> None:
         filesystem.pipe_file(path, content)
 
 
-@patient
+@with_retries
 def upload(url: str, file: Path) -> None:
     filesystem, path = _locate_for_writing(url)
     filesystem.put_file(str(file), path)
 
 
-@patient
+@with_retries
 def download(url: str, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     filesystem, path = locate(url)
     filesystem.get_file(path, str(file))
 
 
-@patient
+@with_retries
 def remove(url: str) -> None:
     filesystem, path = locate(url)
     if filesystem.exists(path):
         filesystem.rm_file(path)
 
 
-@patient
+@with_retries
 def names(url: str) -> list[str]:
     """What a folder holds directly."""
     filesystem, path = locate(url)
@@ -147,7 +147,7 @@ def names(url: str) -> list[str]:
         return []
 
 
-@patient
+@with_retries
 def sizes(url: str) -> dict[str, int]:
     """Every file below a folder, by its relative name."""
     filesystem, path = locate(url)

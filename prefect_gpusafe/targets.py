@@ -14,7 +14,7 @@ from typing import Any
 from .errors import PayloadError, suggestion
 
 # Frames in these files lie between this package and the user's code, and say nothing to the user.
-MACHINERY = (os.path.dirname(__file__) + os.sep, "<frozen ", os.path.dirname(importlib.__file__) + os.sep)
+INTERNAL_FILES = (os.path.dirname(__file__) + os.sep, "<frozen ", os.path.dirname(importlib.__file__) + os.sep)
 
 _WHAT_TO_WRITE = (
     'Define the function at the top level of a module, and write gpu_task("package.module:function") '

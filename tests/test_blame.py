@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rig import TARGETS, alive, python, rows, train
 
 from prefect_gpusafe import RankError
-from prefect_gpusafe.cluster.blame import Fate, blame_failure, blame_stall
+from prefect_gpusafe.cluster.blame import RankStatus, blame_failure, blame_stall
 from prefect_gpusafe.messages import Exited, Raised
 
 CRASHES = {
@@ -98,25 +98,25 @@ LOST_PEER = "RuntimeError: [../gloo/transport/tcp/pair.cc:547] Connection closed
 
 @given(st.integers(2, 12), st.sampled_from(["raised", -9, -11, 1, 0]), st.data())
 def test_whenever_the_victims_fail_the_cause_is_blamed(ranks, kind, data):
-    culprit, fates = data.draw(st.integers(0, ranks - 1)), []
+    culprit, statuses = data.draw(st.integers(0, ranks - 1)), []
     for rank in range(ranks):
         if rank == culprit:
             end = {"raised": Raised(rank, "KeyError", "", "")} if kind == "raised" else {"exited": Exited(rank, kind)}
         else:
             victim = {"raised": Raised(rank, "RuntimeError", "", LOST_PEER)}, {"exited": Exited(rank, -6, LOST_PEER)}
             end = data.draw(st.sampled_from([{}, *victim]))
-        fates.append(Fate(rank, "node", failed_at=data.draw(st.floats(0, 9)) if end else None, **end))
-    assert blame_failure(fates).rank == culprit
+        statuses.append(RankStatus(rank, "node", failed_at=data.draw(st.floats(0, 9)) if end else None, **end))
+    assert blame_failure(statuses).rank == culprit
 
 
 @given(st.lists(st.none() | st.integers(0, 3), min_size=2, max_size=6))
 def test_a_stall_is_blamed_only_on_a_rank_that_is_behind_all_others(counts):
-    blamed = blame_stall([Fate(rank, "node", collectives=count) for rank, count in enumerate(counts)], 9).rank
+    blamed = blame_stall([RankStatus(rank, "node", collectives=count) for rank, count in enumerate(counts)], 9).rank
     clear = None not in counts and counts.count(min(counts)) == 1
     assert blamed == (counts.index(min(counts)) if clear else None)
 
 
 @pytest.mark.parametrize("struck", [True, False])
 def test_the_oom_killer_is_named_only_if_the_kernel_counted_a_kill(struck):
-    error = blame_failure([Fate(0, "node", exited=Exited(0, -signal.SIGKILL, "", struck), failed_at=1)])
+    error = blame_failure([RankStatus(0, "node", exited=Exited(0, -signal.SIGKILL, "", struck), failed_at=1)])
     assert ("The kernel's OOM killer struck" in str(error)) == struck

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ray._private.accelerators import AMDGPUAcceleratorManager
 from sim import Machine, needs_sim, uuid
 
-from prefect_gpusafe.cluster.shapes import Host, Need, shapes, why_not
+from prefect_gpusafe.cluster.shapes import Host, ResourceRequest, shapes, why_not
 from prefect_gpusafe.devices import amd, nvidia
 from prefect_gpusafe.devices.gpu import NO_GPUS, arrange, mask_order, with_masks
 
@@ -116,7 +116,7 @@ def test_on_amd_masks_that_are_out_of_step_are_never_overstepped(inherited, usab
 @given(st.lists(st.integers(0, 8), min_size=1, max_size=4), st.integers(1, 12), st.sampled_from([0.1, 0.5, 1, 2]))
 def test_a_shape_has_equal_shares_that_fit_and_the_fewest_nodes_come_first(counts, workers, gpus):
     hosts = [Host(str(index), f"10.0.0.{index}", {"GPU": count}) for index, count in enumerate(counts)]
-    need, each = Need(workers, gpus=gpus), max(1, gpus)
+    need, each = ResourceRequest(workers, gpus=gpus), max(1, gpus)
     found = [shape.ranks_per_node for shape in shapes(need, hosts, {})]
     possible = [
         n for n in range(1, workers + 1) if workers % n == 0 and sum(c >= n * each for c in counts) * n >= workers

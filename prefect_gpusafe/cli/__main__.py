@@ -32,7 +32,7 @@ def doctor(
 
     nodes = doctor.examine(address)
     if as_json:
-        print(json.dumps({"nodes": [asdict(node) for node in nodes]}, indent=2))
+        print(json.dumps({"nodes": [doctor.as_json(node) for node in nodes]}, indent=2))
     else:
         doctor.show(nodes)
     raise typer.Exit(int(any(node.findings for node in nodes)))

@@ -47,7 +47,7 @@ def audit(target: str | os.PathLike[str] | ModuleType | Callable[..., Any]) -> A
     with tempfile.TemporaryFile("w+") as answer:
         try:
             process = subprocess.run(
-                [sys.executable, "-Pm", f"{__package__}.tripwire", str(answer.fileno())],
+                [sys.executable, "-Pm", f"{__package__}.audit_process", str(answer.fileno())],
                 input=json.dumps({"target": text, "path": [os.getcwd(), *sys.path]}).encode(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

@@ -12,15 +12,16 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .. import storage
-from ..checkpoints import Stored
+from ..checkpoints import StoredCheckpoint
+from ..errors import plural
 from ..flow.board import shown
 from ..flow.catalog import newest_first
-from ..flow.lineage import live_claims
+from ..flow.lineage import live_leases
 from ..flow.retention import best
 
 
-def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | None) -> list[Stored]:
-    if live_claims(folder):
+def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | None) -> list[StoredCheckpoint]:
+    if live_leases(folder):
         print(f"Leaving {folder} alone, as a run is using it.", file=sys.stderr)
         return []
     found = newest_first([folder])
@@ -28,7 +29,7 @@ def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | N
     return [s for s in found[keep:] if s.checkpoint != winner and s.markers[0].created < time.time() - days * 86400]
 
 
-def delete(doomed: Sequence[Stored]) -> None:
+def delete(doomed: Sequence[StoredCheckpoint]) -> None:
     for stored in doomed:
         stored.delete()
         if storage.is_local(call := stored.checkpoint.uri.rpartition("/")[0]):
@@ -37,7 +38,7 @@ def delete(doomed: Sequence[Stored]) -> None:
                 os.rmdir(os.path.dirname(call))
 
 
-def show(found: Sequence[Stored], root: str, as_json: bool, verb: str) -> None:
+def show(found: Sequence[StoredCheckpoint], root: str, as_json: bool, verb: str) -> None:
     rows = [
         {
             "saved": datetime.fromtimestamp(stored.markers[0].created).astimezone().isoformat(" ", "seconds"),
@@ -62,4 +63,4 @@ def show(found: Sequence[Stored], root: str, as_json: bool, verb: str) -> None:
         table.add_row(str(row["saved"])[:16], str(one.step), size, metrics, one.uri.removeprefix(f"{root}/"))
     if rows:
         console.print(table)
-    console.print(f"{verb} {len(rows)} checkpoint{'s' * (len(rows) != 1)} in {root}")
+    console.print(f"{verb} {len(rows)} {plural('checkpoint', len(rows))} in {root}")

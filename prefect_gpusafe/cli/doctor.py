@@ -1,7 +1,8 @@
 """Asks every node about its GPUs and versions, and shows the answers."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -12,6 +13,7 @@ from .. import __version__
 from ..cluster.connection import connect
 from ..cluster.placement import alive_hosts
 from ..cluster.survey import Survey, survey
+from ..errors import plural
 from ..flow.settings import Settings
 
 ANSWER_SECONDS = 180
@@ -50,6 +52,11 @@ def _disagreements(node: Survey, nodes: list[Survey]) -> list[str]:
     return found
 
 
+def as_json(node: Survey) -> dict[str, Any]:
+    """In the output, a fault that is transient is called "passing"."""
+    return asdict(node, dict_factory=lambda items: {"passing" if k == "transient" else k: v for k, v in items})
+
+
 def show(nodes: list[Survey]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for node in nodes:
@@ -71,4 +78,4 @@ def show(nodes: list[Survey]) -> None:
             console.print(f"Note: {note}")
         console.print()
     count = sum(len(node.findings) for node in nodes)
-    console.print(f"{count or 'No'} finding{'s' * (count != 1)}.")
+    console.print(f"{count or 'No'} {plural('finding', count)}.")

@@ -1,4 +1,4 @@
-"""The Ray actor on each node of a gang. It finalizes the mask, starts the keeper, and relays messages.
+"""The Ray actor on each node of a gang. It finalizes the mask, starts the reaper, and relays messages.
 
 It never unpickles a payload, starts CUDA or imports Prefect.
 """
@@ -28,7 +28,7 @@ from ..wire import Wire
 from . import ray_private
 
 POLL_SECONDS = 1
-PASSING_FAULT_SECONDS = 2
+TRANSIENT_FAULT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,10 @@ class Agent:
     def examine(self, slots: Sequence[int], share: float) -> list[Gpu]:
         """The GPUs behind these slots, and their health. The last tenant gets a moment to leave."""
         inventory = self._inventory
-        deadline = time.monotonic() + PASSING_FAULT_SECONDS
+        deadline = time.monotonic() + TRANSIENT_FAULT_SECONDS
         while True:
             gpus = [self._vendor.examine(inventory[slot], share) for slot in slots]
-            if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.passing for gpu in gpus):
+            if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
                 return gpus
             time.sleep(0.1)
 
@@ -90,7 +90,7 @@ class Agent:
         with far_lifeline, far_wire:
             descriptors = far_lifeline.fileno(), far_wire.fileno()
             subprocess.run(
-                [sys.executable, "-Pm", "prefect_gpusafe.node.keeper", *map(str, descriptors), self._scratch],
+                [sys.executable, "-Pm", "prefect_gpusafe.node.reaper", *map(str, descriptors), self._scratch],
                 env=env,
                 cwd=folder,
                 pass_fds=descriptors,
@@ -131,7 +131,7 @@ class Agent:
         return None
 
     def close(self) -> None:
-        """Returns when the keeper has killed everything below it."""
+        """Returns when the reaper has killed everything below it."""
         with contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
             self._lifeline.recv(1)

@@ -26,7 +26,7 @@ _GPU_OOM_HINT = "The GPU's memory is used up. Lower the batch size, or raise a f
 
 
 @dataclass(frozen=True)
-class Fate:
+class RankStatus:
     """What is known of one rank."""
 
     rank: int
@@ -36,7 +36,7 @@ class Fate:
     returned: bool = False
     failed_at: float | None = None
     collectives: int | None = None
-    silent: bool = False  # its pulse has stopped: it is frozen, or holds the GIL
+    silent: bool = False  # its heartbeat has stopped: it is frozen, or holds the GIL
     stack: str = ""
 
     @property
@@ -56,73 +56,73 @@ class Fate:
         return f"Rank {self.rank} on {self.node}"
 
 
-def first_cause(fates: Sequence[Fate]) -> Fate | None:
-    causes = [fate for fate in fates if fate.failed and not fate.collateral]
-    return min(causes, key=lambda fate: fate.failed_at or 0, default=None)
+def first_cause(ranks: Sequence[RankStatus]) -> RankStatus | None:
+    causes = [status for status in ranks if status.failed and not status.collateral]
+    return min(causes, key=lambda status: status.failed_at or 0, default=None)
 
 
-def blame_failure(fates: Sequence[Fate]) -> RankError:
+def blame_failure(ranks: Sequence[RankStatus]) -> RankError:
     """For an attempt in which some rank failed."""
-    if cause := first_cause(fates):
-        return _error(f"{cause.name} {_how(cause)}", cause, fates)
-    victim = min((fate for fate in fates if fate.failed), key=lambda fate: fate.failed_at or 0)
-    others = [fate for fate in fates if not fate.failed]
-    culprit = others[0] if len(others) == 1 else _laggard(fates)
+    if cause := first_cause(ranks):
+        return _error(f"{cause.name} {_describe_failure(cause)}", cause, ranks)
+    victim = min((status for status in ranks if status.failed), key=lambda status: status.failed_at or 0)
+    others = [status for status in ranks if not status.failed]
+    culprit = others[0] if len(others) == 1 else _straggler(ranks)
     if culprit and not culprit.failed:
         what = "returned" if culprit.returned else "stopped taking part"
-        return _error(f"{culprit.name} {what} while others were in a collective.", culprit, fates)
+        return _error(f"{culprit.name} {what} while others were in a collective.", culprit, ranks)
     headline = "The culprit is unknown: all errors come from the ranks' connections, so check the network."
-    error = _error(f"{headline} {victim.name} {_how(victim)}", None, fates)
+    error = _error(f"{headline} {victim.name} {_describe_failure(victim)}", None, ranks)
     if victim.raised:
         error.remote_type, error.remote_traceback = victim.raised.type_name, victim.raised.traceback
     return error
 
 
-def blame_stall(fates: Sequence[Fate], seconds: float) -> RankError:
+def blame_stall(ranks: Sequence[RankStatus], seconds: float) -> RankError:
     headline = f"No progress for {seconds:.0f} s (see stall_timeout_seconds)."
-    running = [fate for fate in fates if not fate.returned]
-    silent = [fate for fate in running if fate.silent]
-    if culprit := silent[0] if len(silent) == 1 else _laggard(fates):
+    running = [status for status in ranks if not status.returned]
+    silent = [status for status in running if status.silent]
+    if culprit := silent[0] if len(silent) == 1 else _straggler(ranks):
         if culprit.returned:
             why = "returned while others were in a collective"
         else:
             why = "hangs, and does not answer" if culprit.silent else "hangs, while the others wait in a collective"
-        return _error(f"{headline} {culprit.name} {why}.", culprit, fates)
+        return _error(f"{headline} {culprit.name} {why}.", culprit, ranks)
     if len(running) == 1:
-        return _error(f"{headline} {running[0].name} hangs.", running[0], fates)
+        return _error(f"{headline} {running[0].name} hangs.", running[0], ranks)
     unknown = "The culprit is unknown, as no single rank is behind the others. The attempts artifact has all stacks."
-    return _error(f"{headline} {unknown}", None, fates)
+    return _error(f"{headline} {unknown}", None, ranks)
 
 
-def _laggard(fates: Sequence[Fate]) -> Fate | None:
+def _straggler(ranks: Sequence[RankStatus]) -> RankStatus | None:
     """The one rank that has entered fewer collectives than all the others."""
-    if len(fates) < 2 or any(fate.collectives is None for fate in fates):
+    if len(ranks) < 2 or any(status.collectives is None for status in ranks):
         return None
-    last, next_to_last = sorted(fates, key=lambda fate: fate.collectives or 0)[:2]
+    last, next_to_last = sorted(ranks, key=lambda status: status.collectives or 0)[:2]
     return last if last.collectives != next_to_last.collectives else None
 
 
-def _how(fate: Fate) -> str:
-    if raised := fate.raised:
-        hint = f"\n{_GPU_OOM_HINT}" * bool(re.search(r"(CUDA|HIP)( error:)? out of memory", raised.message))
+def _describe_failure(status: RankStatus) -> str:
+    if raised := status.raised:
+        hint = f"\n{_GPU_OOM_HINT}" if re.search(r"(CUDA|HIP)( error:)? out of memory", raised.message) else ""
         return f"raised {raised.type_name}: {raised.message}{hint}\n\n{raised.traceback}"
-    assert fate.exited
-    if (status := fate.exited.status) >= 0:
-        return f"exited with status {status}{' before its function returned' * (status == 0)}."
-    oom = status == -signal.SIGKILL and fate.exited.oom_killer_ran
+    assert status.exited
+    if (code := status.exited.status) >= 0:
+        return f"exited with status {code}." if code else "exited with status 0 before its function returned."
+    oom = code == -signal.SIGKILL and status.exited.oom_killer_ran
     names = {int(known): known.name for known in signal.Signals}
     hints = {int(known): hint for known, hint in _SIGNAL_HINTS.items()}
-    return f"was killed by {names.get(-status, f'signal {-status}')}.\n{_OOM_HINT if oom else hints.get(-status, '')}"
+    return f"was killed by {names.get(-code, f'signal {-code}')}.\n{_OOM_HINT if oom else hints.get(-code, '')}"
 
 
-def _error(text: str, culprit: Fate | None, fates: Sequence[Fate]) -> RankError:
+def _error(text: str, culprit: RankStatus | None, ranks: Sequence[RankStatus]) -> RankError:
     parts = [text.rstrip()]
     if culprit and culprit.stack and not culprit.failed:
         parts.append(f"Its stack:\n{culprit.stack}")
     if culprit and culprit.failed and (end := culprit.raised or culprit.exited) and end.last_output:
         parts.append(f"Its last output:\n{end.last_output}")
-    if others := [_aside(fate) for fate in fates if culprit and fate is not culprit]:
-        more = [f"and {len(others) - 8} more"] * (len(others) > 8)
+    if others := [_collateral_summary(status) for status in ranks if culprit and status is not culprit]:
+        more = [f"and {len(others) - 8} more"] if len(others) > 8 else []
         parts.append("Collateral: " + "; ".join(others[:8] + more) + ".")
     raised = culprit.raised if culprit else None
     return RankError(
@@ -133,9 +133,9 @@ def _error(text: str, culprit: Fate | None, fates: Sequence[Fate]) -> RankError:
     )
 
 
-def _aside(fate: Fate) -> str:
-    if fate.collateral:
-        return f"rank {fate.rank} lost its peer"
-    if fate.failed:
-        return f"rank {fate.rank} later {_how(fate).splitlines()[0][:200].rstrip('. ')}"
-    return f"rank {fate.rank} {'had returned' if fate.returned else 'was stopped'}"
+def _collateral_summary(status: RankStatus) -> str:
+    if status.collateral:
+        return f"rank {status.rank} lost its peer"
+    if status.failed:
+        return f"rank {status.rank} later {_describe_failure(status).splitlines()[0][:200].rstrip('. ')}"
+    return f"rank {status.rank} {'had returned' if status.returned else 'was stopped'}"

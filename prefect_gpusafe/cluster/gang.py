@@ -9,12 +9,12 @@ import ray
 from .. import messages
 from ..devices.gpu import arrange, mask_order
 from ..errors import RankError
-from ..messages import Attempt, Command, Event, Seat
+from ..messages import Attempt, Command, Event, RankInfo
 from .agent import Launch
+from .monitor import AttemptMonitor, Outcome
 from .node import Node, NodeGone
-from .patience import SLICE_SECONDS, Patience
 from .placement import Reservation
-from .watch import Outcome, Watch
+from .waiter import SLICE_SECONDS, Waiter
 
 SILENCE_SECONDS = 30
 FIRST_ANSWER_SECONDS = 900  # importing torch from a cold network disk can take minutes
@@ -35,7 +35,7 @@ class Gang:
         if ray.is_initialized():  # or both went with the connection, and any call would start a new Ray
             self._release.close()
 
-    def set_up(self, launch: Launch, pack: Callable[[], bytes], patience: Patience) -> None:
+    def set_up(self, launch: Launch, pack: Callable[[], bytes], waiter: Waiter) -> None:
         """Finalizes each node's mask, starts its launcher, and brings it the arguments."""
         self._script = launch.job.target.is_script
         setups = []
@@ -45,20 +45,20 @@ class Gang:
             address = node.host.address if self.nodes[1:] else None
             setups.append(node.agent.setup.remote(launch, node.gpus, node.host.name, address))
         for node, setup in zip(self.nodes, setups, strict=True):
-            node.mask = self._result(node, setup, patience)
+            node.mask = self._result(node, setup, waiter)
         arguments = ray.put(pack())  # while the launchers import torch
         for node, delivery in [(node, node.agent.deliver.remote(arguments)) for node in self.nodes]:
-            self._result(node, delivery, patience)
+            self._result(node, delivery, waiter)
         self._polls = {node.agent.poll.remote(): node for node in self.nodes}
         self._silence = dict.fromkeys(self.nodes, FIRST_ANSWER_SECONDS)
-        self._await(messages.Ready, self.nodes, patience)
+        self._await(messages.Ready, self.nodes, waiter)
 
-    def seats(self, node: Node) -> tuple[Seat, ...]:
+    def ranks(self, node: Node) -> tuple[RankInfo, ...]:
         """Ranks are numbered node by node."""
         index, ranks = self.nodes.index(node), self._ranks
         ordinals = arrange(len(node.gpus), ranks)
         return tuple(
-            Seat(
+            RankInfo(
                 rank=index * ranks + local,
                 local_rank=local,
                 node_rank=index,
@@ -69,52 +69,52 @@ class Gang:
             for local in range(ranks)
         )
 
-    def healthy(self, share: float, patience: Patience) -> bool:
+    def healthy(self, share: float, waiter: Waiter) -> bool:
         """Whether the next attempt can use this reservation again."""
         try:
             if self._polls and ray.wait(list(self._polls), timeout=0)[0]:  # a node may have gone meanwhile
-                self._events(patience)
+                self._events(waiter)
             for node in self.nodes:
                 slots = [gpu.slot for gpu in node.gpus]
-                if node.lost or (slots and any(gpu.fault for gpu in node.examine(slots, share, patience))):
+                if node.lost or (slots and any(gpu.fault for gpu in node.examine(slots, share, waiter))):
                     return False
         except NodeGone:
             return False
         return True
 
-    def attempt(self, attempt: Attempt, stall: float | None, grace: float, patience: Patience) -> Outcome:
+    def attempt(self, attempt: Attempt, stall: float | None, grace: float, waiter: Waiter) -> Outcome:
         """Runs the ranks once. When this returns, none of their processes is left on a node that answers."""
-        patience.check()
+        waiter.check()
         first = self.nodes[0]
         host = first.host.address if self.nodes[1:] else "127.0.0.1"
         self._send(first, messages.OpenStore(host))
-        [store] = self._await(messages.StoreOpen, [first], patience)
+        [store] = self._await(messages.StoreOpen, [first], waiter)
 
         for node in self.nodes:
-            self._send(node, messages.Start(attempt, self.seats(node), host, store.port))
+            self._send(node, messages.Start(attempt, self.ranks(node), host, store.port))
         names = [node.host.name for node in self.nodes for _ in range(self._ranks)]
-        watch = Watch(names, stall, grace, time.monotonic(), output_counts=self._script)
+        watch = AttemptMonitor(names, stall, grace, time.monotonic(), output_counts=self._script)
         while not watch.over(time.monotonic()):
-            for _, event in self._events(patience):
+            for _, event in self._events(waiter):
                 for command in watch.record(event, time.monotonic()):
                     self._broadcast(command)
 
         self._broadcast(messages.End(watch.wants_stacks))
         ending = set(self.nodes)
         while any(not node.lost for node in ending):
-            for node, event in self._events(patience):
+            for node, event in self._events(waiter):
                 watch.record(event, time.monotonic())
                 if isinstance(event, messages.Ended):
                     ending.remove(node)
         return watch.outcome()
 
-    def result(self, patience: Patience) -> bytes:
-        packed: bytes = self._result(self.nodes[0], self.nodes[0].agent.result.remote(), patience)
+    def result(self, waiter: Waiter) -> bytes:
+        packed: bytes = self._result(self.nodes[0], self.nodes[0].agent.result.remote(), waiter)
         return packed
 
-    def _result(self, node: Node, ref: Any, patience: Patience) -> Any:
+    def _result(self, node: Node, ref: Any, waiter: Waiter) -> Any:
         try:
-            return node.result(ref, patience)
+            return node.result(ref, waiter)
         except NodeGone as error:
             node.lost = True
             raise RankError(f"Lost {node.host.name}: {error}") from error
@@ -127,11 +127,11 @@ class Gang:
             if not node.lost:
                 self._send(node, command)
 
-    def _await(self, kind: type[Event], nodes: list[Node], patience: Patience) -> list[Any]:
+    def _await(self, kind: type[Event], nodes: list[Node], waiter: Waiter) -> list[Any]:
         answers: list[Event] = []
         while len(answers) < len(nodes):
-            for _, event in self._events(patience):
-                if isinstance(event, messages.Refused):
+            for _, event in self._events(waiter):
+                if isinstance(event, messages.CheckFailed):
                     raise event.error
                 if isinstance(event, messages.NodeLost):
                     raise RankError(f"Lost {event.node}: {event.reason}")
@@ -139,9 +139,9 @@ class Gang:
                     answers.append(event)
         return answers
 
-    def _events(self, patience: Patience) -> list[tuple[Node, Event]]:
+    def _events(self, waiter: Waiter) -> list[tuple[Node, Event]]:
         """What the nodes say within a moment."""
-        patience.check()
+        waiter.check()
         began = time.monotonic()
         ray.wait(list(self._polls), timeout=SLICE_SECONDS)
         # Time that this process spent on other things, or asleep, is not the nodes' silence.

@@ -12,8 +12,8 @@ from .. import __version__
 from ..devices.gpu import Gpu
 from ..errors import PayloadError, PlacementError, RankError
 from .agent import Agent
-from .patience import Patience
 from .shapes import Host
+from .waiter import Waiter
 
 CLOSE_SECONDS = 10
 
@@ -39,9 +39,9 @@ class Node:
         except (ValueError, TypeError) as error:
             raise PayloadError(f"Ray refuses the task's runtime_env: {error}") from error
 
-    def wait_until_up(self, patience: Patience) -> None:
+    def wait_until_up(self, waiter: Waiter) -> None:
         try:
-            version = self.result(self.agent.version.remote(), patience)
+            version = self.result(self.agent.version.remote(), waiter)
         except NodeGone as error:
             if missing := re.findall("No module named '.*?'", str(error)):
                 raise PayloadError(f"{missing[-1]} on {self.host.name}. Install prefect-gpusafe there.") from error
@@ -54,12 +54,12 @@ class Node:
                 "Install one version everywhere."
             )
 
-    def examine(self, slots: Sequence[int], share: float, patience: Patience) -> list[Gpu]:
-        gpus: list[Gpu] = self.result(self.agent.examine.remote(slots, share), patience)
+    def examine(self, slots: Sequence[int], share: float, waiter: Waiter) -> list[Gpu]:
+        gpus: list[Gpu] = self.result(self.agent.examine.remote(slots, share), waiter)
         return gpus
 
-    def result(self, ref: Any, patience: Patience) -> Any:
-        patience.ready([ref])
+    def result(self, ref: Any, waiter: Waiter) -> Any:
+        waiter.ready([ref])
         try:
             return ray.get(ref)
         except ray.exceptions.RuntimeEnvSetupError as error:

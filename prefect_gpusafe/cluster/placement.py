@@ -14,13 +14,13 @@ from ..devices.gpu import Gpu
 from ..errors import DeviceError, PlacementError
 from . import ray_private
 from .node import Node, NodeGone
-from .patience import Patience
-from .shapes import Host, Need, Shape, shapes, shares, why_not
-from .turns import turn
+from .placement_lock import placement_lock
+from .shapes import Host, ResourceRequest, Shape, shapes, shares, why_not
+from .waiter import Waiter
 
 ROUND_SECONDS = 5
 GROWTH_ROUND_SECONDS = 30
-GLANCE_SECONDS = 1
+SHORT_ROUND_SECONDS = 1
 
 
 def alive_hosts() -> list[Host]:
@@ -35,9 +35,9 @@ class Reservation:
     release: contextlib.ExitStack
 
 
-def cluster_can_grow(patience: Patience) -> bool:
+def cluster_can_grow(waiter: Waiter) -> bool:
     answer = ray.remote(num_cpus=0)(ray_private.has_autoscaler).remote()
-    patience.ready([answer])
+    waiter.ready([answer])
     return bool(ray.get(answer))
 
 
@@ -46,15 +46,15 @@ class Placement:
 
     def __init__(
         self,
-        need: Need,
+        request: ResourceRequest,
         runtime_env: dict[str, Any],
-        patience: Patience,
+        waiter: Waiter,
         *,
         avoid: Collection[str] = (),
         expect_nodes: bool = False,
     ) -> None:
         """Nodes in `avoid` come last. With `expect_nodes`, a cluster that is too small is waited for."""
-        self._need, self._runtime_env, self._patience = need, runtime_env, patience
+        self._request, self._runtime_env, self._waiter = request, runtime_env, waiter
         self._avoid, self._expect_nodes = set(avoid), expect_nodes
         self._nodes: dict[str, Node] = {}
         self._broken: defaultdict[str, dict[int, Gpu]] = defaultdict(dict)
@@ -72,112 +72,112 @@ class Placement:
 
     def _shapes(self, *, leaving_out: Collection[str] = ()) -> list[Shape]:
         hosts = [host for host in alive_hosts() if host.id not in leaving_out]
-        return shapes(self._need, hosts, {node: len(gpus) for node, gpus in self._broken.items()})
+        return shapes(self._request, hosts, {node: len(gpus) for node, gpus in self._broken.items()})
 
     def _while_it_fits(self) -> Reservation | None:
         if not self._shapes():
             return None
-        self._patience.reason = f"{self._need}, behind tasks that asked earlier"
-        with turn(self._need, self._patience):
+        self._waiter.reason = f"{self._request}, behind tasks that asked earlier"
+        with placement_lock(self._request, self._waiter):
             while options := list(self._shapes(leaving_out=self._avoid) if self._avoid else ()) + self._shapes():
                 for shape in options:
-                    self._patience.check()
-                    if reservation := self._try(shape, GLANCE_SECONDS if options[1:] else ROUND_SECONDS):
+                    self._waiter.check()
+                    if reservation := self._try(shape, SHORT_ROUND_SECONDS if options[1:] else ROUND_SECONDS):
                         return reservation
         return None
 
     def _wait_for_nodes(self) -> None:
         """Raises unless a node may yet come that the gang fits."""
-        need, hosts = self._need, alive_hosts()
-        self._patience.reason = ""
-        if shapes(need, hosts, {}):
+        request, hosts = self._request, alive_hosts()
+        self._waiter.reason = ""
+        if shapes(request, hosts, {}):
             raise self._device_error(hosts)
-        if not (self._expect_nodes or cluster_can_grow(self._patience)):
-            raise PlacementError(why_not(need, hosts))
-        self._patience.reason = f"the cluster to grow, as it is too small for {need}"
-        for ranks in shares(need):  # which shape the autoscaler can provide is not known, so ask for each
+        if not (self._expect_nodes or cluster_can_grow(self._waiter)):
+            raise PlacementError(why_not(request, hosts))
+        self._waiter.reason = f"the cluster to grow, as it is too small for {request}"
+        for ranks in shares(request):  # which shape the autoscaler can provide is not known, so ask for each
             with contextlib.ExitStack() as held:
-                self._request(held, [need.totals(ranks)] * (need.workers // ranks), ())
+                self._create_group(held, [request.totals(ranks)] * (request.workers // ranks), ())
                 for _ in range(GROWTH_ROUND_SECONDS):
-                    self._patience.sleep(1)
+                    self._waiter.sleep(1)
                     if self._shapes():
                         return
 
     def _device_error(self, hosts: Sequence[Host]) -> DeviceError:
         broken = [(host, gpu) for host in hosts for gpu in self._broken[host.id].values()]
-        lasting = {host.id: sum(not g.fault.passing for h, g in broken if h is host and g.fault) for host in hosts}
+        permanent = {host.id: sum(not g.fault.transient for h, g in broken if h is host and g.fault) for host in hosts}
         findings = "".join(
-            f"\n- {host.name}, GPU {gpu.id or gpu.slot}{f' ({gpu.uuid})' * bool(gpu.uuid)}: {gpu.fault.text}"
+            f"\n- {host.name}, GPU {gpu.id or gpu.slot}{f' ({gpu.uuid})' if gpu.uuid else ''}: {gpu.fault.text}"
             for host, gpu in broken
             if gpu.fault
         )
         return DeviceError(
-            f"Too few usable GPUs are left for {self._need}:{findings}",
-            retryable=bool(shapes(self._need, hosts, lasting)),
+            f"Too few usable GPUs are left for {self._request}:{findings}",
+            retryable=bool(shapes(self._request, hosts, permanent)),
         )
 
     def _try(self, shape: Shape, seconds: float) -> Reservation | None:
         """Holds either everything or, when it returns, nothing."""
-        need, ranks = self._need, shape.ranks_per_node
+        request, ranks = self._request, shape.ranks_per_node
         with contextlib.ExitStack() as held:
-            self._patience.reason = f"{need} to be free"
-            group = self._request(held, [need.bundle(ranks)] * (need.workers // ranks), shape.hosts)
-            if not self._patience.ready([group.ready()], seconds):
+            self._waiter.reason = f"{request} to be free"
+            group = self._create_group(held, [request.bundle(ranks)] * (request.workers // ranks), shape.hosts)
+            if not self._waiter.ready([group.ready()], seconds):
                 held.close()
                 _refresh(shape.hosts)
                 return None
-            self._patience.reason = ""
+            self._waiter.reason = ""
             placed = placement_group_table(group)["bundles_to_node_id"]
             bundles = {node_id: index for index, node_id in placed.items()}
             hosts = [host for host in shape.hosts if host.id in bundles]
             if len(hosts) < len(placed):  # a node has just died
                 return None
-            probes = [_probe(group, bundles[host.id], need.bundle(ranks)["GPU"]) for host in hosts if need.gpus]
+            probes = [_probe(group, bundles[host.id], request.bundle(ranks)["GPU"]) for host in hosts if request.gpus]
             nodes = [self._node(host) for host in hosts]
             try:
                 for index, node in enumerate(nodes):
-                    node.wait_until_up(self._patience)
-                    if need.gpus and not self._gather(node, probes[index], need.cards(ranks), held):
+                    node.wait_until_up(self._waiter)
+                    if request.gpus and not self._collect_gpus(node, probes[index], request.gpu_count(ranks), held):
                         self._avoid.add(node.host.id)
                         return None
             except NodeGone:
                 self._nodes.pop(node.host.id).close()
                 self._avoid.add(node.host.id)
-                self._patience.reason = f"{node.host.name} to answer, or another node to be free"
+                self._waiter.reason = f"{node.host.name} to answer, or another node to be free"
                 return None
             return Reservation(nodes, ranks, held.pop_all())
 
-    def _gather(self, node: Node, probe: Any, cards: int, held: contextlib.ExitStack) -> bool:
-        """Adds one share after another until the node has `cards` different, healthy GPUs.
+    def _collect_gpus(self, node: Node, probe: Any, gpu_count: int, held: contextlib.ExitStack) -> bool:
+        """Adds one share after another until the node has `gpu_count` different, healthy GPUs.
 
         Ray cannot be asked for a certain GPU. It packs fractions onto one, and offers a broken one
-        again and again, so unwanted grants are held as plugs until the wanted ones have come.
+        again and again, so unwanted grants are held as placeholders until the wanted ones have come.
         """
-        share, broken = self._need.share, self._broken[node.host.id]
+        share, broken = self._request.share, self._broken[node.host.id]
         node.gpus = []
-        with contextlib.ExitStack() as plugs:
+        with contextlib.ExitStack() as placeholders:
             keep = contextlib.ExitStack()
             while True:
                 known = {gpu.slot for gpu in node.gpus} | broken.keys()
-                new = [slot for slot in node.result(probe, self._patience) if slot not in known]
-                for gpu in node.examine(new, share, self._patience) if new else ():
+                new = [slot for slot in node.result(probe, self._waiter) if slot not in known]
+                for gpu in node.examine(new, share, self._waiter) if new else ():
                     if gpu.fault:
                         broken[gpu.slot] = gpu
-                        self._patience.log(f"Passing over GPU {gpu.id} of {node.host.name}: {gpu.fault.text}")
+                        self._waiter.log(f"Passing over GPU {gpu.id} of {node.host.name}: {gpu.fault.text}")
                     else:
                         node.gpus.append(gpu)
                         held.enter_context(keep.pop_all())
-                if len(node.gpus) == cards:
+                if len(node.gpus) == gpu_count:
                     return True
-                if node.host.gpus - len(broken) < cards:
+                if node.host.gpus - len(broken) < gpu_count:
                     return False
                 keep = contextlib.ExitStack()
-                plugs.callback(keep.close)
-                group = self._request(keep, [{"GPU": share}], [node.host])
-                if not self._patience.ready([group.ready()], GLANCE_SECONDS):
-                    plugs.close()
+                placeholders.callback(keep.close)
+                group = self._create_group(keep, [{"GPU": share}], [node.host])
+                if not self._waiter.ready([group.ready()], SHORT_ROUND_SECONDS):
+                    placeholders.close()
                     _refresh([node.host])
-                    self._patience.reason = f"{self._need} to be free"
+                    self._waiter.reason = f"{self._request} to be free"
                     return False
                 probe = _probe(group, 0, share)
 
@@ -187,7 +187,9 @@ class Placement:
         return self._nodes[host.id]
 
     @staticmethod
-    def _request(held: contextlib.ExitStack, bundles: list[dict[str, float]], hosts: Sequence[Host]) -> PlacementGroup:
+    def _create_group(
+        held: contextlib.ExitStack, bundles: list[dict[str, float]], hosts: Sequence[Host]
+    ) -> PlacementGroup:
         among = [{"ray.io/node-id": f"in({','.join(host.id for host in hosts)})"}] * len(bundles) if hosts else None
         group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=among)
         held.callback(remove_placement_group, group)

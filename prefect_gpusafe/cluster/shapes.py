@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..errors import plural
+
 _SLACK = 1e-6
 
 
@@ -22,7 +24,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Need:
+class ResourceRequest:
     workers: int
     per_node: int | None = None
     gpus: float = 0  # this and the next two are for each worker
@@ -35,7 +37,7 @@ class Need:
         """How much of each of its GPUs a rank holds."""
         return min(self.gpus, 1)
 
-    def cards(self, ranks: int) -> int:
+    def gpu_count(self, ranks: int) -> int:
         """How many different GPUs these ranks use: two ranks never share one."""
         return ranks * int(self.gpus if self.gpus >= 1 else self.gpus > 0)
 
@@ -48,7 +50,7 @@ class Need:
         return {name: amount for name, amount in amounts.items() if amount} or {"memory": 1}
 
     def totals(self, ranks: int) -> dict[str, float]:
-        return self.bundle(ranks) | ({"GPU": self.cards(ranks)} if self.gpus else {})
+        return self.bundle(ranks) | ({"GPU": self.gpu_count(ranks)} if self.gpus else {})
 
     def __str__(self) -> str:
         amounts = {"GPU": self.gpus, "CPU": self.cpus, **self.resources}
@@ -64,44 +66,48 @@ class Shape:
     hosts: tuple[Host, ...]  # all that are large enough, of which the gang takes as many as it needs
 
 
-def shares(need: Need) -> list[int]:
+def shares(request: ResourceRequest) -> list[int]:
     """The possible numbers of ranks on each node, largest first."""
-    return [need.per_node] if need.per_node else [n for n in range(need.workers, 0, -1) if not need.workers % n]
+    return (
+        [request.per_node]
+        if request.per_node
+        else [n for n in range(request.workers, 0, -1) if not request.workers % n]
+    )
 
 
-def shapes(need: Need, hosts: Sequence[Host], broken: Mapping[str, int]) -> list[Shape]:
+def shapes(request: ResourceRequest, hosts: Sequence[Host], broken: Mapping[str, int]) -> list[Shape]:
     """The ways in which the gang fits these hosts once they are idle, with the fewest nodes first."""
     found = []
-    for ranks in shares(need):
+    for ranks in shares(request):
         large = tuple(
             host
             for host in hosts
-            if host.gpus - broken.get(host.id, 0) >= need.cards(ranks)
-            and all(host.resources.get(name, 0) + _SLACK >= n for name, n in need.bundle(ranks).items())
+            if host.gpus - broken.get(host.id, 0) >= request.gpu_count(ranks)
+            and all(host.resources.get(name, 0) + _SLACK >= n for name, n in request.bundle(ranks).items())
         )
-        if len(large) * ranks >= need.workers:
+        if len(large) * ranks >= request.workers:
             found.append(Shape(ranks, large))
     return found
 
 
-def why_not(need: Need, hosts: Sequence[Host]) -> str:
+def why_not(request: ResourceRequest, hosts: Sequence[Host]) -> str:
     """The cause and the remedy, for a gang that has no shape."""
-    if need.accelerator_type:
+    if request.accelerator_type:
         kinds = {name.partition(":")[2] for host in hosts for name in host.resources if "accelerator_type:" in name}
-        if need.accelerator_type not in kinds:
+        if request.accelerator_type not in kinds:
             known = ", ".join(sorted(kinds)) or "none"
-            return f"No node has the accelerator_type {need.accelerator_type!r}. The cluster has: {known}."
-    for name, asked in need.totals(need.workers).items():
+            return f"No node has the accelerator_type {request.accelerator_type!r}. The cluster has: {known}."
+    for name, asked in request.totals(request.workers).items():
         if asked > (have := sum(host.resources.get(name, 0) for host in hosts)) + _SLACK:
-            unit = f"{name}{'s' * (asked != 1)}" if name in ("GPU", "CPU") else f"of {name!r}"
+            unit = plural(name, asked) if name in ("GPU", "CPU") else f"of {name!r}"
             remedy = {
                 "GPU": "Lower workers or add nodes." if have else 'To train on CPU, pass gpus_per_worker=0 or "auto".',
                 "CPU": "Lower workers or cpus_per_worker, which may be a fraction.",
             }.get(name, "Ask for less, or add nodes that declare it.")
-            apart = " Ranks of one task never share a GPU." * (name == "GPU" and need.gpus < 1)
-            return f"The task needs {asked:g} {unit} ({need}), but the cluster has {have:g}.{apart} {remedy}"
-    names = [name for name in need.totals(1) if not name.startswith("accelerator_type:")]
+            apart = " Ranks of one task never share a GPU." if name == "GPU" and request.gpus < 1 else ""
+            return f"The task needs {asked:g} {unit} ({request}), but the cluster has {have:g}.{apart} {remedy}"
+    names = [name for name in request.totals(1) if not name.startswith("accelerator_type:")]
     layout = "; ".join(
         f"{host.name} has " + ", ".join(f"{host.resources.get(name, 0):g} {name}" for name in names) for host in hosts
     )
-    return f"The task needs {need}, in equal shares on each node, but {layout}. Change workers or workers_per_node."
+    return f"The task needs {request}, in equal shares on each node, but {layout}. Change workers or workers_per_node."

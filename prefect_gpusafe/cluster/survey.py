@@ -40,7 +40,7 @@ def survey(host: Host, idle: bool) -> Survey:
     notes: list[str] = []
     for gpu in gpus:
         if gpu.fault:
-            harmless = gpu.slot >= host.gpus or (gpu.fault.passing and not idle)
+            harmless = gpu.slot >= host.gpus or (gpu.fault.transient and not idle)
             (notes if harmless else findings).append(f"GPU {gpu.id or gpu.slot}: {gpu.fault.text}")
     if undeclared:
         notes.append(

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..errors import plural
+
 Environment = Mapping[str, str]
 
 MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -18,7 +20,7 @@ PROBE_SECONDS = 120
 @dataclass(frozen=True)
 class Fault:
     text: str  # the cause and the remedy
-    passing: bool = False  # another process is in the way, and may go
+    transient: bool = False  # another process is in the way, and may go
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def with_masks(env: Environment, masks: Environment) -> dict[str, str]:
 def undeclared(declared: int, seen: int, masks: Environment) -> Fault:
     under = " ".join(f"{name}={masks[name]!r}" for name in MASK_VARIABLES[:3] if name in masks)
     return Fault(
-        f"Ray declares {declared} GPU{'s' * (declared != 1)} on this node, but the driver sees {seen}"
+        f"Ray declares {declared} {plural('GPU', declared)} on this node, but the driver sees {seen}"
         + (f" under {under}. Correct that mask, or start" if under else ". Start")
         + f" the node with --num-gpus={seen}."
     )

@@ -119,11 +119,11 @@ def _fault(card: object, share: float) -> Fault | None:
     holders = ", ".join(users) or "a process that cannot be seen from here"
     # Exclusive mode is the usual setting under MPS, whose server then lets other processes in.
     if mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and users and "nvidia-cuda-mps" not in holders:
-        return Fault(f"The GPU is in exclusive mode, and held by {holders}. End that, or wait.", passing=True)
+        return Fault(f"The GPU is in exclusive mode, and held by {holders}. End that, or wait.", transient=True)
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, card)
     if memory and memory.free < memory.total * share / 2:
         free = f"{memory.free >> 20} of {memory.total >> 20} MiB"
-        return Fault(f"Only {free} are free: the memory is held by {holders}. End that, or wait.", passing=True)
+        return Fault(f"Only {free} are free: the memory is held by {holders}. End that, or wait.", transient=True)
     return None
 
 
@@ -132,4 +132,4 @@ def _describe(user: Any) -> str:
     details = [f"{user.usedGpuMemory >> 20} MiB"] if user.usedGpuMemory else []
     with contextlib.suppress(psutil.Error):
         details.insert(0, psutil.Process(user.pid).name())
-    return f"process {user.pid}" + f" ({', '.join(details)})" * bool(details)
+    return f"process {user.pid} ({', '.join(details)})" if details else f"process {user.pid}"

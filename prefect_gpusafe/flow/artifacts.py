@@ -12,9 +12,9 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import TaskRunContext
 
-from ..checkpoints import Stored
+from ..checkpoints import StoredCheckpoint
 from ..messages import Reports
-from .board import AttemptRow, Board, Placed, checkpoint_table
+from .board import ArtifactState, AttemptRow, Placed, checkpoint_table
 from .identity import slug
 
 UPDATE_SECONDS = 2
@@ -24,13 +24,13 @@ CATCH_UP_SECONDS = 300
 
 class Artifacts:
     def __init__(
-        self, name: str, kept: Callable[[], list[Stored]], logger: logging.LoggerAdapter[logging.Logger]
+        self, name: str, kept: Callable[[], list[StoredCheckpoint]], logger: logging.LoggerAdapter[logging.Logger]
     ) -> None:
         context = TaskRunContext.get()
         assert context
         self._run, self._client = context.task_run, cast(SyncPrefectClient, context.client)
         self._slug, self._kept, self._logger = slug(name), kept, logger
-        self._board = Board()
+        self._board = ArtifactState()
         self._lock = threading.Lock()
         self._published: dict[str, tuple[UUID, Any]] = {}
         self._closing = threading.Event()

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..checkpoints import Stored
+from ..checkpoints import StoredCheckpoint
 from ..devices.gpu import Gpu
-from ..messages import Reports, Seat
+from ..messages import RankInfo, Reports
 from ..metrics import Value
 from .chart import PANELS, chart
 from .series import Series
@@ -17,7 +17,7 @@ METRICS = 200
 ROWS = 50
 DETAILED_ATTEMPTS = 10
 
-Placed = tuple[Seat, str, Sequence[Gpu], str]  # a rank, its node's address, and that node's GPUs and mask
+Placed = tuple[RankInfo, str, Sequence[Gpu], str]  # a rank, its node's address, and that node's GPUs and mask
 
 
 @dataclass
@@ -31,7 +31,7 @@ class AttemptRow:
     stacks: Sequence[tuple[int, str]] = ()
 
 
-class Board:
+class ArtifactState:
     def __init__(self) -> None:
         self.placed: list[Placed] = []
         self.attempts: list[AttemptRow] = []
@@ -42,7 +42,7 @@ class Board:
         self._too_many = False
 
     def report(self, reports: Reports) -> None:
-        """A metric is shown as the lowest rank that reports it sees it."""
+        """If several ranks report a metric, the lowest rank's values are shown."""
         self._dropped += reports.dropped
         for step, total, metrics in reports.items:
             self.step, self.total = self.step if step is None else step, total or self.total
@@ -62,15 +62,16 @@ class Board:
     def progress(self) -> tuple[float, str]:
         attempt = self.attempts[-1]
         done = 100.0 * max(0, min(1, self.step / self.total)) if self.step and self.total else 0.0
-        where = "" if self.step is None else f", step {self.step}" + f" of {self.total}" * bool(self.total)
+        total = f" of {self.total}" if self.total else ""
+        where = "" if self.step is None else f", step {self.step}{total}"
         percent = 100.0 if attempt.outcome == "succeeded" else round(done, 1)
         return percent, f"Attempt {attempt.number} {attempt.outcome}{where}"
 
     def devices(self) -> str:
         rows = []
-        for seat, address, gpus, mask in self.placed:
-            own = [(f"cuda:{ordinal}", gpus[ordinal].name, uuid, mask) for ordinal, uuid in seat.gpus]
-            rows += [(seat.rank, address, *device) for device in own or [("cpu", "-", "-", "-")]]
+        for info, address, gpus, mask in self.placed:
+            own = [(f"cuda:{ordinal}", gpus[ordinal].name, uuid, mask) for ordinal, uuid in info.gpus]
+            rows += [(info.rank, address, *device) for device in own or [("cpu", "-", "-", "-")]]
         return table(("Rank", "Node", "Device", "GPU", "UUID", "Mask"), rows)
 
     def metrics(self) -> str:
@@ -109,7 +110,7 @@ class Board:
         return "\n\n".join(parts)
 
 
-def checkpoint_table(kept: Sequence[Stored]) -> str:
+def checkpoint_table(kept: Sequence[StoredCheckpoint]) -> str:
     rows = []
     for stored in kept[:ROWS]:
         checkpoint, size = stored.checkpoint, stored.size
@@ -117,7 +118,7 @@ def checkpoint_table(kept: Sequence[Stored]) -> str:
         rows.append((checkpoint.step, f"{size / 1e6:,.2f}", metrics or "-", checkpoint.uri.rpartition("/")[2]))
     if not rows:
         return ""
-    more = f"\n\n{len(kept) - ROWS} older checkpoints are not listed." * (len(kept) > ROWS)
+    more = f"\n\n{len(kept) - ROWS} older checkpoints are not listed." if len(kept) > ROWS else ""
     folder = block(kept[0].checkpoint.uri.rpartition("/")[0])
     return f"{table(('Step', 'MB', 'Metrics', 'Folder'), rows)}{more}\n\nThey are in:\n\n{folder}"
 

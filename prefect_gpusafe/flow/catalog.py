@@ -10,7 +10,7 @@ from prefect.settings import get_current_settings
 
 from .. import checkpoints
 from .. import storage as storages
-from ..checkpoints import Checkpoint, Stored
+from ..checkpoints import Checkpoint, StoredCheckpoint
 from ..errors import StorageError
 from .identity import key_folder, slug
 from .settings import Settings
@@ -61,11 +61,11 @@ def find_folders(root: str, task: str | None, flow_run_id: str | UUID | None, ke
     ]
 
 
-def newest_first(folders: list[str]) -> list[Stored]:
+def newest_first(folders: list[str]) -> list[StoredCheckpoint]:
     """The whole checkpoints in these folders."""
     whole = []
     for listing in map(checkpoints.scan, folders):
-        for marker in listing.foreign:
+        for marker in listing.unknown_format:
             logger.warning("Leaving out %s, whose format this release does not know.", marker)
         whole += [stored for stored in listing.stored if not stored.damage(checksums=False)]
     return sorted(whole, key=lambda stored: stored.order, reverse=True)

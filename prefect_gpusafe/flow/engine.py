@@ -15,7 +15,7 @@ from uuid import UUID
 from prefect.states import Cancelled
 from prefect.task_engine import SyncTaskRunEngine
 
-from ..cluster.patience import Stopped
+from ..cluster.waiter import Stopped
 from ..errors import GPUSafeError
 from . import call
 from .run import Run

@@ -8,8 +8,8 @@ from prefect.context import FlowRunContext, TaskRunContext
 
 from .. import payload
 from ..errors import StorageError
+from ..options import TaskOptions
 from ..payload import Arguments
-from ..spec import Spec
 from ..targets import Target
 
 _counting = threading.Lock()
@@ -26,7 +26,7 @@ def key_folder(key: str) -> str:
     return f"keys/{name}"
 
 
-def call_folder(name: str, target: Target, spec: Spec, arguments: Arguments) -> str:
+def call_folder(name: str, target: Target, spec: TaskOptions, arguments: Arguments) -> str:
     """Task run ids do not survive a flow retry, and a count alone would swap calls that come in another order."""
     args, kwargs = arguments
     digest = payload.fingerprint((name, str(target), spec.identity(), args, sorted(kwargs.items())))[:16]

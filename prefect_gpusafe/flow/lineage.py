@@ -1,7 +1,7 @@
 """The checkpoints of one task run, as the flow process knows them: where to resume, and what to prune.
 
 Another live run may share the folder through a checkpoint_key. So a run counts as its own only what it
-found at its start or wrote itself, and prunes nothing while another run's claim is fresh.
+found at its start or wrote itself, and prunes nothing while another run's lease is fresh.
 """
 
 import contextlib
@@ -14,22 +14,22 @@ import time
 from collections import defaultdict
 
 from .. import checkpoints, storage
-from ..checkpoints import Checkpoint, Marker, Stored
+from ..checkpoints import Checkpoint, Marker, StoredCheckpoint
 from ..errors import StorageError
-from ..spec import Spec
+from ..options import TaskOptions
 from .retention import surplus
 
-CLAIM_SECONDS = 300
+LEASE_SECONDS = 300
 RENEW_SECONDS = 60
 
 
-class Lineage:
-    def __init__(self, folder: str, spec: Spec, logger: logging.LoggerAdapter[logging.Logger]) -> None:
+class CheckpointManager:
+    def __init__(self, folder: str, spec: TaskOptions, logger: logging.LoggerAdapter[logging.Logger]) -> None:
         self.folder, self._spec, self._logger = folder, spec, logger
-        self.claim = f"{folder}/claim-{secrets.token_hex(6)}"
+        self.lease = f"{folder}/claim-{secrets.token_hex(6)}"
         self._tokens: list[str] = []
         self._inherited: set[str] | None = None
-        self._whole: dict[str, Stored] = {}
+        self._whole: dict[str, StoredCheckpoint] = {}
         self._parts: defaultdict[str, list[Marker]] = defaultdict(list)
         self._generation = 0
         self._lock = threading.Lock()  # for _whole
@@ -44,7 +44,7 @@ class Lineage:
         """A new token and generation, and the newest whole checkpoint."""
         with self._pruning:
             listing = checkpoints.scan(self.folder)
-            checkpoints.refuse_foreign(listing.foreign)
+            checkpoints.refuse_unknown_format(listing.unknown_format)
             for marker in listing.unreadable:
                 self._logger.warning("Passing over a damaged checkpoint: %s cannot be read.", marker)
             if self._inherited is None:
@@ -66,7 +66,7 @@ class Lineage:
         self._parts[uri].append(marker)
         if len(self._parts[uri]) < marker.part.writers:
             return
-        stored = Stored.of(self._parts.pop(uri))
+        stored = StoredCheckpoint.of(self._parts.pop(uri))
         if name := stored.clash():
             raise StorageError(
                 f"Several ranks wrote {name!r} into the sharded checkpoint of step {marker.part.step}, where "
@@ -76,7 +76,7 @@ class Lineage:
             self._whole[uri] = stored
         self._wake.set()
 
-    def kept(self) -> list[Stored]:
+    def kept(self) -> list[StoredCheckpoint]:
         """Newest first."""
         with self._lock:
             return sorted(self._whole.values(), key=lambda stored: stored.order, reverse=True)
@@ -93,7 +93,7 @@ class Lineage:
         return any(f"-{token}" in name for token in self._tokens)
 
     def _renew(self) -> None:
-        storage.write(self.claim, str(int(time.time() + CLAIM_SECONDS)).encode())
+        storage.write(self.lease, str(int(time.time() + LEASE_SECONDS)).encode())
         self._renewed = time.monotonic()
 
     def _tend(self) -> None:
@@ -124,10 +124,10 @@ class Lineage:
                     del self._whole[checkpoint.uri]
 
     def _shared(self) -> bool:
-        return bool(self._spec.checkpoint_key) and any(claim != self.claim for claim in live_claims(self.folder))
+        return bool(self._spec.checkpoint_key) and any(lease != self.lease for lease in live_leases(self.folder))
 
     def _sweep(self) -> None:
-        """Removes the claim, and the saves of this run that were cut short."""
+        """Removes the lease, and the saves of this run that were cut short."""
         names = [name for name in storage.names(self.folder) if self._wrote(name)]
         known = {uri.rpartition("/")[2] for uri in self._whole}
         for name in {name.partition(".rank-")[0] for name in names} - known:
@@ -135,12 +135,12 @@ class Lineage:
                 for marker in (other for other in names if other.startswith(f"{name}.rank-")):
                     storage.remove(f"{self.folder}/{marker}")
                 storage.remove_tree(f"{self.folder}/{name}")
-        storage.remove(self.claim)
+        storage.remove(self.lease)
         if storage.is_local(self.folder) and not self._spec.checkpoint_key:
             with contextlib.suppress(OSError):  # only if it is empty
                 os.rmdir(self.folder)
 
 
-def live_claims(folder: str) -> list[str]:
-    claims = [f"{folder}/{name}" for name in storage.names(folder) if re.fullmatch("claim-[0-9a-f]{12}", name)]
-    return [claim for claim in claims if int(storage.read(claim) or 0) > time.time()]
+def live_leases(folder: str) -> list[str]:
+    leases = [f"{folder}/{name}" for name in storage.names(folder) if re.fullmatch("claim-[0-9a-f]{12}", name)]
+    return [lease for lease in leases if int(storage.read(lease) or 0) > time.time()]

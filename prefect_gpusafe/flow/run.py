@@ -18,17 +18,17 @@ from .. import messages, payload
 from ..cluster.agent import Launch
 from ..cluster.connection import Connection
 from ..cluster.gang import Gang
-from ..cluster.patience import SLICE_SECONDS, Patience, Stopped
+from ..cluster.monitor import Outcome
 from ..cluster.placement import Placement, alive_hosts
 from ..cluster.project import import_paths
-from ..cluster.shapes import Need
-from ..cluster.watch import Outcome
+from ..cluster.shapes import ResourceRequest
+from ..cluster.waiter import SLICE_SECONDS, Stopped, Waiter
 from ..errors import RankError
 from ..payload import Arguments
 from .artifacts import Artifacts
 from .call import Call
 from .identity import call_folder
-from .lineage import Lineage
+from .lineage import CheckpointManager
 from .scripts import ScriptResult, command_line
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ _LEVEL = re.compile(r"\b(CRITICAL|ERROR|WARNING)\b|\w(Warning): ")
 
 
 @dataclass(frozen=True)
-class Site:
+class RunnerConfig:
     """Where a runner's tasks train and save."""
 
     connection: Connection
@@ -48,16 +48,16 @@ class Site:
 
 
 class Run:
-    def __init__(self, task: "GPUTask", site: Site, stop: threading.Event) -> None:
+    def __init__(self, task: "GPUTask", site: RunnerConfig, stop: threading.Event) -> None:
         assert isinstance(task.fn, Call)
         self._task, self._spec, self._source = task, task.spec, task.fn.source
         self._site, self._stop = site, stop
         self._interrupted = threading.Event()
         self._folder = ""
-        self._lineage: Lineage | None = None
+        self._lineage: CheckpointManager | None = None
         self._artifacts: Artifacts | None = None
         self._gang: Gang | None = None
-        self._need: Need | None = None
+        self._request: ResourceRequest | None = None
         self._placed_before = False
         self._avoid: set[str] = set()
         self._attempts = self._preemptions = 0
@@ -79,7 +79,7 @@ class Run:
         self.close()
         if lineage and self._task.target.is_script:
             newest = next((stored.checkpoint for stored in lineage.kept()), None)
-            return ScriptResult(f"{lineage.folder}/{messages.LASTING_FOLDER}", newest)
+            return ScriptResult(f"{lineage.folder}/{messages.SCRIPT_FOLDER}", newest)
         return payload.read_result(packed)
 
     def release(self) -> None:
@@ -98,10 +98,10 @@ class Run:
 
     def _steer(self, arguments: Arguments) -> bytes:
         self._logger = cast("logging.LoggerAdapter[logging.Logger]", get_run_logger())
-        patience = Patience(lambda: self._stop.is_set() or self._interrupted.is_set(), self._logger.info)
+        waiter = Waiter(lambda: self._stop.is_set() or self._interrupted.is_set(), self._logger.info)
         self._check_target(arguments)
         self._folder = self._folder or call_folder(self._task.name, self._task.target, self._spec, arguments)
-        lineage = self._lineage = self._lineage or Lineage(
+        lineage = self._lineage = self._lineage or CheckpointManager(
             f"{self._site.storage}/{self._folder}", self._spec, self._logger
         )
         artifacts = self._artifacts = self._artifacts or Artifacts(self._task.name, lineage.kept, self._logger)
@@ -109,9 +109,9 @@ class Run:
             self._attempts += 1
             artifacts.begin_attempt(self._attempts)
             try:
-                outcome = self._attempt(arguments, lineage, artifacts, patience)
+                outcome = self._attempt(arguments, lineage, artifacts, waiter)
                 if outcome.error is None and self._gang:
-                    packed = b"" if self._task.target.is_script else self._gang.result(patience)
+                    packed = b"" if self._task.target.is_script else self._gang.result(waiter)
                     artifacts.end_attempt("succeeded")
                     return packed
             except BaseException as error:
@@ -123,14 +123,16 @@ class Run:
             artifacts.end_attempt("preempted" if outcome.preempted else "failed", str(outcome.error), outcome.stacks)
             self._go_on_or_raise(outcome)
 
-    def _attempt(self, arguments: Arguments, lineage: Lineage, artifacts: Artifacts, patience: Patience) -> Outcome:
+    def _attempt(
+        self, arguments: Arguments, lineage: CheckpointManager, artifacts: Artifacts, waiter: Waiter
+    ) -> Outcome:
         spec = self._spec
-        need = self._need = self._need or self._work_out_need()
-        if self._gang and not self._gang.healthy(need.share, patience):
+        need = self._request = self._request or self._work_out_need()
+        if self._gang and not self._gang.healthy(need.share, waiter):
             self._logger.warning("A node or a GPU of the last attempt is no longer usable, so the gang moves.")
             self.release()
         if not self._gang:
-            self._place(need, arguments, lineage, artifacts, patience)
+            self._place(need, arguments, lineage, artifacts, waiter)
         assert self._gang
         token, generation, resume = lineage.begin_attempt()
         artifacts.resume_at(resume.step if resume else None)
@@ -149,7 +151,7 @@ class Run:
             collective_timeout_seconds=spec.collective_timeout_seconds,
             gpu_share=need.share,
         )
-        return self._gang.attempt(attempt, spec.stall_timeout_seconds, spec.grace_seconds, patience)
+        return self._gang.attempt(attempt, spec.stall_timeout_seconds, spec.grace_seconds, waiter)
 
     def _go_on_or_raise(self, outcome: Outcome) -> None:
         """Returns only for a preemption that may restart without using a retry."""
@@ -178,7 +180,7 @@ class Run:
         if source.signature and source.exact:
             self._task.target.check_call(source.signature, *arguments)
 
-    def _work_out_need(self) -> Need:
+    def _work_out_need(self) -> ResourceRequest:
         spec, gpus = self._spec, self._spec.gpus_per_worker
         if gpus == "auto":
             gpus = float(any(host.gpus for host in alive_hosts()))
@@ -186,10 +188,15 @@ class Run:
                 "The cluster has GPUs: each rank gets one." if gpus else "The cluster has no GPU: training on CPU."
             )
         cpus = float(not gpus) if spec.cpus_per_worker is None else spec.cpus_per_worker
-        return Need(spec.workers, spec.workers_per_node, gpus, cpus, spec.resources, spec.accelerator_type)
+        return ResourceRequest(spec.workers, spec.workers_per_node, gpus, cpus, spec.resources, spec.accelerator_type)
 
     def _place(
-        self, need: Need, arguments: Arguments, lineage: Lineage, artifacts: Artifacts, patience: Patience
+        self,
+        need: ResourceRequest,
+        arguments: Arguments,
+        lineage: CheckpointManager,
+        artifacts: Artifacts,
+        waiter: Waiter,
     ) -> None:
         def observe(event: messages.Event) -> None:
             match event:
@@ -206,18 +213,18 @@ class Run:
         reservation = Placement(
             need,
             self._spec.runtime_env,
-            patience.limited_to(self._spec.placement_timeout_seconds),
+            waiter.limited_to(self._spec.placement_timeout_seconds),
             avoid=self._avoid,
             expect_nodes=self._site.wait_for_nodes or self._placed_before,
         ).reserve()
         self._placed_before = True
         gang = self._gang = Gang(reservation, observe)
-        gang.set_up(launch, lambda: payload.pack_arguments(arguments), patience)
+        gang.set_up(launch, lambda: payload.pack_arguments(arguments), waiter)
         artifacts.place(
-            [(seat, node.host.address, node.gpus, node.mask) for node in gang.nodes for seat in gang.seats(node)]
+            [(info, node.host.address, node.gpus, node.mask) for node in gang.nodes for info in gang.ranks(node)]
         )
 
-    def _launch(self, need: Need, lineage: Lineage) -> Launch:
+    def _launch(self, need: ResourceRequest, lineage: CheckpointManager) -> Launch:
         connection, spec, source, target = self._site.connection, self._spec, self._source, self._task.target
         if target.file and source.file:
             as_written = source.file == Path(target.file).absolute() and connection.project.root is None
@@ -226,7 +233,7 @@ class Run:
             target,
             tuple(map(connection.project.on_node, import_paths())),
             lineage.folder,
-            lineage.claim,
+            lineage.lease,
             source_digest=None if connection.embedded or spec.runtime_env else source.digest,
             flow_has_module=target.module in sys.modules,
             preload=self._preload(),

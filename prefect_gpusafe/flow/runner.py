@@ -23,11 +23,11 @@ from prefect_ray.task_runners import RayTaskRunner
 from .. import storage as storages
 from ..checkpoints import process_scratch
 from ..cluster.connection import connect
-from ..cluster.patience import SLICE_SECONDS
+from ..cluster.waiter import SLICE_SECONDS
 from . import delivery, futures, ordinary
 from .catalog import choose_storage
 from .engine import Engine
-from .run import Run, Site
+from .run import Run, RunnerConfig
 from .settings import Settings
 from .tasks import GPUTask
 
@@ -128,7 +128,9 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         return engine.state if return_state else engine.result()
 
     def _engine(self, task: GPUTask, parameters: dict[str, Any], wait_for: Any) -> Engine:
-        run = Run(task, Site(self._connection, choose_storage(self.storage), Settings().wait_for_nodes), self._stop)
+        run = Run(
+            task, RunnerConfig(self._connection, choose_storage(self.storage), Settings().wait_for_nodes), self._stop
+        )
         return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop)
 
     def _after(

@@ -13,7 +13,7 @@ from prefect.utilities.callables import get_call_parameters
 from prefect.utilities.visualization import get_task_viz_tracker
 
 from ..errors import GPUSafeError, suggestion
-from ..spec import Spec
+from ..options import TaskOptions
 from ..targets import Target
 from . import source
 from .call import Call, not_here
@@ -48,15 +48,15 @@ class GPUTask(Task[..., Any]):
     _target_function: Callable[..., Any] | None = None  # for a rank that finds this task under the target's name
 
     def __init__(self, target: Target, options: dict[str, Any]) -> None:
-        for name in options.keys() - Spec.model_fields.keys() - set(_PREFECT_OPTIONS):
-            near = suggestion(name, [*Spec.model_fields, *_PREFECT_OPTIONS])
+        for name in options.keys() - TaskOptions.model_fields.keys() - set(_PREFECT_OPTIONS):
+            near = suggestion(name, [*TaskOptions.model_fields, *_PREFECT_OPTIONS])
             raise TypeError(f"A GPU task has no option {name!r}.{near} See docs/reference.md for them all.")
         if target.is_script and (options.get("backend") or "collective_timeout_seconds" in options):
             raise TypeError("A script makes its own process group, so set the backend and its timeout there.")
         if target.is_script and options.get("preload"):
             raise TypeError("A script gets a new Python, which preload cannot reach. Leave it out, or use gpu_task.")
         self.target, self._options = target, options
-        self.spec = Spec(**{name: value for name, value in options.items() if name in Spec.model_fields})
+        self.spec = TaskOptions(**{name: value for name, value in options.items() if name in TaskOptions.model_fields})
         given = {name: value for name, value in options.items() if name in _PREFECT_OPTIONS}
         given["name"] = given.get("name") or target.short_name
         given["description"] = given.get("description") or f"Runs `{target}` on each rank."

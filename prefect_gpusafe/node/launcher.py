@@ -25,14 +25,14 @@ from ..errors import PayloadError
 from ..messages import Command, Event, Setup, Start
 from ..redaction import Redactor
 from ..wire import Wire
-from . import processes, store, uploader
+from . import checkpoint_service, processes, store
 from .rank_process import RankProcess
 from .untouched import cuda_is_untouched
 
 ANSWER_SECONDS = 0.5
-FORSAKEN_SECONDS = 90
+ORPHANED_SECONDS = 90
 STACK_SECONDS = 0.3
-TRAFFIC_BYTES_PER_SECOND = 50_000
+IO_BYTES_PER_SECOND = 50_000
 
 
 class Forked(BaseException):
@@ -51,34 +51,34 @@ class Launcher:
         self._ranks: list[RankProcess] = []
         self._forks = False
         self._heard_at = time.monotonic()
-        self._when_stored: Event | Start | None = None  # what waits until the uploader is idle
+        self._after_jobs: Event | Start | None = None  # what waits until the checkpoint service is idle
         self._script = setup.job.target.is_script
-        self._traffic, self._traffic_due = 0, 0.0
+        self._io_bytes, self._io_check_due = 0, 0.0
         self._wires = [agent]
 
         ours, theirs = socket.socketpair()
-        self._uploader, self._uploads = Wire(ours), 0
-        self._wires.append(self._uploader)
-        self._uploader_pid = self._fork(functools.partial(uploader.serve, setup, Wire(theirs)))
+        self._service, self._jobs = Wire(ours), 0
+        self._wires.append(self._service)
+        self._service_pid = self._fork(functools.partial(checkpoint_service.serve, setup, Wire(theirs)))
         theirs.close()
-        self._give("check")
+        self._submit("check")
 
     def serve(self, commands: list[Command]) -> None:
-        """Returns when the agent is gone, or the keeper, without which nothing would clean up after this process."""
-        keeper = os.getppid()
+        """Returns when the agent is gone, or the reaper, without which nothing would clean up after this process."""
+        reaper = os.getppid()
         self._preload()
         child_signals = processes.signal_pipe(signal.SIGCHLD)
         with contextlib.suppress(EOFError, BrokenPipeError):
-            while os.getppid() == keeper and not self._forsaken():
+            while os.getppid() == reaper and not self._orphaned():
                 for command in commands:
-                    self._obey(command)
+                    self._handle(command)
                 self._answer()
                 commands = self._listen(child_signals)
-            print(f"No word from the flow for {FORSAKEN_SECONDS} s." if self._forsaken() else "The keeper was killed.")
+            print(f"No word from the flow for {ORPHANED_SECONDS} s." if self._orphaned() else "The reaper was killed.")
 
-    def _forsaken(self) -> bool:
+    def _orphaned(self) -> bool:
         """Across a partition, the flow has long moved on, and Ray may take many minutes to give the node up."""
-        return bool(self._ranks) and time.monotonic() > self._heard_at + FORSAKEN_SECONDS
+        return bool(self._ranks) and time.monotonic() > self._heard_at + ORPHANED_SECONDS
 
     def _preload(self) -> None:
         gc.disable()
@@ -87,13 +87,15 @@ class Launcher:
             for name in ("torch.distributed", "numpy.random", *self._setup.job.preload):
                 importlib.import_module(name)
         except Exception as error:
-            remedy = "Install it there" + ", or leave it out of preload" * (name in self._setup.job.preload)
+            remedy = "Install it there"
+            if name in self._setup.job.preload:
+                remedy += ", or leave it out of preload"
             message = f"{name} cannot be imported on {self._setup.node}: {error!r}. {remedy}."
-            self._emit(messages.Refused(PayloadError(message)))
+            self._emit(messages.CheckFailed(PayloadError(message)))
         gc.freeze()  # or each rank's collector would copy all these pages
         gc.enable()
         self._forks = not self._script and threading.active_count() == threads and cuda_is_untouched()
-        self._when_stored = messages.Ready(self._forks or self._script)
+        self._after_jobs = messages.Ready(self._forks or self._script)
 
     def _listen(self, child_signals: int) -> list[Command]:
         owners = {descriptor: rank for rank in self._ranks for descriptor in rank.descriptors}
@@ -108,14 +110,14 @@ class Launcher:
         if child_signals in ready:
             os.read(child_signals, 1024)
             self._reap()
-        if self._uploader.socket.fileno() in ready:
-            for answer in self._uploader.receive():
-                self._uploads -= 1
+        if self._service.socket.fileno() in ready:
+            for answer in self._service.receive():
+                self._jobs -= 1
                 if answer:
                     self._emit(answer)
         return self._agent.receive() if self._agent.socket.fileno() in ready else []
 
-    def _obey(self, command: Command) -> None:
+    def _handle(self, command: Command) -> None:
         self._heard_at = time.monotonic()
         match command:
             case messages.Poll():
@@ -127,8 +129,8 @@ class Launcher:
                 listener.close()
             case messages.Start():
                 if self._script:
-                    self._give("pull")
-                self._when_stored = command
+                    self._submit("pull")
+                self._after_jobs = command
             case messages.Preempt():
                 for rank in self._ranks:
                     rank.terminate()
@@ -145,8 +147,8 @@ class Launcher:
         for download in scratch.glob("downloads/*"):
             if not resume or download != checkpoints.download_folder(resume.uri):
                 shutil.rmtree(download)
-        for seat in start.seats:
-            rank = RankProcess(self._setup, start, seat, self._emit)
+        for info in start.ranks:
+            rank = RankProcess(self._setup, start, info, self._emit)
             self._ranks.append(rank)
             rank.started(self._fork(functools.partial(rank.become, self._forks), rank))
 
@@ -159,7 +161,7 @@ class Launcher:
             for rank in self._ranks:
                 rank.ask_for_stack()
             time.sleep(STACK_SECONDS)
-        processes.kill_descendants(spare=self._uploader_pid)
+        processes.kill_descendants(spare=self._service_pid)
         for rank in self._ranks:
             rank.killed()
             self._events += rank.take(final=True)
@@ -167,9 +169,9 @@ class Launcher:
                 self._emit(messages.Stack(rank.rank, stack))
             rank.close()
         if self._script and self._ranks:
-            self._give("push")
+            self._submit("push")
         self._ranks = []
-        self._when_stored = messages.Ended()
+        self._after_jobs = messages.Ended()
 
     def _reap(self) -> None:
         for pid, status in processes.reap():
@@ -177,16 +179,16 @@ class Launcher:
                 if rank.pid == pid:
                     rank.exited(status)
 
-    def _give(self, chore: uploader.Chore) -> None:
-        self._uploads += 1
-        self._uploader.send(chore)
+    def _submit(self, job: checkpoint_service.StorageJob) -> None:
+        self._jobs += 1
+        self._service.send(job)
 
     def _emit(self, event: Event) -> None:
         match event:
             case messages.Staged():
-                self._give(event)
+                self._submit(event)
                 return
-            case messages.Refused():
+            case messages.CheckFailed():
                 event.error.args = (self._redact(str(event.error)),)
             case messages.Saved(marker):
                 part = replace(marker.part, metrics=self._redact.metrics(marker.part.metrics))
@@ -194,8 +196,8 @@ class Launcher:
         self._events.append(event)
 
     def _answer(self) -> None:
-        if self._when_stored and not self._uploads:
-            due, self._when_stored = self._when_stored, None
+        if self._after_jobs and not self._jobs:
+            due, self._after_jobs = self._after_jobs, None
             if isinstance(due, Start):
                 self._start(due)
             else:
@@ -205,12 +207,12 @@ class Launcher:
             return
         taken = [event for rank in self._ranks for event in rank.take()]
         if any(isinstance(event, messages.Reports) for event in taken):  # progress is plain without a search
-            self._traffic_due = now + 1
-        if self._ranks and now >= self._traffic_due:
-            traffic = processes.file_traffic() - sum(rank.bytes_read for rank in self._ranks)
-            if traffic - self._traffic > TRAFFIC_BYTES_PER_SECOND:
-                self._events.append(messages.Traffic())
-            self._traffic, self._traffic_due = traffic, now + 1
+            self._io_check_due = now + 1
+        if self._ranks and now >= self._io_check_due:
+            io_bytes = processes.io_bytes() - sum(rank.bytes_read for rank in self._ranks)
+            if io_bytes - self._io_bytes > IO_BYTES_PER_SECOND:
+                self._events.append(messages.IoActivity())
+            self._io_bytes, self._io_check_due = io_bytes, now + 1
         self._agent.send(taken + self._events)
         self._events, self._answer_by = [], None
 
@@ -238,7 +240,7 @@ def main(agent: Wire) -> None:
         Launcher(agent, setup).serve(commands)
     except Forked as child:
         work = child.work
-    else:  # the keeper does the same, unless it was killed
+    else:  # the reaper does the same, unless it was killed
         processes.kill_descendants()
         shutil.rmtree(setup.scratch, ignore_errors=True)
         os._exit(0)

@@ -1,21 +1,21 @@
-"""Keeps a script's lasting folder in an object store between attempts. Runs in the uploader."""
+"""Keeps a script's folder in an object store between attempts. Runs in the checkpoint service."""
 
 import shutil
 from pathlib import Path
 
 from .. import storage
 from ..checkpoints import files_in
-from ..messages import LASTING_FOLDER, Setup
+from ..messages import SCRIPT_FOLDER, Setup
 
 
-def lasting_folder(setup: Setup) -> str:
+def script_folder(setup: Setup) -> str:
     folder = setup.job.checkpoint_folder
-    return f"{folder if storage.is_local(folder) else setup.scratch}/{LASTING_FOLDER}"
+    return f"{folder if storage.is_local(folder) else setup.scratch}/{SCRIPT_FOLDER}"
 
 
 class Mirror:
     def __init__(self, setup: Setup) -> None:
-        self._url, self._folder = f"{setup.job.checkpoint_folder}/{LASTING_FOLDER}", Path(lasting_folder(setup))
+        self._url, self._folder = f"{setup.job.checkpoint_folder}/{SCRIPT_FOLDER}", Path(script_folder(setup))
         self._pulled: dict[str, tuple[int, int]] | None = None  # None until the copy is whole
 
     def pull(self) -> None:

@@ -1,4 +1,4 @@
-"""Adopts, watches and kills descendants, for the keeper and the launcher."""
+"""Adopts, watches and kills descendants, for the reaper and the launcher."""
 
 import contextlib
 import ctypes
@@ -45,7 +45,7 @@ def kill_descendants(spare: int | None = None) -> None:
             time.sleep(0.002)
 
 
-def file_traffic() -> int:
+def io_bytes() -> int:
     """The bytes that all descendants have read and written, which leaves out most socket traffic."""
     total = 0
     for process in psutil.Process().children(recursive=True):

@@ -18,13 +18,13 @@ from ..messages import (
     Command,
     Event,
     Exited,
+    Heartbeat,
     Output,
-    Pulse,
     Raised,
+    RankInfo,
     Reports,
     Returned,
     Saved,
-    Seat,
     Setup,
     Staged,
     Start,
@@ -35,23 +35,23 @@ from ..rank import bootstrap
 from ..redaction import Redactor
 from ..wire import Wire
 from . import processes
-from .mirror import lasting_folder
+from .mirror import script_folder
 from .output import Log, Stream
 
 REPORT_BACKLOG = 2000
 
 
-def torchrun_environment(start: Start, seat: Seat, scratch: str) -> dict[str, str]:
-    world_size = seat.local_world_size * seat.num_nodes
+def torchrun_environment(start: Start, info: RankInfo, scratch: str) -> dict[str, str]:
+    world_size = info.local_world_size * info.num_nodes
     variables = {
-        "RANK": seat.rank,
-        "LOCAL_RANK": seat.local_rank,
-        "GROUP_RANK": seat.node_rank,
-        "ROLE_RANK": seat.rank,
+        "RANK": info.rank,
+        "LOCAL_RANK": info.local_rank,
+        "GROUP_RANK": info.node_rank,
+        "ROLE_RANK": info.rank,
         "ROLE_NAME": "default",
         "WORLD_SIZE": world_size,
-        "LOCAL_WORLD_SIZE": seat.local_world_size,
-        "GROUP_WORLD_SIZE": seat.num_nodes,
+        "LOCAL_WORLD_SIZE": info.local_world_size,
+        "GROUP_WORLD_SIZE": info.num_nodes,
         "ROLE_WORLD_SIZE": world_size,
         "MASTER_ADDR": start.store_host,
         "MASTER_PORT": start.store_port,
@@ -59,15 +59,15 @@ def torchrun_environment(start: Start, seat: Seat, scratch: str) -> dict[str, st
         "TORCHELASTIC_RESTART_COUNT": start.attempt.number - 1,
         "TORCHELASTIC_MAX_RESTARTS": start.attempt.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_ERROR_FILE": f"{scratch}/error-{seat.rank}.json",
+        "TORCHELASTIC_ERROR_FILE": f"{scratch}/error-{info.rank}.json",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
     return {name: str(value) for name, value in variables.items()}
 
 
 class RankProcess:
-    def __init__(self, setup: Setup, start: Start, seat: Seat, emit: Callable[[Event], None]) -> None:
-        self.rank = seat.rank
+    def __init__(self, setup: Setup, start: Start, info: RankInfo, emit: Callable[[Event], None]) -> None:
+        self.rank = info.rank
         self.pid = 0  # while it is not running
         self.bytes_read = 0
         self._emit = emit
@@ -75,7 +75,7 @@ class RankProcess:
         self._log = Log(self._redact, time.monotonic())
         self._reports: deque[Report] = deque(maxlen=REPORT_BACKLOG)
         self._reported = 0
-        self._pulse: Pulse | None = None
+        self._heartbeat: Heartbeat | None = None
         self._terminated = False
         self._oom_kills = processes.oom_kills()
 
@@ -86,11 +86,11 @@ class RankProcess:
         self._signals, signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._stack = os.memfd_create("stack")
         self.descriptors = [self._signals, out, err, ours.fileno()]  # those that are still open for reading
-        self._environment = torchrun_environment(start, seat, setup.scratch)
+        self._environment = torchrun_environment(start, info, setup.scratch)
         if setup.job.target.is_script:
-            self._environment["PREFECT_GPUSAFE_FOLDER"] = lasting_folder(setup)
+            self._environment["PREFECT_GPUSAFE_FOLDER"] = script_folder(setup)
         self._assignment = bootstrap.Assignment(
-            setup.job, start.attempt, seat, setup.node, Path(setup.scratch), theirs.detach(), signals, self._stack
+            setup.job, start.attempt, info, setup.node, Path(setup.scratch), theirs.detach(), signals, self._stack
         )
 
     def become(self, forks: bool) -> NoReturn:
@@ -166,18 +166,18 @@ class RankProcess:
         emit = self._emit
         self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged) else None
         self.exited(-signal.SIGKILL)
-        self._pulse = None
+        self._heartbeat = None
 
     def take(self, *, final: bool = False) -> list[Event]:
-        """The events that may wait for a poll, and may be dropped: output, reports and the pulse."""
+        """The events that may wait for a poll, and may be dropped: output, reports and the heartbeat."""
         events: list[Event] = [Output(self.rank, line) for line in self._log.take(time.monotonic(), final=final)]
         if self._reports:
             items = [(step, total, self._redact.metrics(metrics)) for step, total, metrics in self._reports]
             events.append(Reports(self.rank, items, self._reported - len(items)))
-        if self._pulse:
-            events.append(self._pulse)
+        if self._heartbeat:
+            events.append(self._heartbeat)
         self._reports.clear()
-        self._reported, self._pulse = 0, None
+        self._reported, self._heartbeat = 0, None
         return events
 
     def close(self, *, keep_stack: bool = False) -> None:
@@ -198,8 +198,8 @@ class RankProcess:
             case Reports():
                 self._reports.extend(event.items)
                 self._reported += len(event.items) + event.dropped
-            case Pulse():
-                self._pulse = event
+            case Heartbeat():
+                self._heartbeat = event
             case Raised():
                 message, traceback = self._redact(event.message, 2000), self._redact(event.traceback)
                 self._emit(replace(event, message=message, traceback=traceback, last_output=self._log.tail()))

@@ -21,12 +21,23 @@ from typing import Any, NoReturn
 
 from .. import payload
 from ..errors import GPUSafeError, PayloadError
-from ..messages import ARGUMENTS_FILE, RESULT_FILE, Attempt, Began, Job, Pulse, Raised, Refused, Returned, Seat
-from ..targets import MACHINERY
+from ..messages import (
+    ARGUMENTS_FILE,
+    RESULT_FILE,
+    Attempt,
+    Began,
+    CheckFailed,
+    Heartbeat,
+    Job,
+    Raised,
+    RankInfo,
+    Returned,
+)
+from ..targets import INTERNAL_FILES
 from ..wire import Wire
 from . import context
 from .channel import Channel, collectives
-from .device import claim_device, require_gpu_build
+from .device import require_gpu_build, verify_device
 from .saving import Saver
 from .script import AfterTorch, run_as_main
 
@@ -39,7 +50,7 @@ class Assignment:
 
     job: Job
     attempt: Attempt
-    seat: Seat
+    info: RankInfo
     node: str
     scratch: Path
     channel_fd: int
@@ -49,7 +60,7 @@ class Assignment:
 
 def main(assignment: Assignment) -> NoReturn:
     channel = _connect(assignment)
-    rank = assignment.seat.rank
+    rank = assignment.info.rank
     script = assignment.job.target.is_script
     try:
         (_run_script if script else _run_function)(assignment, channel)
@@ -59,9 +70,9 @@ def main(assignment: Assignment) -> NoReturn:
         if script and isinstance(error, SystemExit):  # its status speaks for it
             channel.send()
             raise
-        channel.send(Pulse(rank, collectives()), Raised(rank, type(error).__name__, str(error), _trace(error)))
+        channel.send(Heartbeat(rank, collectives()), Raised(rank, type(error).__name__, str(error), _trace(error)))
     else:
-        channel.send(Pulse(rank, collectives()), *[Returned(rank)] * (not script))
+        channel.send(Heartbeat(rank, collectives()), *[Returned(rank)] * (not script))
         if not script and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()
         sys.exit(0)
@@ -69,12 +80,12 @@ def main(assignment: Assignment) -> NoReturn:
 
 
 def _run_function(assignment: Assignment, channel: Channel) -> None:
-    job, attempt, seat = assignment.job, assignment.attempt, assignment.seat
+    job, attempt, info = assignment.job, assignment.attempt, assignment.info
     _reseed()
-    if seat.gpus:
+    if info.gpus:
         require_gpu_build()
-        claim_device(seat, attempt.gpu_share, select=True)
-    _join_group(attempt, seat)
+        verify_device(info, attempt.gpu_share, select=True)
+    _join_group(attempt, info)
 
     # The mask is locked and the device is proved. Only from here on may the user's code load.
     sys.path[:0] = map(os.path.abspath, job.import_paths)
@@ -87,11 +98,11 @@ def _run_function(assignment: Assignment, channel: Channel) -> None:
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
         job.target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
 
-    channel.send(Began(seat.rank))
+    channel.send(Began(info.rank))
     result = function(*args, **kwargs)
     if inspect.iscoroutine(result):
         result = asyncio.run(result)
-    if seat.rank == 0:
+    if info.rank == 0:
         with open(assignment.scratch / RESULT_FILE, "wb") as file:
             payload.write_result(result, file, by_value=None if job.flow_has_module else module)
 
@@ -107,23 +118,23 @@ def _run_script(assignment: Assignment, channel: Channel) -> None:
 
     def when_torch_is_imported() -> None:
         guarded(require_gpu_build)
-        prove = functools.partial(claim_device, assignment.seat, assignment.attempt.gpu_share, select=False)
+        prove = functools.partial(verify_device, assignment.info, assignment.attempt.gpu_share, select=False)
         sys.modules["torch"].cuda._lazy_call(lambda: guarded(prove))  # the one hook into the start of CUDA
 
-    if assignment.seat.gpus:
+    if assignment.info.gpus:
         AfterTorch(when_torch_is_imported).install()
     _check_source(assignment.job)
     arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
-    channel.send(Began(assignment.seat.rank))
+    channel.send(Began(assignment.info.rank))
     with _naming_missing_modules():
         run_as_main(assignment.job.target, arguments)
 
 
 def _refuse(assignment: Assignment, channel: Channel, error: GPUSafeError) -> NoReturn:
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == GPUSafeError.__module__)
-    refusal = kind(f"Rank {assignment.seat.rank} on {assignment.node}: {error}")
+    refusal = kind(f"Rank {assignment.info.rank} on {assignment.node}: {error}")
     refusal.retryable = error.retryable
-    channel.send(Refused(refusal))
+    channel.send(CheckFailed(refusal))
     os._exit(1)
 
 
@@ -139,10 +150,10 @@ def _naming_missing_modules() -> Iterator[None]:
 
 
 def _connect(assignment: Assignment) -> Channel:
-    job, attempt, seat = assignment.job, assignment.attempt, assignment.seat
+    job, attempt, info = assignment.job, assignment.attempt, assignment.info
     for descriptor in (assignment.channel_fd, assignment.signals_fd, assignment.stack_fd):
         os.set_inheritable(descriptor, False)
-    channel = Channel(seat.rank, Wire(socket.socket(fileno=assignment.channel_fd)))
+    channel = Channel(info.rank, Wire(socket.socket(fileno=assignment.channel_fd)))
 
     def leave_to_parent() -> None:  # SIGTERM to a pool's worker is no preemption, and must end it
         channel.leave_to_parent()
@@ -164,11 +175,11 @@ def _connect(assignment: Assignment) -> Channel:
         assignment.scratch,
         attempt.token,
         attempt.generation,
-        seat.rank,
-        seat.local_world_size * seat.num_nodes,
+        info.rank,
+        info.local_world_size * info.num_nodes,
         attempt.resume,
     )
-    context.launched = context.Rank(seat, attempt.number, saver)
+    context.launched = context.Rank(info, attempt.number, saver)
     return channel
 
 
@@ -181,14 +192,14 @@ def _reseed() -> None:
     torch.seed()
 
 
-def _join_group(attempt: Attempt, seat: Seat) -> None:
+def _join_group(attempt: Attempt, info: RankInfo) -> None:
     import torch
     import torch.distributed as dist
 
     if attempt.backend:
-        backend = attempt.backend.replace("auto", "nccl" if seat.gpus else "gloo")
+        backend = attempt.backend.replace("auto", "nccl" if info.gpus else "gloo")
         timeout = timedelta(seconds=attempt.collective_timeout_seconds)
-        device = torch.device("cuda", seat.local_rank) if seat.gpus and "nccl" in backend else None
+        device = torch.device("cuda", info.local_rank) if info.gpus and "nccl" in backend else None
         dist.init_process_group(backend, timeout=timeout, device_id=device)
 
 
@@ -221,6 +232,6 @@ def _read_arguments(file: Path) -> Any:
 def _trace(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(MACHINERY):
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(INTERNAL_FILES):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -9,12 +9,12 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from ..messages import Asked, Busy, Event, Preempt, Pulse, Reports, StopAt
+from ..messages import Busy, Event, Heartbeat, Preempt, Reports, StopAck, StopAt
 from ..metrics import Report, Value
 from ..wire import Wire
 
 FLUSH_SECONDS = 0.25
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 REPORT_BACKLOG = 1000
 
 
@@ -82,22 +82,22 @@ class Channel:
         self._wire, self.preempted, self._agreement = None, False, threading.Condition()
 
     def _serve(self, wire: Wire) -> None:
-        next_pulse = 0.0
-        with contextlib.suppress(EOFError, OSError):  # the launcher is gone, and the keeper is on its way
+        next_heartbeat = 0.0
+        with contextlib.suppress(EOFError, OSError):  # the launcher is gone, and the reaper is on its way
             while True:
                 if select.select([wire.socket], [], [], FLUSH_SECONDS)[0]:
                     for command in wire.receive():
-                        self._obey(command)
+                        self._handle(command)
                 self.send()
-                if time.monotonic() >= next_pulse:
-                    self.send(Pulse(self._rank, collectives()))
-                    next_pulse = time.monotonic() + PULSE_SECONDS
+                if time.monotonic() >= next_heartbeat:
+                    self.send(Heartbeat(self._rank, collectives()))
+                    next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
-    def _obey(self, command: Preempt | StopAt) -> None:
+    def _handle(self, command: Preempt | StopAt) -> None:
         with self._agreement:
             if isinstance(command, Preempt):
                 self.preempted = True
-                self.send(Asked(self._rank, self._calls))
+                self.send(StopAck(self._rank, self._calls))
             else:
                 self._stop_at = command.call
                 self._agreement.notify_all()

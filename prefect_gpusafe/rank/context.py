@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint, process_scratch
-from ..messages import Seat
+from ..messages import RankInfo
 from ..metrics import snapshot
 from .adopting import gather, own_share
 from .channel import Channel
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 class Rank:
     """One process of a gang. Get it from `current_rank()`."""
 
-    def __init__(self, seat: Seat, attempt: int, saver: Saver) -> None:
-        self.rank = seat.rank
-        self.local_rank = seat.local_rank
-        self.node_rank = seat.node_rank
-        self.local_world_size = seat.local_world_size
-        self.num_nodes = seat.num_nodes
+    def __init__(self, info: RankInfo, attempt: int, saver: Saver) -> None:
+        self.rank = info.rank
+        self.local_rank = info.local_rank
+        self.node_rank = info.node_rank
+        self.local_world_size = info.local_world_size
+        self.num_nodes = info.num_nodes
         self.world_size = saver.world_size
         self.attempt = attempt
-        self._gpus, self._saver, self._channel = seat.gpus, saver, saver.channel
+        self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.world_size}, attempt {self.attempt}>"
@@ -94,12 +94,12 @@ launched: Rank | None = None
 def current_rank() -> Rank:
     """This process's rank. Outside a GPU task: a single rank, with checkpoints in a temporary folder."""
     if not launched:
-        return _alone()
+        return _standalone()
     launched._channel.take_sigterm()
     return launched
 
 
-def _alone() -> Rank:
+def _standalone() -> Rank:
     # A new one for every call, so that one unit test does not resume from another's checkpoints.
     import torch
     import torch.distributed as dist
@@ -112,7 +112,7 @@ def _alone() -> Rank:
     if "RANK" not in os.environ and not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    seat = Seat(
+    info = RankInfo(
         rank=number("RANK", 0),
         local_rank=local_rank,
         node_rank=number("GROUP_RANK", 0),
@@ -121,6 +121,6 @@ def _alone() -> Rank:
         gpus=((local_rank, ""),) if on_gpu else (),
     )
     folder = tempfile.mkdtemp(dir=process_scratch())
-    channel = Channel(seat.rank, None)
-    saver = Saver(channel, folder, Path(folder), secrets.token_hex(6), 0, seat.rank, number("WORLD_SIZE", 1), None)
-    return Rank(seat, 1, saver)
+    channel = Channel(info.rank, None)
+    saver = Saver(channel, folder, Path(folder), secrets.token_hex(6), 0, info.rank, number("WORLD_SIZE", 1), None)
+    return Rank(info, 1, saver)

@@ -3,7 +3,7 @@
 import os
 
 from ..errors import DeviceError
-from ..messages import Seat
+from ..messages import RankInfo
 
 
 def require_gpu_build() -> None:
@@ -16,13 +16,13 @@ def require_gpu_build() -> None:
         )
 
 
-def claim_device(seat: Seat, share: float, *, select: bool) -> None:
+def verify_device(info: RankInfo, share: float, *, select: bool) -> None:
     """Without `select`, the choice among the proved devices is left to the user's script."""
     import torch
 
     mask = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')}"
     try:
-        for ordinal, granted in seat.gpus:  # before set_device, which would make a context on a wrong GPU
+        for ordinal, granted in info.gpus:  # before set_device, which would make a context on a wrong GPU
             found = f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
             if found != granted:
                 raise DeviceError(
@@ -30,12 +30,12 @@ def claim_device(seat: Seat, share: float, *, select: bool) -> None:
                     "such as sitecustomize, changes the mask or CUDA_DEVICE_ORDER. Remove that."
                 )
         if select:
-            torch.cuda.set_device(seat.local_rank)
+            torch.cuda.set_device(info.local_rank)
         if share < 1:
-            torch.cuda.set_per_process_memory_fraction(share, seat.local_rank)
+            torch.cuda.set_per_process_memory_fraction(share, info.local_rank)
     except (RuntimeError, AssertionError) as error:
         raise DeviceError(
-            f"Torch {torch.__version__} cannot use {seat.gpus[0][1]} ({mask}): {error}\n"
+            f"Torch {torch.__version__} cannot use {info.gpus[0][1]} ({mask}): {error}\n"
             "Leave that mask as the task sets it, and run `prefect-gpusafe doctor` to check the driver.",
             retryable=True,
         ) from error

@@ -1,4 +1,4 @@
-"""Saves a rank's checkpoints: at once to a disk, or by way of the node's uploader to an object store."""
+"""Saves a rank's checkpoints: at once to a disk, or by way of the node's checkpoint service to an object store."""
 
 import contextlib
 import errno
@@ -27,11 +27,11 @@ class _Opened(Checkpoint):
     """A checkpoint as a rank holds it. One of this attempt may still be on its way to the storage."""
 
     channel: Channel = field(kw_only=True, repr=False)
-    patience: float = field(kw_only=True, repr=False)
+    timeout: float = field(kw_only=True, repr=False)
 
     @property
     def path(self) -> Path:
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.timeout
         with self.channel.busy():
             while True:
                 try:
@@ -61,8 +61,8 @@ class Saver:
     def latest(self) -> Checkpoint | None:
         if not (newest := self.newest):
             return None
-        patience = WHOLE_WITHIN_SECONDS if self.token in newest.uri.rpartition("/")[2] else 0
-        return _Opened(newest.step, newest.uri, newest.metrics, channel=self.channel, patience=patience)
+        timeout = WHOLE_WITHIN_SECONDS if self.token in newest.uri.rpartition("/")[2] else 0
+        return _Opened(newest.step, newest.uri, newest.metrics, channel=self.channel, timeout=timeout)
 
     @contextlib.contextmanager
     def save(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None) -> Iterator[Path]:
@@ -94,7 +94,11 @@ class Saver:
         # Ranks derive the name without talking. Some may skip unsharded saves, so those are counted apart.
         self._saves[step, sharded] += 1
         repeat = self._saves[step, sharded]
-        name = f"{step:08}-{self.token}" + "-sharded" * sharded + f"-{repeat}" * (repeat > 1)
+        name = f"{step:08}-{self.token}"
+        if sharded:
+            name += "-sharded"
+        if repeat > 1:
+            name += f"-{repeat}"
         writers = self.world_size if sharded else 1
         uri = f"{self.folder}/{name}"
         return Part(uri, step, self.rank, writers, self.generation, self._saves.total(), snapshot(metrics))

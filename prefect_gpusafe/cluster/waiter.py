@@ -18,15 +18,15 @@ class Stopped(BaseException):
     """Ends a task that its flow no longer wants. As an Exception, it would use up the task's retries."""
 
 
-class Patience:
+class Waiter:
     def __init__(self, stopped: Callable[[], bool], log: Callable[[str], None], timeout: float | None = None) -> None:
         self._stopped, self.log, self._timeout = stopped, log, timeout
         self._began = time.monotonic()
         self._said: dict[str, float] = {}
         self.reason = ""
 
-    def limited_to(self, timeout: float | None) -> "Patience":
-        return Patience(self._stopped, self.log, timeout)
+    def limited_to(self, timeout: float | None) -> "Waiter":
+        return Waiter(self._stopped, self.log, timeout)
 
     def check(self) -> None:
         if self._stopped():

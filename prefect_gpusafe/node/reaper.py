@@ -1,6 +1,6 @@
 """Outlives its agent just long enough to kill every process below it and remove the scratch folder.
 
-Ray kills an actor's own children before they can clean up, so the keeper detaches itself.
+Ray kills an actor's own children before they can clean up, so the reaper detaches itself.
 """
 
 import os
@@ -26,7 +26,7 @@ def main(lifeline: int, wire: int, scratch: str) -> None:
         os.close(wire)
         while lifeline not in select.select([lifeline, signals], [], [])[0]:
             if signal.SIGTERM in os.read(signals, 1024):
-                print("The keeper received SIGTERM.")
+                print("The reaper received SIGTERM.")
                 break
             if (status := launcher.poll()) is not None:
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"

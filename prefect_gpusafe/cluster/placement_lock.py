@@ -12,26 +12,26 @@ from collections.abc import Iterator
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from .patience import SLICE_SECONDS, Patience
-from .shapes import Need
+from .shapes import ResourceRequest
+from .waiter import SLICE_SECONDS, Waiter
 
 _changed = threading.Condition()
 _queues: defaultdict[str, deque[object]] = defaultdict(deque)
 
 
 @contextlib.contextmanager
-def turn(need: Need, patience: Patience) -> Iterator[None]:
+def placement_lock(request: ResourceRequest, waiter: Waiter) -> Iterator[None]:
     """Only gangs that ask for the same kinds of resource queue behind each other."""
-    kinds = ",".join(["GPU" if need.gpus else "CPU", need.accelerator_type or "", *sorted(need.resources)])
-    with _first_in_process(kinds, patience), contextlib.ExitStack() as held:
-        # Whoever waits holds the first lock, so a process with many gangs cannot take turn after turn.
-        with _lock(f"gpusafe-next-{kinds}", patience):
-            held.enter_context(_lock(f"gpusafe-turn-{kinds}", patience))
+    kinds = ",".join(["GPU" if request.gpus else "CPU", request.accelerator_type or "", *sorted(request.resources)])
+    with _first_in_process(kinds, waiter), contextlib.ExitStack() as held:
+        # Whoever waits holds the first lock, so a process with many gangs cannot take the lock again and again.
+        with _lock(f"gpusafe-next-{kinds}", waiter):
+            held.enter_context(_lock(f"gpusafe-turn-{kinds}", waiter))
         yield
 
 
 @contextlib.contextmanager
-def _first_in_process(kinds: str, patience: Patience) -> Iterator[None]:
+def _first_in_process(kinds: str, waiter: Waiter) -> Iterator[None]:
     ticket = object()
     with _changed:
         _queues[kinds].append(ticket)
@@ -40,7 +40,7 @@ def _first_in_process(kinds: str, patience: Patience) -> Iterator[None]:
             with _changed:
                 if _changed.wait_for(lambda: _queues[kinds][0] is ticket, SLICE_SECONDS):
                     break
-            patience.check()
+            waiter.check()
         yield
     finally:
         with _changed:
@@ -49,7 +49,7 @@ def _first_in_process(kinds: str, patience: Patience) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _lock(name: str, patience: Patience) -> Iterator[None]:
+def _lock(name: str, waiter: Waiter) -> Iterator[None]:
     while True:
         try:
             group = placement_group([{"memory": 1}], name=name)
@@ -57,7 +57,7 @@ def _lock(name: str, patience: Patience) -> Iterator[None]:
         except ray.exceptions.RayError as error:
             if "already exists" not in str(error):
                 raise
-        patience.sleep(random.SystemRandom().uniform(0.05, 0.25))
+        waiter.sleep(random.SystemRandom().uniform(0.05, 0.25))
     try:
         yield
     finally:

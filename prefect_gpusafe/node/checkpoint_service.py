@@ -10,32 +10,32 @@ from typing import Literal, NoReturn
 
 from .. import checkpoints, storage
 from ..errors import StorageError
-from ..messages import Event, Refused, Saved, Setup, Staged
+from ..messages import CheckFailed, Event, Saved, Setup, Staged
 from ..wire import Wire
 from .mirror import Mirror
 
 VISIBLE_WITHIN_SECONDS = 3
 
 
-Chore = Staged | Literal["check", "pull", "push"]
+StorageJob = Staged | Literal["check", "pull", "push"]
 
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:
-    """Gives one answer for each chore."""
+    """Gives one answer for each job."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last save before a preemption must get out
     mirror = Mirror(setup)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
-            for chore in wire.receive():
-                wire.send(_answer(setup, mirror, chore))
+            for job in wire.receive():
+                wire.send(_answer(setup, mirror, job))
     os._exit(0)
 
 
-def _answer(setup: Setup, mirror: Mirror, chore: Chore) -> Event | None:
+def _answer(setup: Setup, mirror: Mirror, job: StorageJob) -> Event | None:
     try:
-        match chore:
+        match job:
             case Staged():
-                return Saved(checkpoints.commit(chore.part, Path(chore.files)))
+                return Saved(checkpoints.commit(job.part, Path(job.files)))
             case "check":
                 _check(setup)
             case "pull":
@@ -45,14 +45,14 @@ def _answer(setup: Setup, mirror: Mirror, chore: Chore) -> Event | None:
         return None
     except (StorageError, OSError) as error:
         problem = error if isinstance(error, StorageError) else storage.explain(error, setup.scratch)
-        return Refused(StorageError(f"On {setup.node}: {problem}", retryable=problem.retryable))
+        return CheckFailed(StorageError(f"On {setup.node}: {problem}", retryable=problem.retryable))
     finally:
-        if isinstance(chore, Staged):
-            shutil.rmtree(chore.files, ignore_errors=True)  # which tells the rank that its backlog has room
+        if isinstance(job, Staged):
+            shutil.rmtree(job.files, ignore_errors=True)  # which tells the rank that its backlog has room
 
 
 def _check(setup: Setup) -> None:
-    folder, _, name = setup.job.claim.rpartition("/")
+    folder, _, name = setup.job.lease.rpartition("/")
     deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
     while name not in storage.names(folder):
         if time.monotonic() > deadline:

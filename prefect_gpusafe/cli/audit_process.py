@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from ..errors import PayloadError
 from ..node.untouched import cuda_has_started
-from ..targets import MACHINERY, Target
+from ..targets import INTERNAL_FILES, Target
 
 _HARMLESS = ("GetVersion", "GetErrorString", "GetErrorName")
 
@@ -27,18 +27,18 @@ def answer(**fields: object) -> NoReturn:
     os._exit(0)
 
 
-def trip(call: str, places: list[tuple[str, int]]) -> NoReturn:
+def report_start(call: str, places: list[tuple[str, int]]) -> NoReturn:
     chain = [f"{file}:{line}: {linecache.getline(file, line).strip()}" for file, line in places]
     answer(starts_cuda=True, call=call, chain=chain)
 
 
 def places_of(frame: FrameType | None) -> list[tuple[str, int]]:
     found = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(frame)]
-    return [place for place in reversed(found) if not place[0].startswith(MACHINERY)]
+    return [place for place in reversed(found) if not place[0].startswith(INTERNAL_FILES)]
 
 
-def wire(call: str) -> Callable[..., NoReturn]:
-    return lambda *args, **kwargs: trip(call, places_of(inspect.currentframe()))
+def interceptor(call: str) -> Callable[..., NoReturn]:
+    return lambda *args, **kwargs: report_start(call, places_of(inspect.currentframe()))
 
 
 def watch_torch() -> None:
@@ -53,11 +53,14 @@ def watch_torch() -> None:
 
     def is_available() -> bool:
         by_nvml = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1"
-        return count() > 0 if by_nvml else wire("torch.cuda.is_available()")()
+        return count() > 0 if by_nvml else interceptor("torch.cuda.is_available()")()
 
     cuda.device_count, cuda.is_available = count, is_available
-    cuda._lazy_init, cuda.set_device = wire("the first use of a CUDA device"), wire("torch.cuda.set_device()")
-    torch._C._cuda_getDeviceCount = wire("torch._C._cuda_getDeviceCount()")
+    cuda._lazy_init, cuda.set_device = (
+        interceptor("the first use of a CUDA device"),
+        interceptor("torch.cuda.set_device()"),
+    )
+    torch._C._cuda_getDeviceCount = interceptor("torch._C._cuda_getDeviceCount()")
     if not torch.backends.cuda.is_built():  # a CUDA build asks torch.cuda
         torch.accelerator.is_available = is_available
 
@@ -75,15 +78,15 @@ def watch_ctypes() -> None:
             load(self, None)
             self._name, self._pretended = name, True
 
-    def look_up_or_wire(self: Any, name: str) -> Any:
+    def look_up_or_intercept(self: Any, name: str) -> Any:
         if "libcuda" in str(self._name) and name.startswith("cu"):
             if name == "cuInit" or (name.startswith("cuda") and not name.endswith(_HARMLESS)):
-                return wire(f"{name}()")
+                return interceptor(f"{name}()")
             if "_pretended" in vars(self):
                 return lambda *args: 3  # not initialized
         return look_up(self, name)
 
-    library.__init__, library.__getitem__ = load_or_pretend, look_up_or_wire
+    library.__init__, library.__getitem__ = load_or_pretend, look_up_or_intercept
 
 
 def watch_the_driver() -> None:
@@ -96,7 +99,7 @@ def watch_the_driver() -> None:
         if seen != (now := (os.stat("/proc/self/task").st_nlink, os.stat("/proc/self/fd").st_size)):
             seen = now
             if cuda_has_started():
-                trip("native code", [(frame.f_code.co_filename, line) for frame, line in frames])
+                report_start("native code", [(frame.f_code.co_filename, line) for frame, line in frames])
         if frames and frames[-1][0] is frame:
             frames.pop()
         if event != "return":

@@ -18,7 +18,7 @@ _OWNED = re.compile(
 )
 
 
-class Spec(BaseModel):
+class TaskOptions(BaseModel):
     """docs/reference.md describes each field."""
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True, title="the GPU task")
