@@ -11,7 +11,7 @@ from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, Ran
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
     from .cli.auditing import audit
-    from .flow.catalog import list_checkpoints
+    from .flow.listing import list_checkpoints
     from .flow.runner import GPUSafeTaskRunner
     from .flow.scripts import ScriptResult
     from .flow.tasks import gpu_script, gpu_task
@@ -44,7 +44,7 @@ _MODULES = {
     "current_rank": ".rank.context",
     "gpu_script": ".flow.tasks",
     "gpu_task": ".flow.tasks",
-    "list_checkpoints": ".flow.catalog",
+    "list_checkpoints": ".flow.listing",
 }
 
 

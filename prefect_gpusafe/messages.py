@@ -5,10 +5,12 @@ Messages hold only built-in values and this package's own classes, so that readi
 
 from dataclasses import dataclass, field
 
-from .checkpoints import Checkpoint, Marker, Part
+from .checkpoints import Checkpoint
+from .checkpoints.format import Marker, Part
 from .errors import GPUSafeError
 from .metrics import Report
 from .targets import Target
+from .timeouts import Timeouts
 
 # Names in a node's scratch folder
 ARGUMENTS_FILE = "arguments"
@@ -40,6 +42,7 @@ class Setup:
     job: Job
     node: str
     scratch: str
+    timeouts: Timeouts
     secrets: tuple[str, ...] = field(default=(), repr=False)
 
 

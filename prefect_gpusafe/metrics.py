@@ -28,3 +28,13 @@ def _plain(value: Any) -> Value:
     if isinstance(value, numbers.Real):
         return float(value)
     return f"{value}"
+
+
+def format_value(value: Value | None) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}".replace("nan", "NaN")
+    return "-" if value is None else str(value)
+
+
+def format_metrics(metrics: Mapping[str, Value]) -> str:
+    return ", ".join(f"{name}={format_value(value)}" for name, value in metrics.items())

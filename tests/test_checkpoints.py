@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rig import ISOLATED, TARGETS, eventually, python, train
 
 from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, StorageError, list_checkpoints
-from prefect_gpusafe.flow.retention import surplus
+from prefect_gpusafe.checkpoints.retention import surplus
 
 FORMAT_1 = Path(__file__).with_name("stored") / "format-1"
 

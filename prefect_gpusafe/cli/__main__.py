@@ -69,19 +69,20 @@ def checkpoints(
         raise typer.BadParameter("Write it as loss:min or accuracy:max.", param_hint="--keep-best")
     if (action == "prune") != (keep is not None or older_than is not None):
         raise typer.BadParameter("prune needs --keep or --older-than, and list takes neither.")
-    from ..flow import catalog
+    from ..checkpoints import catalog
+    from ..settings import choose_storage
     from . import checkpoints
 
-    root = catalog.choose_storage(storage)
+    root = choose_storage(storage)
     folders = catalog.find_folders(root, task, flow_run, key)
     if action == "list":
         checkpoints.show(catalog.newest_first(folders), root, as_json, "Found")
         return
     best = (metric, mode) if keep_best else None
-    doomed = [one for folder in folders for one in checkpoints.prunable(folder, keep or 0, older_than or 0, best)]
+    unwanted = [one for folder in folders for one in checkpoints.prunable(folder, keep or 0, older_than or 0, best)]
     if not dry_run:
-        checkpoints.delete(doomed)
-    checkpoints.show(doomed, root, as_json, "Would prune" if dry_run else "Pruned")
+        catalog.delete(unwanted)
+    checkpoints.show(unwanted, root, as_json, "Would prune" if dry_run else "Pruned")
 
 
 def main() -> None:

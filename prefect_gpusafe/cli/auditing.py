@@ -12,8 +12,7 @@ from typing import Any
 
 from ..errors import PayloadError
 from ..targets import Target
-
-IMPORT_SECONDS = 600
+from ..timeouts import TIMEOUTS
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,12 @@ def audit(target: str | os.PathLike[str] | ModuleType | Callable[..., Any]) -> A
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 pass_fds=[answer.fileno()],
-                timeout=IMPORT_SECONDS,
+                timeout=TIMEOUTS.audit_import,
             )
         except subprocess.TimeoutExpired:
-            raise PayloadError(f"Importing {text} took over {IMPORT_SECONDS} s. Does it train on import?") from None
+            raise PayloadError(
+                f"Importing {text} took over {TIMEOUTS.audit_import} s. Does it train on import?"
+            ) from None
         answer.seek(0)
         if not (found := answer.read()):
             reason = process.stderr.decode(errors="replace").strip()[-4000:] or f"Exit status {process.returncode}."

@@ -14,9 +14,8 @@ from ..cluster.connection import connect
 from ..cluster.placement import alive_hosts
 from ..cluster.survey import Survey, survey
 from ..errors import plural
-from ..flow.settings import Settings
-
-ANSWER_SECONDS = 180
+from ..settings import Settings
+from ..timeouts import TIMEOUTS
 
 
 def examine(address: str | None) -> list[Survey]:
@@ -30,7 +29,7 @@ def examine(address: str | None) -> list[Survey]:
             .remote(host, idle)
             for host in hosts
         ]
-        ray.wait(asked, num_returns=len(asked), timeout=ANSWER_SECONDS)
+        ray.wait(asked, num_returns=len(asked), timeout=TIMEOUTS.doctor_answer)
         nodes = []
         for host, answer in zip(hosts, asked, strict=True):
             try:

@@ -24,11 +24,11 @@ from ..devices import vendor_here
 from ..devices.gpu import NO_GPUS, Gpu, with_masks
 from ..messages import ARGUMENTS_FILE, RESULT_FILE, Command, Draining, Event, Job, NodeLost, Poll, Setup
 from ..redaction import Redactor, named_as_secrets
+from ..timeouts import TIMEOUTS, Timeouts
 from ..wire import Wire
 from . import ray_private
 
 POLL_SECONDS = 1
-TRANSIENT_FAULT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Launch:
 
 
 class Agent:
-    def __init__(self, declared_gpus: int) -> None:
+    def __init__(self, declared_gpus: int, timeouts: Timeouts) -> None:
+        TIMEOUTS.adopt(timeouts)
         self._declared = declared_gpus
         self._inherited = ray_private.node_environment()
         self._vendor = vendor_here(self._inherited)
@@ -60,7 +61,7 @@ class Agent:
     def examine(self, slots: Sequence[int], share: float) -> list[Gpu]:
         """The GPUs behind these slots, and their health. The last tenant gets a moment to leave."""
         inventory = self._inventory
-        deadline = time.monotonic() + TRANSIENT_FAULT_SECONDS
+        deadline = time.monotonic() + TIMEOUTS.transient_gpu_fault
         while True:
             gpus = [self._vendor.examine(inventory[slot], share) for slot in slots]
             if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
@@ -100,7 +101,7 @@ class Agent:
                 start_new_session=True,
             )
         self._wire = Wire(ours)
-        self.send(Setup(launch.job, name, str(self._scratch), secrets))
+        self.send(Setup(launch.job, name, str(self._scratch), TIMEOUTS, secrets))
         return next(iter(value for key, value in mask.items() if key.endswith("_DEVICES"))) or "none"
 
     def deliver(self, arguments: bytes) -> None:

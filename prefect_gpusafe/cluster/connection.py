@@ -16,10 +16,9 @@ from urllib.parse import urlsplit
 import ray
 
 from ..errors import GPUSafeError, PlacementError
+from ..timeouts import TIMEOUTS
 from . import ray_private
 from .project import Project, ship
-
-REACH_SECONDS = 5
 
 logger = logging.getLogger("prefect.gpusafe")
 
@@ -134,7 +133,7 @@ def _join(address: str, options: dict[str, Any], stack: contextlib.ExitStack) ->
             url = urlsplit(address if "://" in address else f"//{address}")
             if url.scheme not in ("", "ray") or not (url.port or url.scheme):
                 raise ValueError("an address is HOST:6379, ray://HOST:10001 or auto")
-            socket.create_connection((url.hostname, url.port or 10001), REACH_SECONDS).close()
+            socket.create_connection((url.hostname, url.port or 10001), TIMEOUTS.reach_cluster).close()
         project, options["runtime_env"] = ship(dict(options.get("runtime_env") or {}))
         _init(address, options, stack)
     except GPUSafeError:

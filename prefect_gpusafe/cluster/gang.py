@@ -10,14 +10,12 @@ from .. import messages
 from ..devices.gpu import arrange, mask_order
 from ..errors import RankError
 from ..messages import Attempt, Command, Event, RankInfo
+from ..timeouts import TIMEOUTS
 from .agent import Launch
 from .monitor import AttemptMonitor, Outcome
 from .node import Node, NodeGone
 from .placement import Reservation
 from .waiter import SLICE_SECONDS, Waiter
-
-SILENCE_SECONDS = 30
-FIRST_ANSWER_SECONDS = 900  # importing torch from a cold network disk can take minutes
 
 
 class Gang:
@@ -50,7 +48,7 @@ class Gang:
         for node, delivery in [(node, node.agent.deliver.remote(arguments)) for node in self.nodes]:
             self._result(node, delivery, waiter)
         self._polls = {node.agent.poll.remote(): node for node in self.nodes}
-        self._silence = dict.fromkeys(self.nodes, FIRST_ANSWER_SECONDS)
+        self._silence = dict.fromkeys(self.nodes, TIMEOUTS.first_answer)
         self._await(messages.Ready, self.nodes, waiter)
 
     def ranks(self, node: Node) -> tuple[RankInfo, ...]:
@@ -150,7 +148,7 @@ class Gang:
         heard: list[tuple[Node, Event]] = []
         for poll, node in list(self._polls.items()):
             events = self._collect(poll, node) if poll in ready else None
-            self._silence[node] = self._silence[node] - waited if events is None else SILENCE_SECONDS
+            self._silence[node] = self._silence[node] - waited if events is None else TIMEOUTS.node_silence
             if self._silence[node] < 0:
                 events = [messages.NodeLost(node.host.name, "It stopped answering. Check the network.")]
             node.lost = any(isinstance(event, messages.NodeLost) for event in events or ())

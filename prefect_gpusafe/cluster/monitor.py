@@ -8,13 +8,10 @@ from typing import Any
 from .. import messages
 from ..errors import GPUSafeError, RankError
 from ..messages import Command, Event
+from ..timeouts import TIMEOUTS
 from .blame import RankStatus, blame_failure, blame_stall, first_cause
 
-COLLATERAL_SECONDS = 10  # how long the real cause may lag behind the errors that it causes
-EXIT_SECONDS = 30  # for exit handlers, once every rank has returned
-SILENT_SECONDS = 1.5
 SLOW_PHASE = 10  # start-up and checkpoints get this many stall timeouts
-LEAST_START_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -147,23 +144,26 @@ class AttemptMonitor:
         if self._notice:
             return now > self._notice[0] + self._grace_seconds
         if self._returned_at:
-            return now > self._returned_at + EXIT_SECONDS
+            return now > self._returned_at + TIMEOUTS.exit_handlers
         if first_cause(ranks):
             return True
         if failures := [status.failed_at or now for status in ranks if status.failed]:
-            return now > min(failures) + COLLATERAL_SECONDS
+            return now > min(failures) + TIMEOUTS.collateral
         if (limit := self._stall_limit()) is None or now < self._progress_at + limit:
             return False
         self._stalled_for = now - self._progress_at
         for status in ranks:
-            self._note(status.rank, silent=not status.exited and now > self._heartbeat_at[status.rank] + SILENT_SECONDS)
+            self._note(
+                status.rank,
+                silent=not status.exited and now > self._heartbeat_at[status.rank] + TIMEOUTS.missed_heartbeat,
+            )
         return True
 
     def _stall_limit(self) -> float | None:
         if self._stall_seconds is None:
             return None
         if len(self._began) < len(self._ranks):
-            return max(self._stall_seconds * SLOW_PHASE, LEAST_START_SECONDS)
+            return max(self._stall_seconds * SLOW_PHASE, TIMEOUTS.least_start)
         if self._busy:
             return self._stall_seconds * SLOW_PHASE
         # Until the first report, silence is taken for preparation, unless one rank is waiting for another.

@@ -11,11 +11,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from .. import __version__
 from ..devices.gpu import Gpu
 from ..errors import PayloadError, PlacementError, RankError
+from ..timeouts import TIMEOUTS
 from .agent import Agent
 from .shapes import Host
 from .waiter import Waiter
-
-CLOSE_SECONDS = 10
 
 
 class NodeGone(Exception):
@@ -35,7 +34,9 @@ class Node:
         self.lost = False
         strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
         try:
-            self.agent = _Agent.options(scheduling_strategy=strategy, runtime_env=runtime_env).remote(host.gpus)
+            self.agent = _Agent.options(scheduling_strategy=strategy, runtime_env=runtime_env).remote(
+                host.gpus, TIMEOUTS
+            )
         except (ValueError, TypeError) as error:
             raise PayloadError(f"Ray refuses the task's runtime_env: {error}") from error
 
@@ -73,5 +74,5 @@ class Node:
         """Returns when the node's processes are gone, or when it does not answer."""
         with contextlib.suppress(ray.exceptions.RayError):
             if self.mask and not self.lost:
-                ray.wait([self.agent.close.remote()], timeout=CLOSE_SECONDS)
+                ray.wait([self.agent.close.remote()], timeout=TIMEOUTS.close_node)
             ray.kill(self.agent)

@@ -1,6 +1,7 @@
 """Reserves a gang's resources: enough different, healthy GPUs on each of its nodes, or an error that says why not."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,15 +13,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from ..devices.gpu import Gpu
 from ..errors import DeviceError, PlacementError
+from ..timeouts import TIMEOUTS
 from . import ray_private
 from .node import Node, NodeGone
 from .placement_lock import placement_lock
 from .shapes import Host, ResourceRequest, Shape, shapes, shares, why_not
 from .waiter import Waiter
-
-ROUND_SECONDS = 5
-GROWTH_ROUND_SECONDS = 30
-SHORT_ROUND_SECONDS = 1
 
 
 def alive_hosts() -> list[Host]:
@@ -82,7 +80,9 @@ class Placement:
             while options := list(self._shapes(leaving_out=self._avoid) if self._avoid else ()) + self._shapes():
                 for shape in options:
                     self._waiter.check()
-                    if reservation := self._try(shape, SHORT_ROUND_SECONDS if options[1:] else ROUND_SECONDS):
+                    if reservation := self._try(
+                        shape, TIMEOUTS.short_placement_round if options[1:] else TIMEOUTS.placement_round
+                    ):
                         return reservation
         return None
 
@@ -98,7 +98,7 @@ class Placement:
         for ranks in shares(request):  # which shape the autoscaler can provide is not known, so ask for each
             with contextlib.ExitStack() as held:
                 self._create_group(held, [request.totals(ranks)] * (request.workers // ranks), ())
-                for _ in range(GROWTH_ROUND_SECONDS):
+                for _ in range(math.ceil(TIMEOUTS.autoscaler_round)):
                     self._waiter.sleep(1)
                     if self._shapes():
                         return
@@ -174,7 +174,7 @@ class Placement:
                 keep = contextlib.ExitStack()
                 placeholders.callback(keep.close)
                 group = self._create_group(keep, [{"GPU": share}], [node.host])
-                if not self._waiter.ready([group.ready()], SHORT_ROUND_SECONDS):
+                if not self._waiter.ready([group.ready()], TIMEOUTS.short_placement_round):
                     placeholders.close()
                     _refresh([node.host])
                     self._waiter.reason = f"{self._request} to be free"

@@ -8,10 +8,9 @@ from typing import Any
 import ray
 
 from ..errors import PlacementError
+from ..timeouts import TIMEOUTS
 
 SLICE_SECONDS = 0.2
-QUIET_SECONDS = 2
-REMIND_SECONDS = 300
 
 
 class Stopped(BaseException):
@@ -40,7 +39,7 @@ class Waiter:
                 "Free or add resources, ask for less, or wait longer.",
                 retryable=True,
             )
-        if waited > self._said.get(self.reason, QUIET_SECONDS - REMIND_SECONDS) + REMIND_SECONDS:
+        if waited > self._said.get(self.reason, TIMEOUTS.announce_wait - TIMEOUTS.repeat_wait) + TIMEOUTS.repeat_wait:
             self._said[self.reason] = waited
             self.log(f"Waiting for {self.reason}.")
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..errors import plural
+from ..timeouts import TIMEOUTS
 
 Environment = Mapping[str, str]
 
 MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}  # to HIP, an empty mask is no mask
-PROBE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,10 @@ def ask_runtime(arguments: Sequence[str], masks: Environment) -> Any:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=PROBE_SECONDS,
+            timeout=TIMEOUTS.device_probe,
         )
     except subprocess.TimeoutExpired:
-        return {"error": f"no answer within {PROBE_SECONDS} s"}
+        return {"error": f"no answer within {TIMEOUTS.device_probe} s"}
     if probe.returncode:
         return {"error": probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"}
     return json.loads(probe.stdout.splitlines()[-1])

@@ -12,14 +12,14 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import TaskRunContext
 
-from ..checkpoints import StoredCheckpoint
+from ..checkpoints.format import slug
+from ..checkpoints.stored import StoredCheckpoint
 from ..messages import Reports
+from ..timeouts import TIMEOUTS
 from .board import ArtifactState, AttemptRow, Placed, checkpoint_table
-from .identity import slug
 
 UPDATE_SECONDS = 2
 SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine
-CATCH_UP_SECONDS = 300
 
 
 class Artifacts:
@@ -62,9 +62,9 @@ class Artifacts:
 
     def close(self, seconds: float | None) -> None:
         """Waits for a last update, which is tried again for a while if the API is down."""
-        self._give_up_at = time.monotonic() + (seconds or CATCH_UP_SECONDS)
+        self._give_up_at = time.monotonic() + (seconds or TIMEOUTS.artifacts_catch_up)
         self._closing.set()
-        self._thread.join(seconds or CATCH_UP_SECONDS)
+        self._thread.join(seconds or TIMEOUTS.artifacts_catch_up)
 
     def _serve(self) -> None:
         warned, began = False, time.monotonic()

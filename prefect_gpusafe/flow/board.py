@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..checkpoints import StoredCheckpoint
+from ..checkpoints.stored import StoredCheckpoint
 from ..devices.gpu import Gpu
 from ..messages import RankInfo, Reports
-from ..metrics import Value
+from ..metrics import Value, format_metrics, format_value
 from .chart import PANELS, chart
 from .series import Series
 
@@ -113,23 +113,18 @@ class ArtifactState:
 def checkpoint_table(kept: Sequence[StoredCheckpoint]) -> str:
     rows = []
     for stored in kept[:ROWS]:
-        checkpoint, size = stored.checkpoint, stored.size
-        metrics = ", ".join(f"{name}={shown(value)}" for name, value in checkpoint.metrics.items())
-        rows.append((checkpoint.step, f"{size / 1e6:,.2f}", metrics or "-", checkpoint.uri.rpartition("/")[2]))
+        metrics = format_metrics(stored.metrics) or "-"
+        rows.append((stored.step, f"{stored.size / 1e6:,.2f}", metrics, stored.uri.rpartition("/")[2]))
     if not rows:
         return ""
     more = f"\n\n{len(kept) - ROWS} older checkpoints are not listed." if len(kept) > ROWS else ""
-    folder = block(kept[0].checkpoint.uri.rpartition("/")[0])
+    folder = block(kept[0].uri.rpartition("/")[0])
     return f"{table(('Step', 'MB', 'Metrics', 'Folder'), rows)}{more}\n\nThey are in:\n\n{folder}"
-
-
-def shown(value: Value | None) -> str:
-    return "-" if value is None else f"{value:.6g}".replace("nan", "NaN") if isinstance(value, float) else str(value)
 
 
 def text(value: Value | None) -> str:
     """Anything that could be read as markup goes in a code span, which both of Prefect's UIs show as it is."""
-    plain = re.sub(r"[\x00-\x1f]", lambda control: repr(control[0])[1:-1], shown(value))
+    plain = re.sub(r"[\x00-\x1f]", lambda control: repr(control[0])[1:-1], format_value(value))
     if not re.search(r"[\\`*\[\]<>|&~@$]|(?<![^\W_])_|_(?![^\W_])|://|www\.", plain):
         return plain
     # A pipe ends a cell even there. Renderers disagree about a backslash before an escaped one, so keep them apart.

@@ -15,8 +15,9 @@ import psutil
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
+from ..timeouts import TIMEOUTS
+
 IDLE_SECONDS = 0.5
-DELIVERY_SECONDS = 10
 
 _timer: threading.Timer | None = None
 
@@ -38,15 +39,15 @@ def delivered_later(folder: str) -> Iterator[None]:
 
 
 def _deliver(pending: Path) -> None:
-    EventsWorker.drain_all(timeout=DELIVERY_SECONDS)
-    APILogWorker.drain_all(timeout=DELIVERY_SECONDS)
+    EventsWorker.drain_all(timeout=TIMEOUTS.deliver_logs)
+    APILogWorker.drain_all(timeout=TIMEOUTS.deliver_logs)
     if _timer is threading.current_thread():  # or another task has ended meanwhile
         pending.unlink(missing_ok=True)
 
 
 def wait_for_workers(folder: str) -> None:
     """In the flow process."""
-    deadline = time.monotonic() + DELIVERY_SECONDS
+    deadline = time.monotonic() + TIMEOUTS.deliver_logs
     for pending in Path(folder).glob("undelivered-*"):
         worker = int(pending.name.partition("-")[2])
         while pending.exists() and psutil.pid_exists(worker) and time.monotonic() < deadline:

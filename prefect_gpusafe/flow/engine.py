@@ -17,10 +17,9 @@ from prefect.task_engine import SyncTaskRunEngine
 
 from ..cluster.waiter import Stopped
 from ..errors import GPUSafeError
+from ..timeouts import TIMEOUTS
 from . import call
 from .run import Run
-
-HOLD_SECONDS = 30  # over a longer retry delay, the GPUs go back to the cluster
 
 
 @dataclass
@@ -53,7 +52,7 @@ class Engine(SyncTaskRunEngine[..., Any]):
 
     def wait_until_ready(self) -> None:
         if due := self.state.state_details.scheduled_time:
-            if (due - datetime.now(UTC)).total_seconds() > HOLD_SECONDS:
+            if (due - datetime.now(UTC)).total_seconds() > TIMEOUTS.hold_reservation:
                 self.run.release()
             self.stop.wait((due - datetime.now(UTC)).total_seconds())
         if self.stop.is_set():

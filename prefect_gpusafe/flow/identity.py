@@ -1,29 +1,16 @@
 """Names the checkpoint folder of a call, so that the same call finds it again after any kind of retry."""
 
-import re
 import threading
-from urllib.parse import quote
 
 from prefect.context import FlowRunContext, TaskRunContext
 
 from .. import payload
-from ..errors import StorageError
+from ..checkpoints.format import key_folder, slug
 from ..options import TaskOptions
 from ..payload import Arguments
 from ..targets import Target
 
 _counting = threading.Lock()
-
-
-def slug(name: str) -> str:
-    return re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "task"
-
-
-def key_folder(key: str) -> str:
-    name = quote(key, safe="").replace(".", "%2E") if not key.strip(".") else quote(key, safe="")
-    if len(name) > 200:
-        raise StorageError("The checkpoint_key is too long: the limit is 200 bytes when percent-encoded.")
-    return f"keys/{name}"
 
 
 def call_folder(name: str, target: Target, spec: TaskOptions, arguments: Arguments) -> str:

@@ -15,9 +15,9 @@ from prefect.utilities.engine import collect_task_run_inputs_sync
 from prefect_ray.context import RemoteOptionsContext
 from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 
-from ..checkpoints import process_scratch
 from ..cluster.project import import_paths
 from ..devices.gpu import NO_GPUS
+from ..scratch import process_scratch
 from . import futures
 from .delivery import delivered_later
 

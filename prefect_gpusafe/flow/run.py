@@ -15,6 +15,8 @@ from prefect.context import TaskRunContext
 from prefect.logging import get_run_logger
 
 from .. import messages, payload
+from ..checkpoints.checkpoint import reference_to
+from ..checkpoints.manager import CheckpointManager
 from ..cluster.agent import Launch
 from ..cluster.connection import Connection
 from ..cluster.gang import Gang
@@ -25,16 +27,15 @@ from ..cluster.shapes import ResourceRequest
 from ..cluster.waiter import SLICE_SECONDS, Stopped, Waiter
 from ..errors import RankError
 from ..payload import Arguments
+from ..timeouts import TIMEOUTS
 from .artifacts import Artifacts
 from .call import Call
 from .identity import call_folder
-from .lineage import CheckpointManager
 from .scripts import ScriptResult, command_line
 
 if TYPE_CHECKING:
     from .tasks import GPUTask
 
-HURRIED_SECONDS = 3
 _LEVEL = re.compile(r"\b(CRITICAL|ERROR|WARNING)\b|\w(Warning): ")
 
 
@@ -78,7 +79,7 @@ class Run:
         packed, lineage = steering.result(), self._lineage
         self.close()
         if lineage and self._task.target.is_script:
-            newest = next((stored.checkpoint for stored in lineage.kept()), None)
+            newest = next((reference_to(stored) for stored in lineage.kept()), None)
             return ScriptResult(f"{lineage.folder}/{messages.SCRIPT_FOLDER}", newest)
         return payload.read_result(packed)
 
@@ -92,9 +93,9 @@ class Run:
         lineage, artifacts, self._lineage, self._artifacts = self._lineage, self._artifacts, None, None
         hurried = self._stop.is_set() or self._interrupted.is_set()
         if lineage:
-            lineage.close(HURRIED_SECONDS if hurried else None)
+            lineage.close(TIMEOUTS.close_when_stopped if hurried else None)
         if artifacts:
-            artifacts.close(HURRIED_SECONDS if hurried else None)
+            artifacts.close(TIMEOUTS.close_when_stopped if hurried else None)
 
     def _steer(self, arguments: Arguments) -> bytes:
         self._logger = cast("logging.LoggerAdapter[logging.Logger]", get_run_logger())
@@ -102,7 +103,11 @@ class Run:
         self._check_target(arguments)
         self._folder = self._folder or call_folder(self._task.name, self._task.target, self._spec, arguments)
         lineage = self._lineage = self._lineage or CheckpointManager(
-            f"{self._site.storage}/{self._folder}", self._spec, self._logger
+            f"{self._site.storage}/{self._folder}",
+            self._logger.warning,
+            keep_last=self._spec.keep_checkpoints,
+            keep_best=self._spec.keep_best,
+            shared=bool(self._spec.checkpoint_key),
         )
         artifacts = self._artifacts = self._artifacts or Artifacts(self._task.name, lineage.kept, self._logger)
         while True:
@@ -233,7 +238,7 @@ class Run:
             target,
             tuple(map(connection.project.on_node, import_paths())),
             lineage.folder,
-            lineage.lease,
+            lineage.lease.uri,
             source_digest=None if connection.embedded or spec.runtime_env else source.digest,
             flow_has_module=target.module in sys.modules,
             preload=self._preload(),

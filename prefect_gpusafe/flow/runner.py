@@ -20,19 +20,18 @@ from prefect.states import Cancelled
 from prefect.task_runners import TaskRunner
 from prefect_ray.task_runners import RayTaskRunner
 
-from .. import storage as storages
-from ..checkpoints import process_scratch
+from ..checkpoints.storage import normalize
 from ..cluster.connection import connect
 from ..cluster.waiter import SLICE_SECONDS
+from ..scratch import process_scratch
+from ..settings import Settings, choose_storage
+from ..timeouts import TIMEOUTS
 from . import delivery, futures, ordinary
-from .catalog import choose_storage
 from .engine import Engine
 from .run import Run, RunnerConfig
-from .settings import Settings
 from .tasks import GPUTask
 
 THREADS = 64
-STOP_SECONDS = 15  # a cancelled deployment run is killed after 30
 
 
 class GPUSafeTaskRunner(RayTaskRunner[Any]):
@@ -52,7 +51,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         storage: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(address, init_kwargs)
-        self.storage = storage and storages.normalize(storage)
+        self.storage = storage and normalize(storage)
 
     def duplicate(self) -> Self:
         return type(self)(self.address, self.init_kwargs, storage=self.storage)
@@ -83,7 +82,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             finally:
                 self._stop.set()
                 self._unfinished.cancel()
-                self._unfinished.wait(until=time.time() + STOP_SECONDS)
+                self._unfinished.wait(until=time.time() + TIMEOUTS.stop_tasks)
                 if self._connection.embedded:
                     delivery.wait_for_workers(process_scratch())
 

@@ -8,14 +8,12 @@ import time
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from .. import checkpoints, storage
+from ..checkpoints import storage, writing
 from ..errors import StorageError
 from ..messages import CheckFailed, Event, Saved, Setup, Staged
+from ..timeouts import TIMEOUTS
 from ..wire import Wire
 from .mirror import Mirror
-
-VISIBLE_WITHIN_SECONDS = 3
-
 
 StorageJob = Staged | Literal["check", "pull", "push"]
 
@@ -35,7 +33,7 @@ def _answer(setup: Setup, mirror: Mirror, job: StorageJob) -> Event | None:
     try:
         match job:
             case Staged():
-                return Saved(checkpoints.commit(job.part, Path(job.files)))
+                return Saved(writing.commit(job.part, Path(job.files)))
             case "check":
                 _check(setup)
             case "pull":
@@ -53,7 +51,7 @@ def _answer(setup: Setup, mirror: Mirror, job: StorageJob) -> Event | None:
 
 def _check(setup: Setup) -> None:
     folder, _, name = setup.job.lease.rpartition("/")
-    deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+    deadline = time.monotonic() + TIMEOUTS.storage_visible
     while name not in storage.names(folder):
         if time.monotonic() > deadline:
             raise StorageError(

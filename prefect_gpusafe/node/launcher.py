@@ -20,18 +20,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from .. import checkpoints, messages
+from .. import messages
+from ..checkpoints.checkpoint import download_folder
 from ..errors import PayloadError
 from ..messages import Command, Event, Setup, Start
 from ..redaction import Redactor
+from ..scratch import SCRATCH_VARIABLE
+from ..timeouts import TIMEOUTS
 from ..wire import Wire
 from . import checkpoint_service, processes, store
 from .rank_process import RankProcess
 from .untouched import cuda_is_untouched
 
 ANSWER_SECONDS = 0.5
-ORPHANED_SECONDS = 90
-STACK_SECONDS = 0.3
 IO_BYTES_PER_SECOND = 50_000
 
 
@@ -74,11 +75,15 @@ class Launcher:
                     self._handle(command)
                 self._answer()
                 commands = self._listen(child_signals)
-            print(f"No word from the flow for {ORPHANED_SECONDS} s." if self._orphaned() else "The reaper was killed.")
+            print(
+                f"No word from the flow for {TIMEOUTS.orphaned_ranks} s."
+                if self._orphaned()
+                else "The reaper was killed."
+            )
 
     def _orphaned(self) -> bool:
         """Across a partition, the flow has long moved on, and Ray may take many minutes to give the node up."""
-        return bool(self._ranks) and time.monotonic() > self._heard_at + ORPHANED_SECONDS
+        return bool(self._ranks) and time.monotonic() > self._heard_at + TIMEOUTS.orphaned_ranks
 
     def _preload(self) -> None:
         gc.disable()
@@ -145,7 +150,7 @@ class Launcher:
         scratch, resume = Path(self._setup.scratch), start.attempt.resume
         shutil.rmtree(scratch / "staging", ignore_errors=True)
         for download in scratch.glob("downloads/*"):
-            if not resume or download != checkpoints.download_folder(resume.uri):
+            if not resume or download != download_folder(resume.uri):
                 shutil.rmtree(download)
         for info in start.ranks:
             rank = RankProcess(self._setup, start, info, self._emit)
@@ -160,7 +165,7 @@ class Launcher:
         if stacks:
             for rank in self._ranks:
                 rank.ask_for_stack()
-            time.sleep(STACK_SECONDS)
+            time.sleep(TIMEOUTS.stack_dump)
         processes.kill_descendants(spare=self._service_pid)
         for rank in self._ranks:
             rank.killed()
@@ -235,7 +240,8 @@ def main(agent: Wire) -> None:
         commands = agent.receive()
     setup = commands.pop(0)
     assert isinstance(setup, Setup)
-    os.environ[checkpoints.SCRATCH_VARIABLE] = setup.scratch
+    TIMEOUTS.adopt(setup.timeouts)
+    os.environ[SCRATCH_VARIABLE] = setup.scratch
     try:
         Launcher(agent, setup).serve(commands)
     except Forked as child:

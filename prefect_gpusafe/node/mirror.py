@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from .. import storage
-from ..checkpoints import files_in
+from ..checkpoints import storage
+from ..checkpoints.writing import files_in
 from ..messages import SCRIPT_FOLDER, Setup
 
 

@@ -90,7 +90,15 @@ class RankProcess:
         if setup.job.target.is_script:
             self._environment["PREFECT_GPUSAFE_FOLDER"] = script_folder(setup)
         self._assignment = bootstrap.Assignment(
-            setup.job, start.attempt, info, setup.node, Path(setup.scratch), theirs.detach(), signals, self._stack
+            setup.job,
+            start.attempt,
+            info,
+            setup.node,
+            Path(setup.scratch),
+            setup.timeouts,
+            theirs.detach(),
+            signals,
+            self._stack,
         )
 
     def become(self, forks: bool) -> NoReturn:

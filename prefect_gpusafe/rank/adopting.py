@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TypeVar
 
-from ..checkpoints import files_in
+from ..checkpoints.writing import files_in
 from ..errors import StorageError
 
 T = TypeVar("T")

@@ -34,6 +34,7 @@ from ..messages import (
     Returned,
 )
 from ..targets import INTERNAL_FILES
+from ..timeouts import TIMEOUTS, Timeouts
 from ..wire import Wire
 from . import context
 from .channel import Channel, collectives
@@ -53,12 +54,14 @@ class Assignment:
     info: RankInfo
     node: str
     scratch: Path
+    timeouts: Timeouts
     channel_fd: int
     signals_fd: int
     stack_fd: int
 
 
 def main(assignment: Assignment) -> NoReturn:
+    TIMEOUTS.adopt(assignment.timeouts)
     channel = _connect(assignment)
     rank = assignment.info.rank
     script = assignment.job.target.is_script

@@ -9,9 +9,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoints import Checkpoint, process_scratch
+from ..checkpoints import Checkpoint
 from ..messages import RankInfo
 from ..metrics import snapshot
+from ..scratch import process_scratch
 from .adopting import gather, own_share
 from .channel import Channel
 from .saving import Saver

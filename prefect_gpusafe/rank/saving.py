@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import checkpoints, storage
-from ..checkpoints import Checkpoint, Part
+from ..checkpoints import Checkpoint, storage, writing
+from ..checkpoints.format import Part, checkpoint_name
 from ..errors import StorageError
 from ..messages import Saved, Staged
 from ..metrics import snapshot
+from ..timeouts import TIMEOUTS
 from .channel import Channel
 
 UPLOAD_BACKLOG = 2
-WHOLE_WITHIN_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Saver:
     def latest(self) -> Checkpoint | None:
         if not (newest := self.newest):
             return None
-        timeout = WHOLE_WITHIN_SECONDS if self.token in newest.uri.rpartition("/")[2] else 0
+        timeout = TIMEOUTS.checkpoint_whole if self.token in newest.uri.rpartition("/")[2] else 0
         return _Opened(newest.step, newest.uri, newest.metrics, channel=self.channel, timeout=timeout)
 
     @contextlib.contextmanager
@@ -80,7 +80,7 @@ class Saver:
                 yield staged
             if direct:
                 with _explained(staged, ours=True):
-                    marker = checkpoints.commit(part, staged)
+                    marker = writing.commit(part, staged)
                 self.channel.send(Saved(marker))
             elif counts:
                 cleanup.pop_all()
@@ -93,12 +93,7 @@ class Saver:
             raise ValueError(f"A checkpoint's step must be 0 or more, not {step}.")
         # Ranks derive the name without talking. Some may skip unsharded saves, so those are counted apart.
         self._saves[step, sharded] += 1
-        repeat = self._saves[step, sharded]
-        name = f"{step:08}-{self.token}"
-        if sharded:
-            name += "-sharded"
-        if repeat > 1:
-            name += f"-{repeat}"
+        name = checkpoint_name(step, self.token, sharded, self._saves[step, sharded])
         writers = self.world_size if sharded else 1
         uri = f"{self.folder}/{name}"
         return Part(uri, step, self.rank, writers, self.generation, self._saves.total(), snapshot(metrics))

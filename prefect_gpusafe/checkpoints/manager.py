@@ -5,28 +5,38 @@ found at its start or wrote itself, and prunes nothing while another run's lease
 """
 
 import contextlib
-import logging
 import os
-import re
 import secrets
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
-from .. import checkpoints, storage
-from ..checkpoints import Checkpoint, Marker, StoredCheckpoint
 from ..errors import StorageError
-from ..options import TaskOptions
+from ..timeouts import TIMEOUTS
+from . import storage
+from .checkpoint import Checkpoint, reference_to
+from .format import Marker
+from .leases import Lease, live_leases
+from .resume import from_newest_whole
 from .retention import surplus
-
-LEASE_SECONDS = 300
-RENEW_SECONDS = 60
+from .stored import StoredCheckpoint, refuse_unknown_format, scan
 
 
 class CheckpointManager:
-    def __init__(self, folder: str, spec: TaskOptions, logger: logging.LoggerAdapter[logging.Logger]) -> None:
-        self.folder, self._spec, self._logger = folder, spec, logger
-        self.lease = f"{folder}/claim-{secrets.token_hex(6)}"
+    def __init__(
+        self,
+        folder: str,
+        warn: Callable[[str], None],
+        *,
+        keep_last: int | None = None,
+        keep_best: tuple[str, str] | None = None,
+        shared: bool = False,
+    ) -> None:
+        """`shared` says that other runs may use the folder, as under a checkpoint_key."""
+        self.folder, self._warn = folder, warn
+        self._keep_last, self._keep_best, self._shared = keep_last, keep_best, shared
+        self.lease = Lease(folder)
         self._tokens: list[str] = []
         self._inherited: set[str] | None = None
         self._whole: dict[str, StoredCheckpoint] = {}
@@ -36,30 +46,27 @@ class CheckpointManager:
         self._pruning = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
-        self._renew()
-        self._thread = threading.Thread(target=self._tend, name="gpusafe-prune", daemon=True)
+        self._thread = threading.Thread(target=self._maintain, name="gpusafe-prune", daemon=True)
         self._thread.start()
 
     def begin_attempt(self) -> tuple[str, int, Checkpoint | None]:
         """A new token and generation, and the newest whole checkpoint."""
         with self._pruning:
-            listing = checkpoints.scan(self.folder)
-            checkpoints.refuse_unknown_format(listing.unknown_format)
+            listing = scan(self.folder)
+            refuse_unknown_format(listing.unknown_format)
             for marker in listing.unreadable:
-                self._logger.warning("Passing over a damaged checkpoint: %s cannot be read.", marker)
+                self._warn(f"Passing over a damaged checkpoint: {marker} cannot be read.")
             if self._inherited is None:
-                self._inherited = {stored.checkpoint.uri for stored in listing.stored}
-            ours = [s for s in listing.stored if s.complete and self._is_ours(s.checkpoint.uri)]
-            while ours and (damage := ours[0].damage()):
-                self._logger.warning("Passing over the damaged checkpoint %s: %s.", ours.pop(0).checkpoint.uri, damage)
+                self._inherited = {stored.uri for stored in listing.stored}
+            ours = from_newest_whole([s for s in listing.stored if s.complete and self._is_ours(s.uri)], self._warn)
             with self._lock:
-                self._whole = {stored.checkpoint.uri: stored for stored in ours}
+                self._whole = {stored.uri: stored for stored in ours}
                 self._parts.clear()
         # The clock sets attempts apart that left nothing to count from, and the count outlasts a wrong clock.
         seen = [self._generation, *(stored.order[0] for stored in listing.stored)]
         self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
         self._tokens.append(secrets.token_hex(6))
-        return self._tokens[-1], self._generation, ours[0].checkpoint if ours else None
+        return self._tokens[-1], self._generation, reference_to(ours[0]) if ours else None
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
@@ -92,55 +99,43 @@ class CheckpointManager:
     def _wrote(self, name: str) -> bool:
         return any(f"-{token}" in name for token in self._tokens)
 
-    def _renew(self) -> None:
-        storage.write(self.lease, str(int(time.time() + LEASE_SECONDS)).encode())
-        self._renewed = time.monotonic()
-
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
         closing = False
         while not closing:
-            self._wake.wait(RENEW_SECONDS)
+            self._wake.wait(TIMEOUTS.lease_renewal)
             self._wake.clear()
             closing = self._closing
             try:
-                if time.monotonic() > self._renewed + RENEW_SECONDS / 2:
-                    self._renew()
+                self.lease.renew_if_due()
                 with self._pruning:
                     self._prune()
                 if closing:
                     self._sweep()
             except (StorageError, OSError) as error:
-                self._logger.warning("Old checkpoints were not pruned: %s", error)
+                self._warn(f"Old checkpoints were not pruned: {error}")
 
     def _prune(self) -> None:
-        spec = self._spec
-        if not (spec.keep_checkpoints or spec.keep_best):
+        if not (self._keep_last or self._keep_best):
             return
-        kept = {stored.checkpoint: stored for stored in self.kept()}
-        if (doomed := surplus(list(kept), spec.keep_checkpoints, spec.keep_best)) and not self._shared():
-            for checkpoint in doomed:
-                kept[checkpoint].delete()
+        if (unwanted := surplus(self.kept(), self._keep_last, self._keep_best)) and not self._used_by_another_run():
+            for stored in unwanted:
+                stored.delete()
                 with self._lock:
-                    del self._whole[checkpoint.uri]
+                    del self._whole[stored.uri]
 
-    def _shared(self) -> bool:
-        return bool(self._spec.checkpoint_key) and any(lease != self.lease for lease in live_leases(self.folder))
+    def _used_by_another_run(self) -> bool:
+        return self._shared and any(lease != self.lease.uri for lease in live_leases(self.folder))
 
     def _sweep(self) -> None:
         """Removes the lease, and the saves of this run that were cut short."""
         names = [name for name in storage.names(self.folder) if self._wrote(name)]
         known = {uri.rpartition("/")[2] for uri in self._whole}
         for name in {name.partition(".rank-")[0] for name in names} - known:
-            if not any(stored.complete for stored in checkpoints.scan(self.folder, only=name).stored):
+            if not any(stored.complete for stored in scan(self.folder, only=name).stored):
                 for marker in (other for other in names if other.startswith(f"{name}.rank-")):
                     storage.remove(f"{self.folder}/{marker}")
                 storage.remove_tree(f"{self.folder}/{name}")
-        storage.remove(self.lease)
-        if storage.is_local(self.folder) and not self._spec.checkpoint_key:
+        self.lease.release()
+        if storage.is_local(self.folder) and not self._shared:
             with contextlib.suppress(OSError):  # only if it is empty
                 os.rmdir(self.folder)
-
-
-def live_leases(folder: str) -> list[str]:
-    leases = [f"{folder}/{name}" for name in storage.names(folder) if re.fullmatch("claim-[0-9a-f]{12}", name)]
-    return [lease for lease in leases if int(storage.read(lease) or 0) > time.time()]

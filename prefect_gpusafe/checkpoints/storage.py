@@ -11,12 +11,11 @@ from urllib.parse import urlsplit
 
 import fsspec
 
-from .errors import StorageError
+from ..errors import StorageError
+from ..timeouts import TIMEOUTS
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_RETRY_DELAYS = (0.5, 1, 2, 4, 8, 15)
 
 
 def normalize(location: str | os.PathLike[str]) -> str:
@@ -72,7 +71,7 @@ def with_retries(operation: Callable[Concatenate[str, P], T]) -> Callable[Concat
 
     @functools.wraps(operation)
     def repeat(url: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        delays = iter(_RETRY_DELAYS)
+        delays = iter(TIMEOUTS.storage_retry_delays)
         while True:
             try:
                 return operation(url, *args, **kwargs)

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from ..checkpoints import Checkpoint
+from .stored import StoredCheckpoint
 
 
-def best(checkpoints: Sequence[Checkpoint], metric: str, mode: str) -> Checkpoint | None:
+def best(checkpoints: Sequence[StoredCheckpoint], metric: str, mode: str) -> StoredCheckpoint | None:
     """The first of those with the lowest ("min") or highest ("max") value. Text and NaN never win."""
     sign = {"min": 1, "max": -1}[mode]
     scores = [(one.metrics.get(metric), one) for one in checkpoints]
@@ -15,10 +15,10 @@ def best(checkpoints: Sequence[Checkpoint], metric: str, mode: str) -> Checkpoin
 
 
 def surplus(
-    newest_first: Sequence[Checkpoint], last: int | None, keep_best: tuple[str, str] | None
-) -> list[Checkpoint]:
+    newest_first: Sequence[StoredCheckpoint], last: int | None, keep_best: tuple[str, str] | None
+) -> list[StoredCheckpoint]:
     """What may go. With `keep_best` alone, the newest stays too, since a retry resumes from it."""
     if last is None and keep_best is None:
         return []
     winner = best(newest_first, *keep_best) if keep_best else None
-    return [one for one in newest_first[last or 1 :] if one is not winner]
+    return [one for one in newest_first[1 if last is None else last :] if one is not winner]

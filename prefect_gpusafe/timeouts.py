@@ -1,0 +1,56 @@
+"""The deadlines that are not a task's options, in one object that tests can shorten."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Timeouts:
+    """All are in seconds."""
+
+    # The controller
+    node_silence: float = 30  # a node that does not answer for this long is lost
+    first_answer: float = 900  # importing torch from a cold network disk can take minutes
+    collateral: float = 10  # how long the real cause may lag behind the errors that it causes
+    exit_handlers: float = 30  # once every rank has returned
+    missed_heartbeat: float = 1.5
+    least_start: float = 600  # for the imports, however short the stall timeout is
+    hold_reservation: float = 30  # over a longer retry delay, the GPUs go back to the cluster
+    announce_wait: float = 2  # a shorter wait is not logged
+    repeat_wait: float = 300
+
+    # Ray
+    reach_cluster: float = 5
+    placement_round: float = 5
+    short_placement_round: float = 1  # where another shape, or another GPU, could be tried instead
+    autoscaler_round: float = 30
+    close_node: float = 10
+
+    # A node
+    orphaned_ranks: float = 90  # ranks are ended when the controller has not been heard for this long
+    device_probe: float = 120
+    transient_gpu_fault: float = 2  # for a GPU's last user to leave
+    stack_dump: float = 0.3
+
+    # The storage
+    storage_retry_delays: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15)
+    storage_visible: float = 3  # for a node to see what the controller wrote
+    checkpoint_whole: float = 600  # for a checkpoint that this attempt saved to reach the storage
+    lease: float = 300
+    lease_renewal: float = 60
+
+    # Prefect
+    artifacts_catch_up: float = 300
+    close_when_stopped: float = 3  # for pruning, and for artifacts, after a cancellation
+    stop_tasks: float = 15  # a cancelled deployment run is killed after 30
+    deliver_logs: float = 10
+
+    # The command line
+    doctor_answer: float = 180
+    audit_import: float = 600
+
+    def adopt(self, other: "Timeouts") -> None:
+        """How a node's processes take on the controller's values."""
+        vars(self).update(vars(other))
+
+
+TIMEOUTS = Timeouts()
