@@ -1,15 +1,16 @@
-"""What the flow process, the agents, the launchers and the ranks say to each other.
+"""What the controller, the agents, the launchers and the ranks say to each other.
 
 Messages hold only built-in values and this package's own classes, so that reading one loads no user code.
 """
 
+import time
 from dataclasses import dataclass, field
 
 from .checkpoints import Checkpoint
 from .checkpoints.format import Marker, Part
 from .errors import GPUSafeError
 from .metrics import Report
-from .targets import Target
+from .targets import TaskTarget
 from .timeouts import Timeouts
 
 # Names in a node's scratch folder
@@ -23,13 +24,24 @@ SCRIPT_FOLDER = "files"
 class Job:
     """What the ranks run. Relative paths start at the project that Ray shipped."""
 
-    target: Target
+    target: TaskTarget
     import_paths: tuple[str, ...]
     checkpoint_folder: str
-    lease: str  # a file that the flow process wrote there, and that every node must see
+    lease: str  # a file that the controller wrote there, and that every node must see
     source_digest: str | None = None
     flow_has_module: bool = False
     preload: tuple[str, ...] = ()  # modules that the launcher imports, after torch
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a node needs to start its launcher."""
+
+    job: Job
+    folder: str | None  # the flow's working folder, unless Ray has shipped one
+    threads: int | None
+    env: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
 
 
 # Commands, towards the ranks
@@ -113,12 +125,12 @@ class End:
 Command = Setup | OpenStore | Start | Poll | Preempt | StopAt | End
 
 
-# Events, towards the flow process
+# Events, towards the controller
 
 
 @dataclass(frozen=True)
 class Event:
-    pass
+    time: float = field(default_factory=time.time, kw_only=True, compare=False)  # Unix time, where it happened
 
 
 @dataclass(frozen=True)

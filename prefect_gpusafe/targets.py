@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from .errors import PayloadError, suggestion
 
@@ -22,73 +22,20 @@ _WHAT_TO_WRITE = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    """A function in a module or in a file. With no function, the module or file itself, as a script."""
+    """A module or a file."""
 
-    function: str
     module: str | None = None
     file: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.module or self.file}" + f":{self.function}" * bool(self.function)
-
-    @property
-    def is_script(self) -> bool:
-        return not self.function
-
-    @property
-    def short_name(self) -> str:
-        return (self.function or self.module or "").rpartition(".")[2] or Path(self.file or "").stem
-
-    @classmethod
-    def of_script(cls, script: object) -> "Target":
-        text = os.fspath(script).strip() if isinstance(script, str | os.PathLike) else ""
-        if text.endswith(".py") or (isinstance(script, os.PathLike) or os.path.isfile(text)):
-            return cls("", file=text)
-        if not _dotted(module := text.removeprefix("-m ").strip()):
-            raise PayloadError(
-                f'{script!r} names no script. Write gpu_script("train.py") or gpu_script("package.module"), '
-                'and give the arguments to the call: .submit("--lr", "0.1").'
-            )
-        return cls("", module=module)
-
-    @classmethod
-    def of(cls, target: object) -> "Target":
-        if isinstance(target, str | os.PathLike):
-            return cls._parse(os.fspath(target).strip())
-        if not inspect.isfunction(target):
-            raise PayloadError(f"A {type(target).__name__} cannot be a target. {_WHAT_TO_WRITE}")
-        name, module = target.__qualname__, target.__module__
-        if "<" in name:
-            kind = "A lambda" if name.endswith("<lambda>") else f"The closure {name}"
-            raise PayloadError(f"{kind} cannot be imported by a rank. {_WHAT_TO_WRITE}")
-        if module == "__main__":
-            raise PayloadError(
-                f"{name} is defined in __main__, which a rank cannot import. Move it to a module, "
-                f'such as training.py, and write gpu_task("training:{name}").'
-            )
-        if module.startswith("__prefect_loader"):  # how Prefect names a deployed flow's file
-            return cls(name, file=inspect.getfile(target))
-        return cls(name, module=module)
-
-    @classmethod
-    def _parse(cls, text: str) -> "Target":
-        home, _, function = (part.strip() for part in text.rpartition(":" if ":" in text else "."))
-        function = function.removesuffix("()")
-        if ":" in text and home.endswith(".py") and _dotted(function):
-            return cls(function, file=home)
-        if not (_dotted(home) and _dotted(function)) or home == "__main__" or text.endswith(".py"):
-            raise PayloadError(f"{text!r} does not name an importable function. {_WHAT_TO_WRITE}")
-        return cls(function, module=home)
+        return f"{self.module or self.file}"
 
     def locate(self) -> Path | None:
         """The source file, found without importing anything. None for a module that has no source."""
         if self.module:
-            spec = _find_spec(self.module, here=self.is_script)
-            origin = spec.origin
-            if self.is_script and spec.submodule_search_locations:
-                origin = os.path.join(next(iter(spec.submodule_search_locations)), "__main__.py")
+            origin = self._origin(self.module)
             return Path(origin) if origin and origin.endswith(".py") and os.path.isfile(origin) else None
         file = Path(self.file or "").expanduser()
         for base in ("", *sys.path[:1]):  # the working folder, then the flow script's
@@ -96,6 +43,9 @@ class Target:
                 return (base / file).absolute()
         near = suggestion(file.name, (other.name for other in file.parent.glob("*.py")))
         raise PayloadError(f"There is no file {self.file!r} in {os.getcwd()}.{near}")
+
+    def _origin(self, module: str) -> str | None:
+        return _find_spec(module, here=False).origin
 
     def import_module(self) -> Any:
         """Runs the user's module, so only a rank or a throwaway process may call this."""
@@ -116,6 +66,54 @@ class Target:
         module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
         return module
+
+
+@dataclass(frozen=True)
+class FunctionTarget(Target):
+    """A function in a module or a file, which each rank calls."""
+
+    function: str
+
+    can_fork: ClassVar[bool] = True  # from a launcher that has imported torch
+    has_folder: ClassVar[bool] = False  # $PREFECT_GPUSAFE_FOLDER
+    has_result: ClassVar[bool] = True  # without one, exit status 0 means success
+    output_is_progress: ClassVar[bool] = False
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}:{self.function}"
+
+    @property
+    def short_name(self) -> str:
+        return self.function.rpartition(".")[2]
+
+    @classmethod
+    def of(cls, target: object) -> Self:
+        if isinstance(target, str | os.PathLike):
+            return cls._parse(os.fspath(target).strip())
+        if not inspect.isfunction(target):
+            raise PayloadError(f"A {type(target).__name__} cannot be a target. {_WHAT_TO_WRITE}")
+        name, module = target.__qualname__, target.__module__
+        if "<" in name:
+            kind = "A lambda" if name.endswith("<lambda>") else f"The closure {name}"
+            raise PayloadError(f"{kind} cannot be imported by a rank. {_WHAT_TO_WRITE}")
+        if module == "__main__":
+            raise PayloadError(
+                f"{name} is defined in __main__, which a rank cannot import. Move it to a module, "
+                f'such as training.py, and write gpu_task("training:{name}").'
+            )
+        if module.startswith("__prefect_loader"):  # how Prefect names a deployed flow's file
+            return cls(name, file=inspect.getfile(target))
+        return cls(name, module=module)
+
+    @classmethod
+    def _parse(cls, text: str) -> Self:
+        home, _, function = (part.strip() for part in text.rpartition(":" if ":" in text else "."))
+        function = function.removesuffix("()")
+        if ":" in text and home.endswith(".py") and _dotted(function):
+            return cls(function, file=home)
+        if not (_dotted(home) and _dotted(function)) or home == "__main__" or text.endswith(".py"):
+            raise PayloadError(f"{text!r} does not name an importable function. {_WHAT_TO_WRITE}")
+        return cls(function, module=home)
 
     def find_function(self, module: Any) -> Callable[..., Any]:
         found = module
@@ -144,6 +142,41 @@ class Target:
             raise PayloadError(f"The arguments do not fit {self}{signature}: {error}.{near}") from None
 
 
+@dataclass(frozen=True)
+class ScriptTarget(Target):
+    """A module or a file that each rank runs as `__main__`, as under torchrun."""
+
+    can_fork: ClassVar[bool] = False
+    has_folder: ClassVar[bool] = True
+    has_result: ClassVar[bool] = False
+    output_is_progress: ClassVar[bool] = True
+
+    @property
+    def short_name(self) -> str:
+        return self.module.rpartition(".")[2] if self.module else Path(self.file or "").stem
+
+    @classmethod
+    def of(cls, script: object) -> Self:
+        text = os.fspath(script).strip() if isinstance(script, str | os.PathLike) else ""
+        if text.endswith(".py") or (isinstance(script, os.PathLike) or os.path.isfile(text)):
+            return cls(file=text)
+        if not _dotted(module := text.removeprefix("-m ").strip()):
+            raise PayloadError(
+                f'{script!r} names no script. Write gpu_script("train.py") or gpu_script("package.module"), '
+                'and give the arguments to the call: .submit("--lr", "0.1").'
+            )
+        return cls(module=module)
+
+    def _origin(self, module: str) -> str | None:
+        spec = _find_spec(module, here=True)
+        if spec.submodule_search_locations:
+            return os.path.join(next(iter(spec.submodule_search_locations)), "__main__.py")
+        return spec.origin
+
+
+TaskTarget = FunctionTarget | ScriptTarget
+
+
 def _dotted(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
@@ -160,7 +193,7 @@ def _find_spec(module: str, *, here: bool) -> importlib.machinery.ModuleSpec:
         if spec and spec.origin is None:  # a namespace package, whose own path would look up the parent
             spec.submodule_search_locations = [os.path.join(folder, name) for folder in folders]
     else:
-        first = [os.getcwd()] * here
+        first = [os.getcwd()] if here else []
         folders = [*first, *sys.path]
         spec = importlib.machinery.PathFinder.find_spec(name, first) or importlib.util.find_spec(name)
     if spec is None:

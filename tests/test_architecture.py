@@ -43,7 +43,7 @@ def test_imports_run_one_way(folder):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("cluster.agent", {"prefect", "torch"}),
+        ("cluster.actor", {"prefect", "torch"}),
         ("node.launcher", {"prefect", "ray", "torch", "numpy"}),
         ("flow.runner", {"torch"}),
     ],

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rig import TARGETS, alive, python, rows, train
 
 from prefect_gpusafe import RankError
-from prefect_gpusafe.cluster.blame import RankStatus, blame_failure, blame_stall
+from prefect_gpusafe.controller.blame import RankStatus, blame_failure, blame_stall
 from prefect_gpusafe.messages import Exited, Raised
 
 CRASHES = {

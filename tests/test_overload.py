@@ -14,7 +14,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from pydantic import SecretStr
 from rig import Server, artifacts_of, eventually, rows, train
 
-from prefect_gpusafe.flow.series import POINTS, Series
+from prefect_gpusafe.flow.artifacts.series import POINTS, Series
 from prefect_gpusafe.node.output import Log, Stream
 from prefect_gpusafe.redaction import Redactor
 

@@ -1,4 +1,4 @@
-"""The checkpoints of one task run, as the flow process knows them: where to resume, and what to prune.
+"""The checkpoints of one task run, as its controller knows them: where to resume, and what to prune.
 
 Another live run may share the folder through a checkpoint_key. So a run counts as its own only what it
 found at its start or wrote itself, and prunes nothing while another run's lease is fresh.
@@ -11,6 +11,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ..errors import StorageError
 from ..timeouts import TIMEOUTS
@@ -21,6 +22,13 @@ from .leases import Lease, live_leases
 from .resume import from_newest_whole
 from .retention import surplus
 from .stored import StoredCheckpoint, refuse_unknown_format, scan
+
+
+@dataclass(frozen=True)
+class AttemptCheckpoints:
+    token: str  # in the name of each checkpoint that the attempt saves
+    generation: int
+    resume: Checkpoint | None
 
 
 class CheckpointManager:
@@ -49,7 +57,7 @@ class CheckpointManager:
         self._thread = threading.Thread(target=self._maintain, name="gpusafe-prune", daemon=True)
         self._thread.start()
 
-    def begin_attempt(self) -> tuple[str, int, Checkpoint | None]:
+    def begin_attempt(self) -> AttemptCheckpoints:
         """A new token and generation, and the newest whole checkpoint."""
         with self._pruning:
             listing = scan(self.folder)
@@ -66,7 +74,7 @@ class CheckpointManager:
         seen = [self._generation, *(stored.order[0] for stored in listing.stored)]
         self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
         self._tokens.append(secrets.token_hex(6))
-        return self._tokens[-1], self._generation, reference_to(ours[0]) if ours else None
+        return AttemptCheckpoints(self._tokens[-1], self._generation, reference_to(ours[0]) if ours else None)
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from ..errors import PayloadError
 from ..node.untouched import cuda_has_started
-from ..targets import INTERNAL_FILES, Target
+from ..targets import INTERNAL_FILES, FunctionTarget, Target
 
 _HARMLESS = ("GetVersion", "GetErrorString", "GetErrorName")
 
@@ -111,15 +111,15 @@ def watch_the_driver() -> None:
 
 def target_of(text: str) -> Target:
     if ":" in text:
-        return Target.of(text)
+        return FunctionTarget.of(text)
     if text.endswith(".py"):
-        return Target("", file=text)
+        return Target(file=text)
     if "." in text:
         try:
-            Target("", module=text).locate()
+            Target(module=text).locate()
         except PayloadError:
-            return Target.of(text)
-    return Target("", module=text)
+            return FunctionTarget.of(text)
+    return Target(module=text)
 
 
 def main() -> NoReturn:
@@ -132,7 +132,7 @@ def main() -> NoReturn:
         target = target_of(request["target"])
         watch_the_driver()
         module = target.import_module()
-        if target.function:
+        if isinstance(target, FunctionTarget):
             target.find_function(module)
     except PayloadError as error:
         sys.exit(str(error))

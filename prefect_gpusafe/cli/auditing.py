@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import PayloadError
-from ..targets import Target
+from ..targets import FunctionTarget
 from ..timeouts import TIMEOUTS
 
 
@@ -42,7 +42,7 @@ def audit(target: str | os.PathLike[str] | ModuleType | Callable[..., Any]) -> A
     """
     if isinstance(target, ModuleType):
         target = target.__name__
-    text = os.fspath(target).strip() if isinstance(target, str | os.PathLike) else str(Target.of(target))
+    text = os.fspath(target).strip() if isinstance(target, str | os.PathLike) else str(FunctionTarget.of(target))
     with tempfile.TemporaryFile("w+") as answer:
         try:
             process = subprocess.run(

@@ -1,1 +1,1 @@
-"""The Ray side. All of it runs in the flow process, but for the agent and the few tasks that say so."""
+"""The Ray side. All of it runs in the flow process, but for the actor and the few tasks that say so."""

@@ -1,49 +1,78 @@
-"""The flow process's handle on one node's agent."""
+"""The controller's handle on one node, through Ray."""
 
 import contextlib
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .. import __version__
+from ..controller.protocol import NodeLostError
+from ..controller.resources import Host
+from ..controller.waiter import Waiter
 from ..devices.gpu import Gpu
 from ..errors import PayloadError, PlacementError, RankError
+from ..messages import Command, Launch, NodeLost
 from ..timeouts import TIMEOUTS
-from .agent import Agent
-from .shapes import Host
-from .waiter import Waiter
-
-
-class NodeGone(Exception):
-    """The agent died, or its node did."""
-
+from .actor import AgentActor
 
 # One thread polls while others bring commands. The agent holds no resources: the reservation does.
 _OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 4, "enable_task_events": False}
-_Agent: Any = ray.remote(**_OPTIONS)(Agent)
+_Agent: Any = ray.remote(**_OPTIONS)(AgentActor)
 
 
-class Node:
+def is_ready(ref: Any, seconds: float) -> bool:
+    return bool(ray.wait([ref], timeout=seconds)[0])
+
+
+@dataclass(frozen=True, eq=False)
+class RayReply:
+    ref: Any
+    node: str
+
+    def result(self) -> Any:
+        try:
+            return ray.get(self.ref)
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise PayloadError(f"The runtime_env cannot be set up on {self.node}: {error}") from error
+        except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.RayTaskError) and "No module named" not in str(error):
+                raise RankError(f"The agent failed on {self.node}: {error}") from error
+            raise NodeLostError(str(error)) from error
+
+    def wait(self, waiter: Waiter) -> Any:
+        waiter.until(lambda seconds: is_ready(self.ref, seconds))
+        return self.result()
+
+
+class _PollReply(RayReply):
+    def result(self) -> Any:
+        try:
+            return ray.get(self.ref)
+        except ray.exceptions.RayError as error:
+            return [NodeLost(self.node, f"Its agent is gone. {error}")]
+
+
+class RayNode:
     def __init__(self, host: Host, runtime_env: dict[str, Any]) -> None:
         self.host = host
-        self.gpus: list[Gpu] = []  # those that the gang was granted, in the order of the mask once it is final
-        self.mask = ""
-        self.lost = False
+        self.gpus: list[Gpu] = []
+        self._has_processes = False
+        self._last_sent: Any = None
         strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
         try:
-            self.agent = _Agent.options(scheduling_strategy=strategy, runtime_env=runtime_env).remote(
-                host.gpus, TIMEOUTS
-            )
+            actor = _Agent.options(scheduling_strategy=strategy, runtime_env=runtime_env)
+            self._agent = actor.remote(host.name, host.gpus, TIMEOUTS)
         except (ValueError, TypeError) as error:
             raise PayloadError(f"Ray refuses the task's runtime_env: {error}") from error
 
     def wait_until_up(self, waiter: Waiter) -> None:
         try:
-            version = self.result(self.agent.version.remote(), waiter)
-        except NodeGone as error:
+            version = self.reply(self._agent.version.remote()).wait(waiter)
+        except NodeLostError as error:
             if missing := re.findall("No module named '.*?'", str(error)):
                 raise PayloadError(f"{missing[-1]} on {self.host.name}. Install prefect-gpusafe there.") from error
             if getattr(error.__cause__, "actor_init_failed", False):  # and would fail again
@@ -55,24 +84,31 @@ class Node:
                 "Install one version everywhere."
             )
 
-    def examine(self, slots: Sequence[int], share: float, waiter: Waiter) -> list[Gpu]:
-        gpus: list[Gpu] = self.result(self.agent.examine.remote(slots, share), waiter)
-        return gpus
+    def reply(self, ref: Any) -> RayReply:
+        return RayReply(ref, self.host.name)
 
-    def result(self, ref: Any, waiter: Waiter) -> Any:
-        waiter.ready([ref])
-        try:
-            return ray.get(ref)
-        except ray.exceptions.RuntimeEnvSetupError as error:
-            raise PayloadError(f"The runtime_env cannot be set up on {self.host.name}: {error}") from error
-        except ray.exceptions.RayError as error:
-            if isinstance(error, ray.exceptions.RayTaskError) and "No module named" not in str(error):
-                raise RankError(f"The agent failed on {self.host.name}: {error}") from error
-            raise NodeGone(str(error)) from error
+    def examine(self, slots: Sequence[int], share: float) -> RayReply:
+        return self.reply(self._agent.examine.remote(slots, share))
 
-    def close(self) -> None:
+    def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> RayReply:
+        self._has_processes = True
+        return self.reply(self._agent.set_up.remote(launch, gpus, address))
+
+    def deliver(self, arguments: Any) -> RayReply:
+        return self.reply(self._agent.deliver.remote(arguments))
+
+    def send(self, command: Command) -> None:
+        self._last_sent = self._agent.send.remote(command, after=self._last_sent)
+
+    def poll(self) -> RayReply:
+        return _PollReply(self._agent.poll.remote(), self.host.name)
+
+    def fetch_result(self) -> RayReply:
+        return self.reply(self._agent.fetch_result.remote())
+
+    def close(self, *, lost: bool = False) -> None:
         """Returns when the node's processes are gone, or when it does not answer."""
         with contextlib.suppress(ray.exceptions.RayError):
-            if self.mask and not self.lost:
-                ray.wait([self.agent.close.remote()], timeout=TIMEOUTS.close_node)
-            ray.kill(self.agent)
+            if self._has_processes and not lost:
+                is_ready(self._agent.close.remote(), TIMEOUTS.close_node)
+            ray.kill(self._agent)

@@ -1,24 +1,28 @@
 """Reserves a gang's resources: enough different, healthy GPUs on each of its nodes, or an error that says why not."""
 
 import contextlib
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from ..controller.events import GpuPassedOver, Sink
+from ..controller.protocol import NodeLostError
+from ..controller.resources import Host, ResourceRequest
+from ..controller.waiter import Waiter
 from ..devices.gpu import Gpu
 from ..errors import DeviceError, PlacementError
 from ..timeouts import TIMEOUTS
 from . import ray_private
-from .node import Node, NodeGone
+from .node import RayNode, is_ready
 from .placement_lock import placement_lock
-from .shapes import Host, ResourceRequest, Shape, shapes, shares, why_not
-from .waiter import Waiter
+from .reservation import RayReservation
+from .shapes import Shape, bundle_for, shapes, shares, totals_for, why_not
 
 
 def alive_hosts() -> list[Host]:
@@ -26,17 +30,26 @@ def alive_hosts() -> list[Host]:
     return sorted(hosts, key=lambda host: (host.address, host.id))
 
 
-@dataclass
-class Reservation:
-    nodes: list[Node]  # each with its granted GPUs
-    ranks_per_node: int
-    release: contextlib.ExitStack
-
-
 def cluster_can_grow(waiter: Waiter) -> bool:
     answer = ray.remote(num_cpus=0)(ray_private.has_autoscaler).remote()
-    waiter.ready([answer])
+    waiter.until(functools.partial(is_ready, answer))
     return bool(ray.get(answer))
+
+
+class RayCluster:
+    """The connected cluster, for one task run."""
+
+    def __init__(self, runtime_env: dict[str, Any], *, wait_for_nodes: bool) -> None:
+        self._runtime_env, self._expect_nodes = runtime_env, wait_for_nodes
+
+    def hosts(self) -> list[Host]:
+        return alive_hosts()
+
+    def reserve(self, request: ResourceRequest, avoid: Collection[str], waiter: Waiter, emit: Sink) -> RayReservation:
+        placement = Placement(request, self._runtime_env, waiter, emit, avoid=avoid, expect_nodes=self._expect_nodes)
+        reservation = placement.reserve()
+        self._expect_nodes = True  # a cluster that has fitted the gang will probably get its nodes back
+        return reservation
 
 
 class Placement:
@@ -47,22 +60,23 @@ class Placement:
         request: ResourceRequest,
         runtime_env: dict[str, Any],
         waiter: Waiter,
+        emit: Sink,
         *,
-        avoid: Collection[str] = (),
-        expect_nodes: bool = False,
+        avoid: Collection[str],
+        expect_nodes: bool,
     ) -> None:
         """Nodes in `avoid` come last. With `expect_nodes`, a cluster that is too small is waited for."""
-        self._request, self._runtime_env, self._waiter = request, runtime_env, waiter
+        self._request, self._runtime_env, self._waiter, self._emit = request, runtime_env, waiter, emit
         self._avoid, self._expect_nodes = set(avoid), expect_nodes
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, RayNode] = {}
         self._broken: defaultdict[str, dict[int, Gpu]] = defaultdict(dict)
 
-    def reserve(self) -> Reservation:
+    def reserve(self) -> RayReservation:
         try:
             while not (reservation := self._while_it_fits()):
                 self._wait_for_nodes()
             for node in reservation.nodes:
-                reservation.release.callback(self._nodes.pop(node.host.id).close)
+                del self._nodes[node.host.id]
             return reservation
         finally:
             for node in self._nodes.values():
@@ -72,7 +86,7 @@ class Placement:
         hosts = [host for host in alive_hosts() if host.id not in leaving_out]
         return shapes(self._request, hosts, {node: len(gpus) for node, gpus in self._broken.items()})
 
-    def _while_it_fits(self) -> Reservation | None:
+    def _while_it_fits(self) -> RayReservation | None:
         if not self._shapes():
             return None
         self._waiter.reason = f"{self._request}, behind tasks that asked earlier"
@@ -97,7 +111,7 @@ class Placement:
         self._waiter.reason = f"the cluster to grow, as it is too small for {request}"
         for ranks in shares(request):  # which shape the autoscaler can provide is not known, so ask for each
             with contextlib.ExitStack() as held:
-                self._create_group(held, [request.totals(ranks)] * (request.workers // ranks), ())
+                self._create_group(held, [totals_for(request, ranks)] * (request.workers // ranks), ())
                 for _ in range(math.ceil(TIMEOUTS.autoscaler_round)):
                     self._waiter.sleep(1)
                     if self._shapes():
@@ -116,13 +130,13 @@ class Placement:
             retryable=bool(shapes(self._request, hosts, permanent)),
         )
 
-    def _try(self, shape: Shape, seconds: float) -> Reservation | None:
+    def _try(self, shape: Shape, seconds: float) -> RayReservation | None:
         """Holds either everything or, when it returns, nothing."""
         request, ranks = self._request, shape.ranks_per_node
         with contextlib.ExitStack() as held:
             self._waiter.reason = f"{request} to be free"
-            group = self._create_group(held, [request.bundle(ranks)] * (request.workers // ranks), shape.hosts)
-            if not self._waiter.ready([group.ready()], seconds):
+            group = self._create_group(held, [bundle_for(request, ranks)] * (request.workers // ranks), shape.hosts)
+            if not self._waiter.until(functools.partial(is_ready, group.ready()), seconds):
                 held.close()
                 _refresh(shape.hosts)
                 return None
@@ -132,7 +146,9 @@ class Placement:
             hosts = [host for host in shape.hosts if host.id in bundles]
             if len(hosts) < len(placed):  # a node has just died
                 return None
-            probes = [_probe(group, bundles[host.id], request.bundle(ranks)["GPU"]) for host in hosts if request.gpus]
+            probes = [
+                _probe(group, bundles[host.id], bundle_for(request, ranks)["GPU"]) for host in hosts if request.gpus
+            ]
             nodes = [self._node(host) for host in hosts]
             try:
                 for index, node in enumerate(nodes):
@@ -140,14 +156,14 @@ class Placement:
                     if request.gpus and not self._collect_gpus(node, probes[index], request.gpu_count(ranks), held):
                         self._avoid.add(node.host.id)
                         return None
-            except NodeGone:
+            except NodeLostError:
                 self._nodes.pop(node.host.id).close()
                 self._avoid.add(node.host.id)
                 self._waiter.reason = f"{node.host.name} to answer, or another node to be free"
                 return None
-            return Reservation(nodes, ranks, held.pop_all())
+            return RayReservation(nodes, ranks, held.pop_all())
 
-    def _collect_gpus(self, node: Node, probe: Any, gpu_count: int, held: contextlib.ExitStack) -> bool:
+    def _collect_gpus(self, node: RayNode, probe: Any, gpu_count: int, held: contextlib.ExitStack) -> bool:
         """Adds one share after another until the node has `gpu_count` different, healthy GPUs.
 
         Ray cannot be asked for a certain GPU. It packs fractions onto one, and offers a broken one
@@ -159,11 +175,11 @@ class Placement:
             keep = contextlib.ExitStack()
             while True:
                 known = {gpu.slot for gpu in node.gpus} | broken.keys()
-                new = [slot for slot in node.result(probe, self._waiter) if slot not in known]
-                for gpu in node.examine(new, share, self._waiter) if new else ():
+                new = [slot for slot in node.reply(probe).wait(self._waiter) if slot not in known]
+                for gpu in node.examine(new, share).wait(self._waiter) if new else ():
                     if gpu.fault:
                         broken[gpu.slot] = gpu
-                        self._waiter.log(f"Passing over GPU {gpu.id} of {node.host.name}: {gpu.fault.text}")
+                        self._emit(GpuPassedOver(node.host.name, gpu.id, gpu.fault.text))
                     else:
                         node.gpus.append(gpu)
                         held.enter_context(keep.pop_all())
@@ -174,16 +190,16 @@ class Placement:
                 keep = contextlib.ExitStack()
                 placeholders.callback(keep.close)
                 group = self._create_group(keep, [{"GPU": share}], [node.host])
-                if not self._waiter.ready([group.ready()], TIMEOUTS.short_placement_round):
+                if not self._waiter.until(functools.partial(is_ready, group.ready()), TIMEOUTS.short_placement_round):
                     placeholders.close()
                     _refresh([node.host])
                     self._waiter.reason = f"{self._request} to be free"
                     return False
                 probe = _probe(group, 0, share)
 
-    def _node(self, host: Host) -> Node:
+    def _node(self, host: Host) -> RayNode:
         if host.id not in self._nodes:
-            self._nodes[host.id] = Node(host, self._runtime_env)
+            self._nodes[host.id] = RayNode(host, self._runtime_env)
         return self._nodes[host.id]
 
     @staticmethod

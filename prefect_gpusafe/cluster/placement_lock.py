@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from .shapes import ResourceRequest
-from .waiter import SLICE_SECONDS, Waiter
+from ..controller.resources import ResourceRequest
+from ..controller.waiter import SLICE_SECONDS, Waiter
 
 _changed = threading.Condition()
 _queues: defaultdict[str, deque[object]] = defaultdict(deque)

@@ -1,69 +1,31 @@
 """Works out how a gang could be spread over nodes. Pure."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from ..controller.resources import Host, ResourceRequest
 from ..errors import plural
 
 _SLACK = 1e-6
 
 
 @dataclass(frozen=True)
-class Host:
-    id: str
-    address: str
-    resources: Mapping[str, float]
-
-    @property
-    def gpus(self) -> int:
-        return int(self.resources.get("GPU", 0))
-
-    @property
-    def name(self) -> str:
-        return f"node {self.address}"
-
-
-@dataclass(frozen=True)
-class ResourceRequest:
-    workers: int
-    per_node: int | None = None
-    gpus: float = 0  # this and the next two are for each worker
-    cpus: float = 0
-    resources: Mapping[str, float] = field(default_factory=dict)
-    accelerator_type: str | None = None
-
-    @property
-    def share(self) -> float:
-        """How much of each of its GPUs a rank holds."""
-        return min(self.gpus, 1)
-
-    def gpu_count(self, ranks: int) -> int:
-        """How many different GPUs these ranks use: two ranks never share one."""
-        return ranks * int(self.gpus if self.gpus >= 1 else self.gpus > 0)
-
-    def bundle(self, ranks: int) -> dict[str, float]:
-        """What to reserve on a node. A bundle can hold only one fraction, so the others are added later."""
-        amounts = {name: amount * ranks for name, amount in {"CPU": self.cpus, **self.resources}.items()}
-        amounts["GPU"] = self.gpus * ranks if self.gpus >= 1 else self.gpus
-        if self.accelerator_type:
-            amounts[f"accelerator_type:{self.accelerator_type}"] = 0.001
-        return {name: amount for name, amount in amounts.items() if amount} or {"memory": 1}
-
-    def totals(self, ranks: int) -> dict[str, float]:
-        return self.bundle(ranks) | ({"GPU": self.gpu_count(ranks)} if self.gpus else {})
-
-    def __str__(self) -> str:
-        amounts = {"GPU": self.gpus, "CPU": self.cpus, **self.resources}
-        each = " + ".join(f"{amount:g} {name}" for name, amount in amounts.items() if amount) or "nothing"
-        kind = f" ({self.accelerator_type})" if self.accelerator_type else ""
-        spread = f", {self.per_node} on each node" if self.per_node else ""
-        return f"{self.workers} x {each}{kind}{spread}"
-
-
-@dataclass(frozen=True)
 class Shape:
     ranks_per_node: int
     hosts: tuple[Host, ...]  # all that are large enough, of which the gang takes as many as it needs
+
+
+def bundle_for(request: ResourceRequest, ranks: int) -> dict[str, float]:
+    """What to reserve on a node. A bundle can hold only one fraction, so the others are added later."""
+    amounts = {name: amount * ranks for name, amount in {"CPU": request.cpus, **request.resources}.items()}
+    amounts["GPU"] = request.gpus * ranks if request.gpus >= 1 else request.gpus
+    if request.accelerator_type:
+        amounts[f"accelerator_type:{request.accelerator_type}"] = 0.001
+    return {name: amount for name, amount in amounts.items() if amount} or {"memory": 1}
+
+
+def totals_for(request: ResourceRequest, ranks: int) -> dict[str, float]:
+    return bundle_for(request, ranks) | ({"GPU": request.gpu_count(ranks)} if request.gpus else {})
 
 
 def shares(request: ResourceRequest) -> list[int]:
@@ -83,7 +45,7 @@ def shapes(request: ResourceRequest, hosts: Sequence[Host], broken: Mapping[str,
             host
             for host in hosts
             if host.gpus - broken.get(host.id, 0) >= request.gpu_count(ranks)
-            and all(host.resources.get(name, 0) + _SLACK >= n for name, n in request.bundle(ranks).items())
+            and all(host.resources.get(name, 0) + _SLACK >= n for name, n in bundle_for(request, ranks).items())
         )
         if len(large) * ranks >= request.workers:
             found.append(Shape(ranks, large))
@@ -97,7 +59,7 @@ def why_not(request: ResourceRequest, hosts: Sequence[Host]) -> str:
         if request.accelerator_type not in kinds:
             known = ", ".join(sorted(kinds)) or "none"
             return f"No node has the accelerator_type {request.accelerator_type!r}. The cluster has: {known}."
-    for name, asked in request.totals(request.workers).items():
+    for name, asked in totals_for(request, request.workers).items():
         if asked > (have := sum(host.resources.get(name, 0) for host in hosts)) + _SLACK:
             unit = plural(name, asked) if name in ("GPU", "CPU") else f"of {name!r}"
             remedy = {
@@ -106,7 +68,7 @@ def why_not(request: ResourceRequest, hosts: Sequence[Host]) -> str:
             }.get(name, "Ask for less, or add nodes that declare it.")
             apart = " Ranks of one task never share a GPU." if name == "GPU" and request.gpus < 1 else ""
             return f"The task needs {asked:g} {unit} ({request}), but the cluster has {have:g}.{apart} {remedy}"
-    names = [name for name in request.totals(1) if not name.startswith("accelerator_type:")]
+    names = [name for name in totals_for(request, 1) if not name.startswith("accelerator_type:")]
     layout = "; ".join(
         f"{host.name} has " + ", ".join(f"{host.resources.get(name, 0):g} {name}" for name in names) for host in hosts
     )

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from ..controller.resources import Host
 from ..devices import vendor_here
 from ..devices.gpu import Gpu, with_masks
 from . import ray_private
-from .shapes import Host
 
 MOST_GPUS = 64
 

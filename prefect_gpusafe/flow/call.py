@@ -5,11 +5,14 @@ import keyword
 from collections.abc import Callable
 from contextvars import ContextVar
 from inspect import Parameter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
+from ..checkpoints.manager import CheckpointManager
 from ..errors import GPUSafeError
-from ..payload import Arguments
-from .source import Computed, Source
+from ..options import TaskOptions
+from ..payload import Arguments, read_result
+from ..targets import FunctionTarget, TaskTarget
+from .source import Computed, read_source
 
 train: ContextVar[Callable[[Arguments], Any]] = ContextVar("train")  # set by the engine, for one task run
 
@@ -21,8 +24,9 @@ class Call:
     back into what the user wrote.
     """
 
-    def __init__(self, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.source = source
+    def __init__(self, target: TaskTarget, options: TaskOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.target, self.options = target, options
+        self.source = source = read_source(target)
         declared = list(source.signature.parameters.values()) if source.signature else []
         positional = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.parameters: dict[str, Any] = {}
@@ -49,7 +53,23 @@ class Call:
 
     def __call__(self, /, **parameters: Any) -> Any:
         args = tuple(parameters[name] for name in self._positions)
-        return train.get()((args, {name: parameters[alias] for name, alias in self._keywords.items()}))
+        return train.get()(self._for_ranks((args, {name: parameters[alias] for name, alias in self._keywords.items()})))
+
+    def check(self, arguments: Arguments, *, nodes_share_files: bool) -> None:
+        """Refuses now what a rank would refuse after the wait for GPUs."""
+        source = self.source
+        if self.options.runtime_env:  # which may bring other code than the flow sees
+            return
+        if source.problem and (source.file or nodes_share_files):
+            raise source.problem
+        if source.signature and source.exact:
+            cast(FunctionTarget, self.target).check_call(source.signature, *arguments)
+
+    def result(self, packed: bytes, checkpoints: CheckpointManager) -> Any:
+        return read_result(packed)
+
+    def _for_ranks(self, arguments: Arguments) -> Arguments:
+        return arguments
 
 
 def not_here(*args: Any, **kwargs: Any) -> NoReturn:

@@ -15,9 +15,8 @@ from uuid import UUID
 from prefect.states import Cancelled
 from prefect.task_engine import SyncTaskRunEngine
 
-from ..cluster.waiter import Stopped
-from ..errors import GPUSafeError
-from ..timeouts import TIMEOUTS
+from ..controller.policy import may_retry
+from ..controller.waiter import Stopped
 from . import call
 from .run import Run
 
@@ -42,8 +41,7 @@ class Engine(SyncTaskRunEngine[..., Any]):
             call.train.reset(token)
 
     def can_retry(self, exc_or_state: Any) -> bool:
-        hopeless = isinstance(exc_or_state, GPUSafeError) and not exc_or_state.retryable
-        return not hopeless and super().can_retry(exc_or_state)
+        return may_retry(exc_or_state) and super().can_retry(exc_or_state)
 
     def handle_retry(self, exc_or_state: Any) -> bool:
         if not (again := super().handle_retry(exc_or_state)):
@@ -52,8 +50,7 @@ class Engine(SyncTaskRunEngine[..., Any]):
 
     def wait_until_ready(self) -> None:
         if due := self.state.state_details.scheduled_time:
-            if (due - datetime.now(UTC)).total_seconds() > TIMEOUTS.hold_reservation:
-                self.run.release()
+            self.run.before_retry_delay((due - datetime.now(UTC)).total_seconds())
             self.stop.wait((due - datetime.now(UTC)).total_seconds())
         if self.stop.is_set():
             raise Stopped

@@ -11,7 +11,7 @@ from prefect.utilities.annotations import quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect_ray.task_runners import PrefectRayFuture
 
-from ..cluster.waiter import SLICE_SECONDS
+from ..controller.waiter import SLICE_SECONDS
 
 F = TypeVar("F", bound=PrefectFuture[Any])
 

@@ -13,12 +13,12 @@ from ..targets import Target
 _counting = threading.Lock()
 
 
-def call_folder(name: str, target: Target, spec: TaskOptions, arguments: Arguments) -> str:
+def call_folder(name: str, target: Target, options: TaskOptions, arguments: Arguments) -> str:
     """Task run ids do not survive a flow retry, and a count alone would swap calls that come in another order."""
     args, kwargs = arguments
-    digest = payload.fingerprint((name, str(target), spec.identity(), args, sorted(kwargs.items())))[:16]
-    if spec.checkpoint_key:
-        return key_folder(spec.checkpoint_key)
+    digest = payload.fingerprint((name, str(target), options.identity(), args, sorted(kwargs.items())))[:16]
+    if options.checkpoint_key:
+        return key_folder(options.checkpoint_key)
     flow, task = FlowRunContext.get(), TaskRunContext.get()
     assert task
     if not (flow and flow.flow_run):

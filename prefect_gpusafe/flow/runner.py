@@ -1,4 +1,4 @@
-"""The task runner: GPU tasks are steered from threads of the flow process, and ordinary tasks go to Ray."""
+"""The task runner: GPU tasks run their controllers in threads of the flow process, and ordinary tasks go to Ray."""
 
 import concurrent.futures
 import contextlib
@@ -22,14 +22,14 @@ from prefect_ray.task_runners import RayTaskRunner
 
 from ..checkpoints.storage import normalize
 from ..cluster.connection import connect
-from ..cluster.waiter import SLICE_SECONDS
+from ..controller.waiter import SLICE_SECONDS
 from ..scratch import process_scratch
 from ..settings import Settings, choose_storage
 from ..timeouts import TIMEOUTS
 from . import delivery, futures, ordinary
+from .call import Call
 from .engine import Engine
 from .run import Run, RunnerConfig
-from .tasks import GPUTask
 
 THREADS = 64
 
@@ -104,8 +104,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             embedded = self._connection.embedded
             return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, embedded))
 
-        def steer() -> State[Any]:
-            assert isinstance(task, GPUTask)
+        def run_engine() -> State[Any]:
             engine = self._engine(task, parameters, wait_for)
             engine.execute(run_id, dependencies)
             return engine.state
@@ -115,18 +114,18 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             future.wait()
             return future.state
 
-        if isinstance(task, GPUTask):
-            return self._after(upstream, run_id, steer)
+        if isinstance(task.fn, Call):
+            return self._after(upstream, run_id, run_engine)
         # Ray cannot wait for a future of this process, so a thread does.
         return self._after(upstream, run_id, forward) if any(map(futures.is_local, upstream)) else to_ray()
 
-    def call(self, task: GPUTask, parameters: dict[str, Any], wait_for: Any, return_state: bool) -> Any:
+    def call(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, return_state: bool) -> Any:
         """Runs a GPU task in the caller's thread."""
         engine = self._engine(task, parameters, wait_for)
         engine.execute()
         return engine.state if return_state else engine.result()
 
-    def _engine(self, task: GPUTask, parameters: dict[str, Any], wait_for: Any) -> Engine:
+    def _engine(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any) -> Engine:
         run = Run(
             task, RunnerConfig(self._connection, choose_storage(self.storage), Settings().wait_for_nodes), self._stop
         )

@@ -11,7 +11,7 @@ from inspect import Parameter
 from pathlib import Path
 
 from ..errors import PayloadError
-from ..targets import Target
+from ..targets import ScriptTarget, TaskTarget
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Computed:
         return self._text
 
 
-def read(target: Target) -> Source:
+def read_source(target: TaskTarget) -> Source:
     try:
         file = target.locate()
     except PayloadError as problem:
@@ -42,9 +42,9 @@ def read(target: Target) -> Source:
 
 
 @functools.lru_cache(maxsize=32)
-def _parse(target: Target, file: Path, text: bytes) -> Source:
+def _parse(target: TaskTarget, file: Path, text: bytes) -> Source:
     digest = hashlib.sha256(text).hexdigest()
-    if target.is_script:
+    if isinstance(target, ScriptTarget):
         return Source(file, digest)
     try:
         tree = ast.parse(text)

@@ -14,9 +14,10 @@ from prefect.utilities.visualization import get_task_viz_tracker
 
 from ..errors import GPUSafeError, suggestion
 from ..options import TaskOptions
-from ..targets import Target
-from . import source
+from ..targets import FunctionTarget, ScriptTarget, TaskTarget
 from .call import Call, not_here
+from .runner import GPUSafeTaskRunner
+from .scripts import ScriptCall
 
 _PREFECT_OPTIONS = [name for name in inspect.signature(Task.__init__).parameters if name not in ("self", "fn")]
 
@@ -29,7 +30,7 @@ def gpu_task(target: str | os.PathLike[str] | Callable[..., Any], **options: Any
     the others in docs/reference.md.
     """
     function = target.fn if isinstance(target, Task) else target
-    task = GPUTask(Target.of(function), options)
+    task = GPUTask(FunctionTarget.of(function), options)
     task._target_function = function if callable(function) else None
     return task
 
@@ -41,20 +42,17 @@ def gpu_script(script: str | os.PathLike[str], **options: Any) -> "GPUTask":
     of `gpu_task`, but for `preload`, `backend` and `collective_timeout_seconds`: a script gets a new
     Python, and makes its own group.
     """
-    return GPUTask(Target.of_script(script), options)
+    return ScriptTask(ScriptTarget.of(script), options)
 
 
 class GPUTask(Task[..., Any]):
+    _call_type = Call
     _target_function: Callable[..., Any] | None = None  # for a rank that finds this task under the target's name
 
-    def __init__(self, target: Target, options: dict[str, Any]) -> None:
+    def __init__(self, target: TaskTarget, options: dict[str, Any]) -> None:
         for name in options.keys() - TaskOptions.model_fields.keys() - set(_PREFECT_OPTIONS):
             near = suggestion(name, [*TaskOptions.model_fields, *_PREFECT_OPTIONS])
             raise TypeError(f"A GPU task has no option {name!r}.{near} See docs/reference.md for them all.")
-        if target.is_script and (options.get("backend") or "collective_timeout_seconds" in options):
-            raise TypeError("A script makes its own process group, so set the backend and its timeout there.")
-        if target.is_script and options.get("preload"):
-            raise TypeError("A script gets a new Python, which preload cannot reach. Leave it out, or use gpu_task.")
         self.target, self._options = target, options
         self.spec = TaskOptions(**{name: value for name, value in options.items() if name in TaskOptions.model_fields})
         given = {name: value for name, value in options.items() if name in _PREFECT_OPTIONS}
@@ -73,7 +71,7 @@ class GPUTask(Task[..., Any]):
         }
         prefects = inspect.signature(Task.with_options).parameters  # for some of which None means "as before"
         changes = {k: v for k, v in options.items() if v is not None or k not in prefects or prefects[k].default}
-        task = GPUTask(self.target, self._options | hooks | changes)
+        task = type(self)(self.target, self._options | hooks | changes)
         task._target_function = self._target_function
         return task
 
@@ -82,8 +80,6 @@ class GPUTask(Task[..., Any]):
         return self.__dict__ | {"_target_function": None}
 
     def __call__(self, /, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any) -> Any:
-        from .runner import GPUSafeTaskRunner
-
         task, parameters = self._bind(args, kwargs)
         if get_task_viz_tracker():
             return Task.__call__(task, **parameters)
@@ -122,13 +118,11 @@ class GPUTask(Task[..., Any]):
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["GPUTask", dict[str, Any]]:
         """A copy for one call, with that call's signature and with the source as it is now."""
         task = copy.copy(self)
-        task.fn = call = Call(source.read(self.target), args, kwargs)
+        task.fn = call = self._call_type(self.target, self.spec, args, kwargs)
         task.source_code = repr((str(self.target), call.source.digest, self.spec.identity()))
         return task, call.parameters
 
     def _require_runner(self, method: str) -> None:
-        from .runner import GPUSafeTaskRunner
-
         context = FlowRunContext.get()
         if not (context and isinstance(context.task_runner, GPUSafeTaskRunner)):
             found = f"this flow has a {type(context.task_runner).__name__}" if context else "this is outside a flow"
@@ -136,3 +130,14 @@ class GPUTask(Task[..., Any]):
                 f"{self.name}.{method}() needs @flow(task_runner=GPUSafeTaskRunner()), which subflows do not "
                 f"inherit, but {found}. Set that runner, or call the task directly."
             )
+
+
+class ScriptTask(GPUTask):
+    _call_type = ScriptCall
+
+    def __init__(self, target: TaskTarget, options: dict[str, Any]) -> None:
+        if options.get("backend") or "collective_timeout_seconds" in options:
+            raise TypeError("A script makes its own process group, so set the backend and its timeout there.")
+        if options.get("preload"):
+            raise TypeError("A script gets a new Python, which preload cannot reach. Leave it out, or use gpu_task.")
+        super().__init__(target, options)

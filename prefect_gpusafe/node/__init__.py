@@ -1,1 +1,1 @@
-"""Runs on each node of a gang, below the agent, with neither Ray nor Prefect."""
+"""Runs on each node of a gang, from the agent down, with neither Ray nor Prefect."""

@@ -53,7 +53,7 @@ class Launcher:
         self._forks = False
         self._heard_at = time.monotonic()
         self._after_jobs: Event | Start | None = None  # what waits until the checkpoint service is idle
-        self._script = setup.job.target.is_script
+        self._target = setup.job.target
         self._io_bytes, self._io_check_due = 0, 0.0
         self._wires = [agent]
 
@@ -99,8 +99,8 @@ class Launcher:
             self._emit(messages.CheckFailed(PayloadError(message)))
         gc.freeze()  # or each rank's collector would copy all these pages
         gc.enable()
-        self._forks = not self._script and threading.active_count() == threads and cuda_is_untouched()
-        self._after_jobs = messages.Ready(self._forks or self._script)
+        self._forks = self._target.can_fork and threading.active_count() == threads and cuda_is_untouched()
+        self._after_jobs = messages.Ready(safe_to_fork=self._forks or not self._target.can_fork)
 
     def _listen(self, child_signals: int) -> list[Command]:
         owners = {descriptor: rank for rank in self._ranks for descriptor in rank.descriptors}
@@ -133,7 +133,7 @@ class Launcher:
                 self._emit(messages.StoreOpen(listener.getsockname()[1]))
                 listener.close()
             case messages.Start():
-                if self._script:
+                if self._target.has_folder:
                     self._submit("pull")
                 self._after_jobs = command
             case messages.Preempt():
@@ -173,7 +173,7 @@ class Launcher:
             if stack := rank.stack():
                 self._emit(messages.Stack(rank.rank, stack))
             rank.close()
-        if self._script and self._ranks:
+        if self._target.has_folder and self._ranks:
             self._submit("push")
         self._ranks = []
         self._after_jobs = messages.Ended()

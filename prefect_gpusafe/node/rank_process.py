@@ -87,7 +87,7 @@ class RankProcess:
         self._stack = os.memfd_create("stack")
         self.descriptors = [self._signals, out, err, ours.fileno()]  # those that are still open for reading
         self._environment = torchrun_environment(start, info, setup.scratch)
-        if setup.job.target.is_script:
+        if setup.job.target.has_folder:
             self._environment["PREFECT_GPUSAFE_FOLDER"] = script_folder(setup)
         self._assignment = bootstrap.Assignment(
             setup.job,
@@ -165,7 +165,7 @@ class RankProcess:
         self.drain()
         for stream in self._streams.values():
             stream.finish()
-        if status == 0 and self._assignment.job.target.is_script:  # which has no other way to say so
+        if status == 0 and not self._assignment.job.target.has_result:
             self._emit(Returned(self.rank))
         self._emit(Exited(self.rank, status, self._log.tail(), processes.oom_kills() > self._oom_kills))
 

@@ -13,7 +13,7 @@ import sys
 from . import processes
 
 
-def main(lifeline: int, wire: int, scratch: str) -> None:
+def main(liveness: int, wire: int, scratch: str) -> None:
     if os.fork():
         os._exit(0)
     os.setsid()
@@ -24,7 +24,7 @@ def main(lifeline: int, wire: int, scratch: str) -> None:
         command = [sys.executable, "-uP", "-m", f"{__package__}.launcher", str(wire)]
         launcher = subprocess.Popen(command, pass_fds=[wire])
         os.close(wire)
-        while lifeline not in select.select([lifeline, signals], [], [])[0]:
+        while liveness not in select.select([liveness, signals], [], [])[0]:
             if signal.SIGTERM in os.read(signals, 1024):
                 print("The reaper received SIGTERM.")
                 break

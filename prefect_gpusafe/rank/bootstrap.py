@@ -33,7 +33,7 @@ from ..messages import (
     RankInfo,
     Returned,
 )
-from ..targets import INTERNAL_FILES
+from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget
 from ..timeouts import TIMEOUTS, Timeouts
 from ..wire import Wire
 from . import context
@@ -64,25 +64,39 @@ def main(assignment: Assignment) -> NoReturn:
     TIMEOUTS.adopt(assignment.timeouts)
     channel = _connect(assignment)
     rank = assignment.info.rank
-    script = assignment.job.target.is_script
+    match assignment.job.target:
+        case FunctionTarget() as function:
+            channel.take_sigterm()
+            with _reporting_failure(assignment, channel):
+                _run_function(function, assignment, channel)
+            channel.send(Heartbeat(rank, collectives()), Returned(rank))
+            if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+                dist.destroy_process_group()
+        case ScriptTarget() as script:  # it ends on SIGTERM, until it calls current_rank()
+            with _reporting_failure(assignment, channel, unless=(SystemExit,)):  # its exit status speaks for it
+                _run_script(script, assignment, channel)
+            channel.send(Heartbeat(rank, collectives()))
+    sys.exit(0)
+
+
+@contextlib.contextmanager
+def _reporting_failure(
+    assignment: Assignment, channel: Channel, unless: tuple[type[BaseException], ...] = ()
+) -> Iterator[None]:
+    rank = assignment.info.rank
     try:
-        (_run_script if script else _run_function)(assignment, channel)
+        yield
     except GPUSafeError as error:
         _refuse(assignment, channel, error)
+    except unless:
+        channel.send()
+        raise
     except BaseException as error:
-        if script and isinstance(error, SystemExit):  # its status speaks for it
-            channel.send()
-            raise
         channel.send(Heartbeat(rank, collectives()), Raised(rank, type(error).__name__, str(error), _trace(error)))
-    else:
-        channel.send(Heartbeat(rank, collectives()), *[Returned(rank)] * (not script))
-        if not script and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
-            dist.destroy_process_group()
-        sys.exit(0)
-    os._exit(1)  # an orderly exit could wait for peers that are gone
+        os._exit(1)  # an orderly exit could wait for peers that are gone
 
 
-def _run_function(assignment: Assignment, channel: Channel) -> None:
+def _run_function(target: FunctionTarget, assignment: Assignment, channel: Channel) -> None:
     job, attempt, info = assignment.job, assignment.attempt, assignment.info
     _reseed()
     if info.gpus:
@@ -95,11 +109,11 @@ def _run_function(assignment: Assignment, channel: Channel) -> None:
     _show_logging()
     _check_source(job)
     with _naming_missing_modules():
-        module = job.target.import_module()
+        module = target.import_module()
         args, kwargs = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
-    function = job.target.find_function(module)
+    function = target.find_function(module)
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
-        job.target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
+        target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
 
     channel.send(Began(info.rank))
     result = function(*args, **kwargs)
@@ -110,7 +124,7 @@ def _run_function(assignment: Assignment, channel: Channel) -> None:
             payload.write_result(result, file, by_value=None if job.flow_has_module else module)
 
 
-def _run_script(assignment: Assignment, channel: Channel) -> None:
+def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) -> None:
     """The mask is final, but CUDA must not start before the script has set its variables. So the proof waits."""
 
     def guarded(check: Callable[[], None]) -> None:
@@ -130,7 +144,7 @@ def _run_script(assignment: Assignment, channel: Channel) -> None:
     arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
     channel.send(Began(assignment.info.rank))
     with _naming_missing_modules():
-        run_as_main(assignment.job.target, arguments)
+        run_as_main(target, arguments)
 
 
 def _refuse(assignment: Assignment, channel: Channel, error: GPUSafeError) -> NoReturn:
@@ -166,8 +180,6 @@ def _connect(assignment: Assignment) -> Channel:
 
     # The launcher reads the wakeup pipe, so it learns of SIGTERM even after the handler is replaced.
     signal.set_wakeup_fd(assignment.signals_fd, warn_on_full_buffer=False)
-    if not job.target.is_script:  # a script ends on SIGTERM, until it calls current_rank()
-        channel.take_sigterm()
     os.register_at_fork(after_in_child=leave_to_parent)
     faulthandler.enable(all_threads=False)
     faulthandler.register(STACK_SIGNAL, file=assignment.stack_fd)

@@ -59,7 +59,7 @@ class Channel:
             self.send(Busy(self._rank, False))
 
     def should_stop(self) -> bool:
-        # A rank that has told its count of calls goes no further until the flow process has heard
+        # A rank that has told its count of calls goes no further until the controller has heard
         # from all and has named a call that none has made yet. The telling is the thread's work, so a
         # rank that is waiting for this one in a collective still answers.
         with self._agreement:

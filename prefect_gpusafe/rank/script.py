@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints import Checkpoint
-from ..targets import Target
+from ..targets import ScriptTarget
 
 
-def run_as_main(target: Target, arguments: tuple[Any, ...]) -> None:
+def run_as_main(target: ScriptTarget, arguments: tuple[Any, ...]) -> None:
     argv = [str(value.path if isinstance(value, Checkpoint) else value) for value in arguments]
     if target.module:
         sys.path.insert(0, os.getcwd())

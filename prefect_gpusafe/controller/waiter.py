@@ -2,10 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import ray
+from collections.abc import Callable
 
 from ..errors import PlacementError
 from ..timeouts import TIMEOUTS
@@ -18,14 +15,16 @@ class Stopped(BaseException):
 
 
 class Waiter:
-    def __init__(self, stopped: Callable[[], bool], log: Callable[[str], None], timeout: float | None = None) -> None:
-        self._stopped, self.log, self._timeout = stopped, log, timeout
+    def __init__(
+        self, stopped: Callable[[], bool], announce: Callable[[str], None], timeout: float | None = None
+    ) -> None:
+        self._stopped, self._announce, self._timeout = stopped, announce, timeout
         self._began = time.monotonic()
-        self._said: dict[str, float] = {}
-        self.reason = ""
+        self._next_announcement: dict[str, float] = {}
+        self.reason = ""  # what is waited for. The timeout is checked only while there is one.
 
     def limited_to(self, timeout: float | None) -> "Waiter":
-        return Waiter(self._stopped, self.log, timeout)
+        return Waiter(self._stopped, self._announce, timeout)
 
     def check(self) -> None:
         if self._stopped():
@@ -39,9 +38,9 @@ class Waiter:
                 "Free or add resources, ask for less, or wait longer.",
                 retryable=True,
             )
-        if waited > self._said.get(self.reason, TIMEOUTS.announce_wait - TIMEOUTS.repeat_wait) + TIMEOUTS.repeat_wait:
-            self._said[self.reason] = waited
-            self.log(f"Waiting for {self.reason}.")
+        if waited > self._next_announcement.get(self.reason, TIMEOUTS.announce_wait):
+            self._next_announcement[self.reason] = waited + TIMEOUTS.repeat_wait
+            self._announce(self.reason)
 
     def sleep(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -49,10 +48,10 @@ class Waiter:
             self.check()
             time.sleep(min(left, SLICE_SECONDS))
 
-    def ready(self, refs: Sequence[Any], seconds: float = math.inf) -> bool:
-        """Whether Ray has all these objects within the time."""
+    def until(self, happens_within: Callable[[float], object], seconds: float = math.inf) -> bool:
+        """Whether something happens in time. The function waits for it, for at most the seconds that it is given."""
         deadline = time.monotonic() + seconds
-        while ray.wait(list(refs), num_returns=len(refs), timeout=SLICE_SECONDS)[1]:
+        while not happens_within(SLICE_SECONDS):
             self.check()
             if time.monotonic() >= deadline:
                 return False

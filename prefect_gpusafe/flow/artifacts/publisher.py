@@ -4,7 +4,7 @@ import contextvars
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, cast
 from uuid import UUID
 
@@ -12,17 +12,17 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import TaskRunContext
 
-from ..checkpoints.format import slug
-from ..checkpoints.stored import StoredCheckpoint
-from ..messages import Reports
-from ..timeouts import TIMEOUTS
-from .board import ArtifactState, AttemptRow, Placed, checkpoint_table
+from ...checkpoints.format import slug
+from ...checkpoints.stored import StoredCheckpoint
+from ...messages import Event
+from ...timeouts import TIMEOUTS
+from .state import ArtifactState, checkpoint_table
 
 UPDATE_SECONDS = 2
 SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine
 
 
-class Artifacts:
+class ArtifactSink:
     def __init__(
         self, name: str, kept: Callable[[], list[StoredCheckpoint]], logger: logging.LoggerAdapter[logging.Logger]
     ) -> None:
@@ -30,7 +30,7 @@ class Artifacts:
         assert context
         self._run, self._client = context.task_run, cast(SyncPrefectClient, context.client)
         self._slug, self._kept, self._logger = slug(name), kept, logger
-        self._board = ArtifactState()
+        self._state = ArtifactState()
         self._lock = threading.Lock()
         self._published: dict[str, tuple[UUID, Any]] = {}
         self._closing = threading.Event()
@@ -40,25 +40,9 @@ class Artifacts:
         )
         self._thread.start()
 
-    def begin_attempt(self, number: int) -> None:
+    def __call__(self, event: Event) -> None:
         with self._lock:
-            self._board.attempts.append(AttemptRow(number))
-
-    def place(self, placed: list[Placed]) -> None:
-        self._board.placed = placed
-
-    def resume_at(self, step: int | None) -> None:
-        with self._lock:
-            self._board.resume_at(step)
-
-    def report(self, reports: Reports) -> None:
-        with self._lock:
-            self._board.report(reports)
-
-    def end_attempt(self, outcome: str, cause: str = "", stacks: Sequence[tuple[int, str]] = ()) -> None:
-        with self._lock:
-            row = self._board.attempts[-1]
-            row.outcome, row.cause, row.stacks, row.seconds = (outcome, cause, stacks, time.monotonic() - row.began)
+            self._state.record(event)
 
     def close(self, seconds: float | None) -> None:
         """Waits for a last update, which is tried again for a while if the API is down."""
@@ -88,16 +72,16 @@ class Artifacts:
     def _render(self) -> dict[str, tuple[Any, str]]:
         checkpoints = checkpoint_table(self._kept())
         with self._lock:
-            board = self._board
-            if not board.attempts:
+            state = self._state
+            if not state.attempts:
                 return {}
             pages = {
-                "devices": (board.devices(), "Where each rank runs"),
-                "metrics": (board.metrics(), "What the ranks reported"),
+                "devices": (state.devices(), "Where each rank runs"),
+                "metrics": (state.metrics(), "What the ranks reported"),
                 "checkpoints": (checkpoints, "Whole checkpoints, newest first"),
-                "attempts": (board.history(), "Each launch of the gang, and how it ended"),
+                "attempts": (state.history(), "Each launch of the gang, and how it ended"),
             }
-            return {"progress": board.progress()} | {kind: page for kind, page in pages.items() if page[0]}
+            return {"progress": state.progress()} | {kind: page for kind, page in pages.items() if page[0]}
 
     def _publish(self, kind: str, content: tuple[Any, str]) -> None:
         data, description = content

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from ..metrics import Value
+from ...metrics import Value
 
 POINTS = 240
 

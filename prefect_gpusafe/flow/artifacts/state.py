@@ -1,29 +1,26 @@
-"""What a task run's artifacts show, as markdown in which the user's text stays text."""
+"""What a task run's artifacts show, from its events. Pure."""
 
 import base64
-import re
-import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ..checkpoints.stored import StoredCheckpoint
-from ..devices.gpu import Gpu
-from ..messages import RankInfo, Reports
-from ..metrics import Value, format_metrics, format_value
+from ...checkpoints.stored import StoredCheckpoint
+from ...controller import events
+from ...messages import Event, Reports
+from ...metrics import format_metrics
 from .chart import PANELS, chart
+from .markdown import block, table, text
 from .series import Series
 
 METRICS = 200
 ROWS = 50
 DETAILED_ATTEMPTS = 10
 
-Placed = tuple[RankInfo, str, Sequence[Gpu], str]  # a rank, its node's address, and that node's GPUs and mask
-
 
 @dataclass
 class AttemptRow:
     number: int
-    began: float = field(default_factory=time.monotonic)
+    began: float
     seconds: float | None = None
     resumed: int | None = None
     outcome: str = "running"
@@ -33,7 +30,7 @@ class AttemptRow:
 
 class ArtifactState:
     def __init__(self) -> None:
-        self.placed: list[Placed] = []
+        self.placed: Sequence[events.PlacedRank] = ()
         self.attempts: list[AttemptRow] = []
         self.step: int | None = None
         self.total: int | None = None
@@ -41,7 +38,21 @@ class ArtifactState:
         self._dropped = 0
         self._too_many = False
 
-    def report(self, reports: Reports) -> None:
+    def record(self, event: Event) -> None:
+        match event:
+            case Reports():
+                self._report(event)
+            case events.AttemptStarted(number):
+                self.attempts.append(AttemptRow(number, event.time))
+            case events.Placed(ranks):
+                self.placed = ranks
+            case events.Launching(_, resume):
+                self.attempts[-1].resumed = self.step = resume.step if resume else None
+            case events.AttemptEnded(result, cause, stacks):
+                row = self.attempts[-1]
+                row.outcome, row.cause, row.stacks, row.seconds = result, cause, stacks, event.time - row.began
+
+    def _report(self, reports: Reports) -> None:
         """If several ranks report a metric, the lowest rank's values are shown."""
         self._dropped += reports.dropped
         for step, total, metrics in reports.items:
@@ -56,9 +67,6 @@ class ArtifactState:
                 if series.rank == reports.rank:
                     series.add(step, value)
 
-    def resume_at(self, step: int | None) -> None:
-        self.attempts[-1].resumed = self.step = step
-
     def progress(self) -> tuple[float, str]:
         attempt = self.attempts[-1]
         done = 100.0 * max(0, min(1, self.step / self.total)) if self.step and self.total else 0.0
@@ -69,9 +77,11 @@ class ArtifactState:
 
     def devices(self) -> str:
         rows = []
-        for info, address, gpus, mask in self.placed:
-            own = [(f"cuda:{ordinal}", gpus[ordinal].name, uuid, mask) for ordinal, uuid in info.gpus]
-            rows += [(info.rank, address, *device) for device in own or [("cpu", "-", "-", "-")]]
+        for rank in self.placed:
+            own = [
+                (f"cuda:{ordinal}", rank.node_gpus[ordinal].name, uuid, rank.mask) for ordinal, uuid in rank.info.gpus
+            ]
+            rows += [(rank.info.rank, rank.address, *device) for device in own or [("cpu", "-", "-", "-")]]
         return table(("Rank", "Node", "Device", "GPU", "UUID", "Mask"), rows)
 
     def metrics(self) -> str:
@@ -120,26 +130,3 @@ def checkpoint_table(kept: Sequence[StoredCheckpoint]) -> str:
     more = f"\n\n{len(kept) - ROWS} older checkpoints are not listed." if len(kept) > ROWS else ""
     folder = block(kept[0].uri.rpartition("/")[0])
     return f"{table(('Step', 'MB', 'Metrics', 'Folder'), rows)}{more}\n\nThey are in:\n\n{folder}"
-
-
-def text(value: Value | None) -> str:
-    """Anything that could be read as markup goes in a code span, which both of Prefect's UIs show as it is."""
-    plain = re.sub(r"[\x00-\x1f]", lambda control: repr(control[0])[1:-1], format_value(value))
-    if not re.search(r"[\\`*\[\]<>|&~@$]|(?<![^\W_])_|_(?![^\W_])|://|www\.", plain):
-        return plain
-    # A pipe ends a cell even there. Renderers disagree about a backslash before an escaped one, so keep them apart.
-    plain = plain.replace("\\|", "\\\u200b|").replace("|", "\\|")
-    return f"{_fence(plain, 1)} {plain} {_fence(plain, 1)}"
-
-
-def _fence(content: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
-
-
-def block(content: str) -> str:
-    return f"{_fence(content, 3)}text\n{content}\n{_fence(content, 3)}"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Value | None]]) -> str:
-    lines = [f"| {' | '.join(map(text, row))} |" for row in rows]
-    return "\n".join([f"| {' | '.join(header)} |", "|" + " :-- |" * len(header), *lines]) if lines else ""

@@ -1,0 +1,80 @@
+"""What the controller tells its sinks, beside the nodes' own events in messages.py."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..checkpoints import Checkpoint
+from ..devices.gpu import Gpu
+from ..messages import Event, RankInfo
+
+Sink = Callable[[Event], None]
+AttemptResult = Literal["succeeded", "failed", "preempted", "stopped"]
+
+
+@dataclass(frozen=True)
+class AttemptStarted(Event):
+    """The attempt may still have to wait for GPUs."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class DeviceKindChosen(Event):
+    """What gpus_per_worker="auto" turned out to mean."""
+
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class Waiting(Event):
+    reason: str
+
+
+@dataclass(frozen=True)
+class GpuPassedOver(Event):
+    node: str
+    gpu: str
+    fault: str
+
+
+@dataclass(frozen=True)
+class Moving(Event):
+    """A node or a GPU of the last attempt has failed its health check."""
+
+
+@dataclass(frozen=True)
+class PlacedRank:
+    info: RankInfo
+    address: str
+    node_gpus: Sequence[Gpu]  # in the order of the mask
+    mask: str
+
+
+@dataclass(frozen=True)
+class Placed(Event):
+    ranks: Sequence[PlacedRank]
+
+
+@dataclass(frozen=True)
+class Launching(Event):
+    """The ranks are about to start."""
+
+    number: int
+    resume: Checkpoint | None
+
+
+@dataclass(frozen=True)
+class AttemptEnded(Event):
+    result: AttemptResult
+    cause: str = ""
+    stacks: Sequence[tuple[int, str]] = ()  # by rank
+
+
+@dataclass(frozen=True)
+class Restarting(Event):
+    """Another attempt follows a preemption, and uses no retry."""
+
+    cause: str
+    preemptions: int
+    limit: int

@@ -1,0 +1,183 @@
+"""Drives the nodes of one reservation through their attempts."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from .. import messages
+from ..devices.gpu import Gpu, arrange, mask_order
+from ..errors import RankError
+from ..messages import Attempt, Command, Event, Launch, RankInfo
+from ..timeouts import TIMEOUTS
+from .events import PlacedRank, Sink
+from .monitor import AttemptMonitor, MonitorSettings
+from .outcome import Outcome
+from .protocol import Node, NodeLostError, Reply, Reservation
+from .waiter import SLICE_SECONDS, Waiter
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Event)
+
+
+@dataclass(eq=False)
+class _Member:
+    """One node of the gang."""
+
+    node: Node
+    gpus: list[Gpu]  # in the order of the mask
+    ranks: tuple[RankInfo, ...]
+    silence_left: float  # seconds without an answer, after which it is lost
+    mask: str = ""
+    lost: bool = False
+
+
+class Gang:
+    def __init__(self, reservation: Reservation, emit: Sink) -> None:
+        self._reservation, self._emit = reservation, emit
+        self._members = [_member(reservation, index) for index in range(len(reservation.nodes))]
+        self._polls: dict[Reply[list[Event] | None], _Member] = {}
+
+    def close(self) -> None:
+        self._reservation.release([member.node.host.id for member in self._members if member.lost])
+
+    def set_up(self, launch: Launch, pack_arguments: Callable[[], bytes], waiter: Waiter) -> None:
+        """Finalizes each node's mask, starts its launcher, and brings it the arguments."""
+        members = self._members
+        masks = [member.node.set_up(launch, member.gpus, self._address(member)) for member in members]
+        for member, mask in zip(members, masks, strict=True):
+            member.mask = self._answer(member, mask, waiter)
+        deliveries = self._reservation.deliver(pack_arguments())  # while the launchers import torch
+        for member, delivery in zip(members, deliveries, strict=True):
+            self._answer(member, delivery, waiter)
+        self._polls = {member.node.poll(): member for member in members}
+        self._expect(messages.Ready, len(members), waiter)
+
+    def placed(self) -> list[PlacedRank]:
+        return [
+            PlacedRank(info, member.node.host.address, member.gpus, member.mask)
+            for member in self._members
+            for info in member.ranks
+        ]
+
+    def healthy(self, share: float, waiter: Waiter) -> bool:
+        """Whether the next attempt can use this reservation again."""
+        if self._polls and self._reservation.wait(list(self._polls), 0):  # a node may have gone meanwhile
+            self._receive(waiter)
+        try:
+            return all(self._usable(member, share, waiter) for member in self._members)
+        except NodeLostError:
+            return False
+
+    def run(self, attempt: Attempt, settings: MonitorSettings, waiter: Waiter) -> Outcome:
+        """Runs the ranks once. When this returns, none of their processes is left on a node that answers."""
+        waiter.check()
+        first = self._members[0]
+        host = self._address(first) or "127.0.0.1"
+        first.node.send(messages.OpenStore(host))
+        [store] = self._expect(messages.StoreOpen, 1, waiter)
+
+        for member in self._members:
+            member.node.send(messages.Start(attempt, member.ranks, host, store.port))
+        names = [member.node.host.name for member in self._members for _ in member.ranks]
+        monitor = AttemptMonitor(names, settings, time.monotonic())
+        while not monitor.over(time.monotonic()):
+            for _, event in self._receive(waiter):
+                for command in monitor.record(event, time.monotonic()):
+                    self._broadcast(command)
+
+        self._broadcast(messages.End(monitor.wants_stacks))
+        ending = set(self._members)
+        while any(not member.lost for member in ending):
+            for member, event in self._receive(waiter):
+                monitor.record(event, time.monotonic())
+                if isinstance(event, messages.Ended):
+                    ending.remove(member)
+        outcome = monitor.outcome()
+        preempted = outcome.preemption.node if outcome.preemption else None
+        suspects = (m.node.host.id for m in self._members if m.lost or m.node.host.name == preempted)
+        return replace(outcome, suspects=frozenset(suspects))
+
+    def fetch_result(self, waiter: Waiter) -> bytes:
+        first = self._members[0]
+        return self._answer(first, first.node.fetch_result(), waiter)
+
+    def _address(self, member: _Member) -> str | None:
+        """None in a gang of one node, which stays on loopback."""
+        return member.node.host.address if len(self._members) > 1 else None
+
+    def _usable(self, member: _Member, share: float, waiter: Waiter) -> bool:
+        if member.lost or not member.gpus:
+            return not member.lost
+        examined = member.node.examine([gpu.slot for gpu in member.gpus], share)
+        return not any(gpu.fault for gpu in self._wait_for(examined, waiter))
+
+    def _wait_for(self, reply: Reply[T], waiter: Waiter) -> T:
+        waiter.until(lambda seconds: self._reservation.wait([reply], seconds))
+        return reply.result()
+
+    def _answer(self, member: _Member, reply: Reply[T], waiter: Waiter) -> T:
+        try:
+            return self._wait_for(reply, waiter)
+        except NodeLostError as error:
+            member.lost = True
+            raise RankError(f"Lost {member.node.host.name}: {error}") from error
+
+    def _broadcast(self, command: Command) -> None:
+        for member in self._members:
+            if not member.lost:
+                member.node.send(command)
+
+    def _expect(self, kind: type[E], count: int, waiter: Waiter) -> Sequence[E]:
+        answers: list[E] = []
+        while len(answers) < count:
+            for _, event in self._receive(waiter):
+                if isinstance(event, messages.CheckFailed):
+                    raise event.error
+                if isinstance(event, messages.NodeLost):
+                    raise RankError(f"Lost {event.node}: {event.reason}")
+                if isinstance(event, kind):
+                    answers.append(event)
+        return answers
+
+    def _receive(self, waiter: Waiter) -> list[tuple[_Member, Event]]:
+        """What the nodes say within a moment. The sinks get it first."""
+        waiter.check()
+        began = time.monotonic()
+        answered = set(self._reservation.wait(list(self._polls), SLICE_SECONDS))
+        # Time that this process spent on other things, or asleep, is not the nodes' silence.
+        waited = min(time.monotonic() - began, 2 * SLICE_SECONDS)
+        received: list[tuple[_Member, Event]] = []
+        for poll, member in list(self._polls.items()):
+            events = poll.result() if poll in answered else None
+            member.silence_left = member.silence_left - waited if events is None else TIMEOUTS.node_silence
+            if member.silence_left < 0:
+                events = [messages.NodeLost(member.node.host.name, "It stopped answering. Check the network.")]
+            member.lost = any(isinstance(event, messages.NodeLost) for event in events or ())
+            if poll in answered or member.lost:
+                del self._polls[poll]
+                if not member.lost:
+                    self._polls[member.node.poll()] = member
+            received += [(member, event) for event in events or ()]
+        for _, event in received:
+            self._emit(event)
+        return received
+
+
+def _member(reservation: Reservation, index: int) -> _Member:
+    """Ranks are numbered node by node."""
+    node, count = reservation.nodes[index], reservation.ranks_per_node
+    by_slot = {gpu.slot: gpu for gpu in node.gpus}
+    gpus = [by_slot[slot] for slot in mask_order(list(by_slot), count)]
+    ranks = tuple(
+        RankInfo(
+            rank=index * count + local_rank,
+            local_rank=local_rank,
+            node_rank=index,
+            local_world_size=count,
+            num_nodes=len(reservation.nodes),
+            gpus=tuple((ordinal, gpus[ordinal].uuid) for ordinal in ordinals),
+        )
+        for local_rank, ordinals in enumerate(arrange(len(gpus), count))
+    )
+    return _Member(node, gpus, ranks, TIMEOUTS.first_answer)

@@ -1,0 +1,69 @@
+"""Turns a task's options into what the cluster, the nodes and the ranks are asked for."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..checkpoints.manager import AttemptCheckpoints, CheckpointManager
+from ..messages import Attempt, Job, Launch
+from ..options import TaskOptions
+from ..targets import TaskTarget
+from .resources import ResourceRequest
+
+
+@dataclass(frozen=True)
+class Training:
+    """One call of a GPU task. Its paths are written as the nodes see them."""
+
+    run_id: str
+    options: TaskOptions
+    retries: int
+    target: TaskTarget
+    pack_arguments: Callable[[], bytes]
+    import_paths: tuple[str, ...]
+    source_digest: str | None = None
+    flow_has_module: bool = False
+
+    def request(self, gpus: float) -> ResourceRequest:
+        """`gpus` is gpus_per_worker, with "auto" resolved."""
+        options = self.options
+        default_cpus = 0.0 if gpus else 1.0
+        cpus = default_cpus if options.cpus_per_worker is None else options.cpus_per_worker
+        return ResourceRequest(
+            options.workers, options.workers_per_node, gpus, cpus, options.resources, options.accelerator_type
+        )
+
+    def launch(self, request: ResourceRequest, checkpoints: CheckpointManager) -> Launch:
+        options = self.options
+        job = Job(
+            self.target,
+            self.import_paths,
+            checkpoints.folder,
+            checkpoints.lease.uri,
+            self.source_digest,
+            self.flow_has_module,
+            self._preload(),
+        )
+        secrets = options.secret_env()
+        alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
+        threads = None if alone else max(1, int(request.cpus))
+        return Launch(job, os.getcwd(), threads, options.plain_env() | secrets, tuple(secrets.values()))
+
+    def attempt(self, number: int, request: ResourceRequest, checkpoints: AttemptCheckpoints) -> Attempt:
+        return Attempt(
+            number=number,
+            run_id=self.run_id,
+            token=checkpoints.token,
+            generation=checkpoints.generation,
+            resume=checkpoints.resume,
+            max_restarts=self.retries + self.options.max_preemptions,
+            backend=self.options.backend,
+            collective_timeout_seconds=self.options.collective_timeout_seconds,
+            gpu_share=request.share,
+        )
+
+    def _preload(self) -> tuple[str, ...]:
+        if self.options.preload is not None:
+            return self.options.preload
+        forks_often = self.target.can_fork and (self.options.workers > 1 or self.retries)
+        return ("torch._dynamo",) if forks_often else ()  # every optimizer imports it, which takes seconds

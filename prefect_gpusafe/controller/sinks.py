@@ -1,0 +1,54 @@
+"""The sinks that need no Prefect. A sink is called with every event, in the controller's thread."""
+
+import logging
+import re
+from typing import Any
+
+from .. import messages
+from ..checkpoints.manager import CheckpointManager
+from ..messages import Event
+from . import events
+
+_LEVEL = re.compile(r"\b(CRITICAL|ERROR|WARNING)\b|\w(Warning): ")
+
+
+class LogSink:
+    def __init__(self, logger: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        self._logger = logger
+
+    def __call__(self, event: Event) -> None:
+        log = self._logger
+        match event:
+            case messages.Output(rank, text):
+                log.log(_level_of(text), "[rank %d] %s", rank, text)
+            case messages.Ready(safe_to_fork=False):
+                log.info("Python, torch or preload starts CUDA or a thread: ranks start afresh each time.")
+            case events.DeviceKindChosen(on_gpu=True):
+                log.info("The cluster has GPUs: each rank gets one.")
+            case events.DeviceKindChosen(on_gpu=False):
+                log.info("The cluster has no GPU: training on CPU.")
+            case events.Waiting(reason):
+                log.info("Waiting for %s.", reason)
+            case events.GpuPassedOver(node, gpu, fault):
+                log.info("Passing over GPU %s of %s: %s", gpu, node, fault)
+            case events.Moving():
+                log.warning("A node or a GPU of the last attempt is no longer usable, so the gang moves.")
+            case events.Launching(number, resume):
+                start = f"from the checkpoint of step {resume.step}" if resume else "with no checkpoint to resume"
+                log.info("Attempt %d starts %s.", number, start)
+            case events.Restarting(cause, preemptions, limit):
+                log.warning("%s Restarting after preemption %d of %d.", cause, preemptions, limit)
+
+
+class CheckpointSink:
+    def __init__(self, checkpoints: CheckpointManager) -> None:
+        self._checkpoints = checkpoints
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, messages.Saved):
+            self._checkpoints.record(event.marker)
+
+
+def _level_of(line: str) -> int:
+    found = _LEVEL.search(line, 0, 120)
+    return logging.getLevelNamesMapping()[(found[1] or found[2]).upper()] if found else logging.INFO

@@ -1,0 +1,1 @@
+"""A task run's artifacts. Only the publisher needs Prefect."""

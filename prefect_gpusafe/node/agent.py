@@ -1,0 +1,95 @@
+"""The controller's agent on a node. It finalizes the mask, starts the reaper, and relays messages.
+
+It never unpickles a payload, starts CUDA or imports Prefect.
+"""
+
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from ..devices import vendor_here
+from ..devices.gpu import NO_GPUS, Environment, Gpu, with_masks
+from ..messages import ARGUMENTS_FILE, RESULT_FILE, Command, Event, Launch, Setup
+from ..redaction import named_as_secrets
+from ..timeouts import TIMEOUTS, Timeouts
+from .launcher_link import LauncherLink
+
+
+class Agent:
+    def __init__(self, name: str, declared_gpus: int, inherited: Environment, timeouts: Timeouts) -> None:
+        """`inherited` holds the masks that the node was started with."""
+        TIMEOUTS.adopt(timeouts)
+        self._name, self._declared = name, declared_gpus
+        self._vendor = vendor_here(inherited)
+        self._launcher: LauncherLink | None = None
+
+    @functools.cached_property
+    def _inventory(self) -> list[Gpu]:
+        return self._vendor.inventory(self._declared)
+
+    def examine(self, slots: Sequence[int], share: float) -> list[Gpu]:
+        """The GPUs behind these slots, and their health. The last user gets a moment to leave."""
+        inventory = self._inventory
+        deadline = time.monotonic() + TIMEOUTS.transient_gpu_fault
+        while True:
+            gpus = [self._vendor.examine(inventory[slot], share) for slot in slots]
+            if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
+                return gpus
+            time.sleep(0.1)
+
+    def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> str:
+        """The setup task. `address` is None for a gang of one node. Returns the final mask."""
+        mask = self._vendor.mask(gpus) if gpus else NO_GPUS
+        env = self._environment()
+        if launch.threads:
+            env.setdefault("OMP_NUM_THREADS", str(launch.threads))
+        if not gpus:  # without it, Accelerate would train a separate copy on each rank
+            env["ACCELERATE_USE_CPU"] = "true"
+        env = with_masks(_network_defaults(address) | env | launch.env, mask)
+        secrets = (*launch.secrets, *named_as_secrets(launch.env))
+        secrets += tuple(env[name] for name in ("RAY_AUTH_TOKEN", "PREFECT_API_KEY") if env.get(name))
+        setup = Setup(launch.job, self._name, tempfile.mkdtemp(prefix="gpusafe-"), TIMEOUTS, secrets)
+        self._launcher = LauncherLink(setup, env, self._working_folder(launch))
+        return next(iter(value for key, value in mask.items() if key.endswith("_DEVICES"))) or "none"
+
+    def deliver(self, arguments: bytes) -> None:
+        (self._link().scratch / ARGUMENTS_FILE).write_bytes(arguments)
+
+    def fetch_result(self) -> bytes:
+        return (self._link().scratch / RESULT_FILE).read_bytes()
+
+    def send(self, command: Command) -> None:
+        self._link().send(command)
+
+    def poll(self) -> list[Event] | None:
+        return self._link().poll()
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+
+    def _link(self) -> LauncherLink:
+        if not self._launcher:
+            raise RuntimeError("The node has not been set up.")
+        return self._launcher
+
+    def _environment(self) -> dict[str, str]:
+        return dict(os.environ)
+
+    def _working_folder(self, launch: Launch) -> str | None:
+        return launch.folder if launch.folder and os.path.isdir(launch.folder) else None
+
+
+def _network_defaults(address: str | None) -> dict[str, str]:
+    """Left alone, gloo listens where the host name points, which is often useless to other nodes."""
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if address is None:
+        return defaults | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            defaults["GLOO_SOCKET_IFNAME"] = interface
+    return defaults
