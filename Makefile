@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
+# These start neither Ray nor Prefect.
+FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts cluster/test_shapes.py devices/test_masks.py)
 
-.PHONY: install demo test test-gpu benchmark chaos lint
+.PHONY: install demo test test-fast test-gpu benchmark chaos lint
 
 install: .venv/installed
 
@@ -18,6 +20,9 @@ demo: install
 
 test: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+test-fast: install
+	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow' $(FAST) $(ARGS)
 
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)

@@ -1,6 +1,7 @@
 import os
 import shutil
 import socket
+import sys
 import tempfile
 
 import pytest
@@ -24,8 +25,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_configure():
-    if not os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml")) or "DO_NOT_TRACK" not in os.environ:
+def pytest_collection_finish():
+    under_loopback = os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml")) and "DO_NOT_TRACK" in os.environ
+    if {"ray", "prefect"} & sys.modules.keys() and not under_loopback:
         raise pytest.UsageError("A Ray head would contact other hosts. Run `make test`, or `tests/loopback pytest`.")
 
 
@@ -44,7 +46,7 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session")
 def api():
     """A real Prefect server."""
-    from rig import Server
+    from flows import Server
 
     with Server(PORT, HOME) as server:
         yield server
@@ -76,3 +78,15 @@ def project(tmp_path, monkeypatch):
         return file
 
     return write
+
+
+@pytest.fixture
+def shorten(monkeypatch):
+    """Sets timeouts by name, for the controller and for the nodes that it sets up."""
+    from prefect_gpusafe.timeouts import TIMEOUTS
+
+    def set_timeouts(**seconds):
+        for name, value in seconds.items():
+            monkeypatch.setattr(TIMEOUTS, name, value)
+
+    return set_timeouts

@@ -1,51 +1,80 @@
-"""The import directions between the folders."""
+"""Imports run one way between the package's parts, and no modules import each other in a cycle."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
 
 import pytest
-from rig import python
+from processes import python
 
 import prefect_gpusafe
 
 PACKAGE = Path(prefect_gpusafe.__file__).parent
-MAY_IMPORT = {
-    "": set(),
-    "devices": set(),
-    "rank": set(),
-    "node": {"rank"},
-    "integrations": {"rank"},
-    "cluster": {"devices", "ray"},
-    "flow": {"cluster", "devices", "ray", "prefect", "prefect_ray"},
-    "cli": {"flow", "cluster", "node", "ray"},
+BASE = {"errors", "metrics", "redaction", "scratch", "timeouts", "wire"}  # any part may import these
+MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "payload", "targets"], frozenset()) | {
+    "messages": {"checkpoints", "targets"},
+    "settings": {"checkpoints", "prefect"},
+    "rank": {"checkpoints", "messages", "payload", "targets"},
+    "integrations": {"checkpoints", "rank"},
+    "node": {"checkpoints", "devices", "messages", "rank"},
+    "controller": {"checkpoints", "devices", "messages", "options", "targets"},
+    "local": {"controller", "devices", "messages", "node"},
+    "cluster": {"controller", "devices", "messages", "node", "ray"},
+    "flow": {"checkpoints", "cluster", "controller", "devices", "messages", "options", "payload", "settings", "targets"}
+    | {"prefect", "prefect_ray", "ray"},
+    "cli": {"checkpoints", "cluster", "node", "settings", "targets", "ray"},
+}
+FILES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+    if file != PACKAGE / "__init__.py"  # which loads the exports on first use
 }
 
 
-def imported_by(file):
-    package = ".".join(file.relative_to(PACKAGE.parent).parts[:-1])
-    for node in ast.walk(ast.parse(file.read_text())):
+def imported_by(module):
+    """Also within functions and under TYPE_CHECKING. The package's own modules are named from within it."""
+    package = ".".join(FILES[module].relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in node.names)
+            for alias in node.names:
+                name = f"{base}.{alias.name}".removeprefix("prefect_gpusafe.")
+                yield name if name in FILES else name.rpartition(".")[0]
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_run_one_way(folder):
-    files = [file for file in (PACKAGE / folder).glob("*.py") if file != PACKAGE / "__init__.py"]
-    used = {name.removeprefix("prefect_gpusafe.").partition(".")[0] for file in files for name in imported_by(file)}
-    assert files
-    assert used & {*MAY_IMPORT, "ray", "prefect", "prefect_ray"} - {folder} <= MAY_IMPORT[folder]
+def part_of(module):
+    return module.partition(".")[0]
+
+
+def test_imports_run_one_way():
+    watched = {*MAY_IMPORT, "ray", "prefect", "prefect_ray"} - BASE
+    wrong = [
+        (module, imported)
+        for module in FILES
+        for imported in imported_by(module)
+        if part_of(imported) in watched - MAY_IMPORT[part_of(module)] - {part_of(module)}
+    ]
+    assert wrong == []
+
+
+def test_there_is_no_cycle_among_the_modules_or_the_parts():
+    modules = {module: set(imported_by(module)) & FILES.keys() for module in FILES}
+    assert "controller.policy" in modules["controller.controller"]
+    for graph in (modules, MAY_IMPORT):
+        graphlib.TopologicalSorter(graph).prepare()  # raises CycleError
 
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("cluster.actor", {"prefect", "torch"}),
+        ("controller.controller", {"prefect", "ray", "torch"}),
+        ("local", {"prefect", "ray", "torch"}),
         ("node.launcher", {"prefect", "ray", "torch", "numpy"}),
-        ("flow.runner", {"torch"}),
+        pytest.param("cluster.actor", {"prefect", "torch"}, marks=pytest.mark.slow),
+        pytest.param("flow.tasks", {"torch"}, marks=pytest.mark.slow),
     ],
 )
 def test_each_process_loads_only_what_it_needs(module, unwanted):
@@ -53,5 +82,6 @@ def test_each_process_loads_only_what_it_needs(module, unwanted):
     assert not unwanted & set(loaded)
 
 
+@pytest.mark.slow
 def test_every_export_resolves():
     assert [getattr(prefect_gpusafe, name).__name__ for name in prefect_gpusafe.__all__] == prefect_gpusafe.__all__

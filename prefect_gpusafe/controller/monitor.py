@@ -144,7 +144,7 @@ class AttemptMonitor:
             return now > self._returned_at + self._timeouts.exit_handlers
         if first_cause(ranks):
             return True
-        if failures := [status.failed_at or now for status in ranks if status.failed]:
+        if failures := [status.failed_at for status in ranks if status.failed and status.failed_at is not None]:
             return now > min(failures) + self._timeouts.collateral
         if (limit := self._stall_limit()) is None or now < self._progress_at + limit:
             return False

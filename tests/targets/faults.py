@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -186,7 +187,11 @@ def flood():
     with me.save_checkpoint(1):
         pass
     os.write(1, b"bad \xff\xfe\x00 bytes\n")
-    return Path(f"/proc/{os.getppid()}/status").read_text()
+    return launcher_peak_kb()
+
+
+def launcher_peak_kb():
+    return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{os.getppid()}/status").read_text())[1])
 
 
 def leak():

@@ -16,7 +16,7 @@ from ...checkpoints.format import slug
 from ...checkpoints.stored import StoredCheckpoint
 from ...messages import Event
 from ...timeouts import TIMEOUTS
-from .state import ArtifactState, checkpoint_table
+from .state import ArtifactState
 
 UPDATE_SECONDS = 2
 SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine
@@ -70,18 +70,9 @@ class ArtifactSink:
                     return
 
     def _render(self) -> dict[str, tuple[Any, str]]:
-        checkpoints = checkpoint_table(self._kept())
+        kept = self._kept()
         with self._lock:
-            state = self._state
-            if not state.attempts:
-                return {}
-            pages = {
-                "devices": (state.devices(), "Where each rank runs"),
-                "metrics": (state.metrics(), "What the ranks reported"),
-                "checkpoints": (checkpoints, "Whole checkpoints, newest first"),
-                "attempts": (state.history(), "Each launch of the gang, and how it ended"),
-            }
-            return {"progress": state.progress()} | {kind: page for kind, page in pages.items() if page[0]}
+            return self._state.render(kept)
 
     def _publish(self, kind: str, content: tuple[Any, str]) -> None:
         data, description = content

@@ -52,6 +52,18 @@ class ArtifactState:
                 row = self.attempts[-1]
                 row.outcome, row.cause, row.stacks, row.seconds = result, cause, stacks, event.time - row.began
 
+    def render(self, kept: Sequence[StoredCheckpoint]) -> dict[str, tuple[float | str, str]]:
+        """The data and the description of each kind of artifact that has something to show."""
+        if not self.attempts:
+            return {}
+        pages = {
+            "devices": (self.devices(), "Where each rank runs"),
+            "metrics": (self.metrics(), "What the ranks reported"),
+            "checkpoints": (checkpoint_table(kept), "Whole checkpoints, newest first"),
+            "attempts": (self.history(), "Each launch of the gang, and how it ended"),
+        }
+        return {"progress": self.progress(), **{kind: page for kind, page in pages.items() if page[0]}}
+
     def _report(self, reports: Reports) -> None:
         """If several ranks report a metric, the lowest rank's values are shown."""
         self._dropped += reports.dropped

@@ -1,0 +1,109 @@
+"""What is resumed, and what is pruned."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from saved import FakeRun
+
+from prefect_gpusafe import Checkpoint, StorageError
+from prefect_gpusafe.checkpoints.catalog import newest_first
+from prefect_gpusafe.checkpoints.leases import live_leases
+from prefect_gpusafe.checkpoints.retention import surplus
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "call"
+
+
+def steps_in(folder):
+    return [stored.step for stored in newest_first([str(folder)])]
+
+
+DAMAGE = {
+    "has 5 bytes, not 6": lambda saved: (saved / "state-0").write_text("short"),
+    "fails its checksum": lambda saved: (saved / "state-0").write_text("STEP 2"),
+    "'state-0' is missing": lambda saved: (saved / "state-0").unlink(),
+    "rank-0.json cannot be read": lambda saved: Path(f"{saved}.rank-0.json").write_text('{"format": 1, "st'),
+}
+
+
+@pytest.mark.parametrize("warning", DAMAGE)
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(folder, warning):
+    with FakeRun(folder) as run:
+        run.save(1)
+        DAMAGE[warning](run.save(2))
+    with FakeRun(folder) as later:
+        assert later.attempt.resume.step == 1
+    assert [warning in text for text in later.warnings] == [True]
+
+
+def test_a_save_that_only_some_ranks_finished_is_not_resumed_and_is_removed_at_the_end(folder):
+    with FakeRun(folder) as run:
+        whole = run.save(1, writers=2)
+        run.save(2, writers=2, finished=1)
+        assert run.begin().step == 1
+    assert {path.name.partition(".")[0] for path in folder.iterdir()} == {whole.name}
+
+
+def test_the_last_save_is_the_newest_whatever_its_step(folder):
+    with FakeRun(folder) as run:
+        run.save(9)
+        run.save(3)
+        assert run.begin().step == 3
+
+
+def test_retention_keeps_the_last_and_the_best_and_deletes_nothing_of_others(folder):
+    with FakeRun(folder) as run:
+        first = run.save(1, {"sub/state": "x"}, score=5)
+    strangers = [first / "notes.txt", first.with_name("00000002-theirs") / "file"]
+    for file in strangers:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("not ours")
+
+    with FakeRun(folder, keep_last=2, keep_best=("score", "min")) as run:
+        for step, score in enumerate([math.nan, 1, 3, 4, 2], 2):
+            run.save(step, score=score)
+    assert steps_in(folder) == [6, 5, 3]
+    assert all(file.exists() for file in strangers)
+    assert not (first / "sub").exists()
+    with pytest.raises(StorageError, match="It was pruned"):
+        Checkpoint(1, str(first)).path  # noqa: B018
+
+
+def test_an_unknown_format_is_refused_for_good_and_never_pruned(folder):
+    with FakeRun(folder) as run:
+        run.save(1)
+        Path(f"{run.save(2)}.rank-0.json").write_text(json.dumps({"format": 99}))
+    before = set(folder.rglob("*"))
+    later = FakeRun(folder, keep_last=1)
+    with pytest.raises(StorageError, match="in a checkpoint format that this release does not know") as caught:
+        later.begin()
+    later.manager.close(None)
+    assert not caught.value.retryable
+    assert set(folder.rglob("*")) == before
+
+
+def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
+    with FakeRun(folder):
+        assert len(live_leases(str(folder))) == 1
+    assert live_leases(str(folder)) == []
+    shorten(lease=0)
+    with FakeRun(folder):
+        assert live_leases(str(folder)) == []
+
+
+@given(st.lists(st.floats() | st.just("text")), st.none() | st.integers(1, 4), st.sampled_from([None, "min", "max"]))
+def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
+    checkpoints = [Checkpoint(-age, f"/{age}", {"score": score}) for age, score in enumerate(scores)]
+    unwanted = surplus(checkpoints, last, mode and ("score", mode))
+    kept = [one for one in checkpoints if one not in unwanted]
+    assert kept[: last or 1] == checkpoints[: last or 1]
+    assert len(kept) <= (last or 1) + 1 if last or mode else not unwanted
+    numbers = [score for score in scores if score != "text" and not math.isnan(score)]
+    if mode and numbers:
+        assert {"min": min, "max": max}[mode](numbers) in [one.metrics["score"] for one in kept]

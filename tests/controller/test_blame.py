@@ -1,0 +1,106 @@
+"""Blame, from what each rank did."""
+
+import importlib
+import importlib.util
+import mmap
+import signal
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefect_gpusafe.controller.blame import RankStatus, blame_failure, blame_stall
+from prefect_gpusafe.messages import Exited, Raised
+
+LOST_PEER = "RuntimeError: [../gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+
+
+@given(st.integers(2, 12), st.sampled_from(["raised", -9, -11, 1, 0]), st.data())
+def test_whenever_the_victims_fail_the_cause_is_blamed(ranks, kind, data):
+    culprit, statuses = data.draw(st.integers(0, ranks - 1)), []
+    for rank in range(ranks):
+        if rank == culprit:
+            end = {"raised": Raised(rank, "KeyError", "", "")} if kind == "raised" else {"exited": Exited(rank, kind)}
+        else:
+            victim = {"raised": Raised(rank, "RuntimeError", "", LOST_PEER)}, {"exited": Exited(rank, -6, LOST_PEER)}
+            end = data.draw(st.sampled_from([{}, *victim]))
+        statuses.append(RankStatus(rank, "node", failed_at=data.draw(st.floats(0, 9)) if end else None, **end))
+    assert blame_failure(statuses).rank == culprit
+
+
+@given(st.lists(st.none() | st.integers(0, 3), min_size=2, max_size=6))
+def test_a_stall_is_blamed_only_on_a_rank_that_is_behind_all_others(counts):
+    blamed = blame_stall([RankStatus(rank, "node", collectives=count) for rank, count in enumerate(counts)], 9).rank
+    clear = None not in counts and counts.count(min(counts)) == 1
+    assert blamed == (counts.index(min(counts)) if clear else None)
+
+
+@pytest.mark.parametrize("struck", [True, False])
+def test_the_oom_killer_is_named_only_if_the_kernel_counted_a_kill(struck):
+    error = blame_failure([RankStatus(0, "node", exited=Exited(0, -signal.SIGKILL, "", struck), failed_at=1)])
+    assert ("The kernel's OOM killer struck" in str(error)) == struck
+
+
+# What torch prints under NCCL: the way in which the rank ends, its text, and the part of it that is fixed in torch.
+NCCL_VICTIMS = {
+    "peer gone": (
+        "raised",
+        "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error\n",
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.",
+    ),
+    "peer gone, seen by the watchdog": (
+        "aborted",
+        "terminate called after throwing an instance of 'c10::DistBackendError'\n",
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.",
+    ),
+    "timeout": (
+        "aborted",
+        "[rank0]:[E ProcessGroupNCCL.cpp] [Rank 0] ",
+        "Watchdog caught collective operation timeout: ",
+    ),
+    "aborted": ("raised", "torch.distributed.DistBackendError: ", "NCCL communicator was aborted on rank "),
+}
+NCCL_CAUSES = {
+    "usage": (
+        "raised",
+        "Duplicate GPU detected\n",
+        "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.",
+    ),
+    "memory": ("raised", "Cuda failure 2 'out of memory'\n", "ncclUnhandledCudaError: Call to CUDA function failed."),
+    "kernel": (
+        "aborted",
+        "CUDA error: an illegal memory access was encountered\n",
+        "Process group watchdog thread terminated with exception: ",
+    ),
+}
+
+
+def ended(rank, at, way, context, fixed):
+    if way == "raised":
+        return RankStatus(rank, "node", raised=Raised(rank, "DistBackendError", fixed, context + fixed), failed_at=at)
+    return RankStatus(rank, "node", exited=Exited(rank, -signal.SIGABRT, context + fixed), failed_at=at)
+
+
+@pytest.mark.parametrize("victim", NCCL_VICTIMS)
+@pytest.mark.parametrize("cause", NCCL_CAUSES)
+def test_under_nccl_a_later_cause_is_blamed_and_not_its_victim(victim, cause):
+    error = blame_failure([ended(0, 1, *NCCL_VICTIMS[victim]), ended(1, 5, *NCCL_CAUSES[cause])])
+    assert error.rank == 1
+    assert "Collateral: rank 0 lost its peer" in str(error)
+
+
+@pytest.mark.parametrize("victim", NCCL_VICTIMS)
+def test_under_nccl_the_one_rank_that_did_not_complain_is_blamed_and_else_nobody(victim):
+    victims = [ended(rank, 1, *NCCL_VICTIMS[victim]) for rank in (0, 1)]
+    assert blame_failure([*victims, RankStatus(2, "node")]).rank == 2
+    assert blame_failure(victims).rank is None
+
+
+def test_those_texts_are_in_the_installed_torch():
+    library = Path(importlib.util.find_spec("torch").origin).with_name("lib") / "libtorch_cuda.so"
+    if not library.exists():
+        pytest.skip("needs a CUDA build of torch")
+    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        texts = {fixed for _, _, fixed in (NCCL_VICTIMS | NCCL_CAUSES).values()}
+        assert [text for text in texts if content.find(text.encode()) < 0] == []

@@ -1,0 +1,35 @@
+"""The manual's examples run, and its links and options are real."""
+
+import re
+
+import pytest
+import ray
+from processes import ROOT, python
+
+from prefect_gpusafe.options import TaskOptions
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, cpus, project):
+    files = [project(re.match(r"# (\S+\.py)\n", example)[1], example) for example in examples(page)]
+    [flow] = [file for file in files if "__main__" in file.read_text()]
+    done = python(flow, env={"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address})
+    assert re.match(r"Checkpoint\(step=|/.*/files$", done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / path).exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+
+
+def test_the_reference_has_every_option():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in TaskOptions.model_fields if f"`{name}`" not in reference] == []

@@ -1,0 +1,101 @@
+"""Runs real ranks over the local transport, with neither Ray nor Prefect, and keeps what a user would see."""
+
+import functools
+import logging
+import sys
+import tempfile
+import uuid
+from dataclasses import dataclass, field
+
+from prefect_gpusafe import payload
+from prefect_gpusafe.checkpoints.manager import CheckpointManager
+from prefect_gpusafe.controller.controller import Controller
+from prefect_gpusafe.controller.launch import Training
+from prefect_gpusafe.controller.policy import may_retry
+from prefect_gpusafe.controller.sinks import LogSink
+from prefect_gpusafe.flow.artifacts.state import ArtifactState
+from prefect_gpusafe.local import LocalCluster
+from prefect_gpusafe.options import TaskOptions
+from prefect_gpusafe.targets import FunctionTarget, ScriptTarget
+
+_STORAGE = tempfile.TemporaryDirectory(prefix="tests-storage-")
+
+
+@dataclass
+class Ran:
+    errors: list = field(default_factory=list)  # of the tries that were retried, or would have been
+    events: list = field(default_factory=list)
+    records: list = field(default_factory=list)
+    artifacts: dict = field(default_factory=dict)
+    kept: list = field(default_factory=list)
+    failure: Exception | None = None
+    packed: bytes = b""
+
+    @property
+    def result(self):
+        if self.failure:
+            raise self.failure
+        return payload.read_result(self.packed) if self.packed else None
+
+    @property
+    def error(self):
+        assert self.failure, self.logs
+        return self.failure
+
+    @property
+    def logs(self):
+        return "\n".join(record["message"] for record in self.records)
+
+    @property
+    def warnings(self):
+        return "\n".join(record["message"] for record in self.records if record["level"] == logging.WARNING)
+
+    def of_kind(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+
+def train(target, *args, retries=0, folder=None, cluster=None, sink=None, stopped=lambda: False, **options):
+    """Runs one task, and retries it as Prefect would. By default it has no GPU and, to save time, no preload."""
+    ran, artifacts = Ran(), ArtifactState()
+    options = TaskOptions(**{"gpus_per_worker": 0, "preload": []} | options)
+    training = Training(
+        run_id=str(uuid.uuid4()),
+        options=options,
+        retries=retries,
+        target=target if isinstance(target, ScriptTarget) else FunctionTarget.of(target),
+        pack_arguments=functools.partial(payload.pack_arguments, (args, {})),
+        import_paths=tuple(path for path in sys.path if not path.startswith((sys.prefix, sys.base_prefix))),
+    )
+    logger = logging.Logger("task")
+    logger.handle = lambda record: ran.records.append({"message": record.getMessage(), "level": record.levelno})
+    checkpoints = CheckpointManager(
+        str(folder or f"{_STORAGE.name}/{training.run_id}"),
+        logger.warning,
+        keep_last=options.keep_checkpoints,
+        keep_best=options.keep_best,
+        shared=bool(options.checkpoint_key),
+    )
+    sinks = [ran.events.append, LogSink(logger), artifacts.record]
+    if sink:
+        sinks.append(lambda event: sink(event, controller))
+    controller = Controller(training, cluster or LocalCluster(), checkpoints, sinks)
+    try:
+        for _ in range(retries + 1):
+            try:
+                ran.packed, ran.failure = controller.run(stopped), None
+                break
+            except Exception as error:
+                ran.failure = error
+                if not may_retry(error):
+                    break
+                ran.errors.append(error)
+    finally:
+        controller.release()
+        checkpoints.close(None)
+    ran.kept = checkpoints.kept()
+    ran.artifacts = {kind: data for kind, (data, _) in artifacts.render(ran.kept).items()}
+    return ran
+
+
+def run_script(script, *args, **options):
+    return train(ScriptTarget.of(script), *args, **options)
