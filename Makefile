@@ -22,7 +22,7 @@ test: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-fast: install
-	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow' $(FAST) $(ARGS)
+	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos' $(FAST) $(ARGS)
 
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)
@@ -36,6 +36,7 @@ benchmark: .venv/peers
 
 chaos: install
 	tests/loopback tests/simgpu/simgpu --gpus 2 -- $(BIN)/python benchmarks/chaos.py $(ARGS)
+	tests/loopback $(BIN)/pytest --numprocesses 2 -m chaos
 
 lint: install
 	$(BIN)/ruff check .

@@ -52,7 +52,7 @@ def growth(options):
                 in_a_flow(lambda: pour(**{kind: amount}))  # noqa: B023
 
 
-def steering(options):
+def overhead(options):
     """The CPU time that a reporting gang of one node costs each process that is not a rank."""
 
     def shares(processes):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 os.environ |= {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PYTHONPATH": str(Path(__file__).parent)}
 
-from costs import cold_start, growth, nodes, steering
+from costs import cold_start, growth, nodes, overhead
 from launchers import QUIET_RAY
 from peers import eight_ranks, heavy_import, kills, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
@@ -15,7 +15,7 @@ from prefect.testing.utilities import prefect_test_harness
 from prefect_gpusafe import GPUSafeTaskRunner
 
 RAY = {"num_cpus": 8, **QUIET_RAY}
-PARTS = [two_ranks, throughput, eight_ranks, heavy_import, saves, ordinary, kills, steering, growth]
+PARTS = [two_ranks, throughput, eight_ranks, heavy_import, saves, ordinary, kills, overhead, growth]
 WITH_THEIR_OWN_RAY = [cold_start, nodes]
 PARTS += WITH_THEIR_OWN_RAY
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from .checkpoints import Checkpoint
 from .checkpoints.format import Marker, Part
+from .checkpoints.stored import StoredCheckpoint
 from .errors import GPUSafeError
 from .metrics import Report
 from .targets import TaskTarget
@@ -31,6 +32,7 @@ class Job:
     source_digest: str | None = None
     flow_has_module: bool = False
     preload: tuple[str, ...] = ()  # modules that the launcher imports, after torch
+    call: dict[str, str] = field(default_factory=dict)  # for the markers
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,15 @@ class OpenStore:
 
 
 @dataclass(frozen=True)
+class Verify:
+    """Asks one of a gang's nodes for its part in verifying a checkpoint."""
+
+    stored: StoredCheckpoint
+    node: int
+    nodes: int
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One launch of a gang. The same for all of its ranks."""
 
@@ -71,7 +82,7 @@ class Attempt:
     run_id: str
     token: str
     generation: int
-    resume: Checkpoint | None
+    offered: dict[int, Checkpoint]  # the newest whole checkpoint of each line, newest first
     max_restarts: int
     backend: str | None
     collective_timeout_seconds: float
@@ -122,7 +133,7 @@ class End:
     stacks: bool = False
 
 
-Command = Setup | OpenStore | Start | Poll | Preempt | StopAt | End
+Command = Setup | OpenStore | Verify | Start | Poll | Preempt | StopAt | End
 
 
 # Events, towards the controller
@@ -151,6 +162,11 @@ class IoActivity(Event):
 @dataclass(frozen=True)
 class Saved(Event):
     marker: Marker
+
+
+@dataclass(frozen=True)
+class Verified(Event):
+    damage: str | None
 
 
 @dataclass(frozen=True)
@@ -211,10 +227,18 @@ class Busy(RankEvent):
 
 @dataclass(frozen=True)
 class Staged(RankEvent):
-    """For the node's checkpoint service."""
+    """For the node's checkpoint service, which commits the folder `files` and then removes it."""
 
     part: Part
     files: str
+    marker: Marker | None = None  # if the rank has committed the files itself, and only checksums are missing
+
+
+@dataclass(frozen=True)
+class Resumed(RankEvent):
+    """The user's code has opened a checkpoint that the attempt was offered."""
+
+    step: int
 
 
 @dataclass(frozen=True)

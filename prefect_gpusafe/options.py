@@ -1,5 +1,6 @@
 """A GPU task's options, checked in the flow process when the task is defined."""
 
+import hashlib
 import os
 import re
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +13,23 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 SMALLEST_FRACTION = 0.01
+WELL_KNOWN_CREDENTIALS = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AZURE_CLIENT_SECRET",
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_SAS_TOKEN",
+    "COMET_API_KEY",
+    "GITHUB_TOKEN",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+    "PREFECT_API_KEY",
+    "WANDB_API_KEY",
+)
 _OWNED = re.compile(
     r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|MASTER_(ADDR|PORT)"
     r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
@@ -107,9 +125,16 @@ class TaskOptions(BaseModel):
 
     def identity(self) -> str:
         """The options that change what is trained, for cache keys and checkpoint folders."""
-        plain = self.plain_env()
-        hidden = named_as_secrets(plain)  # a new token does not make it another training
-        return repr((self.workers, sorted(item for item in plain.items() if item[1] not in hidden)))
+        return repr((self.workers, sorted(self.identifying_env().items())))
+
+    def identifying_env(self) -> dict[str, str]:
+        """All but the credentials, since a new token makes no other training. What may be a secret is hashed."""
+        env = {name: value for name, value in self.plain_env().items() if name not in WELL_KNOWN_CREDENTIALS}
+        hidden = named_as_secrets(env)
+        return {
+            name: hashlib.sha256(os.fsencode(value)).hexdigest() if value in hidden else value
+            for name, value in env.items()
+        }
 
     def plain_env(self) -> dict[str, str]:
         """The variables that are not secret objects."""

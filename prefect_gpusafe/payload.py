@@ -27,7 +27,7 @@ def pack_arguments(arguments: Arguments) -> bytes:
 
 
 def fingerprint(value: object) -> str:
-    """A digest that is the same in every process. It refuses what `pack_arguments` would refuse."""
+    """A digest of the value's pickle, which names older folders. It refuses what `pack_arguments` would refuse."""
     digest = hashlib.sha256()
     with _explained("The arguments"):
         _Canonical(_Limited(digest.update, "The arguments")).dump(value)
@@ -90,8 +90,17 @@ def _refuse_gpu_memory(value: object) -> None:
         )
 
 
+def _refuse_shards(value: object) -> None:
+    if any(kind.__name__ in ("DTensor", "ShardedTensor") for kind in type(value).__mro__):
+        raise PayloadError(
+            f"The result holds a {type(value).__name__}, as FSDP's state_dict() does, and only rank 0's shard of it "
+            "would come back. Return a Checkpoint, or call .full_tensor().cpu() on each tensor on all ranks."
+        )
+
+
 class _Result(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        _refuse_shards(value)
         _refuse_gpu_memory(value)
         return super().reducer_override(value)
 

@@ -35,8 +35,8 @@ class Redactor:
             text = f"{text[:half]} [{len(text) - 2 * half:,} characters dropped] {text[-half:]}"
         return text.encode(errors="backslashreplace").decode()
 
-    def metrics(self, metrics: Mapping[str, Value]) -> dict[str, Value]:
+    def metrics(self, metrics: Mapping[str, Value], limit: int = METRIC_CHARACTERS) -> dict[str, Value]:
         return {
-            self(name, METRIC_CHARACTERS): self(value, METRIC_CHARACTERS) if isinstance(value, str) else value
+            self(name, limit): self(value, limit) if isinstance(value, str) else value
             for name, value in metrics.items()
         }

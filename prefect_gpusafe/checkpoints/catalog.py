@@ -1,6 +1,7 @@
 """Finds and prunes the checkpoints of earlier runs, for warm starts and for the command line."""
 
 import contextlib
+import heapq
 import logging
 import os
 import re
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from ..errors import StorageError
-from . import storage
+from . import damage, storage
 from .format import key_folder, slug
 from .retention import surplus
 from .stored import StoredCheckpoint, scan
@@ -37,18 +38,32 @@ def find_folders(root: str, task: str | None, flow_run_id: str | UUID | None, ke
 
 
 def newest_first(folders: list[str]) -> list[StoredCheckpoint]:
-    """The whole checkpoints in these folders."""
-    whole = []
-    for listing in map(scan, folders):
-        for marker in listing.unknown_format:
-            logger.warning("Leaving out %s, whose format this release does not know.", marker)
-        whole += [stored for stored in listing.stored if not stored.damage(checksums=False)]
-    return sorted(whole, key=lambda stored: stored.order, reverse=True)
+    """The checkpoints in these folders that pass the quick check."""
+    whole = ([stored for stored in _complete(folder) if not damage.quick(stored)] for folder in folders)
+    return list(heapq.merge(*whole, key=lambda stored: stored.created, reverse=True))
 
 
 def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | None) -> list[StoredCheckpoint]:
-    unwanted = surplus(newest_first([folder]), keep, keep_best)
-    return [stored for stored in unwanted if stored.created < time.time() - days * 86400]
+    """Reads the checkpoints that would stay in full, if anything would go in their favour."""
+
+    def is_good(stored: StoredCheckpoint) -> bool:
+        if problem := damage.full(stored):
+            logger.warning("The damaged checkpoint %s does not count as kept: %s.", stored.uri, problem)
+        return not problem
+
+    found, cutoff = _complete(folder), time.time() - days * 86400
+    if all(stored.created >= cutoff for stored in found):
+        return []
+    if any(stored.created >= cutoff for stored in found):  # those stay for their age, and may all be damaged
+        keep = max(keep, 1)
+    return [stored for stored in surplus(found, keep, keep_best, is_good) if stored.created < cutoff]
+
+
+def _complete(folder: str) -> list[StoredCheckpoint]:
+    listing = scan(folder)
+    for marker in listing.unknown_format:
+        logger.warning("Leaving out %s, whose format this release does not know.", marker)
+    return [stored for stored in listing.stored if stored.complete and stored.files()]
 
 
 def delete(unwanted: Sequence[StoredCheckpoint]) -> None:

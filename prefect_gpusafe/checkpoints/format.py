@@ -3,14 +3,17 @@
 import json
 import math
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from urllib.parse import quote
 
 from ..errors import StorageError
 from ..metrics import Value
 
 FORMAT = 1
+SMALL_BYTES = 32 << 20  # this much of a rank's files is checksummed at once, before they are merged with others'
 MARKER_NAME = re.compile(r"(\d+-[0-9a-f]{12}(?:-\w+)*)\.rank-\d+\.json")
+UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)  # what `decode` raises
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Part:
     generation: int  # of the attempt: a later attempt's is higher
     sequence: int  # of this save within the attempt
     metrics: dict[str, Value]
+    line: int = 0  # of checkpoints: N for the task's Nth fit, and 0 for saves outside a fit
+    call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Marker:
     part: Part
     created: float
     files: dict[str, File]
+    order: float | None = None  # under a key: higher than that of every checkpoint that was saved before
 
     @property
     def uri(self) -> str:
@@ -53,6 +59,21 @@ def checkpoint_name(step: int, token: str, sharded: bool, repeat: int) -> str:
     return name if repeat == 1 else f"{name}-{repeat}"
 
 
+def stays_inside(name: str) -> bool:
+    """The one check for a file's name that comes from a storage: joined to a folder, it names a file below that."""
+    return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
+
+
+def smallest(files: Mapping[str, File], budget: int = SMALL_BYTES) -> list[str]:
+    """The names of the smallest files, up to `budget` bytes in all."""
+    names = []
+    for name in sorted(files, key=lambda name: (files[name].size, name)):
+        budget -= files[name].size
+        if budget >= 0:
+            names.append(name)
+    return names
+
+
 def slug(name: str) -> str:
     return re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "task"
 
@@ -64,12 +85,17 @@ def key_folder(key: str) -> str:
     return f"keys/{name}"
 
 
+def is_key_folder(folder: str) -> bool:
+    """Whether several runs may use it."""
+    return folder.split("/")[-2:-1] == ["keys"]
+
+
 def encode(marker: Marker) -> bytes:
     metrics = {
         name: {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in marker.part.metrics.items()
     }
-    fields = asdict(marker.part) | {"created": marker.created, "metrics": metrics}
+    fields = asdict(marker.part) | {"created": marker.created, "order": marker.order, "metrics": metrics}
     del fields["uri"]  # so that a task's folder can be moved
     files = {name: asdict(file) for name, file in marker.files.items()}
     return json.dumps({"format": FORMAT, **fields, "files": files}, indent=1, allow_nan=False).encode()
@@ -80,11 +106,13 @@ def decode(content: bytes, uri: str) -> Marker | None:
     fields = json.loads(content)
     if fields["format"] != FORMAT:
         return None
-    if any(name.startswith("/") or ".." in name.split("/") for name in fields["files"]):
+    if not all(map(stays_inside, fields["files"])):
         raise ValueError("a file outside the checkpoint")
     metrics = {k: float(v["float"]) if isinstance(v, dict) else v for k, v in fields["metrics"].items()}
     step, rank, writers, generation, sequence = (
         int(fields[name]) for name in ("step", "rank", "writers", "generation", "sequence")
     )
     files = {name: File(file["size"], file["crc32"]) for name, file in fields["files"].items()}
-    return Marker(Part(uri, step, rank, writers, generation, sequence, metrics), fields["created"], files)
+    line, call, order = int(fields.get("line", 0)), dict(fields.get("call", {})), fields.get("order")
+    part = Part(uri, step, rank, writers, generation, sequence, metrics, line, call)
+    return Marker(part, float(fields["created"]), files, None if order is None else float(order))

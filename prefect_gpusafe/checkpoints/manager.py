@@ -5,30 +5,38 @@ found at its start or wrote itself, and prunes nothing while another run's lease
 """
 
 import contextlib
+import math
 import os
 import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..errors import StorageError
 from ..timeouts import TIMEOUTS
-from . import storage
+from . import damage, storage
 from .checkpoint import Checkpoint, reference_to
-from .format import Marker
+from .format import Marker, is_key_folder
 from .leases import Lease, live_leases
 from .resume import from_newest_whole
 from .retention import surplus
 from .stored import StoredCheckpoint, refuse_unknown_format, scan
+from .writing import empty_save
+
+SHRINK_WARNING = 0.5  # of the size of the checkpoint before
 
 
 @dataclass(frozen=True)
 class AttemptCheckpoints:
     token: str  # in the name of each checkpoint that the attempt saves
     generation: int
-    resume: Checkpoint | None
+    offered: dict[int, Checkpoint]  # the newest whole one of each line, newest first
+
+    @property
+    def resume(self) -> Checkpoint | None:
+        return next(iter(self.offered.values()), None)
 
 
 class CheckpointManager:
@@ -39,42 +47,57 @@ class CheckpointManager:
         *,
         keep_last: int | None = None,
         keep_best: tuple[str, str] | None = None,
-        shared: bool = False,
+        has_saved: bool = False,
     ) -> None:
-        """`shared` says that other runs may use the folder, as under a checkpoint_key."""
-        self.folder, self._warn = folder, warn
-        self._keep_last, self._keep_best, self._shared = keep_last, keep_best, shared
+        """`has_saved` says that an earlier try of the flow run left checkpoints in the folder."""
+        self.folder, self._warn, self.has_saved = folder, warn, has_saved
+        self._keep_last, self._keep_best = keep_last, keep_best
+        if has_saved and not storage.names(folder):  # before the lease makes the folder anew
+            raise self._vanished()
         self.lease = Lease(folder)
         self._tokens: list[str] = []
         self._inherited: set[str] | None = None
         self._whole: dict[str, StoredCheckpoint] = {}
+        self._verified: set[str] = set()
         self._parts: defaultdict[str, list[Marker]] = defaultdict(list)
         self._generation = 0
+        self._sizes: dict[int, int] = {}  # of each line's newest
+        self._warned_of_size = False
         self._lock = threading.Lock()  # for _whole
         self._pruning = threading.Lock()
+        self._deleting = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._maintain, name="gpusafe-prune", daemon=True)
         self._thread.start()
 
-    def begin_attempt(self) -> AttemptCheckpoints:
-        """A new token and generation, and the newest whole checkpoint."""
-        with self._pruning:
+    def begin_attempt(self, verify: damage.Check = damage.full) -> AttemptCheckpoints:
+        """A new token and generation, and the newest checkpoints that pass `verify`."""
+        with self._deleting:
             listing = scan(self.folder)
             refuse_unknown_format(listing.unknown_format)
             for marker in listing.unreadable:
                 self._warn(f"Passing over a damaged checkpoint: {marker} cannot be read.")
             if self._inherited is None:
                 self._inherited = {stored.uri for stored in listing.stored}
-            ours = from_newest_whole([s for s in listing.stored if s.complete and self._is_ours(s.uri)], self._warn)
+            ours = self._newest_first(one for one in listing.stored if one.complete and self._is_ours(one))
+            if self.has_saved and not (ours or listing.unreadable):
+                raise self._vanished()
+            usable = from_newest_whole(ours, verify, self._warn)
             with self._lock:
-                self._whole = {stored.uri: stored for stored in ours}
-                self._parts.clear()
-        # The clock sets attempts apart that left nothing to count from, and the count outlasts a wrong clock.
-        seen = [self._generation, *(stored.order[0] for stored in listing.stored)]
-        self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
+                self._whole = {stored.uri: stored for stored in usable}
+            # The clock sets attempts apart that left nothing to count from, and the count outlasts a wrong clock.
+            seen = [self._generation, *(stored.markers[0].part.generation for stored in listing.stored)]
+            self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
+        newest: dict[int, StoredCheckpoint] = {}
+        for stored in usable:
+            newest.setdefault(stored.line, stored)
+        self.has_saved = self.has_saved or bool(usable)
+        self._verified |= {stored.uri for stored in newest.values()}
+        self._sizes, self._warned_of_size = {line: stored.size for line, stored in newest.items()}, False
         self._tokens.append(secrets.token_hex(6))
-        return AttemptCheckpoints(self._tokens[-1], self._generation, reference_to(ours[0]) if ours else None)
+        offered = {line: reference_to(stored) for line, stored in newest.items()}
+        return AttemptCheckpoints(self._tokens[-1], self._generation, offered)
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
@@ -84,66 +107,122 @@ class CheckpointManager:
         stored = StoredCheckpoint.of(self._parts.pop(uri))
         if name := stored.clash():
             raise StorageError(
-                f"Several ranks wrote {name!r} into the sharded checkpoint of step {marker.part.step}, where "
+                f"Several ranks wrote {name!r} into the sharded checkpoint of step {stored.step}, where "
                 "their files are merged. Put the rank in the file's name, or leave sharded out."
             )
+        if not stored.files():
+            raise empty_save(stored.step)
+        self._compare_size(stored)
+        if not storage.is_local(uri):  # an object store checks each upload itself
+            self._verified.add(uri)
         with self._lock:
             self._whole[uri] = stored
+        self.has_saved = True
         self._wake.set()
 
     def kept(self) -> list[StoredCheckpoint]:
         """Newest first."""
         with self._lock:
-            return sorted(self._whole.values(), key=lambda stored: stored.order, reverse=True)
+            return self._newest_first(self._whole.values())
+
+    def prune(self) -> None:
+        """A thread does this after each save."""
+        with self._pruning:
+            if self._keep_last or self._keep_best:
+                self._prune()
 
     def close(self, seconds: float | None) -> None:
         self._closing = True
         self._wake.set()
         self._thread.join(seconds)
 
-    def _is_ours(self, uri: str) -> bool:
-        return uri in (self._inherited or ()) or self._wrote(uri.rpartition("/")[2])
+    def _newest_first(self, checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        """This run's own go by their attempts, so that a late save by a survivor of an old one does not lead."""
+        return sorted(
+            checkpoints,
+            key=lambda one: (math.inf, *one.order[1:]) if self._wrote(one.name) else one.order,
+            reverse=True,
+        )
+
+    def _is_ours(self, stored: StoredCheckpoint) -> bool:
+        return stored.uri in (self._inherited or ()) or self._wrote(stored.name)
 
     def _wrote(self, name: str) -> bool:
         return any(f"-{token}" in name for token in self._tokens)
 
+    def _vanished(self) -> StorageError:
+        return StorageError(
+            f"This run has saved checkpoints in {self.folder}, but none is there now, so it does not start again "
+            "from nothing. Check that the storage is still mounted. To start afresh, begin a new flow run.",
+            retryable=True,
+        )
+
+    def _compare_size(self, stored: StoredCheckpoint) -> None:
+        before, self._sizes[stored.line] = self._sizes.get(stored.line, 0), stored.size
+        if stored.size < before * SHRINK_WARNING and not self._warned_of_size:
+            self._warned_of_size = True
+            self._warn(
+                f"The checkpoint of step {stored.step} has {stored.size:,} bytes, far smaller than the {before:,} "
+                "of the one before it. Check that every file is written and closed within the save."
+            )
+
     def _maintain(self) -> None:
         closing = False
         while not closing:
-            self._wake.wait(TIMEOUTS.lease_renewal)
+            self._wake.wait(TIMEOUTS.lease_renewal)  # after which another run may have ended
             self._wake.clear()
             closing = self._closing
-            try:
-                self.lease.renew_if_due()
-                with self._pruning:
-                    self._prune()
-                if closing:
-                    self._sweep()
-            except (StorageError, OSError) as error:
-                self._warn(f"Old checkpoints were not pruned: {error}")
+            with self._warning_of_errors():
+                self.prune()
+        with self._warning_of_errors():
+            self._sweep()
+        with self._warning_of_errors():
+            self.lease.release()
+        if storage.is_local(self.folder) and not is_key_folder(self.folder):
+            with contextlib.suppress(OSError):  # only if it is empty
+                os.rmdir(self.folder)
+
+    @contextlib.contextmanager
+    def _warning_of_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (StorageError, OSError) as error:
+            self._warn(f"Old checkpoints were not pruned: {error}")
 
     def _prune(self) -> None:
-        if not (self._keep_last or self._keep_best):
+        generation, kept = self._generation, self.kept()
+        if not surplus(kept, self._keep_last, self._keep_best) or self._used_by_another_run():
             return
-        if (unwanted := surplus(self.kept(), self._keep_last, self._keep_best)) and not self._used_by_another_run():
-            for stored in unwanted:
+        # Verifying takes long, so a new attempt may begin meanwhile. What it has found then counts instead.
+        unwanted = surplus(kept, self._keep_last, self._keep_best, self._is_good)
+        with self._deleting:
+            for stored in unwanted if generation == self._generation else ():
                 stored.delete()
-                with self._lock:
-                    del self._whole[stored.uri]
+                self._forget(stored)
+
+    def _is_good(self, stored: StoredCheckpoint) -> bool:
+        check = damage.quick if stored.uri in self._verified else damage.full
+        if problem := check(stored):
+            self._warn(f"The checkpoint {stored.uri} is damaged, so the one before it is kept: {problem}.")
+            self._forget(stored)
+            return False
+        self._verified.add(stored.uri)
+        return True
+
+    def _forget(self, stored: StoredCheckpoint) -> None:
+        self._verified.discard(stored.uri)
+        with self._lock:
+            self._whole.pop(stored.uri, None)
 
     def _used_by_another_run(self) -> bool:
-        return self._shared and any(lease != self.lease.uri for lease in live_leases(self.folder))
+        return is_key_folder(self.folder) and any(lease != self.lease.uri for lease in live_leases(self.folder))
 
     def _sweep(self) -> None:
-        """Removes the lease, and the saves of this run that were cut short."""
+        """Removes the saves of this run that were cut short or empty."""
         names = [name for name in storage.names(self.folder) if self._wrote(name)]
-        known = {uri.rpartition("/")[2] for uri in self._whole}
+        known = {stored.name for stored in self.kept()}
         for name in {name.partition(".rank-")[0] for name in names} - known:
-            if not any(stored.complete for stored in scan(self.folder, only=name).stored):
+            if not any(stored.complete and stored.files() for stored in scan(self.folder, only=name).stored):
                 for marker in (other for other in names if other.startswith(f"{name}.rank-")):
                     storage.remove(f"{self.folder}/{marker}")
                 storage.remove_tree(f"{self.folder}/{name}")
-        self.lease.release()
-        if storage.is_local(self.folder) and not self._shared:
-            with contextlib.suppress(OSError):  # only if it is empty
-                os.rmdir(self.folder)

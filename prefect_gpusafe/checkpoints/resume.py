@@ -1,14 +1,27 @@
-"""Chooses the checkpoint from which an attempt resumes."""
+"""Chooses the checkpoints from which an attempt resumes."""
 
 from collections.abc import Callable, Sequence
 
+from . import damage
 from .stored import StoredCheckpoint
 
 
-def from_newest_whole(newest_first: Sequence[StoredCheckpoint], warn: Callable[[str], None]) -> list[StoredCheckpoint]:
-    """The checkpoints from the newest whole one on. Each damaged one before it gets a warning."""
-    for index, stored in enumerate(newest_first):
-        if not (damage := stored.damage()):
-            return list(newest_first[index:])
-        warn(f"Passing over the damaged checkpoint {stored.uri}: {damage}.")
-    return []
+def from_newest_whole(
+    newest_first: Sequence[StoredCheckpoint], verify: damage.Check, warn: Callable[[str], None]
+) -> list[StoredCheckpoint]:
+    """Each line's checkpoints from its newest whole one on. Each damaged one before that gets a warning."""
+    usable: list[StoredCheckpoint] = []
+    lines = set()
+    for stored in newest_first:
+        if not stored.files():
+            problem: str | None = "it holds no file"
+        elif stored.line in lines:
+            problem = None
+        else:
+            problem = damage.by_sizes(stored) or verify(stored)
+        if problem:
+            warn(f"Passing over the damaged checkpoint {stored.uri}: {problem}.")
+        else:
+            usable.append(stored)
+            lines.add(stored.line)
+    return usable

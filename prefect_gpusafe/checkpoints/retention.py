@@ -1,7 +1,7 @@
 """Chooses the checkpoints to keep. Pure."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .stored import StoredCheckpoint
 
@@ -15,10 +15,38 @@ def best(checkpoints: Sequence[StoredCheckpoint], metric: str, mode: str) -> Sto
 
 
 def surplus(
-    newest_first: Sequence[StoredCheckpoint], last: int | None, keep_best: tuple[str, str] | None
+    newest_first: Sequence[StoredCheckpoint],
+    last: int | None,
+    keep_best: tuple[str, str] | None,
+    is_good: Callable[[StoredCheckpoint], bool] = lambda stored: True,
 ) -> list[StoredCheckpoint]:
-    """What may go. With `keep_best` alone, the newest stays too, since a retry resumes from it."""
+    """What may go, line by line. With `keep_best` alone, the newest stays too, since a retry resumes from it.
+
+    Nothing goes in favour of a checkpoint that fails `is_good`. That one stays, and does not count.
+    """
     if last is None and keep_best is None:
         return []
-    winner = best(newest_first, *keep_best) if keep_best else None
-    return [one for one in newest_first[1 if last is None else last :] if one is not winner]
+    unwanted = []
+    for line in {one.line for one in newest_first}:
+        candidates = [one for one in newest_first if one.line == line]
+        unwanted += _surplus_of_line(candidates, 1 if last is None else last, keep_best, is_good)
+    return unwanted
+
+
+def _surplus_of_line(
+    candidates: list[StoredCheckpoint],
+    last: int,
+    keep_best: tuple[str, str] | None,
+    is_good: Callable[[StoredCheckpoint], bool],
+) -> list[StoredCheckpoint]:
+    good = set()
+    while True:
+        winner = best(candidates, *keep_best) if keep_best else None
+        unwanted = [one for one in candidates[last:] if one is not winner]
+        unchecked = [one for one in (*candidates[:last], winner) if one and one.uri not in good]
+        if not (unwanted and unchecked):
+            return unwanted
+        if is_good(unchecked[0]):
+            good.add(unchecked[0].uri)
+        else:
+            candidates.remove(unchecked[0])

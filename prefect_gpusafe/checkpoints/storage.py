@@ -1,10 +1,10 @@
-"""Reaches a disk or an object store through fsspec, from any process, and explains its failures."""
+"""Reaches a disk or an object store through fsspec, from any process."""
 
-import errno
 import functools
 import os
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 from urllib.parse import urlsplit
@@ -13,6 +13,11 @@ import fsspec
 
 from ..errors import StorageError
 from ..timeouts import TIMEOUTS
+from .failures import explain
+from .format import stays_inside
+
+TRANSFERS = 16  # at a time
+CHUNK_BYTES = 1 << 20
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,20 +55,6 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     filesystem, path = fsspec.url_to_fs(url)
     filesystem.invalidate_cache()
     return filesystem, path
-
-
-def explain(error: Exception, url: str) -> StorageError:
-    code = getattr(error, "errno", None)
-    retryable = False
-    if code in (errno.ENOSPC, errno.EDQUOT):
-        remedy = "The disk is full. Free some space, or lower keep_checkpoints."
-    elif isinstance(error, PermissionError) or code == errno.EROFS or "credentials" in str(error).lower():
-        remedy = "Access is denied. The flow process and every node need the right to read and write there."
-    elif isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError | ImportError):
-        remedy = "Check the location, that its bucket exists, and that its fsspec package is installed."
-    else:
-        remedy, retryable = "The storage is not answering properly.", True
-    return StorageError(f"Cannot use {url}: {type(error).__name__}: {error}. {remedy}", retryable=retryable)
 
 
 def with_retries(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
@@ -123,10 +114,28 @@ def upload(url: str, file: Path) -> None:
 
 
 @with_retries
-def download(url: str, file: Path) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
+def download(url: str, names: Collection[str], folder: Path) -> None:
+    """Fetches these files below a URL, several at a time."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     filesystem, path = locate(url)
-    filesystem.get_file(path, str(file))
+    sources, destinations = [f"{path}/{name}" for name in names], [str(folder / name) for name in names]
+    if names:
+        filesystem.get(sources, destinations, batch_size=TRANSFERS)
+
+
+@with_retries
+def checksum(url: str) -> int | None:
+    """A file's CRC-32, read in a stream, or None if it is absent."""
+    filesystem, path = locate(url)
+    crc32 = 0
+    try:
+        with filesystem.open(path, "rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                crc32 = zlib.crc32(chunk, crc32)
+    except FileNotFoundError:
+        return None
+    return crc32
 
 
 @with_retries
@@ -148,10 +157,11 @@ def names(url: str) -> list[str]:
 
 @with_retries
 def sizes(url: str) -> dict[str, int]:
-    """Every file below a folder, by its relative name."""
+    """Every file below a folder, by its relative name. An object whose name would lead out of it is left out."""
     filesystem, path = locate(url)
     found = filesystem.find(path, detail=True)
-    return {name.lstrip("/")[len(path.strip("/")) + 1 :]: info["size"] for name, info in found.items()}
+    named = {name.lstrip("/")[len(path.strip("/")) + 1 :]: info["size"] for name, info in found.items()}
+    return {name: size for name, size in named.items() if stays_inside(name)}
 
 
 def remove_tree(url: str) -> None:

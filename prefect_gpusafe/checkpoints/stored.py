@@ -1,6 +1,5 @@
-"""Finds, checks and deletes the checkpoints in a folder, by their markers."""
+"""Finds and deletes the checkpoints in a folder, by their markers."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from ..errors import StorageError
 from ..metrics import Value
 from . import storage
-from .format import FORMAT, MARKER_NAME, File, Marker, decode
+from .format import FORMAT, MARKER_NAME, UNREADABLE, File, Marker, decode, is_key_folder, smallest
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,19 @@ class StoredCheckpoint:
         return [marker.part.rank for marker in self.markers] == list(range(self.markers[0].part.writers))
 
     @property
-    def order(self) -> tuple[int, int]:
-        return self.markers[0].part.generation, self.markers[0].part.sequence
+    def order(self) -> tuple[float, int, int]:
+        """Within its folder, a checkpoint that was saved later has a higher order."""
+        first = self.markers[0]
+        among_runs = (first.order or first.created) if is_key_folder(self.uri.rpartition("/")[0]) else 0
+        return among_runs, first.part.generation, first.part.sequence
+
+    @property
+    def line(self) -> int:
+        return self.markers[0].part.line
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
 
     @property
     def uri(self) -> str:
@@ -54,30 +64,15 @@ class StoredCheckpoint:
         return {name: file for marker in self.markers for name, file in marker.files.items()}
 
     def clash(self) -> str | None:
-        """A name that several ranks wrote, unless checksums show that all wrote the same."""
-        seen: dict[str, File] = {}
+        """A name that several ranks wrote, unless checksums from before the merge show that all wrote the same."""
+        seen: dict[str, File | None] = {}
         for marker in self.markers:
+            small = set(smallest(marker.files))
             for name, file in marker.files.items():
-                if name in seen and (file != seen[name] or file.crc32 is None):
+                proved = file if name in small and file.crc32 is not None else None
+                if name in seen and (proved is None or proved != seen[name]):
                     return name
-                seen[name] = file
-        return None
-
-    def damage(self, *, checksums: bool = True) -> str | None:
-        """Why this checkpoint is not whole, or None if it is."""
-        if not self.complete:
-            return "not every rank finished saving it"
-        if name := self.clash():
-            return f"several ranks wrote {name!r}"
-        uri = self.uri
-        sizes = storage.sizes(uri)
-        for name, file in self.files().items():
-            if name not in sizes:
-                return f"{name!r} is missing"
-            if sizes[name] != file.size:
-                return f"{name!r} has {sizes[name]} bytes, not {file.size}"
-            if checksums and file.crc32 and zlib.crc32(storage.read(f"{uri}/{name}") or b"") != file.crc32:
-                return f"{name!r} fails its checksum"
+                seen[name] = proved
         return None
 
     def delete(self) -> None:
@@ -109,7 +104,7 @@ def scan(folder: str, only: str | None = None) -> Listing:
                 unknown_format[f"{folder}/{name}"] = match[1]
             else:
                 markers[match[1]].append(marker)
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except UNREADABLE:
             unreadable.append(f"{folder}/{name}")
     stored = [StoredCheckpoint.of(group) for name, group in markers.items() if name not in unknown_format.values()]
     return Listing(sorted(stored, key=lambda one: one.order, reverse=True), unreadable, list(unknown_format))
@@ -123,7 +118,7 @@ def refuse_unknown_format(markers: Sequence[str]) -> None:
         )
 
 
-def find_whole(uri: str) -> StoredCheckpoint:
+def find(uri: str) -> StoredCheckpoint:
     folder, _, name = uri.rpartition("/")
     listing = scan(folder, only=name)
     refuse_unknown_format(listing.unknown_format)
@@ -132,6 +127,4 @@ def find_whole(uri: str) -> StoredCheckpoint:
             f"There is no checkpoint at {uri}. It was pruned (see keep_checkpoints), or this machine "
             "does not share that storage."
         )
-    if damage := listing.stored[0].damage(checksums=False):
-        raise StorageError(f"The checkpoint {uri} is not whole: {damage}. Open an earlier one.")
     return listing.stored[0]

@@ -1,33 +1,72 @@
 """Commits one rank's part of a checkpoint: the files first, and then the marker."""
 
+import contextlib
 import os
 import shutil
 import time
-import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
+from ..errors import StorageError
 from . import storage
-from .format import File, Marker, Part, encode
-
-CHECKSUM_BYTES = 32 << 20  # of each rank's files, smallest first: more would slow every save and resume
+from .format import MARKER_NAME, UNREADABLE, File, Marker, Part, decode, encode, is_key_folder, smallest
 
 
-def commit(part: Part, staged: Path) -> Marker:
-    """Stores the files of a local folder, which is on the same disk if the storage is local, then the marker."""
-    files, budget = {}, CHECKSUM_BYTES
-    for size, name, path in sorted((path.stat().st_size, name, path) for name, path in files_in(staged).items()):
-        budget -= size
-        checksum = zlib.crc32(path.read_bytes()) if budget >= 0 else None
-        files[name] = File(size, checksum)
-    if storage.is_local(part.uri):
-        _move_in(staged, files, Path(part.uri))
-    else:
-        for name in files:
-            storage.upload(f"{part.uri}/{name}", staged / name)
-    marker = Marker(part, time.time(), files)
-    storage.write(marker.uri, encode(marker))
+class Writer:
+    """Commits to one task's folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._seen: set[str] = set()  # the markers that `_highest_order` covers
+        self._highest_order = 0.0
+
+    def commit(self, part: Part, staged: Path, *, defer_checksums: bool = False) -> Marker:
+        """Stores the files of a local folder, which is on the same disk if the storage is local, then the marker.
+
+        With `defer_checksums`, large files get theirs later, from `add_checksums`.
+        """
+        files = {name: File(path.stat().st_size, None) for name, path in files_in(staged).items()}
+        for name in smallest(files) if defer_checksums else files:
+            files[name] = replace(files[name], crc32=storage.checksum(str(staged / name)))
+        if storage.is_local(part.uri):
+            _move_in(staged, files, Path(part.uri))
+        else:
+            for name in files:
+                storage.upload(f"{part.uri}/{name}", staged / name)
+        ordered = part.rank == 0 and is_key_folder(self._folder)
+        marker = Marker(part, time.time(), files, self._next_order() if ordered else None)
+        storage.write(marker.uri, encode(marker))
+        return marker
+
+    def _next_order(self) -> float:
+        """The time, or just past the highest order in the folder if another machine's clock was ahead."""
+        for name in set(storage.names(self._folder)) - self._seen:
+            if MARKER_NAME.fullmatch(name) and name.endswith(".rank-0.json"):
+                with contextlib.suppress(*UNREADABLE):
+                    if other := decode(storage.read(f"{self._folder}/{name}") or b"", ""):
+                        self._highest_order = max(self._highest_order, other.order or other.created)
+            self._seen.add(name)
+        return max(time.time(), self._highest_order + 0.001)
+
+
+def add_checksums(marker: Marker) -> Marker:
+    """Reads the stored files that have no checksum yet, and replaces the marker."""
+    files = {
+        name: replace(file, crc32=storage.checksum(f"{marker.part.uri}/{name}")) if file.crc32 is None else file
+        for name, file in marker.files.items()
+    }
+    marker = replace(marker, files=files)
+    if all(file.crc32 is not None for file in files.values()):  # or the folder has gone, and must stay so
+        storage.write(marker.uri, encode(marker))
     return marker
+
+
+def empty_save(step: int) -> StorageError:
+    return StorageError(
+        f"The checkpoint of step {step} would hold no file, so it was not saved. Write into the folder that "
+        "save_checkpoint yields, before the block ends. Only rank 0's folder counts, unless sharded=True."
+    )
 
 
 def files_in(folder: Path) -> dict[str, Path]:

@@ -99,8 +99,9 @@ class Controller:
 
     def _run_ranks(self, gang: Gang, waiter: Waiter) -> Outcome:
         options, target = self._training.options, self._training.target
-        attempt = self._training.attempt(self._attempts, self._request, self._checkpoints.begin_attempt())
-        self._emit(events.Launching(attempt.number, attempt.resume))
+        checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter))
+        attempt = self._training.attempt(self._attempts, self._request, checkpoints)
+        self._emit(events.Launching(attempt.number, checkpoints.resume))
         settings = MonitorSettings(
             options.stall_timeout_seconds, options.grace_seconds, target.output_is_progress, TIMEOUTS
         )

@@ -61,7 +61,7 @@ class Launching(Event):
     """The ranks are about to start."""
 
     number: int
-    resume: Checkpoint | None
+    offered: Checkpoint | None  # the user's code may yet ignore it
 
 
 @dataclass(frozen=True)

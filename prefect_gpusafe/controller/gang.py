@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from .. import messages
+from ..checkpoints import damage, storage
+from ..checkpoints.format import SMALL_BYTES
+from ..checkpoints.stored import StoredCheckpoint
 from ..devices.gpu import Gpu, arrange, mask_order
 from ..errors import RankError
 from ..messages import Attempt, Command, Event, Launch, RankInfo
@@ -68,6 +71,17 @@ class Gang:
             return all(self._usable(member, share, waiter) for member in self._members)
         except NodeLostError:
             return False
+
+    def verify(self, stored: StoredCheckpoint, waiter: Waiter) -> str | None:
+        """Why a checkpoint fails its checksums, or None. The nodes read all but a small one on a disk."""
+        if storage.is_local(stored.uri) and stored.size <= SMALL_BYTES:
+            return damage.by_checksums(stored, stored.files())
+        for index, member in enumerate(self._members):
+            member.node.send(messages.Verify(stored, index, len(self._members)))
+        waiter = waiter.limited_to(None)
+        waiter.reason = f"the nodes to verify the checkpoint of step {stored.step}"
+        answers = self._expect(messages.Verified, len(self._members), waiter)
+        return next((answer.damage for answer in answers if answer.damage), None)
 
     def run(self, attempt: Attempt, settings: MonitorSettings, waiter: Waiter) -> Outcome:
         """Runs the ranks once. When this returns, none of their processes is left on a node that answers."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..checkpoints.manager import AttemptCheckpoints, CheckpointManager
 from ..messages import Attempt, Job, Launch
@@ -23,6 +23,7 @@ class Training:
     import_paths: tuple[str, ...]
     source_digest: str | None = None
     flow_has_module: bool = False
+    call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
 
     def request(self, gpus: float) -> ResourceRequest:
         """`gpus` is gpus_per_worker, with "auto" resolved."""
@@ -43,6 +44,7 @@ class Training:
             self.source_digest,
             self.flow_has_module,
             self._preload(),
+            self.call,
         )
         secrets = options.secret_env()
         alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
@@ -55,7 +57,7 @@ class Training:
             run_id=self.run_id,
             token=checkpoints.token,
             generation=checkpoints.generation,
-            resume=checkpoints.resume,
+            offered=checkpoints.offered,
             max_restarts=self.retries + self.options.max_preemptions,
             backend=self.options.backend,
             collective_timeout_seconds=self.options.collective_timeout_seconds,

@@ -33,11 +33,39 @@ class LogSink:
                 log.info("Passing over GPU %s of %s: %s", gpu, node, fault)
             case events.Moving():
                 log.warning("A node or a GPU of the last attempt is no longer usable, so the gang moves.")
-            case events.Launching(number, resume):
-                start = f"from the checkpoint of step {resume.step}" if resume else "with no checkpoint to resume"
-                log.info("Attempt %d starts %s.", number, start)
             case events.Restarting(cause, preemptions, limit):
                 log.warning("%s Restarting after preemption %d of %d.", cause, preemptions, limit)
+
+
+class ResumeLogSink:
+    """Says which checkpoint an attempt was offered, and whether the user's code opened it."""
+
+    def __init__(self, logger: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        self._logger = logger
+        self._attempt = 0
+        self._unopened: int | None = None  # the step of the offered checkpoint
+        self._opened: set[int] = set()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case events.Launching(number, offered):
+                self._attempt, self._unopened, self._opened = number, offered.step if offered else None, set()
+                if offered:
+                    self._logger.info("Attempt %d is offered the checkpoint of step %d.", number, offered.step)
+                else:
+                    self._logger.info("Attempt %d starts with no checkpoint to resume.", number)
+            case messages.Resumed(_, step) if step not in self._opened:
+                self._logger.info("Attempt %d starts from the checkpoint of step %d.", self._attempt, step)
+                self._unopened = None
+                self._opened.add(step)
+            case messages.Saved() | events.AttemptEnded("succeeded") if self._unopened is not None:
+                self._logger.warning(
+                    "Attempt %d did not open the checkpoint of step %d, so that work was not used. To go on from "
+                    "it, load it from current_rank().latest_checkpoint().path.",
+                    self._attempt,
+                    self._unopened,
+                )
+                self._unopened = None
 
 
 class CheckpointSink:

@@ -55,6 +55,10 @@ class Call:
         args = tuple(parameters[name] for name in self._positions)
         return train.get()(self._for_ranks((args, {name: parameters[alias] for name, alias in self._keywords.items()})))
 
+    def labels(self, args: tuple[Any, ...]) -> list[str]:
+        """What to call each positional argument of the ranks, in a message."""
+        return self._positions
+
     def check(self, arguments: Arguments, *, nodes_share_files: bool) -> None:
         """Refuses now what a rank would refuse after the wait for GPUs."""
         source = self.source

@@ -22,13 +22,13 @@ from ..cluster.project import import_paths
 from ..controller.controller import Controller
 from ..controller.events import Sink
 from ..controller.launch import Training
-from ..controller.sinks import LogSink
+from ..controller.sinks import LogSink, ResumeLogSink
 from ..controller.waiter import SLICE_SECONDS
 from ..payload import Arguments
 from ..timeouts import TIMEOUTS
 from .artifacts.publisher import ArtifactSink
 from .call import Call
-from .identity import call_folder
+from .identity import Identity, identify
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Run:
         self._task, self._call = task, cast(Call, task.fn)
         self._config, self._stop = config, stop
         self._interrupted = threading.Event()
-        self._folder = ""
+        self._identity: Identity | None = None
         self._session: _Session | None = None
 
     def train(self, arguments: Arguments) -> Any:
@@ -79,6 +79,8 @@ class Run:
     def close(self) -> None:
         session, self._session = self._session, None
         if session:
+            if self._identity and session.checkpoints.has_saved:
+                self._identity.note_saved()
             seconds = TIMEOUTS.close_when_stopped if self._stopped() else None
             try:
                 session.controller.release()
@@ -97,21 +99,23 @@ class Run:
     def _open_session(self, arguments: Arguments) -> _Session:
         name, options, config = self._task.name, self._call.options, self._config
         logger = cast("logging.LoggerAdapter[logging.Logger]", get_run_logger())
-        self._folder = self._folder or call_folder(name, self._call.target, options, arguments)
-        training = self._training(arguments)
+        identity = self._identity = self._identity or identify(
+            name, self._call, arguments, config.storage, logger.warning
+        )
+        training = self._training(arguments, identity)
         checkpoints = CheckpointManager(
-            f"{config.storage}/{self._folder}",
+            identity.folder,
             logger.warning,
             keep_last=options.keep_checkpoints,
             keep_best=options.keep_best,
-            shared=bool(options.checkpoint_key),
+            has_saved=identity.saved_in_earlier_try(),
         )
         artifacts = ArtifactSink(name, checkpoints.kept, logger)
-        sinks: list[Sink] = [LogSink(logger), artifacts]
+        sinks: list[Sink] = [LogSink(logger), ResumeLogSink(logger), artifacts]
         cluster = RayCluster(options.runtime_env, wait_for_nodes=config.wait_for_nodes)
         return _Session(Controller(training, cluster, checkpoints, sinks), checkpoints, artifacts)
 
-    def _training(self, arguments: Arguments) -> Training:
+    def _training(self, arguments: Arguments, identity: Identity) -> Training:
         connection, options = self._config.connection, self._call.options
         source, target = self._call.source, self._call.target
         if target.file and source.file:
@@ -126,4 +130,5 @@ class Run:
             import_paths=tuple(map(connection.project.on_node, import_paths())),
             source_digest=None if connection.embedded or options.runtime_env else source.digest,
             flow_has_module=target.module in sys.modules,
+            call=identity.parts,
         )

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.checkpoint import reference_to
@@ -22,6 +23,9 @@ class ScriptCall(Call):
     def result(self, packed: bytes, checkpoints: CheckpointManager) -> ScriptResult:
         newest = next(map(reference_to, checkpoints.kept()), None)
         return ScriptResult(f"{checkpoints.folder}/{SCRIPT_FOLDER}", newest)
+
+    def labels(self, args: tuple[Any, ...]) -> list[str]:
+        return [str(number) for number in range(1, len(args) + 1)]
 
     def _for_ranks(self, arguments: Arguments) -> Arguments:
         """Text for each argument, but for a Checkpoint, which the rank turns into a local path."""

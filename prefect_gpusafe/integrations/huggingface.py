@@ -4,17 +4,28 @@ trainer = Trainer(..., callbacks=[GPUSafeCallback()])
 trainer.train(resume_from_checkpoint=resume_path())
 """
 
+import contextlib
+import inspect
+import shutil
+import signal
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..errors import PayloadError
-from ..rank.context import current_rank
-from . import resume_path
+from ..rank.context import Rank, current_rank
+from . import huggingface_state
+from .fit import Fit, hooked, replaced, resume_folder
 
 __all__ = ["GPUSafeCallback", "resume_path"]
+
+
+def resume_path() -> str | None:
+    """The `resume_from_checkpoint` for the next `train`."""
+    folder = resume_folder("trainer_state.json")
+    return str(folder) if folder else None
 
 
 class GPUSafeCallback(TrainerCallback):
@@ -22,7 +33,7 @@ class GPUSafeCallback(TrainerCallback):
 
     def __init__(self) -> None:
         self._me = current_rank()
-        self._metrics: dict[str, Any] = {}
+        self._training: _Training | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.world_size != self._me.world_size:
@@ -30,19 +41,121 @@ class GPUSafeCallback(TrainerCallback):
                 f"The Trainer counts {args.world_size} processes, but the task has {self._me.world_size} ranks, so "
                 "they would train separate copies. Leave ACCELERATE_USE_CPU and the ranks' variables as they are set."
             )
+        trainer, resumed = _calling_trainer()
+        unfinished = self._end_training()
+        same_fit = unfinished and args.auto_find_batch_size  # which begins again with a smaller batch
+        fit = unfinished.fit if unfinished and same_fit else Fit(self._me, resumed)
+        self._training = _Training(self._me, fit, trainer, resumed)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._me.report(step=state.global_step, total=state.max_steps)
-        if self._me.should_stop():
-            control.should_save = control.should_training_stop = True
+        if self._training:
+            self._training.epoch_ended, self._training.written = False, None
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training:
+            self._training.epoch_ended = True
+            if not control.should_training_stop:  # a callback may have drawn random numbers since the save
+                self._training.written = None
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._me.report()  # a long evaluation is no stall
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training:
+            self._training.written = None
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        self._metrics |= logs or {}
         self._me.report(logs, step=state.global_step)
+        if self._training:
+            self._training.metrics |= logs or {}
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        self._me.adopt_checkpoint(state.global_step, folder, metrics=self._metrics)
+        if training := self._training:
+            training.due = True
+            if not args.save_only_model:
+                training.written = training.output / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_training()
+
+    def _end_training(self) -> "_Training | None":
+        training, self._training = self._training, None
+        if training:
+            training.hooks.close()
+        return training
+
+
+class _Training:
+    """One `train`. It commits only where the Trainer resumes: after all that follows a step, or an epoch."""
+
+    def __init__(self, me: Rank, fit: Fit, trainer: Any, resumed: Path | None) -> None:
+        self._me, self.fit, self._trainer = me, fit, trainer
+        self.output = Path(trainer._get_output_dir(trainer._trial))
+        self.metrics: dict[str, Any] = {}
+        self.due = False  # the Trainer has saved since the last commit
+        self.written: Path | None = None  # its folder, while that holds the present state
+        self.epoch_ended = False
+        self.hooks = contextlib.ExitStack()
+        self.hooks.enter_context(hooked(trainer, "_maybe_log_save_evaluate", after=self._between_steps))
+        if trainer.args.enable_jit_checkpoint:  # its handler saves within a step, and lets `train` return
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            me._channel.take_sigterm()
+        me._channel.note_sigterm_first()
+        if resumed:
+            self._resume(resumed)
+
+    def _resume(self, folder: Path) -> None:
+        trainer = self._trainer
+        self.hooks.enter_context(replaced(trainer.args, "eval_on_start", False))
+        if huggingface_state.restore(trainer, self.fit, folder, self.output):
+            trainer.control.should_training_stop = True  # which the Trainer reads only after one more step
+            self.hooks.enter_context(replaced(trainer, "_run_epoch", lambda *args, **kwargs: None))
+
+    def _between_steps(self) -> None:
+        args, state, control = self._trainer.args, self._trainer.state, self._trainer.control
+        ending = control.should_training_stop
+        if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
+            return  # the end of the epoch comes next, and a resume from here would skip its evaluation
+        stop = self._me.should_stop()
+        early = ending and state.global_step < state.max_steps
+        if early and any(self.fit.gather(self._me._channel.preempted)):
+            raise SystemExit("Preempted.")  # SIGTERM may be what stopped it, so this must not count as the end
+        if self.due or stop or (ending and args.save_strategy != "no"):
+            self._commit(stopped_early=early)
+        if stop:
+            raise SystemExit("Preempted, after a last checkpoint.")
+
+    def _commit(self, *, stopped_early: bool) -> None:
+        private = self.output / self.fit.private_name()
+        source = self.written or self._save_to(private)
+        with self.fit.save(self._trainer.state.global_step, self.metrics) as folder:
+            self.fit.copy_in(source, folder)
+            huggingface_state.add(self._trainer, self.fit, source, folder, self.output, stopped_early=stopped_early)
+        if not self.written:
+            shutil.rmtree(private, ignore_errors=True)
+            self.fit.gather(None)  # or a slow rank could remove the next save's files
+        self.due = False
+
+    def _save_to(self, folder: Path) -> Path:
+        """A save that the Trainer did not plan must not rotate its checkpoints, or become its best."""
+        trainer = self._trainer
+        with (
+            replaced(trainer, "_get_output_dir", lambda trial: str(folder)),
+            replaced(trainer.args, "save_only_model", False),
+            replaced(trainer.args, "push_to_hub", False),
+            replaced(trainer.state, "best_model_checkpoint", trainer.state.best_model_checkpoint),
+        ):
+            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
+        return folder / f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+
+
+def _calling_trainer() -> tuple[Trainer, Path | None]:
+    """The Trainer that is calling back, and the folder that it resumes from. It tells a callback neither."""
+    frame = inspect.currentframe()
+    while frame:
+        names = frame.f_locals
+        if isinstance(names.get("self"), Trainer) and "resume_from_checkpoint" in names:
+            return names["self"], Path(names["resume_from_checkpoint"]) if names["resume_from_checkpoint"] else None
+        frame = frame.f_back
+    raise PayloadError("GPUSafeCallback works only within Trainer.train().")

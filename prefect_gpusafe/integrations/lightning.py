@@ -4,21 +4,19 @@ trainer = Trainer(**trainer_options(), callbacks=[GPUSafeCallback()])
 trainer.fit(model, ckpt_path=resume_path())
 """
 
-import random
+import contextlib
 import shutil
 import signal
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from .. import integrations
-from ..rank.adopting import gather
 from ..rank.context import current_rank
+from . import lightning_best
+from .fit import Fit, hooked, resume_folder
+from .lightning_position import Position
 
 __all__ = ["GPUSafeCallback", "resume_path", "trainer_options"]
 
@@ -38,12 +36,15 @@ def trainer_options() -> dict[str, Any]:
 
 
 def resume_path() -> str | None:
-    """The `ckpt_path` for this attempt."""
-    return integrations.resume_path(_FILE)
+    """The `ckpt_path` for the next `fit`."""
+    folder = resume_folder(_FILE)
+    return str(folder / _FILE) if folder else None
 
 
-class GPUSafeCallback(Checkpoint):  # of that kind, it runs last and replaces the default ModelCheckpoint
+class GPUSafeCallback(Checkpoint):  # of that kind, it replaces the default ModelCheckpoint
     """Reports metrics and progress, commits a checkpoint after each epoch, and saves and stops on preemption.
+
+    It commits only where a fit can go on exactly: after all that follows a step, or an epoch.
 
     Args:
         every_n_steps: Also commit after this many optimizer steps.
@@ -53,96 +54,97 @@ class GPUSafeCallback(Checkpoint):  # of that kind, it runs last and replaces th
         self._me = current_rank()
         self._every_n_steps = every_n_steps
         self._sigterm = signal.getsignal(signal.SIGTERM)
+        self._hooks = contextlib.ExitStack()
+        self._fit: Fit | None = None
+        self._loaded: dict[str, Any] = {}
+        self._saving: dict[str, Any] = {}
         self._saved_step = -1
-        self._batches = 0  # done in this epoch
-        self._epoch_random: list[Any] | None = None  # the random state at its start
-        self._loaded: dict[str, Any] | None = None
+
+    @property
+    def best_model_path(self) -> str:
+        """For `ckpt_path="best"` in a Trainer without a ModelCheckpoint: the newest, as with the default one."""
+        newest = self._fit and self._fit.newest
+        return str(newest.path / _FILE) if newest else ""
+
+    def setup(self, trainer: Any, module: LightningModule, stage: str) -> None:
+        # Lightning asks its first checkpoint callback for the best model.
+        trainer.callbacks = [*(callback for callback in trainer.callbacks if callback is not self), self]
+        self._loaded = {}
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and self.state_key in checkpoint.get("callbacks", {}):
+            self._loaded = checkpoint["callbacks"][self.state_key]
+            lightning_best.point_to_new_folders(trainer, checkpoint["callbacks"], self._loaded.get("kept", []))
+
+    def on_fit_start(self, trainer: Any, module: LightningModule) -> None:
+        resumed = Path(trainer.ckpt_path).parent if trainer.ckpt_path else None
+        fit = self._fit = Fit(self._me, resumed)
+        if resumed:
+            lightning_best.restore(trainer, fit, resumed, self._loaded.get("kept", []))
+        position = Position(trainer, fit, self._me.rank, self._loaded, self._hooks)
+        loop = trainer.fit_loop
+        self._hooks.enter_context(
+            hooked(loop.epoch_loop, "on_advance_end", after=lambda: self._after_batch(trainer, fit, position))
+        )
+        self._hooks.enter_context(
+            hooked(loop, "on_advance_end", after=lambda: self._save_if(trainer, fit, position, due=True))
+        )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         signal.signal(signal.SIGTERM, self._sigterm)  # Lightning's own handler exits without a save
+        self._me._channel.note_sigterm_first()
         self._saved_step = trainer.global_step
-        if self._loaded and len(self._loaded["random"]) == self._me.world_size:
-            now, self._epoch_random = self._loaded["random"][self._me.rank]
-            self._batches = self._loaded["batches"]
-            _set_random_state(self._epoch_random or now)
-            self._epoch_random = _random_state()
-            _replay_epoch(trainer, self._batches)
-            if self._batches:
-                _set_random_state(now)
-
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._epoch_random = self._epoch_random or _random_state()
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._batches += 1
         step, total = trainer.global_step, trainer.estimated_stepping_batches
         due = step % max(1, trainer.log_every_n_steps) == 0  # reading a metric makes the GPU catch up
         self._me.report(
             trainer.callback_metrics if due else None, step=step, total=int(total) if 0 < total < 1e18 else None
         )
-        if trainer.is_last_batch:
-            return  # the end of the epoch is the better place
-        if step != self._saved_step and not trainer.fit_loop._should_accumulate():
-            self._save_if(trainer, bool(self._every_n_steps and step % self._every_n_steps == 0))
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._me.report()  # a long validation is no stall
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._me.report(trainer.callback_metrics, step=trainer.global_step)
-        if self._batches:
-            self._batches, self._epoch_random = 0, None
-            self._save_if(trainer, True)
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._hooks.close()
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self._hooks.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Lightning's checkpoints lack the random states, so a resumed run would draw other dropout masks."""
-        return {"batches": self._batches, "random": gather((_random_state(), self._epoch_random), self._me.world_size)}
+        return self._saving
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict
+    def _after_batch(self, trainer: Any, fit: Fit, position: Position) -> None:
+        loop, step = trainer.fit_loop, trainer.global_step
+        if loop.epoch_loop._is_training_done or (trainer.should_stop and loop._can_stop_early):
+            return  # the end of the epoch comes next
+        if step != self._saved_step and not loop._should_accumulate():
+            self._save_if(trainer, fit, position, due=bool(self._every_n_steps and step % self._every_n_steps == 0))
 
-    def _save_if(self, trainer: Trainer, due: bool) -> None:
-        if (stop := self._me.should_stop()) or due:
-            # Sharding strategies write from every rank to rank 0's path, so it cannot be a private folder.
-            folder = Path(
-                trainer.strategy.broadcast(
-                    f"{trainer.default_root_dir}/saving-{random.SystemRandom().getrandbits(48):x}"
-                )
-            )
-            trainer.save_checkpoint(folder / _FILE)
-            self._me.adopt_checkpoint(trainer.global_step, folder, metrics=trainer.callback_metrics)
-            shutil.rmtree(folder, ignore_errors=True)
-            self._saved_step = trainer.global_step
+    def _save_if(self, trainer: Any, fit: Fit, position: Position, *, due: bool) -> None:
+        stop = self._me.should_stop()
+        if (stop or due) and trainer.should_stop and any(fit.gather(self._me._channel.preempted)):
+            raise SystemExit("Preempted.")  # SIGTERM may be what stopped it, so this must not count as the end
+        if stop or due:
+            self._commit(trainer, fit, position)
         if stop:
             raise SystemExit("Preempted, after a last checkpoint.")
 
-
-def _replay_epoch(trainer: Trainer, batches: int) -> None:
-    """Lightning resumes any epoch with the first batches of epoch 0. This brings the loaders to where they were."""
-    loop: Any = trainer.fit_loop
-    loaders = loop._combined_loader.flattened
-    if any(hasattr(loader, "load_state_dict") for loader in loaders):  # Lightning has restored those
-        return
-    if trainer.current_epoch:
-        for loader in loaders:
-            _set_sampler_epoch(loader, trainer.current_epoch)
-        iter(loop._data_fetcher)
-    fetcher = loop._data_fetcher
-    for _ in range(batches):
-        next(fetcher)
-        current_rank().report()
-    fetcher.fetched -= batches  # Lightning adds them itself
-
-
-def _random_state() -> list[Any]:
-    name, keys, *rest = np.random.get_state()  # as built-in values, which a safe torch.load accepts
-    gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
-    return [random.getstate(), (name, np.asarray(keys).tolist(), *rest), torch.get_rng_state().tolist(), gpu]
-
-
-def _set_random_state(state: list[Any]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(torch.tensor(state[2], dtype=torch.uint8))
-    if state[3] and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(torch.tensor(state[3], dtype=torch.uint8))
+    def _commit(self, trainer: Any, fit: Fit, position: Position) -> None:
+        # Sharding strategies write from every rank to rank 0's path, so it cannot be the checkpoint's own folder.
+        shared = Path(trainer.strategy.broadcast(f"{trainer.default_root_dir}/{fit.private_name()}"))
+        kept = fit.gather(lightning_best.files_to_keep(trainer))[0]
+        self._saving = position.state() | {"kept": kept}
+        try:
+            trainer.save_checkpoint(shared / _FILE)
+        finally:
+            self._saving = {}
+        with fit.save(trainer.global_step, trainer.callback_metrics) as folder:
+            fit.copy_in(shared, folder)
+            lightning_best.add(fit, folder, kept)
+        shutil.rmtree(shared, ignore_errors=True)
+        fit.gather(None)  # or a slow rank could remove the next save's files
+        self._saved_step = trainer.global_step

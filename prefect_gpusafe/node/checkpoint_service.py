@@ -1,4 +1,4 @@
-"""Checks the storage and uploads a node's checkpoints. It outlives the ranks, so a crash loses no upload."""
+"""Uploads, checksums and verifies a node's checkpoints. It outlives the ranks, so a crash loses no upload."""
 
 import contextlib
 import os
@@ -8,32 +8,37 @@ import time
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from ..checkpoints import storage, writing
+from ..checkpoints import opening, storage, writing
+from ..checkpoints.failures import explain
 from ..errors import StorageError
-from ..messages import CheckFailed, Event, Saved, Setup, Staged
+from ..messages import CheckFailed, Event, Saved, Setup, Staged, Verified, Verify
 from ..timeouts import TIMEOUTS
 from ..wire import Wire
 from .mirror import Mirror
 
-StorageJob = Staged | Literal["check", "pull", "push"]
+StorageJob = Staged | Verify | Literal["check", "pull", "push"]
 
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:
     """Gives one answer for each job."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last save before a preemption must get out
-    mirror = Mirror(setup)
+    mirror, writer = Mirror(setup), writing.Writer(setup.job.checkpoint_folder)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             for job in wire.receive():
-                wire.send(_answer(setup, mirror, job))
+                wire.send(_answer(setup, mirror, writer, job))
     os._exit(0)
 
 
-def _answer(setup: Setup, mirror: Mirror, job: StorageJob) -> Event | None:
+def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJob) -> Event | None:
     try:
         match job:
             case Staged():
-                return Saved(writing.commit(job.part, Path(job.files)))
+                return Saved(
+                    writing.add_checksums(job.marker) if job.marker else writer.commit(job.part, Path(job.files))
+                )
+            case Verify():
+                return Verified(opening.verify_share(job.stored, job.node, job.nodes))
             case "check":
                 _check(setup)
             case "pull":
@@ -42,7 +47,7 @@ def _answer(setup: Setup, mirror: Mirror, job: StorageJob) -> Event | None:
                 mirror.push()
         return None
     except (StorageError, OSError) as error:
-        problem = error if isinstance(error, StorageError) else storage.explain(error, setup.scratch)
+        problem = error if isinstance(error, StorageError) else explain(error, setup.scratch)
         return CheckFailed(StorageError(f"On {setup.node}: {problem}", retryable=problem.retryable))
     finally:
         if isinstance(job, Staged):

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import messages
-from ..checkpoints.checkpoint import download_folder
+from ..checkpoints.opening import download_folder
 from ..errors import PayloadError
 from ..messages import Command, Event, Setup, Start
 from ..redaction import Redactor
@@ -132,6 +132,8 @@ class Launcher:
                 self._fork(functools.partial(store.serve, listener))
                 self._emit(messages.StoreOpen(listener.getsockname()[1]))
                 listener.close()
+            case messages.Verify():
+                self._submit(command)
             case messages.Start():
                 if self._target.has_folder:
                     self._submit("pull")
@@ -147,10 +149,11 @@ class Launcher:
                 self._end(command.stacks)
 
     def _start(self, start: Start) -> None:
-        scratch, resume = Path(self._setup.scratch), start.attempt.resume
+        scratch = Path(self._setup.scratch)
+        offered = {download_folder(checkpoint.uri) for checkpoint in start.attempt.offered.values()}
         shutil.rmtree(scratch / "staging", ignore_errors=True)
         for download in scratch.glob("downloads/*"):
-            if not resume or download != download_folder(resume.uri):
+            if download not in offered:
                 shutil.rmtree(download)
         for info in start.ranks:
             rank = RankProcess(self._setup, start, info, self._emit)

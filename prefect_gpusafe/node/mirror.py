@@ -25,9 +25,7 @@ class Mirror:
         self._pulled = None
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
-        for name in storage.sizes(self._url):
-            if not name.endswith("/") and ".." not in name.split("/"):
-                storage.download(f"{self._url}/{name}", self._folder / name)
+        storage.download(self._url, storage.sizes(self._url), self._folder)
         self._pulled = self._stamps()
 
     def push(self) -> None:

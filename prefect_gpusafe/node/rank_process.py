@@ -23,6 +23,7 @@ from ..messages import (
     Raised,
     RankInfo,
     Reports,
+    Resumed,
     Returned,
     Saved,
     Setup,
@@ -99,6 +100,7 @@ class RankProcess:
             theirs.detach(),
             signals,
             self._stack,
+            tuple(name for name, value in os.environ.items() if value in setup.secrets),
         )
 
     def become(self, forks: bool) -> NoReturn:
@@ -172,7 +174,7 @@ class RankProcess:
     def killed(self) -> None:
         """Keeps what the rank printed and saved, but not its complaints about peers that were killed first."""
         emit = self._emit
-        self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged) else None
+        self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged | Resumed) else None
         self.exited(-signal.SIGKILL)
         self._heartbeat = None
 

@@ -1,12 +1,24 @@
-"""Picks this rank's share of the files that a framework has written, on one disk or on one for each node."""
+"""Copies the files that a framework has written into a checkpoint, from one disk or from one for each node."""
 
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..checkpoints.writing import files_in
 from ..errors import StorageError
 
 T = TypeVar("T")
+
+CLOCK_TICK_SECONDS = 0.02  # a file's times come from a coarser clock than time.time()
+
+
+class Seen(NamedTuple):
+    """A file as one rank sees it."""
+
+    identity: tuple[int, ...]  # equal for ranks that see the very same file
+    fresh: bool  # it was written in this attempt
 
 
 def gather(value: T, world_size: int) -> list[T]:
@@ -18,16 +30,42 @@ def gather(value: T, world_size: int) -> list[T]:
     return values
 
 
-def own_share(source: Path, rank: int, world_size: int) -> dict[str, Path]:
-    """Collective. Each file goes to one of the ranks that see it, so none is stored twice or left out."""
+def copy_own_share(
+    source: Path, folder: Path, rank: int, world_size: int, began: float, *, skip: tuple[str, ...] = ()
+) -> None:
+    """Collective. `began` is when this attempt began, on this node. Names that start with `skip` are left out."""
     gather([], world_size)  # a barrier: until all ranks are here, some may still be writing
-    seen = {source.name: source} if source.is_file() else files_in(source)
-    listings = [set(names) for names in gather(list(seen), world_size)]
-    if not any(listings):
-        raise StorageError(f"No rank finds a file in {source}. Adopt a checkpoint after the framework has saved it.")
-    share = {}
+    files = {source.name: source} if source.is_file() else files_in(source)
+    seen = {name: _seen(file, began) for name, file in files.items() if not name.startswith(skip)}
+    listings = gather(seen, world_size)
+    copiers = assign(listings)
+    if not copiers:
+        raise StorageError(
+            f"No rank finds a new file in {source}. Adopt a checkpoint after the framework has saved it."
+        )
+    if rank == 0 and (stale := sorted(set().union(*listings) - copiers.keys())):
+        print(f"WARNING: Leaving out older files in {source} on other nodes: {', '.join(stale)}", file=sys.stderr)
+    for name, copier in copiers.items():
+        if copier == rank:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(files[name], folder / name)
+    gather([], world_size)  # until all have copied, the framework must not touch the source
+
+
+def assign(listings: Sequence[Mapping[str, Seen]]) -> dict[str, int]:
+    """The rank that copies each file, from what each rank sees. Pure.
+
+    The lowest rank's fresh version counts. A file from before this attempt counts only as rank 0 sees it.
+    """
+    copiers = {}
     for index, name in enumerate(sorted(set().union(*listings))):
-        holders = [holder for holder, names in enumerate(listings) if name in names]
-        if holders[index % len(holders)] == rank:
-            share[name] = seen[name]
-    return share
+        versions = {rank: listing[name] for rank, listing in enumerate(listings) if name in listing}
+        if chosen := next((seen for seen in versions.values() if seen.fresh), versions.get(0)):
+            holders = [rank for rank, seen in versions.items() if seen.identity == chosen.identity]
+            copiers[name] = holders[index % len(holders)]
+    return copiers
+
+
+def _seen(file: Path, began: float) -> Seen:
+    stat = file.stat()
+    return Seen((stat.st_ino, stat.st_size, stat.st_mtime_ns), stat.st_mtime > began - CLOCK_TICK_SECONDS)

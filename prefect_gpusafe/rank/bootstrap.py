@@ -33,12 +33,14 @@ from ..messages import (
     RankInfo,
     Returned,
 )
+from ..redaction import Redactor
 from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget
 from ..timeouts import TIMEOUTS, Timeouts
 from ..wire import Wire
 from . import context
 from .channel import Channel, collectives
 from .device import require_gpu_build, verify_device
+from .lines import Lines
 from .saving import Saver
 from .script import AfterTorch, run_as_main
 
@@ -58,6 +60,7 @@ class Assignment:
     channel_fd: int
     signals_fd: int
     stack_fd: int
+    secret_variables: tuple[str, ...]  # by name, since an assignment may be written to a file
 
 
 def main(assignment: Assignment) -> NoReturn:
@@ -192,7 +195,9 @@ def _connect(assignment: Assignment) -> Channel:
         attempt.generation,
         info.rank,
         info.local_world_size * info.num_nodes,
-        attempt.resume,
+        Lines(channel, attempt.offered),
+        Redactor(os.environ[name] for name in assignment.secret_variables),
+        job.call,
     )
     context.launched = context.Rank(info, attempt.number, saver)
     return channel

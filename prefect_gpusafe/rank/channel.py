@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from types import FrameType
 
 from ..messages import Busy, Event, Heartbeat, Preempt, Reports, StopAck, StopAt
 from ..metrics import Report, Value
@@ -22,7 +23,7 @@ class Channel:
     """With no wire, as in a plain Python run, it says nothing and never asks to stop."""
 
     def __init__(self, rank: int, wire: Wire | None) -> None:
-        self._rank, self._wire = rank, wire
+        self.rank, self._wire = rank, wire
         self._reports: deque[Report] = deque(maxlen=REPORT_BACKLOG)
         self._reported = self._accounted = 0
         self._sending = threading.RLock()
@@ -32,6 +33,10 @@ class Channel:
         self.preempted = False
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
+
+    @property
+    def connected(self) -> bool:
+        return self._wire is not None
 
     def report(self, step: int | None, total: int | None, metrics: dict[str, Value]) -> None:
         self._reports.append((step, total, metrics))
@@ -46,17 +51,17 @@ class Channel:
             if items := [self._reports.popleft() for _ in range(len(self._reports))]:
                 dropped = max(0, reported - self._accounted - len(items))
                 self._accounted += len(items) + dropped
-                self._wire.send(Reports(self._rank, items, dropped))
+                self._wire.send(Reports(self.rank, items, dropped))
             for event in events:
                 self._wire.send(event)
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        self.send(Busy(self._rank, True))
+        self.send(Busy(self.rank, True))
         try:
             yield
         finally:
-            self.send(Busy(self._rank, False))
+            self.send(Busy(self.rank, False))
 
     def should_stop(self) -> bool:
         # A rank that has told its count of calls goes no further until the controller has heard
@@ -74,6 +79,17 @@ class Channel:
             with contextlib.suppress(ValueError):  # only the main thread may
                 signal.signal(signal.SIGTERM, self.note_preemption)
 
+    def note_sigterm_first(self) -> None:
+        """Puts this rank's own notice in front of a handler that the user's code has set."""
+        theirs = signal.getsignal(signal.SIGTERM)
+        if self._wire and callable(theirs) and theirs != self.note_preemption:
+
+            def both(number: int, frame: FrameType | None) -> None:
+                self.preempted = True
+                theirs(number, frame)
+
+            signal.signal(signal.SIGTERM, both)
+
     def note_preemption(self, *_: object) -> None:
         self.preempted = True
 
@@ -90,14 +106,14 @@ class Channel:
                         self._handle(command)
                 self.send()
                 if time.monotonic() >= next_heartbeat:
-                    self.send(Heartbeat(self._rank, collectives()))
+                    self.send(Heartbeat(self.rank, collectives()))
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
     def _handle(self, command: Preempt | StopAt) -> None:
         with self._agreement:
             if isinstance(command, Preempt):
                 self.preempted = True
-                self.send(StopAck(self._rank, self._calls))
+                self.send(StopAck(self.rank, self._calls))
             else:
                 self._stop_at = command.call
                 self._agreement.notify_all()

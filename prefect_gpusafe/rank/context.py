@@ -2,8 +2,8 @@
 
 import os
 import secrets
-import shutil
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,8 +13,9 @@ from ..checkpoints import Checkpoint
 from ..messages import RankInfo
 from ..metrics import snapshot
 from ..scratch import process_scratch
-from .adopting import gather, own_share
+from .adopting import copy_own_share
 from .channel import Channel
+from .lines import Lines
 from .saving import Saver
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Rank:
         self.world_size = saver.world_size
         self.attempt = attempt
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
+        self._began = time.time()
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.world_size}, attempt {self.attempt}>"
@@ -63,12 +65,12 @@ class Rank:
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Where this attempt resumes, or the checkpoint that this rank has saved since."""
-        return self._saver.latest()
+        return self._saver.lines.latest
 
     def save_checkpoint(
         self, step: int, sharded: bool = False, metrics: Mapping[str, Any] | None = None
     ) -> AbstractContextManager[Path]:
-        """Yields an empty folder, which becomes a checkpoint if the block ends without an error.
+        """Yields an empty folder. Its files become a checkpoint if the block ends without an error.
 
         Only rank 0's folder counts, and other ranks may skip the call. With `sharded`, all ranks call
         it, and their files are merged.
@@ -83,10 +85,7 @@ class Rank:
         Every rank calls it once it has written its own, and it waits for the others.
         """
         with self.save_checkpoint(step, sharded=True, metrics=metrics) as folder:
-            for name, file in own_share(Path(source), self.rank, self.world_size).items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, folder / name)
-            gather([], self.world_size)  # until all have copied, the framework must not touch the source
+            copy_own_share(Path(source), folder, self.rank, self.world_size, self._began)
 
 
 launched: Rank | None = None
@@ -123,5 +122,7 @@ def _standalone() -> Rank:
     )
     folder = tempfile.mkdtemp(dir=process_scratch())
     channel = Channel(info.rank, None)
-    saver = Saver(channel, folder, Path(folder), secrets.token_hex(6), 0, info.rank, number("WORLD_SIZE", 1), None)
+    saver = Saver(
+        channel, folder, Path(folder), secrets.token_hex(6), 0, info.rank, number("WORLD_SIZE", 1), Lines(channel, {})
+    )
     return Rank(info, 1, saver)

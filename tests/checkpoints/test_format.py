@@ -26,7 +26,7 @@ def test_a_marker_is_read_as_it_was_written(metrics, size, crc32):
     assert repr(decode(encode(marker), "/call/name")) == repr(marker)
 
 
-@pytest.mark.parametrize("name", ["/etc/passwd", "../other", "a/../../other"])
+@pytest.mark.parametrize("name", ["/etc/passwd", "../other", "a/../../other", "a//b", ""])
 def test_a_marker_cannot_name_a_file_outside_its_checkpoint(name):
     marker = Marker(Part("/call/name", 7, 0, 1, 3, 4, {}), 1.5, {name: File(1, 1)})
     with pytest.raises(ValueError, match="outside"):

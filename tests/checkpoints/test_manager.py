@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,7 +13,7 @@ from hypothesis import strategies as st
 from saved import FakeRun
 
 from prefect_gpusafe import Checkpoint, StorageError
-from prefect_gpusafe.checkpoints.catalog import newest_first
+from prefect_gpusafe.checkpoints.catalog import newest_first, prunable
 from prefect_gpusafe.checkpoints.leases import live_leases
 from prefect_gpusafe.checkpoints.retention import surplus
 
@@ -99,7 +102,7 @@ def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
 
 @given(st.lists(st.floats() | st.just("text")), st.none() | st.integers(1, 4), st.sampled_from([None, "min", "max"]))
 def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
-    checkpoints = [Checkpoint(-age, f"/{age}", {"score": score}) for age, score in enumerate(scores)]
+    checkpoints = [SimpleNamespace(uri=f"/{age}", line=0, metrics={"score": score}) for age, score in enumerate(scores)]
     unwanted = surplus(checkpoints, last, mode and ("score", mode))
     kept = [one for one in checkpoints if one not in unwanted]
     assert kept[: last or 1] == checkpoints[: last or 1]
@@ -107,3 +110,95 @@ def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
     numbers = [score for score in scores if score != "text" and not math.isnan(score)]
     if mode and numbers:
         assert {"min": min, "max": max}[mode](numbers) in [one.metrics["score"] for one in kept]
+
+
+LARGE = {"model": "w" * (40 << 20)}
+
+
+def flip_a_byte(file):
+    """As a failing disk would: the size and the times stay."""
+    before = file.stat()
+    with open(file, "r+b") as opened:
+        opened.seek(before.st_size // 2)
+        opened.write(b"!")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_large_file_is_verified_before_it_is_resumed_opened_or_kept_in_favour_of_another(folder):
+    with FakeRun(folder) as run:
+        run.save(1, {"model": "w"})
+        run.save(2, {"model": "w"})
+        damaged = run.save(3, LARGE)
+    assert Checkpoint(3, str(damaged)).path == damaged
+    flip_a_byte(damaged / "model")
+    assert steps_in(folder) == [3, 2, 1], "a listing does not read it"
+    with pytest.raises(StorageError, match="'model' fails its checksum"):
+        Checkpoint(3, str(damaged)).path  # noqa: B018
+    assert [stored.step for stored in prunable(str(folder), 1, 0, None)] == [1]
+    with FakeRun(folder, keep_last=1) as later:
+        assert later.attempt.resume.step == 2
+    (damaged / "model").touch()
+    assert steps_in(folder) == [2], "unless it was modified"
+
+
+def test_a_marker_with_a_null_checksum_is_resumed(folder):
+    with FakeRun(folder) as run:
+        marker = Path(f"{run.save(1)}.rank-0.json")
+    fields = json.loads(marker.read_text())
+    fields["files"]["state-0"]["crc32"] = None
+    marker.write_text(json.dumps({name: fields[name] for name in fields.keys() - {"line", "call", "order"}}))
+    with FakeRun(folder) as later:
+        assert (later.attempt.resume.path / "state-0").read_text() == "step 1"
+
+
+def test_a_damaged_best_checkpoint_does_not_push_out_the_next_best(folder):
+    with FakeRun(folder) as run:
+        flip_a_byte(run.save(1, score=1) / "state-0")
+        run.save(2, score=2)
+        run.save(3, score=3)
+    with FakeRun(folder, keep_best=("score", "min")) as run:
+        run.save(4, score=4)
+    assert steps_in(folder) == [4, 2]
+    assert "is damaged, so the one before it is kept" in run.warnings[0]
+
+
+def test_pruning_by_age_keeps_an_old_checkpoint_if_the_younger_ones_are_damaged(folder, monkeypatch):
+    with FakeRun(folder) as run:
+        with monkeypatch.context() as past:
+            past.setattr(time, "time", lambda: 1e9)
+            run.save(1)
+            run.save(2)
+        young = run.save(3)
+    assert [stored.step for stored in prunable(str(folder), 0, 30, None)] == [2, 1]
+    flip_a_byte(young / "state-0")
+    assert [stored.step for stored in prunable(str(folder), 0, 30, None)] == [1]
+
+
+def test_each_line_is_resumed_and_pruned_by_itself(folder):
+    with FakeRun(folder, keep_last=1) as run:
+        for line, step in ((1, 4), (1, 8), (2, 2), (2, 3)):
+            run.save(step, line=line)
+        run.begin()
+        assert [(line, one.step) for line, one in run.attempt.offered.items()] == [(2, 3), (1, 8)]
+    assert steps_in(folder) == [3, 8]
+
+
+def test_a_checkpoint_far_smaller_than_the_one_before_gets_one_warning(folder):
+    with FakeRun(folder) as run:
+        for step, size in enumerate([1000, 900, 10, 1000, 10]):
+            run.save(step, {"model": "w" * size})
+    [warning] = run.warnings
+    assert "step 2 has 10 bytes, far smaller than the 900" in warning
+
+
+def test_a_run_whose_checkpoints_vanish_does_not_start_again_and_goes_on_when_they_are_back(folder):
+    with FakeRun(folder) as run:
+        run.save(1)
+        away = folder.rename(f"{folder}.away")
+        for _ in range(2):
+            with pytest.raises(StorageError, match="none is there now"):
+                run.begin()
+        with pytest.raises(StorageError, match="none is there now"):
+            FakeRun(folder, has_saved=True)
+        away.rename(folder)
+        assert run.begin().step == 1

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 import pytest
+from botocore.exceptions import ClientError, CredentialRetrievalError, NoCredentialsError
+from s3fs.errors import translate_boto_error
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.checkpoints import storage
@@ -26,12 +28,21 @@ def test_a_folder_is_read_as_people_write_it(location):
     assert storage.normalize(written) == f"{os.getcwd()}/runs"
 
 
+def from_s3(code):
+    return translate_boto_error(ClientError({"Error": {"Code": code, "Message": code}}, "PutObject"))
+
+
 @pytest.mark.parametrize(
     ("error", "calls", "remedy"),
     [
         (OSError(errno.ENOSPC, "full"), 1, "The disk is full"),
         (PermissionError("no"), 1, "Access is denied"),
         (ConnectionResetError("reset"), 3, "not answering properly"),
+        (NoCredentialsError(), 1, "Access is denied"),
+        (CredentialRetrievalError(provider="container", error_msg="timed out"), 3, "not answering properly"),
+        (TimeoutError("while refreshing credentials"), 3, "not answering properly"),
+        (from_s3("AccessDenied"), 1, "Access is denied"),
+        (from_s3("ExpiredToken"), 3, "credentials have expired"),
     ],
 )
 def test_only_an_error_that_may_pass_is_tried_again(shorten, error, calls, remedy):

@@ -18,7 +18,10 @@ from processes import background, eventually
 from werkzeug.serving import make_server
 
 from flows import train
-from prefect_gpusafe import GPUSafeTaskRunner, StorageError, gpu_script, list_checkpoints
+from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, StorageError, gpu_script, list_checkpoints
+from prefect_gpusafe.checkpoints.format import Part
+from prefect_gpusafe.checkpoints.writing import Writer, files_in
+from prefect_gpusafe.node.mirror import Mirror
 
 SERVERS = ["moto", "seaweedfs"] if shutil.which("weed") or os.environ.get("CI") else ["moto"]
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": secrets.token_hex(12)}
@@ -157,3 +160,26 @@ def test_a_scripts_folder_lasts_across_flow_runs_with_a_key(moto, project):
     s3 = s3fs.S3FileSystem(skip_instance_cache=True)
     files = s3.cat(s3.find(night().folder))
     assert {name.rpartition("/")[2]: text for name, text in files.items()} == {"second": b"kept"}
+
+
+def test_an_object_whose_name_leads_out_of_a_scripts_folder_is_not_followed(moto, tmp_path):
+    folder = f"{moto.options['runner'].storage}/call"
+    s3 = s3fs.S3FileSystem(skip_instance_cache=True)
+    for name in (f"{tmp_path}/escaped", "deep/kept"):
+        s3.pipe_file(f"{folder}/files/{name}", b"content")
+    assert len(s3.find(folder)) == 2
+    (tmp_path / "scratch").mkdir()
+    Mirror(SimpleNamespace(job=SimpleNamespace(checkpoint_folder=folder), scratch=tmp_path / "scratch")).pull()
+    assert list(files_in(tmp_path)) == ["scratch/files/deep/kept"]
+
+
+def test_downloads_overlap_and_are_verified(moto, tmp_path):
+    folder, both = f"{moto.options['runner'].storage}/call", threading.Barrier(2, timeout=60)
+    for name in ("a.bin", "b.bin"):
+        (tmp_path / name).write_text("good")
+    good, bad = (Writer(folder).commit(Part(f"{folder}/{n}-0123456789ab", n, 0, 1, 0, 0, {}), tmp_path) for n in (1, 2))
+    s3fs.S3FileSystem().pipe_file(f"{bad.part.uri}/b.bin", b"evil")
+    moto.intercept = lambda method, path: method == "GET" and path.endswith(".bin") and both.wait() and None
+    assert (Checkpoint(1, good.part.uri).path / "b.bin").read_text() == "good"
+    with pytest.raises(StorageError, match=r"'b\.bin' fails its checksum"):
+        Checkpoint(2, bad.part.uri).path  # noqa: B018

@@ -16,13 +16,17 @@ from pydantic import SecretStr
 from tables import rows
 
 from flows import Server, artifacts_of, train
+from prefect_gpusafe import GPUSafeTaskRunner
 
 
-def test_secrets_show_in_no_log_artifact_or_error(cpus):
+def test_secrets_show_in_no_log_artifact_or_error(cpus, tmp_path):
     token, key = "tok" + "3n-9f8e7d6c5b4a", "-----BEGIN KEY-----\nMIIEvQIBADANBg\n-----END KEY-----"
-    ran = train("faults:leak", env={"TOKEN": Secret(value=token), "PEM": SecretStr(key), "HF_TOKEN": "hf_abcdefgh"})
+    env = {"TOKEN": Secret(value=token), "PEM": SecretStr(key), "HF_TOKEN": "hf_abcdefgh"}
+    ran = train("faults:leak", env=env, runner=GPUSafeTaskRunner(storage=tmp_path))
+    [marker] = [file.read_text() for file in tmp_path.rglob("*.json")]
+    assert '"note": "***"' in marker
     assert f"cannot log in with *** ({len(token)})" in str(ran.error)
-    shown = repr([ran.logs, ran.artifacts, ran.error, ran.error.remote_traceback, ran.state.message])
+    shown = repr([ran.logs, ran.artifacts, ran.error, ran.error.remote_traceback, ran.state.message, marker])
     assert [secret for secret in (token[:6], token[6:], "MIIEvQIBADANBg", "hf_abcdefgh") if secret in shown] == []
 
 

@@ -6,13 +6,15 @@ import signal
 from local import train
 from tables import rows
 
+LIGHTNING = "lightning.pytorch", "torch._dynamo"
+
 
 def history(ran):
     return [(row["Outcome"], row["Resumed from"]) for row in rows(ran.artifacts["attempts"])]
 
 
 def test_a_trainer_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_path):
-    calm, _ = train("with_huggingface:trainer", tmp_path / "calm", {}, workers=2, preload=None).result
+    calm, _ = train("with_huggingface:trainer", tmp_path / "calm", {}, workers=2, preload="transformers.trainer").result
     faults = {1: (6, signal.SIGKILL), 2: (6, signal.SIGTERM)}
     ran = train(
         "with_huggingface:trainer", tmp_path / "rough", faults, workers=2, retries=1, preload="transformers.trainer"
@@ -37,9 +39,9 @@ def test_accelerate_joins_the_ranks_on_cpu_and_resumes_from_an_adopted_folder(tm
 
 
 def test_lightning_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_path):
-    calm = train("with_lightning:fit", tmp_path, {}, workers=2, preload=None).result
+    calm = train("with_lightning:fit", tmp_path, {}, workers=2, preload=LIGHTNING).result
     faults = {1: (9, signal.SIGKILL), 2: (8, signal.SIGTERM)}
-    ran = train("with_lightning:fit", tmp_path, faults, workers=2, retries=1, preload=None)
+    ran = train("with_lightning:fit", tmp_path, faults, workers=2, retries=1, preload=LIGHTNING)
     assert ran.result == calm == ([calm[0][0]] * 2, 24)
     assert history(ran)[:2] == [("failed", "-"), ("preempted", "step 6")]
     assert history(ran)[2][1] != "step 6"
@@ -48,9 +50,12 @@ def test_lightning_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_p
 
 
 def test_lightning_is_kept_from_training_separate_copies_or_starting_more_ranks(tmp_path):
-    (alone, forking), unguarded = train("with_lightning:fit_alone", tmp_path, workers=2, preload=None).result
+    (alone, forking, fabric), unguarded = train(
+        "with_lightning:fit_alone", tmp_path, workers=2, preload=LIGHTNING
+    ).result
     assert "SingleDeviceStrategy with 1 process" in alone
     assert "that it spawns itself" in forking
+    assert fabric.startswith("This Fabric would not train on the task's 2 ranks together")
     assert len(set(unguarded)) == 2
 
 

@@ -6,7 +6,7 @@ import pytest
 import ray
 from processes import ROOT, python
 
-from prefect_gpusafe.options import TaskOptions
+from prefect_gpusafe.options import WELL_KNOWN_CREDENTIALS, TaskOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,3 +33,4 @@ def test_links_lead_somewhere(page):
 def test_the_reference_has_every_option():
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in TaskOptions.model_fields if f"`{name}`" not in reference] == []
+    assert [name for name in WELL_KNOWN_CREDENTIALS if f"`{name}`" not in reference] == []

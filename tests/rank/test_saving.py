@@ -3,8 +3,9 @@
 import pytest
 from local import train
 from processes import TARGETS
+from tables import rows
 
-from prefect_gpusafe import StorageError
+from prefect_gpusafe import PayloadError, StorageError
 from prefect_gpusafe.checkpoints.checkpoint import reference_to
 
 
@@ -21,3 +22,43 @@ def test_ranks_that_overwrite_each_other_in_a_sharded_save_are_told():
     error = train("jobs:save_many", [1], True, workers=2).error
     assert isinstance(error, StorageError)
     assert "Several ranks wrote 'state'" in str(error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_save_of_no_file_is_refused_and_the_one_before_it_stays(sharded, tmp_path):
+    ran = train("saves:save_nothing", sharded, workers=2, keep_checkpoints=1, retries=1, folder=tmp_path)
+    assert isinstance(ran.error, StorageError)
+    assert "step 2 would hold no file" in str(ran.error)
+    assert {path.name[:8] for path in tmp_path.iterdir()} == {"00000001"}
+
+
+def test_a_large_file_is_verified_and_the_log_says_whether_a_checkpoint_was_opened():
+    ran = train("saves:rot_then_ignore", retries=2)
+    assert ran.result.step == 1
+    assert "'state' fails its checksum" in ran.warnings
+    assert "Attempt 2 starts from the checkpoint of step 1." in ran.logs
+    assert "Attempt 3 starts from" not in ran.logs
+    assert "Attempt 3 did not open the checkpoint of step 1" in ran.warnings
+    assert "Attempt 2" not in ran.warnings
+    assert [row["Resumed from"] for row in rows(ran.artifacts["attempts"])] == ["-", "step 1", "-"]
+    assert "offered and never opened in attempt 3." in ran.artifacts["attempts"]
+
+
+@pytest.mark.slow
+def test_an_older_runs_files_on_another_node_are_not_adopted(tmp_path):
+    for name in ("0/rng-1", "1/model", "1/optimizer"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("old")
+    ran = train("saves:adopt_from_own_disk", tmp_path, workers=2)
+    assert ran.result == dict.fromkeys(["model", "rng-0", "rng-1"], "new")
+    assert "on other nodes: optimizer" in ran.warnings
+
+
+@pytest.mark.slow
+def test_rank_0s_shard_alone_is_neither_saved_nor_returned():
+    ran = train("with_dcp:mishandle_shards", workers=2)
+    assert "A sharded DTensor is being saved" in ran.logs
+    assert "torch.distributed.checkpoint wrote a file on each rank" in ran.logs
+    assert isinstance(ran.error, PayloadError)
+    assert "full_tensor()" in str(ran.error)

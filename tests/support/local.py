@@ -12,7 +12,7 @@ from prefect_gpusafe.checkpoints.manager import CheckpointManager
 from prefect_gpusafe.controller.controller import Controller
 from prefect_gpusafe.controller.launch import Training
 from prefect_gpusafe.controller.policy import may_retry
-from prefect_gpusafe.controller.sinks import LogSink
+from prefect_gpusafe.controller.sinks import LogSink, ResumeLogSink
 from prefect_gpusafe.flow.artifacts.state import ArtifactState
 from prefect_gpusafe.local import LocalCluster
 from prefect_gpusafe.options import TaskOptions
@@ -73,9 +73,8 @@ def train(target, *args, retries=0, folder=None, cluster=None, sink=None, stoppe
         logger.warning,
         keep_last=options.keep_checkpoints,
         keep_best=options.keep_best,
-        shared=bool(options.checkpoint_key),
     )
-    sinks = [ran.events.append, LogSink(logger), artifacts.record]
+    sinks = [ran.events.append, LogSink(logger), ResumeLogSink(logger), artifacts.record]
     if sink:
         sinks.append(lambda event: sink(event, controller))
     controller = Controller(training, cluster or LocalCluster(), checkpoints, sinks)

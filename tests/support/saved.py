@@ -14,6 +14,7 @@ class FakeRun:
     def __init__(self, folder, **options):
         self.warnings = []
         self.manager = CheckpointManager(str(folder), self.warnings.append, **options)
+        self._writer = writing.Writer(str(folder))
         self._sequence = 0
 
     def __enter__(self):
@@ -27,15 +28,18 @@ class FakeRun:
         self.attempt = self.manager.begin_attempt()
         return self.attempt.resume
 
-    def save(self, step, files=None, *, writers=1, finished=None, **metrics):
+    def save(self, step, files=None, *, writers=1, finished=None, line=0, before_record=None, **metrics):
         """`finished` is the number of ranks that get as far as their marker. Returns the checkpoint's folder."""
         self._sequence += 1
         uri = f"{self.manager.folder}/{checkpoint_name(step, self.attempt.token, writers > 1, self._sequence)}"
         for rank in range(writers if finished is None else finished):
             with tempfile.TemporaryDirectory(dir=Path(self.manager.folder).parent) as staged:
-                for name, text in (files or {f"state-{rank}": f"step {step}"}).items():
+                for name, text in ({f"state-{rank}": f"step {step}"} if files is None else files).items():
                     Path(staged, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(staged, name).write_text(text)
-                part = Part(uri, step, rank, writers, self.attempt.generation, self._sequence, metrics)
-                self.manager.record(writing.commit(part, Path(staged)))
+                part = Part(uri, step, rank, writers, self.attempt.generation, self._sequence, metrics, line)
+                marker = self._writer.commit(part, Path(staged))
+            if before_record:
+                before_record(Path(uri))
+            self.manager.record(marker)
         return Path(uri)

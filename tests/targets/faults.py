@@ -83,8 +83,9 @@ def slow_but_sound(seconds, folder):
             for _ in range(seconds * 10):
                 file.write(bytes(50_000))
                 time.sleep(0.1)
-        with me.save_checkpoint(1):
+        with me.save_checkpoint(1) as saved:
             time.sleep(seconds)
+            (saved / "state").touch()
     dist.barrier()
     for _ in range(seconds * 10):  # collectives, but no reports
         dist.barrier()
@@ -184,8 +185,8 @@ def flood():
         sys.stderr.write(("y" * 999 + "\n") * 1000)
     for step in range(1, 1_000_001):
         me.report({"loss": 1 / step}, step=step, total=1_000_000)
-    with me.save_checkpoint(1):
-        pass
+    with me.save_checkpoint(1) as saved:
+        (saved / "state").touch()
     os.write(1, b"bad \xff\xfe\x00 bytes\n")
     return launcher_peak_kb()
 
@@ -202,8 +203,8 @@ def leak():
     time.sleep(0.3)
     print(token[5:])
     me.report({token: token})
-    with me.save_checkpoint(1, metrics={"note": token}):
-        pass
+    with me.save_checkpoint(1, metrics={"note": token}) as saved:
+        (saved / "state").touch()
     commands = [" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"])]
     assert not any(token in command for command in commands)
     raise RuntimeError(f"cannot log in with {token} ({len(token)})")

@@ -71,3 +71,51 @@ def save_twice_at_one_step():
                 assert text != "torn"
         except AssertionError:
             return me.latest_checkpoint()
+
+
+def save(step, content=b"weights", **options):
+    with current_rank().save_checkpoint(step, **options) as folder:
+        (folder / "state").write_bytes(content)
+
+
+def save_nothing(sharded):
+    save(1)
+    with current_rank().save_checkpoint(2, sharded=sharded) as folder:
+        if current_rank().rank and not sharded:
+            (folder / "state").touch()
+    dist.barrier()
+
+
+def rot_then_ignore():
+    """The newest large checkpoint rots. The second attempt opens what it is offered, and the third does not."""
+    me = current_rank()
+    if me.attempt == 1:
+        for step in (1, 2):
+            save(step, bytes(40 << 20))
+        with open(me.latest_checkpoint().path / "state", "r+b") as file:
+            file.write(b"!")
+    if me.attempt == 2:
+        assert me.latest_checkpoint().path.is_dir()
+    assert me.attempt == 3
+    return me.latest_checkpoint()
+
+
+def lose_the_storage(storage):
+    if current_rank().attempt == 1 and not os.path.exists(f"{storage}.away"):
+        save(1)
+        os.rename(storage, f"{storage}.away")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "trained from scratch"
+
+
+def adopt_from_own_disk(disks):
+    me = current_rank()
+    source = Path(disks, str(me.rank))
+    for name in ("model", "rng-0") if me.rank == 0 else ("rng-1",):
+        (source / name).write_text("new")
+    me.adopt_checkpoint(1, source)
+    return {file.name: file.read_text() for file in me.latest_checkpoint().path.iterdir()}
+
+
+def variable(name):
+    return os.environ[name]

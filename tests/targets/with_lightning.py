@@ -52,4 +52,13 @@ def fit_alone(folder):
     unguarded, model = lightning.Trainer(**options), Model()
     unguarded.callbacks = [callback for callback in unguarded.callbacks if type(callback).__name__ != "RankGuard"]
     unguarded.fit(model, data())
+    fabric, layer = lightning.Fabric(), torch.nn.Linear(1, 1)
+    fabric.setup(layer)  # enough to predict
+    try:
+        fabric.setup(layer, torch.optim.SGD(layer.parameters()))
+    except PayloadError as error:
+        errors.append(str(error))
+    fabric = lightning.Fabric(**trainer_options())
+    fabric.launch()
+    fabric.setup(layer, torch.optim.SGD(layer.parameters()))
     return errors, gather(digest(model))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from ...checkpoints.stored import StoredCheckpoint
 from ...controller import events
-from ...messages import Event, Reports
+from ...errors import plural
+from ...messages import Event, Reports, Resumed
 from ...metrics import format_metrics
 from .chart import PANELS, chart
 from .markdown import block, table, text
@@ -22,6 +23,7 @@ class AttemptRow:
     number: int
     began: float
     seconds: float | None = None
+    offered: int | None = None
     resumed: int | None = None
     outcome: str = "running"
     cause: str = ""
@@ -46,8 +48,10 @@ class ArtifactState:
                 self.attempts.append(AttemptRow(number, event.time))
             case events.Placed(ranks):
                 self.placed = ranks
-            case events.Launching(_, resume):
-                self.attempts[-1].resumed = self.step = resume.step if resume else None
+            case events.Launching(_, offered):
+                self.attempts[-1].offered, self.step = offered.step if offered else None, None
+            case Resumed(_, step):
+                self.attempts[-1].resumed = self.step = step
             case events.AttemptEnded(result, cause, stacks):
                 row = self.attempts[-1]
                 row.outcome, row.cause, row.stacks, row.seconds = result, cause, stacks, event.time - row.began
@@ -125,6 +129,11 @@ class ArtifactState:
             for row in self.attempts[-1000:]
         ]
         parts = [table(("Attempt", "Outcome", "Resumed from", "Seconds", "Cause"), rows)]
+        if unused := [
+            row for row in self.attempts if row.outcome != "running" and row.offered is not None and row.resumed is None
+        ]:
+            numbers = ", ".join(str(row.number) for row in unused[-ROWS:])
+            parts.append(f"A checkpoint was offered and never opened in {plural('attempt', len(unused))} {numbers}.")
         for row in self.attempts[-DETAILED_ATTEMPTS:]:
             if "\n" in row.cause or row.stacks or len(row.cause) > 200:
                 parts += [f"#### Attempt {row.number}", block(row.cause)]
@@ -136,7 +145,7 @@ def checkpoint_table(kept: Sequence[StoredCheckpoint]) -> str:
     rows = []
     for stored in kept[:ROWS]:
         metrics = format_metrics(stored.metrics) or "-"
-        rows.append((stored.step, f"{stored.size / 1e6:,.2f}", metrics, stored.uri.rpartition("/")[2]))
+        rows.append((stored.step, f"{stored.size / 1e6:,.2f}", metrics, stored.name))
     if not rows:
         return ""
     more = f"\n\n{len(kept) - ROWS} older checkpoints are not listed." if len(kept) > ROWS else ""
