@@ -33,7 +33,10 @@ def in_a_flow(work, runner=None):
 def gpusafe(config, ranks, calling):
     options = {"retries": RESTARTS, "keep_checkpoints": 2, "env": {"BENCHMARK": config["folder"]}}
     options |= {"backend": "gloo", "preload": config.get("preload")}
-    task = gpu_task("workload:under_gpusafe", workers=ranks, **options)
+    if "way" in config:
+        task = gpu_task(f"large_state:{config['way']}", workers=ranks, gpus_per_worker=0, **options)
+    else:
+        task = gpu_task("workload:under_gpusafe", workers=ranks, **options)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=config["folder"]))
     def benchmark():
@@ -47,8 +50,11 @@ def torchrun(config, ranks, calling):
     # Without this variable, restarted gloo ranks can hang.
     env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "BENCHMARK": config["folder"]}
     flags = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}"
+    if "way" in config:
+        env["CUDA_VISIBLE_DEVICES"] = ""  # async_save needs streams, which the simulated driver lacks
+    script = HERE / ("large_state.py" if "way" in config else "workload.py")
     calling()
-    command = [sys.executable, "-m", "torch.distributed.run", *flags, HERE / "workload.py", json.dumps(config)]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, script, json.dumps(config)]
     subprocess.run(command, env=env, check=True, **QUIET)
 
 
@@ -124,7 +130,7 @@ class Trial:
         return steps / took
 
     def processes(self):
-        """The ranks and all that the launcher adds on their node, with this package's Ray actor."""
+        """The ranks and all that the launcher adds on their node, with this package's Ray actors."""
         everything = psutil.process_iter(["environ"])
         marked = [process for process in everything if (process.info["environ"] or {}).get("BENCHMARK") == self.folder]
         below = psutil.Process().children(recursive=True) if self.launcher is gpusafe else []
@@ -133,7 +139,7 @@ class Trial:
     @contextlib.contextmanager
     def frozen(self):
         with contextlib.ExitStack() as stack:
-            for process in self.processes():
+            for process in (one for one in self.processes() if not one.name().startswith("ray::")):
                 process.suspend()
                 stack.callback(process.resume)
             yield

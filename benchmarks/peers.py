@@ -16,8 +16,6 @@ from prefect_ray import RayTaskRunner
 
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
-KILL_SECONDS = 30
-
 
 def two_ranks(options):
     launch, recovery, report = table(), table(), table()
@@ -36,19 +34,24 @@ def two_ranks(options):
     show("Time that one report blocks, at 20 a second", "us", report, [])
 
 
+def alternating(runs):
+    """The steps a second of two gangs, which each run while the other is frozen, since the machine's speed drifts."""
+    slices, names = table(), list(runs)
+    for run in runs.values():
+        run.launch_seconds()
+    for name, other in [names, names[::-1]] * 25:
+        with runs[other].frozen():
+            time.sleep(0.1)
+            slices[name].append(runs[name].steps_per_second(1))
+    return {name: statistics.mean(values) for name, values in slices.items()}
+
+
 def throughput(options):
-    """A machine's speed drifts by more than the difference, so two gangs take turns while the other is frozen."""
     rate = table()
     for _ in range(options.rounds):
-        slices = table()
         with trial(gpusafe, report_each=True) as ours, trial(torchrun) as theirs:
-            ours.launch_seconds(), theirs.launch_seconds()
-            for run, other in [(ours, theirs), (theirs, ours)] * 25:
-                with other.frozen():
-                    time.sleep(0.1)
-                    slices[run.launcher.__name__].append(run.steps_per_second(1))
-        for name, values in slices.items():
-            rate[name].append(statistics.mean(values))
+            for name, value in alternating({"gpusafe": ours, "torchrun": theirs}).items():
+                rate[name].append(value)
     show("Throughput, with a report on every step", "steps/s", rate, ["torchrun"])
 
 
@@ -72,27 +75,6 @@ def heavy_import(options):
                 run.launch_seconds()
                 recovery[name].append(run.first_step_after(run.kill_a_rank()))
     show("Recovery when the training imports transformers", "s", recovery, ["torchrun"])
-
-
-def kills(options):
-    """One round, since it is long. The undisturbed rate is that of an interval before and after the kills."""
-    print(f"\nSteps in {options.seconds} s, with a kill every {KILL_SECONDS} s and a save every 1000 steps")
-    for launcher in (gpusafe, torchrun, ray_train):
-        with trial(launcher, save_every=1000) as run:
-            run.launch_seconds()
-            time.sleep(1)
-            rates = [run.steps_per_second(KILL_SECONDS)]
-            first, began = run.steps()
-            for moment in range(KILL_SECONDS // 2, options.seconds, KILL_SECONDS):
-                time.sleep(began + moment - time.time())
-                killed = run.kill_a_rank()
-            time.sleep(began + options.seconds - time.time())
-            steps = run.steps()[0] - first
-            run.first_step_after(killed)
-            time.sleep(1)
-            rates.append(run.steps_per_second(KILL_SECONDS))
-        undisturbed = statistics.mean(rates) * options.seconds
-        print(f"  {launcher.__name__:<12} {steps:.0f}, {steps / undisturbed:.1%} of {undisturbed:.0f}", flush=True)
 
 
 @contextlib.contextmanager

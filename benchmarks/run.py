@@ -8,14 +8,27 @@ from pathlib import Path
 os.environ |= {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PYTHONPATH": str(Path(__file__).parent)}
 
 from costs import cold_start, growth, nodes, overhead
+from kept_work import WAYS, kills, loop_cost, snapshots
 from launchers import QUIET_RAY
-from peers import eight_ranks, heavy_import, kills, ordinary, saves, throughput, two_ranks
+from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
 
 from prefect_gpusafe import GPUSafeTaskRunner
 
 RAY = {"num_cpus": 8, **QUIET_RAY}
-PARTS = [two_ranks, throughput, eight_ranks, heavy_import, saves, ordinary, kills, overhead, growth]
+PARTS = [
+    two_ranks,
+    throughput,
+    eight_ranks,
+    heavy_import,
+    saves,
+    ordinary,
+    kills,
+    loop_cost,
+    snapshots,
+    overhead,
+    growth,
+]
 WITH_THEIR_OWN_RAY = [cold_start, nodes]
 PARTS += WITH_THEIR_OWN_RAY
 
@@ -23,7 +36,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"by default, all of: {' '.join(part.__name__ for part in PARTS)}")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=300, help="of the run with kills")
+    parser.add_argument("--seconds", type=int, default=150, help="of the run with kills")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[512, 2048], help="of state, in that run")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, help="of saving, in that run")
+    parser.add_argument("--seed", type=int, default=0, help="of the moments of its kills")
     arguments = parser.parse_args()
     chosen = [{part.__name__: part for part in PARTS}[name] for name in arguments.parts] or PARTS
     with prefect_test_harness(server_startup_timeout=120):

@@ -1,10 +1,11 @@
 """The one training loop that every launcher runs: DDP with Adam, on CPU tensors over gloo."""
 
+import contextlib
+import itertools
 import json
 import os
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -18,18 +19,24 @@ def note(config, event, **fields):
         print(json.dumps({"event": event, "time": time.time(), "pid": os.getpid(), **fields}), file=journal, flush=True)
 
 
-def loop(config, resume_file, save, report):
+@contextlib.contextmanager
+def numbered_steps(config, **state):
+    if not config.get("resumable"):
+        yield itertools.count(1)
+        return
+    from prefect_gpusafe import current_rank
+
+    with current_rank().resumable(**state) as resumable:
+        yield resumable.steps(10**9)
+
+
+def loop(config, report):
     """Steps until the stop file appears. Rank 0 keeps its count of steps in a file that is mapped into memory."""
     if config.get("heavy"):
         from transformers import AutoModelForCausalLM, Trainer  # noqa: F401
-    rank, step, batch = dist.get_rank(), 0, torch.randn(64, 64)
+    rank, batch = dist.get_rank(), torch.randn(64, 64)
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
     optimizer = torch.optim.Adam(model.parameters())
-    if resume_file:
-        state = torch.load(resume_file)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        step = state["step"]
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     counter = numpy.memmap(config["counter"], dtype=float, mode="r+")
 
@@ -42,20 +49,17 @@ def loop(config, resume_file, save, report):
 
     train()
     note(config, "first", rank=rank)
-    while True:
-        loss = train()
-        step += 1
-        if config.get("report_each"):
-            report({"loss": loss}, step)
-        if rank == 0:
-            counter[:] = step, time.time()
-        if step % config.get("save_every", 10**9) == 0:
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-            save(step, lambda file: torch.save(state, file))  # noqa: B023
-        if step % 20 == 0:
-            dist.all_reduce(stop := torch.tensor(float(os.path.exists(config["stop"]))))
-            if stop:
-                break
+    with numbered_steps(config, model=parallel, optimizer=optimizer) as steps:
+        for step in steps:
+            loss = train()
+            if config.get("report_each"):
+                report({"loss": loss}, step)
+            if rank == 0:
+                counter[:] = step, time.time()
+            if step % 20 == 0:
+                dist.all_reduce(stop := torch.tensor(float(os.path.exists(config["stop"]))))
+                if stop:
+                    break
 
     blocked = []
     for index in range(config.get("reports") or 0):
@@ -71,41 +75,20 @@ def under_gpusafe(config):
     from prefect_gpusafe import current_rank
 
     me = current_rank()
-
-    def save(step, write):
-        if me.rank == 0:
-            with me.save_checkpoint(step) as folder:
-                write(folder / "state.pt")
-
-    last = me.latest_checkpoint()
-    loop(config, last and last.path / "state.pt", save, lambda metrics, step: me.report(metrics, step=step))
+    loop(config, lambda metrics, step: me.report(metrics, step=step))
 
 
 def under_ray_train(config):
     import ray.train
 
-    def save(step, write):
-        with tempfile.TemporaryDirectory() as folder:
-            if first := dist.get_rank() == 0:
-                write(Path(folder, "state.pt"))
-            ray.train.report({}, ray.train.Checkpoint.from_directory(folder) if first else None)
-
-    last = ray.train.get_checkpoint()
-    loop(config, last and Path(last.path, "state.pt"), save, lambda metrics, step: ray.train.report(metrics))
+    loop(config, lambda metrics, step: ray.train.report(metrics))
 
 
 def as_a_script(config):
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo")
-    file = Path(config["folder"], "state.pt")
-
-    def save(step, write):
-        if dist.get_rank() == 0:
-            write(file.with_suffix(".new"))
-            file.with_suffix(".new").replace(file)
-
-    loop(config, file if file.exists() else None, save, lambda metrics, step: None)
+    loop(config, lambda metrics, step: None)
     dist.destroy_process_group()
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import TensorDataset
 
 from prefect_gpusafe import Checkpoint, current_rank
 
@@ -37,61 +38,57 @@ def train(
 ) -> Checkpoint | None:
     """Runs once on each rank, and returns the last checkpoint. `start_from` holds earlier weights."""
     me = current_rank()
-    images, labels = (torch.tensor(data[name], device=me.device) for name in ("images", "labels"))
+    dataset = TensorDataset(torch.tensor(data["images"]), torch.tensor(data["labels"]))
     torch.manual_seed(0)
     model = network().to(me.device)
+    if start_from:  # a warm start takes only the weights, and a resume then replaces them
+        model.load_state_dict(weights_of(start_from))
+    model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    totals = torch.zeros(3, device=me.device)  # of the epoch's loss, right answers and samples
 
-    # A resume restores everything and goes on counting. A warm start takes only the weights.
-    if last := me.latest_checkpoint():
-        state = torch.load(last.path / "state.pt", map_location="cpu")
-        for name, part in parts.items():
-            part.load_state_dict(state[name])
-    elif start_from:
-        file = start_from.path / "state.pt" if isinstance(start_from, Checkpoint) else start_from
-        model.load_state_dict(torch.load(file, map_location="cpu")["model"])
-    parallel = DistributedDataParallel(model)
+    with me.resumable(model=model, optimizer=optimizer, schedule=schedule, totals=totals) as loop:
+        for epoch in loop.epochs(epochs):
+            if epoch + 1 == crash_at_epoch and me.attempt == 1 and me.rank == me.world_size - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            totals.zero_()
+            for batch in loop.batches(dataset, BATCH, drop_last=True):
+                images, labels = (tensor.to(me.device) for tensor in batch)
+                scores = model(images)
+                loss = nn.functional.cross_entropy(scores, labels, label_smoothing=0.05)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                totals[0] += loss.detach() * len(labels)
+                totals[1] += (scores.argmax(1) == labels).sum()
+                totals[2] += len(labels)
+            schedule.step()
 
-    for epoch in range(last.step + 1 if last else 1, epochs + 1):
-        if epoch == crash_at_epoch and me.attempt == 1 and me.rank == me.world_size - 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-        # The order depends on the epoch alone, so a resumed run sees what an undisturbed one would.
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))
-        batches = order[: len(order) // BATCH * BATCH].view(-1, BATCH)
-        totals = torch.zeros(2, device=me.device)
-        for batch in batches:
-            mine = batch[me.rank :: me.world_size]
-            scores = parallel(images[mine])
-            loss = nn.functional.cross_entropy(scores, labels[mine], label_smoothing=0.05)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            totals += torch.stack([loss.detach(), (scores.argmax(1) == labels[mine]).float().mean()])
-        schedule.step()
-
-        dist.all_reduce(totals)
-        metrics = dict(zip(("loss", "accuracy"), totals / (len(batches) * me.world_size), strict=True))
-        me.report(metrics, step=epoch, total=epochs)
-        with me.save_checkpoint(epoch, metrics=metrics) as folder:
-            if me.rank == 0:
-                torch.save({name: part.state_dict() for name, part in parts.items()}, folder / "state.pt")
-        if me.should_stop():  # the machine is being taken away, and the task will resume elsewhere
-            break
+            dist.all_reduce(of_all := totals.clone())
+            metrics = {"loss": of_all[0] / of_all[2], "accuracy": of_all[1] / of_all[2]}
+            me.report(metrics)
+            loop.save(metrics)
     return me.latest_checkpoint()
+
+
+def weights_of(source: Path | Checkpoint) -> dict[str, torch.Tensor]:
+    """From a loop's checkpoint, or from a file such as the promoted model, which a checkpoint may hold too."""
+    if isinstance(source, Checkpoint) and not (source.path / "state.pt").exists():
+        return source.state_dict("model")
+    file = source.path / "state.pt" if isinstance(source, Checkpoint) else source
+    return torch.load(file, map_location="cpu")["model"]
 
 
 def evaluate(data: dict[str, np.ndarray], candidate: Checkpoint, current: Path | None) -> dict[str, float]:
     """The accuracy of the new model, and of the current one if there is one."""
     device = current_rank().device
     images, labels = (torch.tensor(data[name], device=device) for name in ("images", "labels"))
-    files = {"new": candidate.path / "state.pt"} | ({"current": current} if current else {})
+    sources = {"new": candidate} | ({"current": current} if current else {})
     scores = {}
-    for name, file in files.items():
+    for name, source in sources.items():
         model = network().to(device).eval()
-        model.load_state_dict(torch.load(file, map_location="cpu")["model"])
+        model.load_state_dict(weights_of(source))
         with torch.no_grad():
             scores[name] = (model(images).argmax(1) == labels).float().mean().item()
     return scores

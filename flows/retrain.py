@@ -3,11 +3,10 @@
 The data is the copy in scikit-learn of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
 C. Kaynak (UCI Machine Learning Repository, 1998, CC BY 4.0).
 
-This file imports neither torch nor digits.py. Only the ranks do, once their GPUs are fixed.
+The flow's process imports neither torch nor digits.py. The ranks do, once their GPUs are fixed.
 """
 
 import argparse
-import shutil
 import uuid
 from pathlib import Path
 from typing import Literal
@@ -51,18 +50,20 @@ def prepare() -> tuple[Data, Data]:
 def best_earlier_checkpoint() -> Checkpoint | None:
     """Leaves out this run's own, so that a retry of the flow makes the same call, and resumes it."""
     own = list_checkpoints(flow_run_id=flow_run.id)
-    earlier = [one for one in list_checkpoints(task=train.name) if one not in own]
+    earlier = [one for one in list_checkpoints(task=train.name) if one not in own and "loss" in one.metrics]
     return min(earlier, key=lambda one: one.metrics["loss"], default=None)
 
 
 @task(retries=2, retry_delay_seconds=5)
 def promote(candidate: Checkpoint, scores: dict[str, float], current: Path) -> bool:
+    import torch
+
     better = scores["new"] >= scores.get("current", 0)
     if better:
         # A reader sees the old file or the new one, and never half of one.
         current.parent.mkdir(parents=True, exist_ok=True)
         draft = current.with_name(f".{uuid.uuid4()}.pt")
-        shutil.copyfile(candidate.path / "state.pt", draft)
+        torch.save({"model": candidate.state_dict("model")}, draft)
         draft.replace(current)
     verdicts = {"new": "promoted" if better else "rejected", "current": "replaced" if better else "kept"}
     rows = [{"model": name, "accuracy": f"{score:.2%}", "verdict": verdicts[name]} for name, score in scores.items()]

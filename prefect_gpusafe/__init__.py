@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from .flow.scripts import ScriptResult
     from .flow.tasks import gpu_script, gpu_task
     from .rank.context import current_rank
+    from .targets import FOLDER
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FOLDER",
     "Checkpoint",
     "DeviceError",
     "GPUSafeError",
@@ -37,6 +39,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "FOLDER": ".targets",
     "Checkpoint": ".checkpoints",
     "GPUSafeTaskRunner": ".flow.runner",
     "ScriptResult": ".flow.scripts",

@@ -3,11 +3,15 @@
 Messages hold only built-in values and this package's own classes, so that reading one loads no user code.
 """
 
+import math
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 
 from .checkpoints import Checkpoint
 from .checkpoints.format import Marker, Part
+from .checkpoints.snapshots import SlotFiles
 from .checkpoints.stored import StoredCheckpoint
 from .errors import GPUSafeError
 from .metrics import Report
@@ -19,6 +23,10 @@ ARGUMENTS_FILE = "arguments"
 RESULT_FILE = "result"
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
 SCRIPT_FOLDER = "files"
+
+# What all ranks do at one agreed step. To be interrupted is to save and end, and to finish is to save and go on behind
+# the loop. A save goes to the storage, and a snapshot to memory.
+Action = Literal["interrupt", "finish", "save", "snapshot"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,10 @@ class Job:
     flow_has_module: bool = False
     preload: tuple[str, ...] = ()  # modules that the launcher imports, after torch
     call: dict[str, str] = field(default_factory=dict)  # for the markers
+    call_id: str = ""  # the same on a flow's retry, and for no other call
+    save_every_seconds: float | None = None
+    integration: str | None = None
+    cwd: str | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,11 @@ class Attempt:
     backend: str | None
     collective_timeout_seconds: float
     gpu_share: float
+    first_launch: float = 0  # Unix time, of the task run's first attempt
+    seconds_between_failures: float = math.inf  # so far
+    snapshot: str | None = None  # the URI of an offered checkpoint that the nodes' memory holds
+    finishing: bool = False  # the ranks were asked to finish before this attempt began
+    more_arguments: tuple[str, ...] = ()  # for a script
 
 
 @dataclass(frozen=True)
@@ -115,15 +132,25 @@ class Poll:
 
 
 @dataclass(frozen=True)
-class Preempt:
-    """Passes SIGTERM to the ranks, and asks each how often it has called should_stop()."""
+class Ask:
+    """Asks each rank how often it has polled, and holds its next poll. To interrupt, it also passes on SIGTERM."""
+
+    action: Action
 
 
 @dataclass(frozen=True)
-class StopAt:
-    """From this call on, should_stop() is true."""
+class ActAt:
+    """The action is due from this poll on."""
 
-    call: int
+    action: Action
+    poll: int
+
+
+@dataclass(frozen=True)
+class KeepSnapshot:
+    """Writes a whole snapshot to the storage, while the next attempt may already run."""
+
+    uri: str
 
 
 @dataclass(frozen=True)
@@ -133,7 +160,7 @@ class End:
     stacks: bool = False
 
 
-Command = Setup | OpenStore | Verify | Start | Poll | Preempt | StopAt | End
+Command = Setup | OpenStore | Verify | Start | Poll | Ask | ActAt | KeepSnapshot | End
 
 
 # Events, towards the controller
@@ -191,6 +218,8 @@ class NodeLost(Event):
 class Ended(Event):
     """No process of the attempt is left on this node, and its uploads are done."""
 
+    snapshots: tuple[Part, ...] = ()  # those that are whole in its memory
+
 
 @dataclass(frozen=True)
 class RankEvent(Event):
@@ -235,6 +264,16 @@ class Staged(RankEvent):
 
 
 @dataclass(frozen=True)
+class StoreSnapshot(RankEvent):
+    """For the node's checkpoint service, which commits this rank's share of a slot and removes the pin."""
+
+    part: Part
+    files: SlotFiles
+    local_rank: int
+    pin: Path
+
+
+@dataclass(frozen=True)
 class Resumed(RankEvent):
     """The user's code has opened a checkpoint that the attempt was offered."""
 
@@ -247,10 +286,25 @@ class Terminated(RankEvent):
 
 
 @dataclass(frozen=True)
-class StopAck(RankEvent):
-    """The answer to Preempt."""
+class Ack(RankEvent):
+    """The answer to Ask."""
 
-    calls: int
+    action: Action
+    polls: int
+    saves_on_request: bool = False  # it is in a loop or a fit
+    listens: bool = False  # time after a SIGTERM could be of use to it
+
+
+@dataclass(frozen=True)
+class Overdue(RankEvent):
+    """A loop's next snapshot is late."""
+
+
+@dataclass(frozen=True)
+class Notice(RankEvent):
+    """A warning that the task run's log shows once."""
+
+    text: str
 
 
 @dataclass(frozen=True)

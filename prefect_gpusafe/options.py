@@ -3,6 +3,8 @@
 import hashlib
 import os
 import re
+import shlex
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -59,16 +61,38 @@ class TaskOptions(BaseModel):
     keep_checkpoints: PositiveInt | None = None
     keep_best: tuple[str, Literal["min", "max"]] | None = None
     checkpoint_key: Annotated[str, Field(min_length=1)] | None = None
+    save_every_seconds: Seconds | None = 300
+    time_budget_seconds: Seconds | None = None
+    integration: Literal["huggingface", "lightning"] | None = None
+    cwd: str | None = None
+    resume_args: tuple[str, ...] = ()
 
     @field_validator("resources", "runtime_env", "env", mode="before")
     @classmethod
     def _none_is_empty(cls, value: object) -> object:
         return {} if value is None else value
 
-    @field_validator("gpus_per_worker", "backend", mode="before")
+    @field_validator("gpus_per_worker", "backend", "integration", mode="before")
     @classmethod
     def _ignore_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("time_budget_seconds", "save_every_seconds", mode="before")
+    @classmethod
+    def _duration(cls, value: object) -> object:
+        return value.total_seconds() if isinstance(value, timedelta) else value
+
+    @field_validator("cwd", mode="before")
+    @classmethod
+    def _path(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("resume_args", mode="before")
+    @classmethod
+    def _words(cls, value: object) -> object:
+        if isinstance(value, list | tuple):
+            return [str(word) if isinstance(word, int | float | os.PathLike) else word for word in value]
+        return shlex.split(value) if isinstance(value, str) else value or ()
 
     @field_validator("preload", mode="before")
     @classmethod
@@ -125,7 +149,8 @@ class TaskOptions(BaseModel):
 
     def identity(self) -> str:
         """The options that change what is trained, for cache keys and checkpoint folders."""
-        return repr((self.workers, sorted(self.identifying_env().items())))
+        identity = repr((self.workers, sorted(self.identifying_env().items())))
+        return identity if self.cwd is None else f"{identity} in {self.cwd}"
 
     def identifying_env(self) -> dict[str, str]:
         """All but the credentials, since a new token makes no other training. What may be a secret is hashed."""

@@ -8,13 +8,16 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Self
 
 from .errors import PayloadError, suggestion
 
 # Frames in these files lie between this package and the user's code, and say nothing to the user.
 INTERNAL_FILES = (os.path.dirname(__file__) + os.sep, "<frozen ", os.path.dirname(importlib.__file__) + os.sep)
+
+# Stands for $PREFECT_GPUSAFE_FOLDER in a script's arguments, `env` and `cwd`. That name itself stays plain text.
+FOLDER = PurePosixPath("{prefect_gpusafe.FOLDER}")
 
 _WHAT_TO_WRITE = (
     'Define the function at the top level of a module, and write gpu_task("package.module:function") '
@@ -175,6 +178,10 @@ class ScriptTarget(Target):
 
 
 TaskTarget = FunctionTarget | ScriptTarget
+
+
+def with_folder(text: str, folder: str) -> str:
+    return text.replace(str(FOLDER), folder)
 
 
 def _dotted(text: str) -> bool:

@@ -41,7 +41,9 @@ class Timeouts:
     # Prefect
     artifacts_catch_up: float = 300
     close_when_stopped: float = 3  # for pruning, and for artifacts, after a cancellation
-    stop_tasks: float = 15  # a cancelled deployment run is killed after 30
+    stop_tasks: float = 15  # for ordinary tasks to end
+    after_sigterm: float = 24  # for GPU tasks to save: a cancelled deployment run is killed after 30
+    store_when_stopped: float = 6  # of that time, for the last save to reach the storage
     deliver_logs: float = 10
 
     # The command line

@@ -17,7 +17,7 @@ MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "payload
     "settings": {"checkpoints", "prefect"},
     "rank": {"checkpoints", "messages", "payload", "targets"},
     "integrations": {"checkpoints", "rank"},
-    "node": {"checkpoints", "devices", "messages", "rank"},
+    "node": {"checkpoints", "devices", "messages", "rank", "targets"},
     "controller": {"checkpoints", "devices", "messages", "options", "targets"},
     "local": {"controller", "devices", "messages", "node"},
     "cluster": {"controller", "devices", "messages", "node", "ray"},
@@ -84,4 +84,5 @@ def test_each_process_loads_only_what_it_needs(module, unwanted):
 
 @pytest.mark.slow
 def test_every_export_resolves():
-    assert [getattr(prefect_gpusafe, name).__name__ for name in prefect_gpusafe.__all__] == prefect_gpusafe.__all__
+    names = [name for name in prefect_gpusafe.__all__ if name != "FOLDER"]
+    assert [getattr(prefect_gpusafe, name).__name__ for name in names] == names

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..metrics import Value
 from .opening import local_folder
@@ -22,6 +23,12 @@ class Checkpoint:
     def path(self) -> Path:
         """A local folder with the files, to read only. On first use they are verified, and downloaded if remote."""
         return local_folder(self.uri)
+
+    def state_dict(self, name: str) -> Any:
+        """One part of a loop's state, whole and on CPU. Of a part that differs by rank, it gives rank 0's."""
+        from .loop_files import LoopCheckpoint
+
+        return LoopCheckpoint(self.path).state_dict(name)
 
 
 def reference_to(stored: StoredCheckpoint) -> Checkpoint:

@@ -18,7 +18,7 @@ from ..errors import StorageError
 from ..timeouts import TIMEOUTS
 from . import damage, storage
 from .checkpoint import Checkpoint, reference_to
-from .format import Marker, is_key_folder
+from .format import Marker, Part, is_key_folder
 from .leases import Lease, live_leases
 from .resume import from_newest_whole
 from .retention import surplus
@@ -33,6 +33,7 @@ class AttemptCheckpoints:
     token: str  # in the name of each checkpoint that the attempt saves
     generation: int
     offered: dict[int, Checkpoint]  # the newest whole one of each line, newest first
+    snapshot: str | None = None  # the URI of the one among them that the nodes' memory holds
 
     @property
     def resume(self) -> Checkpoint | None:
@@ -71,8 +72,13 @@ class CheckpointManager:
         self._thread = threading.Thread(target=self._maintain, name="gpusafe-prune", daemon=True)
         self._thread.start()
 
-    def begin_attempt(self, verify: damage.Check = damage.full) -> AttemptCheckpoints:
-        """A new token and generation, and the newest checkpoints that pass `verify`."""
+    def begin_attempt(self, verify: damage.Check = damage.full, snapshot: Part | None = None) -> AttemptCheckpoints:
+        """A new token and generation, and the newest checkpoints that pass `verify`.
+
+        `snapshot` is whole in the nodes' memory. It is offered instead, unless its line has a newer checkpoint.
+        """
+        if snapshot and self._has_newer(snapshot):
+            snapshot = None
         with self._deleting:
             listing = scan(self.folder)
             refuse_unknown_format(listing.unknown_format)
@@ -81,9 +87,9 @@ class CheckpointManager:
             if self._inherited is None:
                 self._inherited = {stored.uri for stored in listing.stored}
             ours = self._newest_first(one for one in listing.stored if one.complete and self._is_ours(one))
-            if self.has_saved and not (ours or listing.unreadable):
+            if self.has_saved and not (ours or listing.unreadable or snapshot):
                 raise self._vanished()
-            usable = from_newest_whole(ours, verify, self._warn)
+            usable = from_newest_whole(ours, verify, self._warn, {snapshot.line} if snapshot else set())
             with self._lock:
                 self._whole = {stored.uri: stored for stored in usable}
             # The clock sets attempts apart that left nothing to count from, and the count outlasts a wrong clock.
@@ -93,11 +99,18 @@ class CheckpointManager:
         for stored in usable:
             newest.setdefault(stored.line, stored)
         self.has_saved = self.has_saved or bool(usable)
-        self._verified |= {stored.uri for stored in newest.values()}
+        self._verified |= {one.uri for one in newest.values() if not (snapshot and one.line == snapshot.line)}
         self._sizes, self._warned_of_size = {line: stored.size for line, stored in newest.items()}, False
         self._tokens.append(secrets.token_hex(6))
         offered = {line: reference_to(stored) for line, stored in newest.items()}
-        return AttemptCheckpoints(self._tokens[-1], self._generation, offered)
+        if snapshot:
+            offered.pop(snapshot.line, None)
+            offered = {snapshot.line: Checkpoint(snapshot.step, snapshot.uri, snapshot.metrics), **offered}
+        return AttemptCheckpoints(self._tokens[-1], self._generation, offered, snapshot.uri if snapshot else None)
+
+    def lacks(self, snapshot: Part) -> bool:
+        """Whether the storage has neither this snapshot nor anything newer of its line."""
+        return not self._has_newer(snapshot) and all(stored.uri != snapshot.uri for stored in self.kept())
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
@@ -143,6 +156,10 @@ class CheckpointManager:
             key=lambda one: (math.inf, *one.order[1:]) if self._wrote(one.name) else one.order,
             reverse=True,
         )
+
+    def _has_newer(self, snapshot: Part) -> bool:
+        own = (one for one in self.kept() if one.line == snapshot.line and self._wrote(one.name))
+        return any(one.order[1:] > (snapshot.generation, snapshot.sequence) for one in own)
 
     def _is_ours(self, stored: StoredCheckpoint) -> bool:
         return stored.uri in (self._inherited or ()) or self._wrote(stored.name)

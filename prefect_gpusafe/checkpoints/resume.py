@@ -7,11 +7,14 @@ from .stored import StoredCheckpoint
 
 
 def from_newest_whole(
-    newest_first: Sequence[StoredCheckpoint], verify: damage.Check, warn: Callable[[str], None]
+    newest_first: Sequence[StoredCheckpoint], verify: damage.Check, warn: Callable[[str], None], in_memory: set[int]
 ) -> list[StoredCheckpoint]:
-    """Each line's checkpoints from its newest whole one on. Each damaged one before that gets a warning."""
+    """Each line's checkpoints from its newest whole one on. Each damaged one before that gets a warning.
+
+    The lines `in_memory` resume from a snapshot, so their checkpoints are not read.
+    """
     usable: list[StoredCheckpoint] = []
-    lines = set()
+    lines = set(in_memory)
     for stored in newest_first:
         if not stored.files():
             problem: str | None = "it holds no file"

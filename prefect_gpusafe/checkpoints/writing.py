@@ -1,15 +1,17 @@
 """Commits one rank's part of a checkpoint: the files first, and then the marker."""
 
 import contextlib
+import errno
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ..errors import StorageError
 from . import storage
+from .failures import explain
 from .format import MARKER_NAME, UNREADABLE, File, Marker, Part, decode, encode, is_key_folder, smallest
 
 
@@ -87,3 +89,17 @@ def _move_in(staged: Path, names: Iterable[str], final: Path) -> None:
         folders |= {final / parent for parent in Path(name).parents}
     for folder in folders:
         storage.sync(folder)
+
+
+@contextlib.contextmanager
+def explained(staged: Path, *, ours: bool) -> Iterator[None]:
+    """Names a failing disk. Of the user's own errors, only a full disk is the storage's fault."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, OSError) and (ours or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+            raise explain(error, str(staged)) from error
+        # torch.save reports a full disk as a RuntimeError about a position in the file.
+        if staged.exists() and shutil.disk_usage(staged).free < 1 << 20:
+            raise explain(OSError(errno.ENOSPC, str(error)), str(staged)) from error
+        raise

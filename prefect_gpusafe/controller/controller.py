@@ -1,11 +1,14 @@
 """Moves a task run through its states, asks the policy after each attempt, and tells the sinks."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..checkpoints.manager import CheckpointManager
-from ..messages import Event
+from ..messages import Event, Notice
 from ..timeouts import TIMEOUTS
 from . import events, states
 from .events import Sink
@@ -15,6 +18,8 @@ from .monitor import MonitorSettings
 from .outcome import Outcome
 from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry
 from .protocol import Cluster
+from .relay import RequestRelay
+from .requests import Requests
 from .resources import ResourceRequest
 from .sinks import CheckpointSink
 from .waiter import Stopped, Waiter
@@ -22,21 +27,30 @@ from .waiter import Stopped, Waiter
 
 class Controller:
     def __init__(
-        self, training: Training, cluster: Cluster, checkpoints: CheckpointManager, sinks: Sequence[Sink]
+        self,
+        training: Training,
+        cluster: Cluster,
+        checkpoints: CheckpointManager,
+        sinks: Sequence[Sink],
+        requests: Requests,
     ) -> None:
         self._training, self._cluster, self._checkpoints = training, cluster, checkpoints
         self._sinks: list[Sink] = [CheckpointSink(checkpoints), *sinks]
         self._policy = Policy(training.options.max_preemptions, TIMEOUTS)
         self._history = History()
         self._attempts = 0
+        self._first_launch: float | None = None
+        self._requests, options = requests, training.options
+        save_seconds = options.save_every_seconds if options.integration else None  # a loop keeps its own time
+        self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._emit)
         self.state: states.State = states.Idle()
 
-    def run(self, stopped: Callable[[], bool]) -> bytes:
+    def run(self) -> bytes:
         """Returns rank 0's pickled result. After an error, calling it again is a retry.
 
-        Raises Stopped soon after `stopped` turns true.
+        Raises Stopped after a stop was requested, once the ranks have had their grace.
         """
-        waiter = Waiter(stopped, lambda reason: self._emit(events.Waiting(reason)))
+        waiter = Waiter(self._requests.stopped, lambda reason: self._emit(events.Waiting(reason)))
         while True:
             outcome = self._attempt(waiter)
             decision = self._decide(outcome)
@@ -45,7 +59,8 @@ class Controller:
                     return outcome.result
                 case Restart():
                     limit = self._policy.max_preemptions
-                    self._emit(events.Restarting(decision.cause, self._history.preemptions, limit))
+                    counted = not (outcome.preemption and outcome.preemption.to_save)
+                    self._emit(events.Restarting(decision.cause, self._history.preemptions if counted else None, limit))
                 case Retry(error) | GiveUp(error):
                     raise error
 
@@ -56,7 +71,25 @@ class Controller:
     def release(self) -> None:
         state, self.state = self.state, states.Idle()
         if isinstance(state, states.Reserved):
-            state.gang.close()
+            with contextlib.closing(state.gang):
+                self._finish_storing(state.gang)
+
+    def _finish_storing(self, gang: Gang) -> None:
+        waiter = self._last_waiter(time.monotonic() + TIMEOUTS.checkpoint_whole)
+        waiter.reason = "the last snapshot to reach the storage"
+        try:
+            problem: object = gang.finish_storing(waiter)
+        except Stopped:
+            problem = "the time ran out"
+        if problem:
+            self._emit(Notice(0, f"The last snapshot did not reach the storage: {problem}"))
+
+    def _last_waiter(self, deadline: float = math.inf) -> Waiter:
+        """For work that goes on after a stop was requested, as long as there is time."""
+        return Waiter(
+            lambda: self._requests.seconds_left() <= 0 or time.monotonic() > deadline,
+            lambda reason: self._emit(events.Waiting(reason)),
+        )
 
     def _attempt(self, waiter: Waiter) -> Outcome:
         self._attempts += 1
@@ -66,6 +99,7 @@ class Controller:
                 self.state = self._next_state(self.state, waiter)
             outcome = self._run_ranks(self.state.gang, waiter)
             self.state = states.Holding(self.state.gang)
+            waiter.check()
             return outcome
         except Exception as error:
             self.release()  # its nodes were left in the middle of something
@@ -99,13 +133,24 @@ class Controller:
 
     def _run_ranks(self, gang: Gang, waiter: Waiter) -> Outcome:
         options, target = self._training.options, self._training.target
-        checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter))
-        attempt = self._training.attempt(self._attempts, self._request, checkpoints)
+        checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter), gang.snapshot)
+        waiter.check()
+        self._first_launch = self._first_launch or time.time()
+        failures = self._attempts - 1
+        attempt = replace(
+            self._training.attempt(self._attempts, self._request, checkpoints),
+            first_launch=self._first_launch,
+            seconds_between_failures=(time.time() - self._first_launch) / failures if failures else math.inf,
+            finishing=self._relay.begin_attempt(time.monotonic()),
+            more_arguments=self._training.more_arguments(self._checkpoints.folder),
+        )
         self._emit(events.Launching(attempt.number, checkpoints.resume))
         settings = MonitorSettings(
             options.stall_timeout_seconds, options.grace_seconds, target.output_is_progress, TIMEOUTS
         )
-        outcome = gang.run(attempt, settings, waiter)
+        outcome = gang.run(attempt, settings, self._relay, self._last_waiter())
+        if gang.snapshot and not outcome.succeeded and self._checkpoints.lacks(gang.snapshot):
+            gang.keep_snapshot(gang.snapshot)
         if outcome.succeeded and target.has_result:
             return replace(outcome, result=gang.fetch_result(waiter))
         return outcome

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..checkpoints import Checkpoint
 from ..devices.gpu import Gpu
-from ..messages import Event, RankInfo
+from ..messages import Action, Event, RankInfo
 
 Sink = Callable[[Event], None]
 AttemptResult = Literal["succeeded", "failed", "preempted", "stopped"]
@@ -65,6 +65,21 @@ class Launching(Event):
 
 
 @dataclass(frozen=True)
+class Asking(Event):
+    """The ranks are asked to do something at their next step."""
+
+    action: Action
+    reason: str
+
+
+@dataclass(frozen=True)
+class NotListening(Event):
+    """No rank has ever looked for such a request."""
+
+    action: Action
+
+
+@dataclass(frozen=True)
 class AttemptEnded(Event):
     result: AttemptResult
     cause: str = ""
@@ -76,5 +91,5 @@ class Restarting(Event):
     """Another attempt follows a preemption, and uses no retry."""
 
     cause: str
-    preemptions: int
+    preemptions: int | None  # None if this one is not counted
     limit: int

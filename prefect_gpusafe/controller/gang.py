@@ -1,22 +1,25 @@
 """Drives the nodes of one reservation through their attempts."""
 
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from .. import messages
 from ..checkpoints import damage, storage
-from ..checkpoints.format import SMALL_BYTES
+from ..checkpoints.format import SMALL_BYTES, Part
 from ..checkpoints.stored import StoredCheckpoint
 from ..devices.gpu import Gpu, arrange, mask_order
-from ..errors import RankError
+from ..errors import GPUSafeError, RankError
 from ..messages import Attempt, Command, Event, Launch, RankInfo
 from ..timeouts import TIMEOUTS
 from .events import PlacedRank, Sink
 from .monitor import AttemptMonitor, MonitorSettings
 from .outcome import Outcome
 from .protocol import Node, NodeLostError, Reply, Reservation
+from .relay import RequestRelay
 from .waiter import SLICE_SECONDS, Waiter
 
 T = TypeVar("T")
@@ -40,6 +43,8 @@ class Gang:
         self._reservation, self._emit = reservation, emit
         self._members = [_member(reservation, index) for index in range(len(reservation.nodes))]
         self._polls: dict[Reply[list[Event] | None], _Member] = {}
+        self._storing = False
+        self.snapshot: Part | None = None  # the newest that the last attempt left whole on all nodes
 
     def close(self) -> None:
         self._reservation.release([member.node.host.id for member in self._members if member.lost])
@@ -83,7 +88,7 @@ class Gang:
         answers = self._expect(messages.Verified, len(self._members), waiter)
         return next((answer.damage for answer in answers if answer.damage), None)
 
-    def run(self, attempt: Attempt, settings: MonitorSettings, waiter: Waiter) -> Outcome:
+    def run(self, attempt: Attempt, settings: MonitorSettings, relay: RequestRelay, waiter: Waiter) -> Outcome:
         """Runs the ranks once. When this returns, none of their processes is left on a node that answers."""
         waiter.check()
         first = self._members[0]
@@ -97,20 +102,28 @@ class Gang:
         monitor = AttemptMonitor(names, settings, time.monotonic())
         while not monitor.over(time.monotonic()):
             for _, event in self._receive(waiter):
-                for command in monitor.record(event, time.monotonic()):
-                    self._broadcast(command)
+                self._broadcast(*monitor.record(event, time.monotonic()))
+            self._broadcast(*relay.commands(monitor, time.monotonic()))
 
-        self._broadcast(messages.End(monitor.wants_stacks))
-        ending = set(self._members)
-        while any(not member.lost for member in ending):
-            for member, event in self._receive(waiter):
-                monitor.record(event, time.monotonic())
-                if isinstance(event, messages.Ended):
-                    ending.remove(member)
+        in_memory: list[Part] = []
+        for event in self._end(waiter, stacks=monitor.wants_stacks):
+            monitor.record(event, time.monotonic())
+            if isinstance(event, messages.Ended):
+                in_memory += event.snapshots
         outcome = monitor.outcome()
         preempted = outcome.preemption.node if outcome.preemption else None
         suspects = (m.node.host.id for m in self._members if m.lost or m.node.host.name == preempted)
+        self.snapshot = newest_on_all(in_memory, len(self._members))
         return replace(outcome, suspects=frozenset(suspects))
+
+    def keep_snapshot(self, snapshot: Part) -> None:
+        self._broadcast(messages.KeepSnapshot(snapshot.uri))
+        self._storing = True
+
+    def finish_storing(self, waiter: Waiter) -> GPUSafeError | None:
+        """Waits until that snapshot is in the storage, or gives the reason why it is not."""
+        events = list(self._end(waiter, stacks=False)) if self._storing else []
+        return next((event.error for event in events if isinstance(event, messages.CheckFailed)), None)
 
     def fetch_result(self, waiter: Waiter) -> bytes:
         first = self._members[0]
@@ -137,10 +150,21 @@ class Gang:
             member.lost = True
             raise RankError(f"Lost {member.node.host.name}: {error}") from error
 
-    def _broadcast(self, command: Command) -> None:
-        for member in self._members:
+    def _broadcast(self, *commands: Command) -> None:
+        for command, member in itertools.product(commands, self._members):
             if not member.lost:
                 member.node.send(command)
+
+    def _end(self, waiter: Waiter, *, stacks: bool) -> Iterator[Event]:
+        """What the nodes say until their ranks are gone and their uploads are done."""
+        self._storing = False
+        self._broadcast(messages.End(stacks))
+        ending = set(self._members)
+        while any(not member.lost for member in ending):
+            for member, event in self._receive(waiter):
+                yield event
+                if isinstance(event, messages.Ended):
+                    ending.remove(member)
 
     def _expect(self, kind: type[E], count: int, waiter: Waiter) -> Sequence[E]:
         answers: list[E] = []
@@ -176,6 +200,12 @@ class Gang:
         for _, event in received:
             self._emit(event)
         return received
+
+
+def newest_on_all(in_memory: Sequence[Part], nodes: int) -> Part | None:
+    holders = Counter(part.uri for part in in_memory)
+    whole = [part for part in in_memory if part.rank == 0 and holders[part.uri] == nodes]
+    return max(whole, key=lambda part: (part.generation, part.sequence), default=None)
 
 
 def _member(reservation: Reservation, index: int) -> _Member:

@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..checkpoints import storage
 from ..checkpoints.manager import AttemptCheckpoints, CheckpointManager
-from ..messages import Attempt, Job, Launch
+from ..messages import SCRIPT_FOLDER, Attempt, Job, Launch
 from ..options import TaskOptions
 from ..targets import TaskTarget
 from .resources import ResourceRequest
@@ -24,6 +25,8 @@ class Training:
     source_digest: str | None = None
     flow_has_module: bool = False
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
+    call_id: str | None = None  # if it is to outlast the task run
+    cwd: str | None = None
 
     def request(self, gpus: float) -> ResourceRequest:
         """`gpus` is gpus_per_worker, with "auto" resolved."""
@@ -45,6 +48,10 @@ class Training:
             self.flow_has_module,
             self._preload(),
             self.call,
+            self.call_id or self.run_id,
+            options.save_every_seconds,
+            options.integration,
+            self.cwd,
         )
         secrets = options.secret_env()
         alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
@@ -62,7 +69,12 @@ class Training:
             backend=self.options.backend,
             collective_timeout_seconds=self.options.collective_timeout_seconds,
             gpu_share=request.share,
+            snapshot=checkpoints.snapshot,
         )
+
+    def more_arguments(self, folder: str) -> tuple[str, ...]:
+        left_files = self.options.resume_args and storage.sizes(f"{folder}/{SCRIPT_FOLDER}")
+        return self.options.resume_args if left_files else ()
 
     def _preload(self) -> tuple[str, ...]:
         if self.options.preload is not None:

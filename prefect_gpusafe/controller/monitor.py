@@ -8,8 +8,9 @@ from typing import Any
 
 from .. import messages
 from ..errors import GPUSafeError, RankError
-from ..messages import Command, Event
+from ..messages import Action, Command, Event
 from ..timeouts import Timeouts
+from .agreement import Agreements
 from .blame import RankStatus, blame_failure, blame_stall, first_cause
 from .outcome import Outcome, Preemption
 
@@ -39,17 +40,21 @@ class AttemptMonitor:
         self._lost: messages.NodeLost | None = None
         self._stalled_for: float | None = None
         self._preemption: Preemption | None = None
-        self._preempted_at = math.inf
-        self._calls: dict[int, int] = {}
-        self._agreed = False
+        self._grace_ends = math.inf
+        self._cancelled = False
+        self._agreements = Agreements(len(nodes))
+        self._wanted: list[Action] = []  # until every rank can be asked
+        self._alive: set[int] = set()
+        self._stop_to_save = False
+        self.ignored: set[Action] = set()  # asked of ranks that had never polled
         self._over = False
 
     def record(self, event: Event, now: float) -> list[Command]:
         """Returns what every node must be told in consequence."""
-        already_preempted = self._preemption
         match event:
             case messages.Heartbeat(rank, collectives):
                 self._heartbeat_at[rank] = now
+                self._alive.add(rank)
                 if collectives not in (None, self._ranks[rank].collectives):
                     self._note(rank, collectives=collectives)
                     self._progress_at = now
@@ -61,6 +66,7 @@ class AttemptMonitor:
                 self._progress_at = now
             case messages.Began(rank):
                 self._began.add(rank)
+                self._alive.add(rank)
                 self._progress_at = now
             case messages.Busy(rank, busy):
                 self._busy = self._busy | {rank} if busy else self._busy - {rank}
@@ -74,28 +80,38 @@ class AttemptMonitor:
                 self._note(rank, raised=event, failed_at=now)
             case messages.Exited(rank, code):
                 if code == -signal.SIGTERM:  # the user's code had put SIGTERM back to its default
-                    self.record(messages.Terminated(rank), now)
+                    self._terminated(rank, now)
                 self._note(rank, exited=event, failed_at=self._ranks[rank].failed_at or now)
-            case messages.Terminated(rank) if not self._ranks[rank].returned:
-                status = self._ranks[rank]
-                error = RankError(f"{status.name} received SIGTERM.", rank=rank)
-                self._preempt(Preemption(status.node, error, draining=False), now)
+            case messages.Terminated(rank):
+                self._terminated(rank, now)
             case messages.Draining(node):
                 self._preempt(Preemption(node, RankError(f"Ray is draining {node}."), draining=True), now)
-            case messages.StopAck(rank, calls):
-                self._calls[rank] = calls
+            case messages.Ack():
+                self._agreements.record(event)
+            case messages.Overdue():
+                self._wanted.append("snapshot")
             case messages.Stack(rank, text):
                 self._note(rank, stack=text)
             case messages.CheckFailed(error):
                 self._failed_check = self._failed_check or error
             case messages.NodeLost():
                 self._lost = self._lost or event
-        if self._preemption and not already_preempted:
-            return [messages.Preempt()]
-        if self._preemption and not self._agreed and all(f.rank in self._calls or f.exited for f in self._ranks):
-            self._agreed = True
-            return [messages.StopAt(max(self._calls.values(), default=0) + 1)]
-        return []
+        return self._commands(now)
+
+    def request(self, action: Action, now: float, *, stop_to_save: bool = False) -> list[Command]:
+        """With `stop_to_save`, code that knows only should_stop() is restarted, which makes it save."""
+        self._wanted.append(action)
+        if action == "save":
+            self._stop_to_save = stop_to_save
+        return self._commands(now)
+
+    def cancel(self, now: float, seconds_left: float) -> list[Command]:
+        """Interrupts the ranks. They get their grace, or the time that is left if that is shorter."""
+        self._cancelled = True
+        self._preempt(Preemption("", RankError("The task was cancelled or timed out."), draining=False), now)
+        started = len(self._began) == len(self._ranks)
+        self._grace_ends = min(self._grace_ends, now + seconds_left if started else -math.inf)
+        return self._commands(now)
 
     def over(self, now: float) -> bool:
         self._over = self._is_over(now)
@@ -132,14 +148,41 @@ class AttemptMonitor:
 
     def _preempt(self, preemption: Preemption, now: float) -> None:
         if not (self._preemption or self._over or self._all_returned or first_cause(self._ranks)):
-            self._preemption, self._preempted_at = preemption, now
+            self._preemption, self._grace_ends = preemption, now + self._settings.grace_seconds
+            self._wanted.insert(0, "interrupt")
+
+    def _terminated(self, rank: int, now: float) -> None:
+        if not (status := self._ranks[rank]).returned:
+            error = RankError(f"{status.name} received SIGTERM.", rank=rank)
+            self._preempt(Preemption(status.node, error, draining=False), now)
+
+    def _commands(self, now: float) -> list[Command]:
+        commands: list[Command] = []
+        gone = [status.rank for status in self._ranks if status.exited]
+        for act, acks in self._agreements.settle(gone):
+            commands.append(act)
+            self._note_answers(act.action, acks, now)
+        reachable = len(self._alive | set(gone)) == len(self._ranks)
+        for action in [action for action in self._wanted if reachable or action == "interrupt"]:
+            self._wanted.remove(action)
+            commands += self._agreements.ask(action)
+        return commands
+
+    def _note_answers(self, action: Action, acks: Sequence[messages.Ack], now: float) -> None:
+        if action == "interrupt" and self._cancelled and not any(ack.listens for ack in acks):
+            self._grace_ends = -math.inf  # waiting would save nothing
+        elif not any(ack.polls or ack.saves_on_request for ack in acks):
+            self.ignored.add(action)
+        elif action == "save" and self._stop_to_save and not all(ack.saves_on_request for ack in acks):
+            error = RankError("The ranks were stopped, so that they would save.")
+            self._preempt(Preemption("", error, draining=False, to_save=True), now)
 
     def _is_over(self, now: float) -> bool:
         ranks = self._ranks
         if self._failed_check or self._lost or all(status.exited for status in ranks):
             return True
         if self._preemption:
-            return now > self._preempted_at + self._settings.grace_seconds
+            return now > self._grace_ends
         if self._returned_at is not None:
             return now > self._returned_at + self._timeouts.exit_handlers
         if first_cause(ranks):

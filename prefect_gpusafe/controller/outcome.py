@@ -10,6 +10,7 @@ class Preemption:
     node: str  # the name of the one on which the notice arrived first
     error: RankError
     draining: bool  # the notice came from the cluster, and not to a rank
+    to_save: bool = False  # no machine is going: a save was asked for, and the code saves only when it stops
 
 
 @dataclass(frozen=True)

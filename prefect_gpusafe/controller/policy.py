@@ -64,6 +64,8 @@ class Policy:
             return Decision(GiveUp(error), history, "failed", str(error))
         history = replace(history, avoid=history.avoid | outcome.suspects)
         move = bool(outcome.suspects) and (other_hosts or bool(preemption and preemption.draining))
+        if preemption and preemption.to_save:
+            return Decision(Restart(), history, "preempted", str(preemption.error), move)
         if preemption:  # however the ranks ended, they were interrupted
             history = replace(history, preemptions=history.preemptions + 1)
             action = self._after_preemption(preemption.error, history)

@@ -15,6 +15,7 @@ _LEVEL = re.compile(r"\b(CRITICAL|ERROR|WARNING)\b|\w(Warning): ")
 class LogSink:
     def __init__(self, logger: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         self._logger = logger
+        self._notices: set[str] = set()
 
     def __call__(self, event: Event) -> None:
         log = self._logger
@@ -33,6 +34,17 @@ class LogSink:
                 log.info("Passing over GPU %s of %s: %s", gpu, node, fault)
             case events.Moving():
                 log.warning("A node or a GPU of the last attempt is no longer usable, so the gang moves.")
+            case messages.Notice(_, text) if (topic := text.partition(":")[0]) not in self._notices:
+                self._notices.add(topic)
+                log.warning("%s", text)
+            case events.Asking(action, reason):
+                log.info("%s, so the ranks are asked to %s.", reason, "save" if action == "save" else "save and stop")
+            case events.NotListening():
+                log.warning(
+                    "The ranks use no loop or callback, and have not called should_stop(), so they go on for now."
+                )
+            case events.Restarting(cause, None):
+                log.info("%s Restarting.", cause)
             case events.Restarting(cause, preemptions, limit):
                 log.warning("%s Restarting after preemption %d of %d.", cause, preemptions, limit)
 
@@ -44,6 +56,7 @@ class ResumeLogSink:
         self._logger = logger
         self._attempt = 0
         self._unopened: int | None = None  # the step of the offered checkpoint
+        self._offered_uri = ""
         self._opened: set[int] = set()
 
     def __call__(self, event: Event) -> None:
@@ -51,6 +64,7 @@ class ResumeLogSink:
             case events.Launching(number, offered):
                 self._attempt, self._unopened, self._opened = number, offered.step if offered else None, set()
                 if offered:
+                    self._offered_uri = offered.uri
                     self._logger.info("Attempt %d is offered the checkpoint of step %d.", number, offered.step)
                 else:
                     self._logger.info("Attempt %d starts with no checkpoint to resume.", number)
@@ -58,6 +72,8 @@ class ResumeLogSink:
                 self._logger.info("Attempt %d starts from the checkpoint of step %d.", self._attempt, step)
                 self._unopened = None
                 self._opened.add(step)
+            case messages.Saved(marker) if marker.part.uri == self._offered_uri:
+                pass  # the last attempt's snapshot has reached the storage
             case messages.Saved() | events.AttemptEnded("succeeded") if self._unopened is not None:
                 self._logger.warning(
                     "Attempt %d did not open the checkpoint of step %d, so that work was not used. To go on from "

@@ -12,7 +12,7 @@ from ..errors import GPUSafeError
 from ..options import TaskOptions
 from ..payload import Arguments, read_result
 from ..targets import FunctionTarget, TaskTarget
-from .source import Computed, read_source
+from .source import Computed, Source, read_source
 
 train: ContextVar[Callable[[Arguments], Any]] = ContextVar("train")  # set by the engine, for one task run
 
@@ -26,7 +26,7 @@ class Call:
 
     def __init__(self, target: TaskTarget, options: TaskOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.target, self.options = target, options
-        self.source = source = read_source(target)
+        self.source = source = self._read_source()
         declared = list(source.signature.parameters.values()) if source.signature else []
         positional = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.parameters: dict[str, Any] = {}
@@ -42,6 +42,9 @@ class Call:
             [Parameter(name, Parameter.KEYWORD_ONLY) for name in self.parameters]
             + [Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in defaults.items()]
         )
+
+    def _read_source(self) -> Source:
+        return read_source(self.target)
 
     def _add(self, name: str, value: object) -> str:
         if not name.isidentifier() or keyword.iskeyword(name):

@@ -4,6 +4,7 @@ import concurrent.futures
 import threading
 import time
 from typing import Any, TypeVar
+from uuid import UUID
 
 import ray
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture
@@ -28,6 +29,18 @@ class ThreadFuture(PrefectConcurrentFuture[Any]):
         if timeout is None:
             self.wait()
         return super().result(timeout, raise_on_failure)
+
+
+class GPUFuture(ThreadFuture):
+    """What a GPU task's `submit` gives."""
+
+    def __init__(self, task_run_id: UUID, wrapped: concurrent.futures.Future[Any], finish: threading.Event) -> None:
+        super().__init__(task_run_id, wrapped)
+        self._finish = finish
+
+    def stop(self) -> None:
+        """Asks the ranks to save and stop at their next step. It does not wait, and their result is a success."""
+        self._finish.set()
 
 
 def is_local(future: object) -> bool:
@@ -88,12 +101,14 @@ class Unfinished:
             self._futures.append(future)
         return future
 
-    def wait(self, until: float) -> None:
-        while self._futures and time.time() < until:
-            if finished(last := self._futures[-1], SLICE_SECONDS):
+    def wait(self, until: float, kind: type[PrefectFuture[Any]] = PrefectFuture) -> None:
+        while time.time() < until:
+            if not (waiting := [future for future in list(self._futures) if isinstance(future, kind)]):
+                return
+            last = waiting[-1]
+            if finished(last, SLICE_SECONDS):
                 with self._lock:
-                    if self._futures[-1] is last:  # or a thread has added one meanwhile
-                        self._futures.pop()
+                    self._futures = [other for other in self._futures if other is not last]
 
     def cancel(self) -> None:
         for future in list(self._futures):

@@ -26,6 +26,7 @@ _saved_in: dict[tuple[object, str], int] = {}  # for a flow run and a folder, a 
 @dataclass(frozen=True)
 class Identity:
     folder: str
+    call_id: str  # under a key, it tells this call from others that use the folder
     parts: dict[str, str]  # a short digest of each thing that makes the call what it is, by name
 
     def note_saved(self) -> None:
@@ -42,19 +43,18 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     """Task run ids do not survive a flow retry, and a count alone would swap calls that come in another order."""
     options, (args, kwargs) = call.options, arguments
     pickled = payload.fingerprint((name, str(call.target), _former_identity(options), args, sorted(kwargs.items())))
-    if options.checkpoint_key:
-        return Identity(f"{root}/{key_folder(options.checkpoint_key)}", {})
+    keyed = options.checkpoint_key and f"{root}/{key_folder(options.checkpoint_key)}"
     flow, task = FlowRunContext.get(), TaskRunContext.get()
     assert task
     if not (flow and flow.flow_run):
-        return Identity(f"{root}/{task.task_run.id}/{slug(name)}", {})
+        return Identity(keyed or f"{root}/{task.task_run.id}/{slug(name)}", str(task.task_run.id), {})
     run_folder = f"{root}/{flow.flow_run.id}"
     if flow.detached:  # on a Ray worker, where no count of the flow's calls is kept
-        return Identity(f"{run_folder}/{slug(name)}-{task.task_run.id}", {})
+        return Identity(keyed or f"{run_folder}/{slug(name)}-{task.task_run.id}", str(task.task_run.id), {})
 
     positional, named = list(map(digest, args)), {key: digest(value) for key, value in kwargs.items()}
     by_value = digest((name, str(call.target), options.identity(), positional, named))
-    parts = {"the target": digest(str(call.target)), "workers": digest(options.workers)}
+    parts = {"the target": digest(str(call.target)), "workers": digest(options.workers), "cwd": digest(options.cwd)}
     parts |= {f"env {key}": digest(value) for key, value in options.identifying_env().items()}
     parts |= {
         f"argument {key}": one for key, one in (dict(zip(call.labels(args), positional, strict=True)) | named).items()
@@ -62,13 +62,16 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     parts = {key: one[:8] for key, one in parts.items()}
 
     own, former = (_next_folder(flow, f"{slug(name)}-{one[:16]}") for one in (by_value, pickled))
+    call_id = f"{flow.flow_run.id}/{own}"
+    if keyed:
+        return Identity(keyed, call_id, parts)
     existing = storage.names(run_folder)
     if own not in existing and former in existing:
         own = former
     if flow.flow_run.run_count > 1 and own not in existing:
         unclaimed = [one for one in existing if _is_unclaimed_call(one, name, flow)]
         _warn_of_other_calls([f"{run_folder}/{one}" for one in sorted(unclaimed)[:COMPARED_CALLS]], parts, warn)
-    return Identity(f"{run_folder}/{own}", parts)
+    return Identity(f"{run_folder}/{own}", call_id, parts)
 
 
 def _former_identity(options: TaskOptions) -> str:

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextvars
 import functools
 import logging
+import os
 import sys
 import threading
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from ..cluster.project import import_paths
 from ..controller.controller import Controller
 from ..controller.events import Sink
 from ..controller.launch import Training
+from ..controller.requests import Requests, Stop
 from ..controller.sinks import LogSink, ResumeLogSink
 from ..controller.waiter import SLICE_SECONDS
 from ..payload import Arguments
@@ -29,6 +31,7 @@ from ..timeouts import TIMEOUTS
 from .artifacts.publisher import ArtifactSink
 from .call import Call
 from .identity import Identity, identify
+from .signals import stopping
 
 
 @dataclass(frozen=True)
@@ -50,23 +53,25 @@ class _Session:
 
 
 class Run:
-    def __init__(self, task: Task[Any, Any], config: RunnerConfig, stop: threading.Event) -> None:
+    def __init__(self, task: Task[Any, Any], config: RunnerConfig, stop: Stop, finish: threading.Event) -> None:
         self._task, self._call = task, cast(Call, task.fn)
         self._config, self._stop = config, stop
-        self._interrupted = threading.Event()
+        self._requests = Requests((stop,), finish)
         self._identity: Identity | None = None
         self._session: _Session | None = None
 
     def train(self, arguments: Arguments) -> Any:
         # A timeout or Ctrl-C is raised in this thread at any instruction, so another one holds the resources.
-        self._interrupted.clear()
+        interruption = Stop()
+        self._requests.stops = self._stop, interruption
         with concurrent.futures.ThreadPoolExecutor(1, "gpusafe-controller") as pool:
+            running = None
             try:
                 running = pool.submit(contextvars.copy_context().run, self._run_controller, arguments)
-                while not concurrent.futures.wait([running], SLICE_SECONDS).done:
-                    pass
-            except BaseException:
-                self._interrupted.set()
+                _wait_for(running)
+            except BaseException as error:
+                with stopping(interruption, type(error)):
+                    _wait_for(running)
                 raise
         packed, checkpoints = running.result()
         self.close()
@@ -81,20 +86,17 @@ class Run:
         if session:
             if self._identity and session.checkpoints.has_saved:
                 self._identity.note_saved()
-            seconds = TIMEOUTS.close_when_stopped if self._stopped() else None
+            seconds = TIMEOUTS.close_when_stopped if self._requests.stopped() else None
             try:
                 session.controller.release()
             finally:
                 session.checkpoints.close(seconds)
                 session.artifacts.close(seconds)
 
-    def _stopped(self) -> bool:
-        return self._stop.is_set() or self._interrupted.is_set()
-
     def _run_controller(self, arguments: Arguments) -> tuple[bytes, CheckpointManager]:
         self._call.check(arguments, nodes_share_files=self._config.connection.embedded)
         session = self._session = self._session or self._open_session(arguments)
-        return session.controller.run(self._stopped), session.checkpoints
+        return session.controller.run(), session.checkpoints
 
     def _open_session(self, arguments: Arguments) -> _Session:
         name, options, config = self._task.name, self._call.options, self._config
@@ -113,7 +115,7 @@ class Run:
         artifacts = ArtifactSink(name, checkpoints.kept, logger)
         sinks: list[Sink] = [LogSink(logger), ResumeLogSink(logger), artifacts]
         cluster = RayCluster(options.runtime_env, wait_for_nodes=config.wait_for_nodes)
-        return _Session(Controller(training, cluster, checkpoints, sinks), checkpoints, artifacts)
+        return _Session(Controller(training, cluster, checkpoints, sinks, self._requests), checkpoints, artifacts)
 
     def _training(self, arguments: Arguments, identity: Identity) -> Training:
         connection, options = self._config.connection, self._call.options
@@ -131,4 +133,13 @@ class Run:
             source_digest=None if connection.embedded or options.runtime_env else source.digest,
             flow_has_module=target.module in sys.modules,
             call=identity.parts,
+            call_id=identity.call_id,
+            cwd=connection.project.on_node(Path(options.cwd))
+            if options.cwd and os.path.isabs(options.cwd)
+            else options.cwd,
         )
+
+
+def _wait_for(running: concurrent.futures.Future[Any] | None) -> None:
+    while running and not concurrent.futures.wait([running], SLICE_SECONDS).done:
+        pass

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 from prefect import Task
 from prefect.client.schemas.objects import State
@@ -22,6 +22,7 @@ from prefect_ray.task_runners import RayTaskRunner
 
 from ..checkpoints.storage import normalize
 from ..cluster.connection import connect
+from ..controller.requests import Stop
 from ..controller.waiter import SLICE_SECONDS
 from ..scratch import process_scratch
 from ..settings import Settings, choose_storage
@@ -30,6 +31,7 @@ from . import delivery, futures, ordinary
 from .call import Call
 from .engine import Engine
 from .run import Run, RunnerConfig
+from .signals import saving_on_sigusr1, stopping
 
 THREADS = 64
 
@@ -67,8 +69,10 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             threads = get_current_settings().tasks.runner.thread_pool_max_workers or THREADS
             self._pool = concurrent.futures.ThreadPoolExecutor(threads, "gpusafe-task")
             stack.callback(self._pool.shutdown, wait=False, cancel_futures=True)
-            self._stop = threading.Event()
+            stack.enter_context(saving_on_sigusr1())
+            self._stop = Stop()
             self._unfinished = futures.Unfinished()
+            self._longest_grace = 0.0
             self._deadline = math.inf
             self._stack = stack.pop_all()
         return self
@@ -79,12 +83,25 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             try:
                 if kind is None:
                     self._unfinished.wait(until=self._deadline)
+            except BaseException as error:
+                kind = type(error)
+                raise
             finally:
-                self._stop.set()
+                self._stop_tasks(kind)
+
+    def _stop_tasks(self, cause: type[BaseException] | None) -> None:
+        began = time.time()
+        try:
+            with stopping(self._stop, cause):
                 self._unfinished.cancel()
-                self._unfinished.wait(until=time.time() + TIMEOUTS.stop_tasks)
-                if self._connection.embedded:
-                    delivery.wait_for_workers(process_scratch())
+                longest = self._longest_grace + TIMEOUTS.checkpoint_whole
+                seconds = min(longest, self._stop.end_by - time.monotonic())
+                self._unfinished.wait(until=began + seconds, kind=futures.GPUFuture)
+        finally:
+            self._stop.request(0)
+            self._unfinished.wait(until=max(began + TIMEOUTS.stop_tasks, time.time() + TIMEOUTS.close_when_stopped))
+        if self._connection.embedded:
+            delivery.wait_for_workers(process_scratch())
 
     def submit(  # type: ignore[override]
         self,
@@ -97,7 +114,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             raise RuntimeError("The task runner must be started before submitting work.")
         if (context := FlowRunContext.get()) and context.flow and context.flow.timeout_seconds and not context.detached:
             self._deadline = context.start_time.timestamp() + context.flow.timeout_seconds
-        run_id, upstream = uuid4(), futures.within([parameters, wait_for])
+        run_id, upstream, finish = uuid4(), futures.within([parameters, wait_for]), threading.Event()
 
         def to_ray() -> PrefectFuture[Any]:
             known, waited = futures.local_to_states([parameters, wait_for])
@@ -105,7 +122,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, embedded))
 
         def run_engine() -> State[Any]:
-            engine = self._engine(task, parameters, wait_for)
+            engine = self._engine(task, parameters, wait_for, finish)
             engine.execute(run_id, dependencies)
             return engine.state
 
@@ -115,32 +132,35 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             return future.state
 
         if isinstance(task.fn, Call):
-            return self._after(upstream, run_id, run_engine)
-        # Ray cannot wait for a future of this process, so a thread does.
-        return self._after(upstream, run_id, forward) if any(map(futures.is_local, upstream)) else to_ray()
+            self._longest_grace = max(self._longest_grace, task.fn.options.grace_seconds)
+            return self._unfinished.add(futures.GPUFuture(run_id, self._after(upstream, run_engine), finish))
+        if any(map(futures.is_local, upstream)):  # Ray cannot wait for a future of this process, so a thread does
+            return self._unfinished.add(futures.ThreadFuture(run_id, self._after(upstream, forward)))
+        return to_ray()
 
     def call(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, return_state: bool) -> Any:
         """Runs a GPU task in the caller's thread."""
-        engine = self._engine(task, parameters, wait_for)
+        engine = self._engine(task, parameters, wait_for, threading.Event())
         engine.execute()
         return engine.state if return_state else engine.result()
 
-    def _engine(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any) -> Engine:
-        run = Run(
-            task, RunnerConfig(self._connection, choose_storage(self.storage), Settings().wait_for_nodes), self._stop
-        )
-        return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop)
+    def _engine(
+        self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, finish: threading.Event
+    ) -> Engine:
+        config = RunnerConfig(self._connection, choose_storage(self.storage), Settings().wait_for_nodes)
+        run = Run(task, config, self._stop, finish)
+        return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop.requested)
 
     def _after(
-        self, upstream: list[PrefectFuture[Any]], run_id: UUID, work: Callable[[], State[Any]]
-    ) -> PrefectFuture[Any]:
+        self, upstream: list[PrefectFuture[Any]], work: Callable[[], State[Any]]
+    ) -> concurrent.futures.Future[State[Any]]:
         """The pool takes work in the order of submission, so what a thread waits for is never behind it."""
+        stop = self._stop.requested
 
         def when_ready() -> State[Any]:
             for future in upstream:
-                while not self._stop.is_set() and not futures.finished(future, SLICE_SECONDS):
+                while not stop.is_set() and not futures.finished(future, SLICE_SECONDS):
                     pass
-            return Cancelled(message="Its flow run ended before it began.") if self._stop.is_set() else work()
+            return Cancelled(message="Its flow run ended before it began.") if stop.is_set() else work()
 
-        wrapped = self._pool.submit(contextvars.copy_context().run, when_ready)
-        return self._unfinished.add(futures.ThreadFuture(run_id, wrapped))
+        return self._pool.submit(contextvars.copy_context().run, when_ready)

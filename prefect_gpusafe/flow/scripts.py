@@ -1,7 +1,8 @@
 """What goes into a script's task, and what comes out."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ..checkpoints import Checkpoint
@@ -10,7 +11,9 @@ from ..checkpoints.manager import CheckpointManager
 from ..errors import PayloadError
 from ..messages import SCRIPT_FOLDER
 from ..payload import Arguments
+from ..targets import FOLDER
 from .call import Call
+from .source import Source, read_source
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,18 @@ class ScriptResult:
 
 
 class ScriptCall(Call):
+    def _read_source(self) -> Source:
+        """As in a shell that has changed to `cwd`, the script is looked for there first."""
+        if (cwd := self.options.cwd) is None or str(FOLDER) in cwd:
+            return read_source(self.target)
+        folder = Path(cwd).expanduser()
+        if not folder.is_dir():
+            return Source(problem=PayloadError(f"The script's cwd {cwd!r} is no folder in {os.getcwd()}."))
+        if self.target.module:
+            return Source()
+        within = folder / (self.target.file or "")
+        return read_source(replace(self.target, file=str(within)) if within.is_file() else self.target)
+
     def result(self, packed: bytes, checkpoints: CheckpointManager) -> ScriptResult:
         newest = next(map(reference_to, checkpoints.kept()), None)
         return ScriptResult(f"{checkpoints.folder}/{SCRIPT_FOLDER}", newest)

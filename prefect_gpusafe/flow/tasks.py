@@ -53,6 +53,8 @@ class GPUTask(Task[..., Any]):
         for name in options.keys() - TaskOptions.model_fields.keys() - set(_PREFECT_OPTIONS):
             near = suggestion(name, [*TaskOptions.model_fields, *_PREFECT_OPTIONS])
             raise TypeError(f"A GPU task has no option {name!r}.{near} See docs/reference.md for them all.")
+        if not target.has_folder and (options.get("cwd") or options.get("resume_args")):
+            raise TypeError("cwd and resume_args are for gpu_script. A function has its arguments, and current_rank().")
         self.target, self._options = target, options
         self.spec = TaskOptions(**{name: value for name, value in options.items() if name in TaskOptions.model_fields})
         given = {name: value for name, value in options.items() if name in _PREFECT_OPTIONS}
@@ -120,6 +122,8 @@ class GPUTask(Task[..., Any]):
         task = copy.copy(self)
         task.fn = call = self._call_type(self.target, self.spec, args, kwargs)
         task.source_code = repr((str(self.target), call.source.digest, self.spec.identity()))
+        if self.spec.time_budget_seconds:  # a result that it cut short is no answer to a call with more time
+            task.source_code += f" within {self.spec.time_budget_seconds} s"
         return task, call.parameters
 
     def _require_runner(self, method: str) -> None:

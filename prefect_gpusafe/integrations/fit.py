@@ -48,6 +48,25 @@ class Fit:
     def newest(self) -> Checkpoint | None:
         return self._saver.lines.newest(self._line)
 
+    def poll(self) -> tuple[bool, bool]:
+        """Between two steps: whether to stop, and whether a save is asked for."""
+        stop = self._me._channel.poll()
+        return stop, self._me._channel.take("save") or stop
+
+    def must_finish(self) -> bool:
+        """Before the first step: whether the ranks had been asked to finish already."""
+        return self._me._channel.is_due("finish")
+
+    def exit_if_interrupted(self) -> None:
+        """After the last save. The lines behind the fit must not see a half-trained model."""
+        if self._me._channel.is_due("interrupt"):
+            raise SystemExit("Interrupted, after a last checkpoint.")
+
+    def exit_if_sigterm_came(self) -> None:
+        """Collective, where a fit ends early. A handler may be what ended it, so this must not count as the end."""
+        if any(self.gather(self._me._channel.preempted)):
+            raise SystemExit("Interrupted.")
+
     def gather(self, value: T) -> list[T]:
         return gather(value, self._me.world_size)
 

@@ -95,9 +95,10 @@ class _Training:
         self.metrics: dict[str, Any] = {}
         self.due = False  # the Trainer has saved since the last commit
         self.written: Path | None = None  # its folder, while that holds the present state
-        self.epoch_ended = False
+        self.epoch_ended = self._stopped = False
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(hooked(trainer, "_maybe_log_save_evaluate", after=self._between_steps))
+        self.hooks.enter_context(me._channel.saving_on_request())
         if trainer.args.enable_jit_checkpoint:  # its handler saves within a step, and lets `train` return
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             me._channel.take_sigterm()
@@ -108,7 +109,7 @@ class _Training:
     def _resume(self, folder: Path) -> None:
         trainer = self._trainer
         self.hooks.enter_context(replaced(trainer.args, "eval_on_start", False))
-        if huggingface_state.restore(trainer, self.fit, folder, self.output):
+        if huggingface_state.restore(trainer, self.fit, folder, self.output) or self.fit.must_finish():
             trainer.control.should_training_stop = True  # which the Trainer reads only after one more step
             self.hooks.enter_context(replaced(trainer, "_run_epoch", lambda *args, **kwargs: None))
 
@@ -117,14 +118,16 @@ class _Training:
         ending = control.should_training_stop
         if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
             return  # the end of the epoch comes next, and a resume from here would skip its evaluation
-        stop = self._me.should_stop()
-        early = ending and state.global_step < state.max_steps
-        if early and any(self.fit.gather(self._me._channel.preempted)):
-            raise SystemExit("Preempted.")  # SIGTERM may be what stopped it, so this must not count as the end
-        if self.due or stop or (ending and args.save_strategy != "no"):
+        if self._stopped:
+            return
+        self._stopped, asked = self.fit.poll()
+        if early := ending and state.global_step < state.max_steps:
+            self.fit.exit_if_sigterm_came()
+        if self.due or asked or (ending and args.save_strategy != "no"):
             self._commit(stopped_early=early)
-        if stop:
-            raise SystemExit("Preempted, after a last checkpoint.")
+        if self._stopped:
+            self.fit.exit_if_interrupted()
+            control.should_training_stop = True
 
     def _commit(self, *, stopped_early: bool) -> None:
         private = self.output / self.fit.private_name()

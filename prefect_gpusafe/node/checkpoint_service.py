@@ -8,20 +8,23 @@ import time
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from ..checkpoints import opening, storage, writing
+from ..checkpoints import opening, snapshots, storage, writing
 from ..checkpoints.failures import explain
 from ..errors import StorageError
-from ..messages import CheckFailed, Event, Saved, Setup, Staged, Verified, Verify
+from ..messages import CheckFailed, Event, Saved, Setup, Staged, StoreSnapshot, Verified, Verify
 from ..timeouts import TIMEOUTS
 from ..wire import Wire
 from .mirror import Mirror
 
-StorageJob = Staged | Verify | Literal["check", "pull", "push"]
+NICENESS = 10  # the ranks come first
+
+StorageJob = Staged | StoreSnapshot | Verify | Literal["check", "pull", "push"]
 
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:
     """Gives one answer for each job."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last save before a preemption must get out
+    os.nice(NICENESS)
     mirror, writer = Mirror(setup), writing.Writer(setup.job.checkpoint_folder)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
@@ -37,6 +40,8 @@ def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJo
                 return Saved(
                     writing.add_checksums(job.marker) if job.marker else writer.commit(job.part, Path(job.files))
                 )
+            case StoreSnapshot():
+                return _store_snapshot(setup, writer, job)
             case Verify():
                 return Verified(opening.verify_share(job.stored, job.node, job.nodes))
             case "check":
@@ -52,6 +57,26 @@ def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJo
     finally:
         if isinstance(job, Staged):
             shutil.rmtree(job.files, ignore_errors=True)  # which tells the rank that its backlog has room
+
+
+def _store_snapshot(setup: Setup, writer: writing.Writer, job: StoreSnapshot) -> Saved | None:
+    from ..checkpoints.loop_files import write_snapshot
+
+    part = job.part
+    on_disk = storage.is_local(part.uri)
+    staged = Path(f"{part.uri if on_disk else Path(setup.scratch, 'snapshot')}.staging-{part.rank}")
+    try:
+        if storage.read(f"{part.uri}.rank-{part.rank}.json"):  # the rank had asked for it before it died
+            return None
+        header = snapshots.read_header(job.files.ranks[job.local_rank])
+        assert header
+        with writing.explained(staged, ours=True):
+            staged.mkdir(parents=True)
+            write_snapshot(staged, job.files, job.local_rank, header)
+        return Saved(writer.commit(part, staged))
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+        job.pin.unlink(missing_ok=True)
 
 
 def _check(setup: Setup) -> None:

@@ -15,13 +15,16 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from .. import messages
+from ..checkpoints.format import Part
 from ..checkpoints.opening import download_folder
+from ..checkpoints.snapshots import SLOTS, NodeMemory
 from ..errors import PayloadError
 from ..messages import Command, Event, Setup, Start
 from ..redaction import Redactor
@@ -56,9 +59,14 @@ class Launcher:
         self._target = setup.job.target
         self._io_bytes, self._io_check_due = 0, 0.0
         self._wires = [agent]
+        self._memory: NodeMemory | None = None
 
+        gc.disable()
+        self._threads = threading.active_count()
+        self._import(("torch.distributed", "numpy.random"))  # the service needs torch too
         ours, theirs = socket.socketpair()
-        self._service, self._jobs = Wire(ours), 0
+        self._service = Wire(ours)
+        self._jobs: deque[checkpoint_service.StorageJob] = deque()  # that it has not answered
         self._wires.append(self._service)
         self._service_pid = self._fork(functools.partial(checkpoint_service.serve, setup, Wire(theirs)))
         theirs.close()
@@ -85,11 +93,9 @@ class Launcher:
         """Across a partition, the flow has long moved on, and Ray may take many minutes to give the node up."""
         return bool(self._ranks) and time.monotonic() > self._heard_at + TIMEOUTS.orphaned_ranks
 
-    def _preload(self) -> None:
-        gc.disable()
-        threads = threading.active_count()
+    def _import(self, names: Iterable[str]) -> None:
         try:
-            for name in ("torch.distributed", "numpy.random", *self._setup.job.preload):
+            for name in names:
                 importlib.import_module(name)
         except Exception as error:
             remedy = "Install it there"
@@ -97,9 +103,12 @@ class Launcher:
                 remedy += ", or leave it out of preload"
             message = f"{name} cannot be imported on {self._setup.node}: {error!r}. {remedy}."
             self._emit(messages.CheckFailed(PayloadError(message)))
+
+    def _preload(self) -> None:
+        self._import(self._setup.job.preload)
         gc.freeze()  # or each rank's collector would copy all these pages
         gc.enable()
-        self._forks = self._target.can_fork and threading.active_count() == threads and cuda_is_untouched()
+        self._forks = self._target.can_fork and threading.active_count() == self._threads and cuda_is_untouched()
         self._after_jobs = messages.Ready(safe_to_fork=self._forks or not self._target.can_fork)
 
     def _listen(self, child_signals: int) -> list[Command]:
@@ -117,7 +126,7 @@ class Launcher:
             self._reap()
         if self._service.socket.fileno() in ready:
             for answer in self._service.receive():
-                self._jobs -= 1
+                self._jobs.popleft()
                 if answer:
                     self._emit(answer)
         return self._agent.receive() if self._agent.socket.fileno() in ready else []
@@ -138,13 +147,13 @@ class Launcher:
                 if self._target.has_folder:
                     self._submit("pull")
                 self._after_jobs = command
-            case messages.Preempt():
+            case messages.Ask() | messages.ActAt():
                 for rank in self._ranks:
-                    rank.terminate()
+                    if command == messages.Ask("interrupt"):
+                        rank.terminate()
                     rank.tell(command)
-            case messages.StopAt():
-                for rank in self._ranks:
-                    rank.tell(command)
+            case messages.KeepSnapshot(uri) if self._memory:
+                self._keep_snapshot(self._memory, uri)
             case messages.End():
                 self._end(command.stacks)
 
@@ -155,8 +164,9 @@ class Launcher:
         for download in scratch.glob("downloads/*"):
             if download not in offered:
                 shutil.rmtree(download)
+        self._memory = self._memory or NodeMemory.create(len(start.ranks), scratch)
         for info in start.ranks:
-            rank = RankProcess(self._setup, start, info, self._emit)
+            rank = RankProcess(self._setup, start, info, self._memory, self._emit)
             self._ranks.append(rank)
             rank.started(self._fork(functools.partial(rank.become, self._forks), rank))
 
@@ -181,6 +191,22 @@ class Launcher:
         self._ranks = []
         self._after_jobs = messages.Ended()
 
+    def _keep_snapshot(self, memory: NodeMemory, uri: str) -> None:
+        if (slot := memory.find(uri)) is None:
+            return
+        for local_rank, header in enumerate(memory.headers(slot)):
+            part = header.part
+            self._submit(
+                messages.StoreSnapshot(part.rank, part, memory.slots[slot], local_rank, memory.pin(slot, part))
+            )
+
+    def _whole_snapshots(self) -> tuple[Part, ...]:
+        """With no rank left, and the service idle."""
+        if not self._memory:
+            return ()
+        self._memory.unpin_all()
+        return tuple(headers[0].part for headers in map(self._memory.headers, SLOTS) if headers)
+
     def _reap(self) -> None:
         for pid, status in processes.reap():
             for rank in self._ranks:
@@ -188,12 +214,12 @@ class Launcher:
                     rank.exited(status)
 
     def _submit(self, job: checkpoint_service.StorageJob) -> None:
-        self._jobs += 1
+        self._jobs.append(job)
         self._service.send(job)
 
     def _emit(self, event: Event) -> None:
         match event:
-            case messages.Staged():
+            case messages.Staged() | messages.StoreSnapshot():
                 self._submit(event)
                 return
             case messages.CheckFailed():
@@ -204,12 +230,13 @@ class Launcher:
         self._events.append(event)
 
     def _answer(self) -> None:
-        if self._after_jobs and not self._jobs:
-            due, self._after_jobs = self._after_jobs, None
-            if isinstance(due, Start):
+        if isinstance(due := self._after_jobs, Start):
+            if "pull" not in self._jobs:  # the last attempt's snapshot may still be on its way to the storage
+                self._after_jobs = None
                 self._start(due)
-            else:
-                self._events.append(due)
+        elif due and not self._jobs:
+            self._after_jobs = None
+            self._events.append(messages.Ended(self._whole_snapshots()) if isinstance(due, messages.Ended) else due)
         now = time.monotonic()
         if self._answer_by is None or not (self._events or now >= self._answer_by):
             return
@@ -227,6 +254,8 @@ class Launcher:
     def _fork(self, work: Callable[[], NoReturn], new_rank: RankProcess | None = None) -> int:
         if pid := os.fork():
             return pid
+        gc.freeze()
+        gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
         for wire in self._wires:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from ..checkpoints.snapshots import NodeMemory
 from ..messages import (
     Command,
     Event,
@@ -29,11 +30,13 @@ from ..messages import (
     Setup,
     Staged,
     Start,
+    StoreSnapshot,
     Terminated,
 )
 from ..metrics import Report
 from ..rank import bootstrap
 from ..redaction import Redactor
+from ..targets import FOLDER, with_folder
 from ..wire import Wire
 from . import processes
 from .mirror import script_folder
@@ -67,7 +70,9 @@ def torchrun_environment(start: Start, info: RankInfo, scratch: str) -> dict[str
 
 
 class RankProcess:
-    def __init__(self, setup: Setup, start: Start, info: RankInfo, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, setup: Setup, start: Start, info: RankInfo, memory: NodeMemory, emit: Callable[[Event], None]
+    ) -> None:
         self.rank = info.rank
         self.pid = 0  # while it is not running
         self.bytes_read = 0
@@ -89,7 +94,10 @@ class RankProcess:
         self.descriptors = [self._signals, out, err, ours.fileno()]  # those that are still open for reading
         self._environment = torchrun_environment(start, info, setup.scratch)
         if setup.job.target.has_folder:
-            self._environment["PREFECT_GPUSAFE_FOLDER"] = script_folder(setup)
+            folder = self._environment["PREFECT_GPUSAFE_FOLDER"] = script_folder(setup)
+            self._environment |= {
+                name: with_folder(value, folder) for name, value in os.environ.items() if str(FOLDER) in value
+            }
         self._assignment = bootstrap.Assignment(
             setup.job,
             start.attempt,
@@ -101,6 +109,7 @@ class RankProcess:
             signals,
             self._stack,
             tuple(name for name, value in os.environ.items() if value in setup.secrets),
+            memory,
         )
 
     def become(self, forks: bool) -> NoReturn:
@@ -174,7 +183,7 @@ class RankProcess:
     def killed(self) -> None:
         """Keeps what the rank printed and saved, but not its complaints about peers that were killed first."""
         emit = self._emit
-        self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged | Resumed) else None
+        self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged | StoreSnapshot | Resumed) else None
         self.exited(-signal.SIGKILL)
         self._heartbeat = None
 

@@ -5,6 +5,7 @@ import contextlib
 import faulthandler
 import functools
 import hashlib
+import importlib
 import inspect
 import logging
 import os
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import payload
+from ..checkpoints.snapshots import NodeMemory
 from ..errors import GPUSafeError, PayloadError
 from ..messages import (
     ARGUMENTS_FILE,
@@ -34,15 +36,17 @@ from ..messages import (
     Returned,
 )
 from ..redaction import Redactor
-from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget
+from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
 from ..timeouts import TIMEOUTS, Timeouts
 from ..wire import Wire
 from . import context
-from .channel import Channel, collectives
+from .after_import import after_import
+from .channel import Channel
 from .device import require_gpu_build, verify_device
 from .lines import Lines
 from .saving import Saver
-from .script import AfterTorch, run_as_main
+from .script import enter_working_folder, run_as_main
+from .setting import Setting
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
@@ -61,6 +65,7 @@ class Assignment:
     signals_fd: int
     stack_fd: int
     secret_variables: tuple[str, ...]  # by name, since an assignment may be written to a file
+    memory: NodeMemory
 
 
 def main(assignment: Assignment) -> NoReturn:
@@ -72,13 +77,13 @@ def main(assignment: Assignment) -> NoReturn:
             channel.take_sigterm()
             with _reporting_failure(assignment, channel):
                 _run_function(function, assignment, channel)
-            channel.send(Heartbeat(rank, collectives()), Returned(rank))
+            channel.send(Heartbeat(rank, channel.collectives()), Returned(rank))
             if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
                 dist.destroy_process_group()
         case ScriptTarget() as script:  # it ends on SIGTERM, until it calls current_rank()
             with _reporting_failure(assignment, channel, unless=(SystemExit,)):  # its exit status speaks for it
                 _run_script(script, assignment, channel)
-            channel.send(Heartbeat(rank, collectives()))
+            channel.send(Heartbeat(rank, channel.collectives()))
     sys.exit(0)
 
 
@@ -95,7 +100,9 @@ def _reporting_failure(
         channel.send()
         raise
     except BaseException as error:
-        channel.send(Heartbeat(rank, collectives()), Raised(rank, type(error).__name__, str(error), _trace(error)))
+        channel.send(
+            Heartbeat(rank, channel.collectives()), Raised(rank, type(error).__name__, str(error), _trace(error))
+        )
         os._exit(1)  # an orderly exit could wait for peers that are gone
 
 
@@ -110,7 +117,8 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
     # The mask is locked and the device is proved. Only from here on may the user's code load.
     sys.path[:0] = map(os.path.abspath, job.import_paths)
     _show_logging()
-    _check_source(job)
+    _check_source(job.target, job.source_digest)
+    _attach_integration(job)
     with _naming_missing_modules():
         module = target.import_module()
         args, kwargs = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
@@ -119,9 +127,10 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
         target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
 
     channel.send(Began(info.rank))
-    result = function(*args, **kwargs)
-    if inspect.iscoroutine(result):
-        result = asyncio.run(result)
+    with _finishing_saves(job):
+        result = function(*args, **kwargs)
+        if inspect.iscoroutine(result):
+            result = asyncio.run(result)
     if info.rank == 0:
         with open(assignment.scratch / RESULT_FILE, "wb") as file:
             payload.write_result(result, file, by_value=None if job.flow_has_module else module)
@@ -142,12 +151,33 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
         sys.modules["torch"].cuda._lazy_call(lambda: guarded(prove))  # the one hook into the start of CUDA
 
     if assignment.info.gpus:
-        AfterTorch(when_torch_is_imported).install()
-    _check_source(assignment.job)
+        after_import("torch", when_torch_is_imported)
+    target = enter_working_folder(target, assignment.job.cwd)
+    _check_source(target, assignment.job.source_digest)
+    _attach_integration(assignment.job)
     arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
     channel.send(Began(assignment.info.rank))
-    with _naming_missing_modules():
-        run_as_main(target, arguments)
+    with _naming_missing_modules(), _finishing_saves(assignment.job):
+        run_as_main(target, (*arguments, *assignment.attempt.more_arguments))
+
+
+def _attach_integration(job: Job) -> None:
+    if job.integration:
+        importlib.import_module("prefect_gpusafe.integrations.attach").attach(job.integration)
+
+
+@contextlib.contextmanager
+def _finishing_saves(job: Job) -> Iterator[None]:
+    assert context.launched
+    saver = context.launched._saver
+    try:
+        yield
+    except SystemExit:
+        saver.finish()
+        raise
+    saver.finish()
+    if job.integration and not saver.lines.fits:
+        saver.channel.warn_once(f"integration={job.integration!r} found no Trainer that trained, so nothing was saved.")
 
 
 def _refuse(assignment: Assignment, channel: Channel, error: GPUSafeError) -> NoReturn:
@@ -173,7 +203,7 @@ def _connect(assignment: Assignment) -> Channel:
     job, attempt, info = assignment.job, assignment.attempt, assignment.info
     for descriptor in (assignment.channel_fd, assignment.signals_fd, assignment.stack_fd):
         os.set_inheritable(descriptor, False)
-    channel = Channel(info.rank, Wire(socket.socket(fileno=assignment.channel_fd)))
+    channel = Channel(info.rank, Wire(socket.socket(fileno=assignment.channel_fd)), finishing=attempt.finishing)
 
     def leave_to_parent() -> None:  # SIGTERM to a pool's worker is no preemption, and must end it
         channel.leave_to_parent()
@@ -195,11 +225,22 @@ def _connect(assignment: Assignment) -> Channel:
         attempt.generation,
         info.rank,
         info.local_world_size * info.num_nodes,
-        Lines(channel, attempt.offered),
+        Lines(channel, attempt.offered, attempt.snapshot),
         Redactor(os.environ[name] for name in assignment.secret_variables),
         job.call,
     )
-    context.launched = context.Rank(info, attempt.number, saver)
+    setting = Setting(
+        info=info,
+        attempt=attempt.number,
+        call_id=job.call_id,
+        first_launch=attempt.first_launch,
+        seconds_between_failures=attempt.seconds_between_failures,
+        save_every_seconds=job.save_every_seconds,
+        collective_timeout_seconds=attempt.collective_timeout_seconds,
+        memory=assignment.memory,
+        snapshot=attempt.snapshot,
+    )
+    context.launched = context.Rank(setting, saver)
     return channel
 
 
@@ -230,9 +271,9 @@ def _show_logging() -> None:
     logging.getLogger().setLevel(logging.INFO)
 
 
-def _check_source(job: Job) -> None:
-    file = job.target.locate()
-    if job.source_digest and file and hashlib.sha256(file.read_bytes()).hexdigest() != job.source_digest:
+def _check_source(target: Target, digest: str | None) -> None:
+    file = target.locate()
+    if digest and file and hashlib.sha256(file.read_bytes()).hexdigest() != digest:
         raise PayloadError(
             f"{file} differs from the flow's copy, so the nodes would not run the same code. Keep it in the "
             "project folder, unignored and unchanged during the run, or install one version everywhere."

@@ -6,11 +6,12 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from types import FrameType
 
-from ..messages import Busy, Event, Heartbeat, Preempt, Reports, StopAck, StopAt
+from ..messages import Ack, ActAt, Action, Ask, Busy, Event, Heartbeat, Notice, Reports
 from ..metrics import Report, Value
 from ..wire import Wire
 
@@ -22,15 +23,20 @@ REPORT_BACKLOG = 1000
 class Channel:
     """With no wire, as in a plain Python run, it says nothing and never asks to stop."""
 
-    def __init__(self, rank: int, wire: Wire | None) -> None:
+    def __init__(self, rank: int, wire: Wire | None, *, finishing: bool = False) -> None:
         self.rank, self._wire = rank, wire
         self._reports: deque[Report] = deque(maxlen=REPORT_BACKLOG)
         self._reported = self._accounted = 0
         self._sending = threading.RLock()
         self._agreement = threading.Condition()
-        self._calls = 0
-        self._stop_at: int | None = None
-        self.preempted = False
+        self._polls = self._busy = 0
+        self._asked: set[Action] = set()
+        self._actions = [ActAt("finish", 0)] if finishing else []
+        self._saves_on_request = False
+        self.preempted = False  # SIGTERM has come, and the ranks may not have agreed on a step yet
+        self.told_to_stop = False  # should_stop() has been true
+        self.own_collectives = 0  # beside those of the process group
+        self.step: int | None = None  # of a loop that is under way
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
 
@@ -57,21 +63,60 @@ class Channel:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
+        self._busy += 1
         self.send(Busy(self.rank, True))
         try:
             yield
         finally:
-            self.send(Busy(self.rank, False))
+            self._busy -= 1
+            self.send(Busy(self.rank, bool(self._busy)))
 
-    def should_stop(self) -> bool:
-        # A rank that has told its count of calls goes no further until the controller has heard
-        # from all and has named a call that none has made yet. The telling is the thread's work, so a
+    def poll(self) -> bool:
+        """Whether to stop. All ranks poll equally often, and each action becomes due at the same poll on all."""
+        # A rank that has told its count of polls goes no further until the controller has heard
+        # from all and has named a poll that none has made yet. The telling is the thread's work, so a
         # rank that is waiting for this one in a collective still answers.
         with self._agreement:
-            if self.preempted:
-                self._agreement.wait_for(lambda: self._stop_at is not None)
-            self._calls += 1
-            return self._stop_at is not None and self._calls >= self._stop_at
+            if self._asked or self.preempted:
+                self._agreement.wait_for(self._has_answers)
+            self._polls += 1
+        return bool(self._actions) and (self.is_due("interrupt") or self.is_due("finish"))
+
+    def is_due(self, action: Action) -> bool:
+        with self._agreement:
+            return any(one.action == action and one.poll <= self._polls for one in self._actions)
+
+    def take(self, action: Action) -> bool:
+        """Whether the action is due, which it then no longer is."""
+        with self._agreement:
+            due = [one for one in self._actions if one.action == action and one.poll <= self._polls]
+            self._actions = [one for one in self._actions if one not in due]
+        return bool(due)
+
+    @contextlib.contextmanager
+    def saving_on_request(self) -> Iterator[None]:
+        self._saves_on_request = True
+        try:
+            yield
+        finally:
+            self._saves_on_request, self.step = False, None
+
+    def warn_once(self, text: str) -> None:
+        if self._wire:
+            self.send(Notice(self.rank, text))
+        else:
+            warnings.warn(text, stacklevel=1)
+
+    def collectives(self) -> int | None:
+        """How many this rank has entered. Torch has only a private way to ask."""
+        try:
+            in_group = int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
+        except (KeyError, AttributeError, RuntimeError):  # no group yet or any more, or a backend that cannot count
+            return None
+        return in_group + self.own_collectives
+
+    def _has_answers(self) -> bool:
+        return not self._asked and (not self.preempted or any(one.action == "interrupt" for one in self._actions))
 
     def take_sigterm(self) -> None:
         """Makes SIGTERM a notice instead of the end, unless the user's code has made it something else."""
@@ -96,6 +141,7 @@ class Channel:
     def leave_to_parent(self) -> None:
         """Silences the copy that a forked child, such as a data loader's worker, inherits."""
         self._wire, self.preempted, self._agreement = None, False, threading.Condition()
+        self._asked = set()
 
     def _serve(self, wire: Wire) -> None:
         next_heartbeat = 0.0
@@ -106,22 +152,19 @@ class Channel:
                         self._handle(command)
                 self.send()
                 if time.monotonic() >= next_heartbeat:
-                    self.send(Heartbeat(self.rank, collectives()))
+                    self.send(Heartbeat(self.rank, self.collectives()))
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
-    def _handle(self, command: Preempt | StopAt) -> None:
+    def _handle(self, command: Ask | ActAt) -> None:
         with self._agreement:
-            if isinstance(command, Preempt):
-                self.preempted = True
-                self.send(StopAck(self.rank, self._calls))
-            else:
-                self._stop_at = command.call
+            if isinstance(command, ActAt):
+                self._asked.discard(command.action)
+                self._actions.append(command)
                 self._agreement.notify_all()
-
-
-def collectives() -> int | None:
-    """How many collectives this rank has entered. Torch has only a private way to ask."""
-    try:
-        return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
-    except (KeyError, AttributeError, RuntimeError):  # no group yet or any more, or a backend that cannot count
-        return None
+                return
+            self._asked.add(command.action)
+            self.preempted = self.preempted or command.action == "interrupt"
+            handler = signal.getsignal(signal.SIGTERM)
+            own_handler = callable(handler) and handler != self.note_preemption
+            listens = bool(self._polls or self._busy or self._saves_on_request or own_handler)
+            self.send(Ack(self.rank, command.action, self._polls, self._saves_on_request, listens))

@@ -17,24 +17,28 @@ from .adopting import copy_own_share
 from .channel import Channel
 from .lines import Lines
 from .saving import Saver
+from .setting import Setting
 
 if TYPE_CHECKING:
     import torch
+
+    from .loop.loop import Loop
 
 
 class Rank:
     """One process of a gang. Get it from `current_rank()`."""
 
-    def __init__(self, info: RankInfo, attempt: int, saver: Saver) -> None:
+    def __init__(self, setting: Setting, saver: Saver) -> None:
+        info = setting.info
         self.rank = info.rank
         self.local_rank = info.local_rank
         self.node_rank = info.node_rank
         self.local_world_size = info.local_world_size
         self.num_nodes = info.num_nodes
         self.world_size = saver.world_size
-        self.attempt = attempt
+        self.attempt = setting.attempt
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
-        self._began = time.time()
+        self._setting, self._began = setting, time.time()
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.world_size}, attempt {self.attempt}>"
@@ -56,12 +60,28 @@ class Rank:
     ) -> None:
         """Shows metrics and progress on the task run, and resets the stall clock. Never waits for others."""
         self._channel.report(
-            None if step is None else int(step), None if total is None else int(total), snapshot(metrics)
+            self._channel.step if step is None else int(step), None if total is None else int(total), snapshot(metrics)
         )
 
     def should_stop(self) -> bool:
-        """Whether to save and return, as the gang is being preempted. Call it equally often on all ranks."""
-        return self._channel.should_stop()
+        """Whether to save and return, as the ranks were asked to stop. Call it equally often on all ranks."""
+        self._channel.told_to_stop = self._channel.poll()
+        return self._channel.told_to_stop
+
+    def resumable(self, /, **state: Any) -> "AbstractContextManager[Loop]":
+        """Yields a loop that keeps this state. Each value is a tensor, or has `state_dict` and `load_state_dict`.
+
+        Entering restores them. Leaving without an error saves a last checkpoint. All ranks call it.
+
+        Example:
+            with me.resumable(model=model, optimizer=optimizer) as loop:
+                for epoch in loop.epochs(10):
+                    for x, y in loop.batches(dataset, batch_size=256):
+                        ...
+        """
+        from .loop.loop import resumable
+
+        return resumable(state, self._saver, self._setting, self.device)
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Where this attempt resumes, or the checkpoint that this rank has saved since."""
@@ -76,6 +96,13 @@ class Rank:
         it, and their files are merged.
         """
         return self._saver.save(step, bool(sharded), metrics)
+
+    def commit_after(self, future: Any) -> None:
+        """Within `save_checkpoint`: commits when the future is done, and lets the training go on meanwhile.
+
+        It takes what `torch.distributed.checkpoint.async_save` returns, or any other future.
+        """
+        self._saver.commit_after(future)
 
     def adopt_checkpoint(
         self, step: int, source: str | os.PathLike[str], metrics: Mapping[str, Any] | None = None
@@ -125,4 +152,4 @@ def _standalone() -> Rank:
     saver = Saver(
         channel, folder, Path(folder), secrets.token_hex(6), 0, info.rank, number("WORLD_SIZE", 1), Lines(channel, {})
     )
-    return Rank(info, 1, saver)
+    return Rank(Setting(info, call_id=saver.token), saver)

@@ -1,7 +1,7 @@
 """The checkpoints that a rank knows: those that its attempt was offered, and those that it has saved since.
 
-Each fit of a task has a line of checkpoints of its own, numbered from 1 in the order in which the fits begin.
-Line 0 holds what is saved outside a fit.
+Each fit of a task, which is a loop or a framework's training, has a line of checkpoints of its own.
+They are numbered from 1, in the order in which the fits begin. Line 0 holds what is saved outside a fit.
 """
 
 import time
@@ -18,23 +18,36 @@ from .channel import Channel
 
 
 class Lines:
-    def __init__(self, channel: Channel, offered: dict[int, Checkpoint]) -> None:
+    def __init__(self, channel: Channel, offered: dict[int, Checkpoint], in_memory: str | None = None) -> None:
+        """The offered checkpoint at the URI `in_memory` may not have reached the storage yet."""
         self._channel = channel
-        self._newest: dict[int, Checkpoint] = {line: _Offered(one, channel) for line, one in offered.items()}
-        self.latest = next(iter(self._newest.values()), None)
+        self._offered = {line: _Offered(one, channel, in_memory) for line, one in offered.items()}
+        self._known: list[tuple[int, Checkpoint]] = list(reversed(self._offered.items()))  # the latest comes last
         self.fits = 0  # that have begun
 
+    @property
+    def latest(self) -> Checkpoint | None:
+        return self._known[-1][1] if self._known else None
+
     def newest(self, line: int) -> Checkpoint | None:
-        return self._newest.get(line)
+        return next((checkpoint for own, checkpoint in reversed(self._known) if own == line), None)
+
+    def unopened(self, line: int) -> Checkpoint | None:
+        offered = self._offered.get(line)
+        return offered if offered and not offered.opened else None
 
     def begin_fit(self) -> int:
         """Returns its line."""
         self.fits += 1
-        self.latest = self.newest(self.fits) or self.latest
+        if newest := self.newest(self.fits):
+            self._known.append((self.fits, newest))
         return self.fits
 
-    def add(self, line: int, checkpoint: Checkpoint, wait_for_service: Callable[[], None]) -> None:
-        self.latest = self._newest[line] = _Own(checkpoint, self._channel, wait_for_service)
+    def add(self, line: int, checkpoint: Checkpoint, wait_until_committed: Callable[[], None]) -> Callable[[], None]:
+        """Returns what takes it back."""
+        added = line, _Own(checkpoint, self._channel, wait_until_committed)
+        self._known.append(added)
+        return lambda: self._known.remove(added)
 
 
 class _Held(Checkpoint):
@@ -60,39 +73,50 @@ class _Held(Checkpoint):
 
 
 class _Offered(_Held):
-    """It was verified before the ranks started. Asking where its files are counts as resuming from it."""
+    """Asking where its files are counts as resuming from it."""
+
+    opened = False
+    _in_memory: bool
+
+    def __init__(self, plain: Checkpoint, channel: Channel, in_memory: str | None) -> None:
+        super().__init__(plain, channel)
+        vars(self)["_in_memory"] = plain.uri == in_memory
 
     @property
     def uri(self) -> str:
-        if not vars(self).get("_opened"):
-            vars(self)["_opened"] = True
+        if not self.opened:
+            vars(self)["opened"] = True
             self._channel.send(Resumed(self._channel.rank, self.step))
         return self._plain.uri
 
     @property
     def path(self) -> Path:
         with self._channel.busy():
-            return local_folder(self.uri, verified=True)
+            return _when_whole(self.uri, verified=False) if self._in_memory else local_folder(self.uri, verified=True)
 
 
 class _Own(_Held):
     """One of this attempt, which may still be on its way to the storage."""
 
-    _wait_for_service: Callable[[], None]
+    _wait_until_committed: Callable[[], None]
 
-    def __init__(self, plain: Checkpoint, channel: Channel, wait_for_service: Callable[[], None]) -> None:
+    def __init__(self, plain: Checkpoint, channel: Channel, wait_until_committed: Callable[[], None]) -> None:
         super().__init__(plain, channel)
-        vars(self)["_wait_for_service"] = wait_for_service
+        vars(self)["_wait_until_committed"] = wait_until_committed
 
     @property
     def path(self) -> Path:
-        deadline = time.monotonic() + TIMEOUTS.checkpoint_whole
         with self._channel.busy():
-            self._wait_for_service()
-            while True:
-                try:
-                    return local_folder(self.uri, verified=True)
-                except StorageError:
-                    if time.monotonic() >= deadline:
-                        raise
-                time.sleep(0.2)
+            self._wait_until_committed()
+            return _when_whole(self.uri, verified=True)
+
+
+def _when_whole(uri: str, *, verified: bool) -> Path:
+    deadline = time.monotonic() + TIMEOUTS.checkpoint_whole
+    while True:
+        try:
+            return local_folder(uri, verified=verified)
+        except StorageError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(0.1)

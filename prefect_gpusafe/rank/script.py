@@ -1,21 +1,41 @@
 """Runs an unmodified torchrun script as `python` would, in a rank that has not imported torch."""
 
-import importlib.abc
 import importlib.machinery
 import os
 import runpy
 import sys
 import types
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints import Checkpoint
-from ..targets import ScriptTarget
+from ..errors import PayloadError
+from ..targets import ScriptTarget, with_folder
+
+
+def enter_working_folder(target: ScriptTarget, cwd: str | None) -> ScriptTarget:
+    """Returns the target as it is found from there."""
+    if cwd is None:
+        return target
+    if target.file:
+        target = replace(target, file=str(target.locate()))
+    folder = _expanded(cwd)
+    if folder != cwd:
+        os.makedirs(folder, exist_ok=True)
+    try:
+        os.chdir(os.path.expanduser(folder))
+    except OSError as error:
+        raise PayloadError(f"The script's cwd cannot be entered from {os.getcwd()}: {error}") from error
+    return target
+
+
+def _expanded(text: str) -> str:
+    return with_folder(text, os.environ["PREFECT_GPUSAFE_FOLDER"])
 
 
 def run_as_main(target: ScriptTarget, arguments: tuple[Any, ...]) -> None:
-    argv = [str(value.path if isinstance(value, Checkpoint) else value) for value in arguments]
+    argv = [str(value.path) if isinstance(value, Checkpoint) else _expanded(str(value)) for value in arguments]
     if target.module:
         sys.path.insert(0, os.getcwd())
         sys.argv = ["-m", *argv]
@@ -28,33 +48,3 @@ def run_as_main(target: ScriptTarget, arguments: tuple[Any, ...]) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__, main.__loader__ = file, importlib.machinery.SourceFileLoader("__main__", file)
     exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
-
-
-class AfterTorch(importlib.abc.MetaPathFinder):
-    """Calls back once the script has imported torch, so that variables which it sets first still count."""
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-
-    def install(self) -> None:
-        if "torch" in sys.modules:
-            self._callback()
-        else:
-            sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch":
-            return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if spec and spec.loader:
-            loader: Any = spec.loader
-            load = loader.exec_module
-
-            def load_and_call_back(module: types.ModuleType) -> None:
-                load(module)
-                sys.meta_path.remove(self)
-                self._callback()
-
-            loader.exec_module = load_and_call_back
-        return spec

@@ -13,8 +13,8 @@ _REMEDY = "but only rank 0's folder counts, so the other shards would be lost. P
 
 
 @contextlib.contextmanager
-def refusing_shards(folder: Path) -> Iterator[None]:
-    """Around the user's block, which writes into `folder`."""
+def refusing_dtensors() -> Iterator[None]:
+    """Around the user's block."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if dtensor:
         copyreg.pickle(dtensor, _reduce_if_whole)
@@ -23,6 +23,9 @@ def refusing_shards(folder: Path) -> Iterator[None]:
     finally:
         if dtensor:
             copyreg.dispatch_table.pop(dtensor, None)
+
+
+def refuse_distributed_files(folder: Path) -> None:
     if any(not (file.parent / ".metadata").exists() for file in folder.rglob("*.distcp")):
         raise StorageError(f"torch.distributed.checkpoint wrote a file on each rank, {_REMEDY}.")
 

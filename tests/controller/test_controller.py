@@ -8,6 +8,7 @@ from processes import eventually, marked, node_process
 
 from prefect_gpusafe import PlacementError, messages
 from prefect_gpusafe.controller import events
+from prefect_gpusafe.controller.requests import Requests, Stop
 from prefect_gpusafe.controller.waiter import Stopped, Waiter
 from prefect_gpusafe.local import LocalCluster
 
@@ -59,8 +60,17 @@ def test_a_node_that_falls_silent_is_lost_and_its_processes_go(shorten, tmp_path
 
 
 def test_a_stop_ends_the_ranks(tmp_path):
+    stop = Stop()
     with pytest.raises(Stopped):
-        train("faults:stay", tmp_path, env={"MARK": tmp_path}, stopped=(tmp_path / "running").exists, retries=3)
+        train(
+            "faults:stay",
+            tmp_path,
+            env={"MARK": tmp_path},
+            requests=Requests((stop,)),
+            sink=lambda *_: (tmp_path / "running").exists() and stop.request(),
+            retries=3,
+            grace_seconds=600,  # which ranks that never ask should_stop() do not get
+        )
     assert eventually(lambda: not marked(tmp_path), 10)
 
 

@@ -83,9 +83,9 @@ def test_in_a_stall_the_rank_whose_heartbeat_stopped_is_blamed_with_its_stack():
 
 def test_ranks_are_told_to_stop_at_a_call_that_none_has_made():
     monitor = monitor_after(*BEGAN)
-    assert monitor.record(m.Terminated(1), 1) == [m.Preempt()]
-    assert monitor.record(m.Terminated(0), 1) == monitor.record(m.StopAck(0, 7), 1) == []
-    assert monitor.record(m.StopAck(1, 9), 1) == [m.StopAt(10)]
+    assert monitor.record(m.Terminated(1), 1) == [m.Ask("interrupt")]
+    assert monitor.record(m.Terminated(0), 1) == monitor.record(m.Ack(0, "interrupt", 7), 1) == []
+    assert monitor.record(m.Ack(1, "interrupt", 9), 1) == [m.ActAt("interrupt", 10)]
 
 
 def test_sigterm_after_a_failure_or_after_all_have_returned_is_no_preemption():

@@ -11,7 +11,7 @@ from sim import Machine, needs_sim
 from tables import rows
 
 from flows import Ran
-from prefect_gpusafe import DeviceError, GPUSafeTaskRunner, PayloadError, gpu_script
+from prefect_gpusafe import FOLDER, DeviceError, GPUSafeTaskRunner, PayloadError, gpu_script
 
 pytestmark = needs_sim
 
@@ -150,3 +150,21 @@ def test_options_that_cannot_reach_a_script_are_refused(option):
 def test_a_whole_command_line_is_refused_as_a_script():
     with pytest.raises(PayloadError, match="give the arguments to the call"):
         gpu_script("train.py --lr 0.1")
+
+
+def test_a_script_runs_in_its_cwd_is_told_its_folder_and_gets_resume_args_once_it_has_left_files(cpus, project):
+    code = """
+        import json, os, pathlib, sys
+        out = pathlib.Path(sys.argv[1].removeprefix("--out="))
+        out.write_text(json.dumps([open("config").read(), os.environ["LOGS"], *sys.argv[2:]]))
+        assert "--resume" in sys.argv
+    """
+    project("vendor/config", "from cwd")
+    project("vendor/train.py", code)
+    options = {"cwd": "vendor", "resume_args": ["--resume", FOLDER / "out"], "env": {"LOGS": FOLDER}}
+    script = gpu_script("train.py", gpus_per_worker=0, retries=1, **options)
+    folder = script(f"--out={FOLDER}/out", "$PREFECT_GPUSAFE_FOLDER").folder
+    seen = json.loads(Path(folder, "out").read_text())
+    assert seen == ["from cwd", folder, "$PREFECT_GPUSAFE_FOLDER", "--resume", f"{folder}/out"]
+    with pytest.raises(PayloadError, match="cwd 'nowhere' is no folder"):
+        script.with_options(cwd="nowhere")()

@@ -12,6 +12,7 @@ from prefect_gpusafe.checkpoints.manager import CheckpointManager
 from prefect_gpusafe.controller.controller import Controller
 from prefect_gpusafe.controller.launch import Training
 from prefect_gpusafe.controller.policy import may_retry
+from prefect_gpusafe.controller.requests import Requests
 from prefect_gpusafe.controller.sinks import LogSink, ResumeLogSink
 from prefect_gpusafe.flow.artifacts.state import ArtifactState
 from prefect_gpusafe.local import LocalCluster
@@ -54,7 +55,7 @@ class Ran:
         return [event for event in self.events if isinstance(event, kind)]
 
 
-def train(target, *args, retries=0, folder=None, cluster=None, sink=None, stopped=lambda: False, **options):
+def train(target, *args, retries=0, folder=None, cluster=None, sink=None, requests=None, **options):
     """Runs one task, and retries it as Prefect would. By default it has no GPU and, to save time, no preload."""
     ran, artifacts = Ran(), ArtifactState()
     options = TaskOptions(**{"gpus_per_worker": 0, "preload": []} | options)
@@ -65,6 +66,7 @@ def train(target, *args, retries=0, folder=None, cluster=None, sink=None, stoppe
         target=target if isinstance(target, ScriptTarget) else FunctionTarget.of(target),
         pack_arguments=functools.partial(payload.pack_arguments, (args, {})),
         import_paths=tuple(path for path in sys.path if not path.startswith((sys.prefix, sys.base_prefix))),
+        cwd=options.cwd,
     )
     logger = logging.Logger("task")
     logger.handle = lambda record: ran.records.append({"message": record.getMessage(), "level": record.levelno})
@@ -77,11 +79,11 @@ def train(target, *args, retries=0, folder=None, cluster=None, sink=None, stoppe
     sinks = [ran.events.append, LogSink(logger), ResumeLogSink(logger), artifacts.record]
     if sink:
         sinks.append(lambda event: sink(event, controller))
-    controller = Controller(training, cluster or LocalCluster(), checkpoints, sinks)
+    controller = Controller(training, cluster or LocalCluster(), checkpoints, sinks, requests or Requests())
     try:
         for _ in range(retries + 1):
             try:
-                ran.packed, ran.failure = controller.run(stopped), None
+                ran.packed, ran.failure = controller.run(), None
                 break
             except Exception as error:
                 ran.failure = error

@@ -1,7 +1,10 @@
 """A sharded tensor under torch.distributed.checkpoint."""
 
+from concurrent.futures import Future
+
 import torch
 import torch.distributed.checkpoint as dcp
+from jobs import wait_for
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -31,3 +34,22 @@ def mishandle_shards():
             print(error)
     torch.distributed.barrier()
     return state
+
+
+def save_in_background(steps=3):
+    """The save of step 2 fails."""
+    me, state, after_failure = current_rank(), {"weights": torch.zeros(6)}, None
+    for step in range(1, steps + 1):
+        state["weights"] += 1
+        with me.save_checkpoint(step, sharded=True) as folder:
+            if step == 2:
+                (folder / f"half-{me.rank}").touch()
+                me.commit_after(failing := Future())
+            else:
+                me.commit_after(dcp.async_save(state, checkpoint_id=folder))
+        if step == 2:
+            failing.set_exception(OSError("the disk fell off"))  # only now, which shows that the block did not wait
+            wait_for(lambda: me.latest_checkpoint().step == 1)
+            after_failure = me.latest_checkpoint().step
+    dcp.load(loaded := {"weights": torch.zeros(6)}, checkpoint_id=me.latest_checkpoint().path)
+    return after_failure, loaded["weights"].tolist()

@@ -1,0 +1,58 @@
+"""Turns the flow's requests and the task's clocks into what the ranks are asked, while an attempt runs."""
+
+import math
+
+from ..messages import Command
+from ..timeouts import TIMEOUTS
+from . import events
+from .monitor import AttemptMonitor
+from .requests import Requests, SaveRequests
+
+
+class RequestRelay:
+    """It lasts for the task run."""
+
+    def __init__(
+        self, requests: Requests, budget_seconds: float | None, save_seconds: float | None, emit: events.Sink
+    ) -> None:
+        """A save is asked for every `save_seconds`."""
+        self._requests, self._emit = requests, emit
+        self._budget_seconds, self._save_seconds = budget_seconds or math.inf, save_seconds or math.inf
+        self._budget_ends: float | None = None
+        self._save_due = math.inf
+        self._saves_seen = SaveRequests.count
+        self._finishing = self._cancelled = self._save_by_hand = False
+
+    def begin_attempt(self, now: float) -> bool:
+        """Whether the ranks are to finish at once."""
+        self._budget_ends = self._budget_ends or now + self._budget_seconds
+        self._save_due, self._cancelled = now + self._save_seconds, False
+        self._begins_to_finish(now)
+        return self._finishing
+
+    def commands(self, monitor: AttemptMonitor, now: float) -> list[Command]:
+        commands = []
+        if self._requests.stopped() and not self._cancelled:
+            self._cancelled = True
+            self._emit(events.Asking("interrupt", "The task was cancelled or timed out"))
+            commands += monitor.cancel(now, self._requests.seconds_left() - TIMEOUTS.store_when_stopped)
+        if self._begins_to_finish(now):
+            commands += monitor.request("finish", now)
+        if (by_hand := self._saves_seen != SaveRequests.count) or now >= self._save_due:
+            self._saves_seen, self._save_due, self._save_by_hand = SaveRequests.count, now + self._save_seconds, by_hand
+            if by_hand:
+                self._emit(events.Asking("save", "The flow received SIGUSR1"))
+            commands += monitor.request("save", now, stop_to_save=by_hand)
+        while monitor.ignored:
+            if (action := monitor.ignored.pop()) == "finish" or (action == "save" and self._save_by_hand):
+                self._emit(events.NotListening(action))
+        return commands
+
+    def _begins_to_finish(self, now: float) -> bool:
+        spent = self._budget_ends is not None and now >= self._budget_ends
+        if self._finishing or not (spent or self._requests.finish.is_set()):
+            return False
+        self._finishing = True
+        reason = f"The time budget of {self._budget_seconds:g} s is used up" if spent else "stop() was called"
+        self._emit(events.Asking("finish", reason))
+        return True

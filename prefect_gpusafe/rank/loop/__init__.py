@@ -1,0 +1,1 @@
+"""The loop of `current_rank().resumable()`. Importing its modules imports torch."""

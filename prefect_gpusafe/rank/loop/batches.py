@@ -1,0 +1,157 @@
+"""Splits an epoch into batches, and those among the ranks, so that a resume can begin at any batch."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+
+from ..random_state import get_random_state, set_random_state
+
+_OWNED_OPTIONS = ("sampler", "batch_sampler", "generator", "in_order")
+
+
+@dataclass(frozen=True)
+class Split:
+    batch_size: int  # over all ranks
+    rank: int
+    world_size: int
+    drop_last: bool
+
+    def bounds(self, samples: int, start: int) -> Iterator[tuple[int, int]]:
+        """Of each batch from `start` on. A last batch with fewer samples than ranks joins the one before it."""
+        end = samples - samples % self.batch_size if self.drop_last else samples
+        while start < end:
+            stop = start + self.batch_size if end - start - self.batch_size >= self.world_size else end
+            yield start, stop
+            start = stop
+
+    def count(self, samples: int, start: int) -> int:
+        """Of those bounds."""
+        left = (samples - samples % self.batch_size if self.drop_last else samples) - start
+        whole, rest = divmod(max(0, left), self.batch_size)
+        return whole + (rest >= self.world_size or (rest > 0 and not whole))
+
+    def own(self, batch: list[Any]) -> list[Any]:
+        """Never empty, so a sample is repeated if the whole batch has fewer than there are ranks."""
+        return batch[self.rank :: self.world_size] or [batch[self.rank % len(batch)]]
+
+
+class Batches:
+    """One pass over a dataset. It yields each batch with the number of samples that are taken after it."""
+
+    def __init__(
+        self, dataset: Any, batch_size: int, shuffle: bool, rank: int, world_size: int, options: dict[str, Any]
+    ) -> None:
+        if isinstance(dataset, DataLoader):
+            raise TypeError("loop.batches() makes the DataLoader. Give it the dataset, and the loader's options.")
+        if name := next((name for name in _OWNED_OPTIONS if name in options), None):
+            raise TypeError(f"loop.batches() sets the order itself, so it takes no {name}. Use shuffle and seed.")
+        if batch_size < world_size:
+            raise ValueError(
+                f"batch_size counts over all ranks, so it must be at least {world_size}, not {batch_size}."
+            )
+        self._dataset, self._shuffle, self._options = dataset, shuffle, dict(options)
+        self._collate = self._options.pop("collate_fn", None) or default_collate
+        self._split = Split(batch_size, rank, world_size, bool(self._options.pop("drop_last", False)))
+        self._is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+    def count(self, start: int) -> int | None:
+        return None if self._is_stream else self._split.count(len(self._dataset), start)
+
+    def load(self, seed: object, start: int) -> Iterator[tuple[Any, int]]:
+        # With a generator of its own, the loader leaves the training's random state alone.
+        generator = torch.Generator().manual_seed(_number(seed))
+        options = {"batch_size": None, "collate_fn": _as_it_is, "generator": generator, **self._options}
+        if self._is_stream:
+            return _after(start, DataLoader(_Stream(self._dataset, self._collate, self._split, seed), **options))
+        count = len(self._dataset)
+        order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
+        requests = (
+            (self._split.own(order[begin:end].tolist()), _number((seed, begin, self._split.rank)), end)
+            for begin, end in self._split.bounds(count, start)
+        )
+        return iter(DataLoader(_Fetcher(self._dataset, self._collate), sampler=requests, **options))
+
+
+class _Wrapper:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self._dataset, self._collate = dataset, collate
+
+    def __getattr__(self, name: str) -> Any:
+        """For a worker_init_fn that looks at get_worker_info().dataset."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+
+class _Fetcher(_Wrapper, torch.utils.data.Dataset[Any]):
+    def __getitem__(self, request: tuple[list[int], int, int]) -> tuple[Any, int]:
+        indices, seed, end = request
+        if get_worker_info():  # what a worker draws must not depend on which batches it has loaded before
+            _seed_all(seed)
+        many = getattr(self._dataset, "__getitems__", None)
+        return self._collate(many(indices) if many else [self._dataset[index] for index in indices]), end
+
+
+class _Stream(_Wrapper, IterableDataset[Any]):
+    """Every rank reads the same stream, under the same random state, and keeps its part of each batch."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], split: Split, seed: object) -> None:
+        super().__init__(dataset, collate)
+        self._split, self._seed = split, seed
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        batches, own_state = self._batches(), None
+        while True:
+            outer = get_random_state()
+            if own_state:
+                set_random_state(own_state)
+            else:
+                _seed_all(_number((self._seed, getattr(get_worker_info(), "id", 0))))
+            batch = next(batches, None)
+            own_state = get_random_state()
+            collated = batch and self._collate(self._split.own(batch))
+            set_random_state(outer)
+            if not batch:
+                return
+            yield collated, len(batch)
+
+    def _batches(self) -> Iterator[list[Any]]:
+        samples, split = iter(self._dataset), self._split
+        ahead: list[Any] = []
+        while ahead := ahead + list(itertools.islice(samples, split.batch_size + split.world_size - len(ahead))):
+            if split.drop_last and len(ahead) < split.batch_size:
+                return
+            size = (
+                split.batch_size if split.drop_last or len(ahead) == split.batch_size + split.world_size else len(ahead)
+            )
+            yield ahead[:size]
+            ahead = ahead[size:]
+
+
+def _after(start: int, loader: DataLoader[Any]) -> Iterator[tuple[Any, int]]:
+    taken = 0
+    for batch, size in loader:
+        taken += size
+        if taken > start:
+            yield batch, taken
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _number(seed: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7])
+
+
+def _seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)

@@ -1,0 +1,245 @@
+"""Copies a rank's state into the node's snapshot memory.
+
+What the node's ranks have in common is held once. Each copies a slice of it, and compares the other slices with its
+own. So sharing is never assumed: a tensor that turns out to differ goes into the rank's own file too.
+"""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from ...checkpoints import snapshots
+from ...checkpoints.format import Part
+from ...checkpoints.snapshots import DATA_START, Entry, Header, NodeMemory
+from ...messages import RankInfo
+from .peers import Peers
+from .state import Captured, sample
+
+SHARED_BYTES = 1024  # a smaller tensor is not worth comparing
+ALIGNMENT = 64
+PINNED_BYTES = 64 << 20
+FREE_SHARE = 0.5  # of the node's available memory, which snapshots may take
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+class NoRoom(Exception):
+    """Raised on all ranks together."""
+
+
+class _File:
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDWR)
+        self.bytes = torch.empty(0, dtype=torch.uint8)
+
+    def growth(self, size: int) -> int:
+        return max(0, size - os.fstat(self.descriptor).st_size)
+
+    def reserve(self, size: int) -> None:
+        """Touches every page, which takes many times as long as a copy into it."""
+        if size > len(self.bytes):
+            os.posix_fallocate(self.descriptor, 0, size)  # an error now, and not SIGBUS later
+            memory = mmap.mmap(self.descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            memory.madvise(mmap.MADV_DONTFORK)  # or each data loader's start would copy its page tables
+            self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class SnapshotWriter:
+    """All methods but `close` are collective."""
+
+    def __init__(self, memory: NodeMemory, info: RankInfo, peers: Peers) -> None:
+        self._info, self._peers = info, peers
+        self._own = [_File(slot.ranks[info.local_rank]) for slot in memory.slots]
+        self._shared = [_File(slot.shared) for slot in memory.slots]
+        self._planned_for: list[Entry] | None = None
+        self._shared_entries: list[Entry] = []
+        self._own_entries: list[Entry] = []
+        self._differing: set[str] = set()
+        self._pool = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-memory")
+        self._reserving: concurrent.futures.Future[None] | None = None
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        for file in (*self._own, *self._shared):
+            os.close(file.descriptor)
+
+    def prepare(self, captured: Captured, *, wait_seconds: float | None) -> bool:
+        """Whether memory for this state is ready on all ranks. If not, a thread is getting it ready."""
+        entries = [_entry(key, tensor) for key, tensor in captured.tensors.items()]
+        changed = entries != self._planned_for
+        answers = self._peers.gather((changed, *self._reserved(0 if changed else wait_seconds)))
+        if any(changed for changed, _, _ in answers):
+            self._plan(captured, entries)
+            answers = self._peers.gather((False, *self._reserved(wait_seconds)))
+        if error := next((error for _, _, error in answers if error), None):
+            raise NoRoom(error)
+        return all(ready for _, ready, _ in answers)
+
+    def write(self, slot: int, captured: Captured, tree: bytes, part: Part, *, for_storage: bool) -> Header:
+        """After `prepare`. The slot is whole once every rank has returned."""
+        own, shared, tensors = self._own[slot], self._shared[slot], captured.tensors
+        rank, ranks = self._info.local_rank, self._info.local_world_size
+        snapshots.erase_header(own.descriptor)
+        for entry in self._own_entries:
+            _copy(tensors[entry.key], own.bytes, entry, 0, entry.size)
+        slices = {entry: _slice(entry.size, rank, ranks) for entry in self._shared_entries}
+        for entry, (start, end) in slices.items():
+            _copy(tensors[entry.key], shared.bytes, entry, start, end)
+        differing = []
+        if ranks > 1 and slices:
+            self._peers.gather(None)
+            differing = [
+                entry
+                for entry, (start, end) in slices.items()
+                if not all(
+                    _same(tensors[entry.key], shared.bytes, entry, *part) for part in ((0, start), (end, entry.size))
+                )
+            ]
+        moved = _laid_out(differing, _end(self._own_entries), shared=False)
+        own.reserve(_end(moved))
+        for entry in moved:
+            _copy(tensors[entry.key], own.bytes, entry, 0, entry.size)
+        if moved:
+            self._differing |= {entry.key for entry in moved}
+            self._planned_for = None
+        entries = (*self._own_entries, *moved, *(entry for entry in slices if entry.key not in self._differing))
+        everywhere = self._same_on_all_nodes(shared, slices) if for_storage else frozenset()
+        header = Header(part, tree, entries, tuple(slices), everywhere)
+        snapshots.write_header(own.descriptor, header, _end([*self._own_entries, *moved]))
+        return header
+
+    def _plan(self, captured: Captured, entries: list[Entry]) -> None:
+        common = alike_on_all_ranks(self._peers, captured, self._differing)
+        self._planned_for = entries
+        by_key = sorted(entries, key=lambda one: one.key)  # the same order on every rank
+        self._shared_entries = _laid_out([one for one in by_key if one.key in common], DATA_START, shared=True)
+        self._own_entries = _laid_out([one for one in entries if one.key not in common], DATA_START, shared=False)
+        sizes = dict.fromkeys(self._own, _end(self._own_entries)) | dict.fromkeys(
+            self._shared, _end(self._shared_entries)
+        )
+        growth = sum(file.growth(sizes[file]) for file in (sizes if self._info.local_rank == 0 else self._own))
+        nodes = self._peers.gather((self._info.node_rank, growth, available_memory()))
+        for node, _, available in nodes:
+            needed = sum(more for other, more, _ in nodes if other == node)
+            if needed > available * FREE_SHARE:
+                raise NoRoom(
+                    f"they need {needed / 1e6:,.0f} MB more on a node that has {available / 1e6:,.0f} MB available"
+                )
+        self._reserving = self._pool.submit(_reserve, sizes)
+
+    def _reserved(self, seconds: float | None) -> tuple[bool, str | None]:
+        if not self._reserving or not concurrent.futures.wait([self._reserving], seconds).done:
+            return False, None
+        error = self._reserving.exception()
+        return True, str(error) if error else None
+
+    def _same_on_all_nodes(self, shared: _File, slices: dict[Entry, tuple[int, int]]) -> frozenset[str]:
+        if self._info.num_nodes == 1:
+            return frozenset()
+        own = [
+            zlib.crc32(shared.bytes[one.offset + start : one.offset + end].numpy().data)
+            for one, (start, end) in slices.items()
+        ]
+        by_rank, ranks = self._peers.gather(own), self._info.local_world_size
+        return frozenset(
+            entry.key
+            for index, entry in enumerate(slices)
+            if all(checksums[index] == by_rank[rank % ranks][index] for rank, checksums in enumerate(by_rank))
+        )
+
+
+def alike_on_all_ranks(peers: Peers, captured: Captured, differing: Iterable[str] = ()) -> set[str]:
+    """Collective. The keys of the tensors that a sample shows to be the same, which is no proof."""
+    marks = {
+        (key, str(tensor.dtype), tuple(tensor.shape), sample(tensor, 16))
+        for key, tensor in captured.tensors.items()
+        if tensor.nbytes >= SHARED_BYTES and key not in differing
+    }
+    return {key for key, *_ in set.intersection(*peers.gather(marks))}
+
+
+def available_memory() -> int:
+    """Within the limit of this process's control group, if it has one."""
+    amounts = [psutil.virtual_memory().available]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            root = Path("/sys/fs/cgroup", controllers)
+            own = root / name.lstrip("/")
+            amounts += _cgroup_room(folder for folder in (own, *own.parents) if folder.is_relative_to(root))
+    return min(amounts)
+
+
+def _cgroup_room(folders: Iterable[Path]) -> Iterator[int]:
+    for folder in folders:
+        for limit, held in (("memory.max", ("anon", "shmem")), ("memory.limit_in_bytes", ("total_rss", "total_shmem"))):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield int((folder / limit).read_text()) - sum(int(statistics.get(name, 0)) for name in held)
+
+
+def _reserve(sizes: dict[_File, int]) -> None:
+    for file, size in sizes.items():
+        file.reserve(size)
+
+
+def _entry(key: str, tensor: torch.Tensor) -> Entry:
+    return Entry(key, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.nbytes, 0, False)
+
+
+def _laid_out(entries: Iterable[Entry], offset: int, *, shared: bool) -> list[Entry]:
+    placed = []
+    for entry in entries:
+        placed.append(replace(entry, offset=offset, shared=shared))
+        offset = _end(placed)
+    return placed
+
+
+def _end(entries: list[Entry]) -> int:
+    return -(-(entries[-1].offset + entries[-1].size) // ALIGNMENT) * ALIGNMENT if entries else DATA_START
+
+
+def _slice(size: int, rank: int, ranks: int) -> tuple[int, int]:
+    return size * rank // ranks, size * (rank + 1) // ranks
+
+
+def _copy(tensor: torch.Tensor, memory: torch.Tensor, entry: Entry, start: int, end: int) -> None:
+    for offset, chunk in host_chunks(tensor, start, end):
+        memory[entry.offset + offset : entry.offset + offset + len(chunk)].copy_(chunk)
+
+
+def _same(tensor: torch.Tensor, memory: torch.Tensor, entry: Entry, start: int, end: int) -> bool:
+    base = memory.data_ptr() + entry.offset
+    return not any(
+        _memcmp(base + offset, chunk.data_ptr(), len(chunk)) for offset, chunk in host_chunks(tensor, start, end)
+    )
+
+
+def host_chunks(tensor: torch.Tensor, start: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
+    """These bytes of a tensor, in host memory, each chunk with its offset. A chunk is valid until the next."""
+    if start == end:
+        return
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    if flat.is_cpu:
+        yield start, flat[start:end]
+        return
+    for offset in range(start, end, PINNED_BYTES):
+        chunk = flat[offset : min(end, offset + PINNED_BYTES)]
+        yield offset, _pinned_buffer()[: len(chunk)].copy_(chunk)
+
+
+@functools.cache
+def _pinned_buffer() -> torch.Tensor:
+    return torch.empty(PINNED_BYTES, dtype=torch.uint8, pin_memory=True)

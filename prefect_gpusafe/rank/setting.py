@@ -1,0 +1,22 @@
+"""What a rank knows of its task, beside where to save."""
+
+import math
+from dataclasses import dataclass, field
+
+from ..checkpoints.snapshots import NodeMemory
+from ..messages import RankInfo
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The defaults are those of a plain Python run."""
+
+    info: RankInfo = field(default_factory=RankInfo)
+    attempt: int = 1
+    call_id: str = ""
+    first_launch: float = math.inf  # Unix time, of the task run's first attempt
+    seconds_between_failures: float = math.inf
+    save_every_seconds: float | None = None
+    collective_timeout_seconds: float = 1800
+    memory: NodeMemory | None = None
+    snapshot: str | None = None  # the URI of the offered checkpoint that the memory holds

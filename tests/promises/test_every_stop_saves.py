@@ -1,0 +1,100 @@
+"""A loop's work outlasts a kill, a timeout, a signal to the flow and `stop()`."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+import ray
+from prefect import flow
+from processes import TARGETS, background, eventually, marked
+
+from flows import train
+from prefect_gpusafe import GPUSafeTaskRunner, gpu_task, list_checkpoints
+
+pytestmark = pytest.mark.usefixtures("cpus")
+
+ON_CPU = {"gpus_per_worker": 0, "preload": []}
+FLOW = """
+import sys
+from prefect import flow
+from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
+
+target, folder, how = sys.argv[1:]
+task = gpu_task(target, gpus_per_worker=0, preload=[], grace_seconds=600, env={"MARK": folder})
+
+@flow(task_runner=GPUSafeTaskRunner(storage=folder + "/storage"))
+def night():
+    task.submit(folder).result() if how == "submit" else task(folder)
+
+night()
+"""
+
+
+def saved_steps(folder):
+    return [one.step for one in list_checkpoints(folder / "storage")]
+
+
+def last_step(folder):
+    return int((folder / "step").read_text())
+
+
+@pytest.fixture
+def night(project, tmp_path):
+    env = os.environ | {"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address, "PYTHONPATH": str(TARGETS)}
+    script = project("night.py", FLOW)
+    return lambda target, how: background(sys.executable, script, target, tmp_path, how, log=tmp_path / "log", env=env)
+
+
+def test_a_killed_loop_goes_on_from_memory_and_stop_ends_it_in_success(tmp_path):
+    @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path / "storage"))
+    def stopped():
+        options = {"workers": 2, "retries": 1, "env": {"MARK": tmp_path}}
+        future = gpu_task("loops:count", **options, **ON_CPU).submit(tmp_path)
+        eventually(lambda: (tmp_path / "step").exists() and last_step(tmp_path) > 100, 120)
+        assert saved_steps(tmp_path) == []
+        max(marked(tmp_path), key=lambda process: process.create_time()).kill()
+        [kept] = eventually(lambda: saved_steps(tmp_path))
+        eventually(lambda: last_step(tmp_path) > kept + 100)
+        future.stop()
+        return kept, future.result()
+
+    kept, result = stopped()
+    assert result["restored"] == kept > 0
+    assert result["counted"] == result["last"].step == last_step(tmp_path)
+    assert eventually(lambda: not marked(tmp_path), 10), "and with them goes the snapshots' memory"
+
+
+def test_a_timeout_saves_the_last_step_and_stays_a_timeout(tmp_path):
+    began = time.monotonic()
+    train("jobs:scale", 1)
+    seconds = 2 * (time.monotonic() - began) + 3  # enough to start, on a machine of any speed
+    runner = GPUSafeTaskRunner(storage=tmp_path / "storage")
+    assert train("loops:until_stopped", tmp_path, timeout_seconds=seconds, runner=runner).state.name == "TimedOut"
+    assert saved_steps(tmp_path) == [last_step(tmp_path)]
+
+
+def test_sigusr1_saves_and_sigterm_saves_the_last_step_and_runs_nothing_behind_the_loop(night, tmp_path):
+    with night("loops:count", "submit") as process:
+        eventually((tmp_path / "step").exists, 180)
+        process.send_signal(signal.SIGUSR1)
+        [first] = eventually(lambda: saved_steps(tmp_path))
+        eventually(lambda: last_step(tmp_path) > first)
+        process.terminate()
+        process.wait(60)
+    assert saved_steps(tmp_path) == [last_step(tmp_path), first]
+    assert not (tmp_path / "behind").exists()
+    assert process.returncode
+
+
+@pytest.mark.parametrize("how", ["submit", "call"])
+def test_a_second_ctrl_c_ends_all_at_once(night, tmp_path, how):
+    with night("loops:slow_to_stop", how) as process:
+        eventually((tmp_path / "step").exists, 180)
+        process.send_signal(signal.SIGINT)
+        eventually((tmp_path / "stopping").exists)
+        assert process.poll() is None
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60)
+        assert eventually(lambda: not marked(tmp_path), 10)

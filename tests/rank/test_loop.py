@@ -1,0 +1,154 @@
+"""The resumable loop on real ranks."""
+
+import os
+from signal import SIGKILL, SIGTERM
+
+import pytest
+import torch
+from local import train
+from loops import digest
+from tables import rows
+
+from prefect_gpusafe import StorageError
+from prefect_gpusafe.controller.requests import Requests, SaveRequests
+from prefect_gpusafe.local import LocalCluster
+from prefect_gpusafe.messages import Reports
+
+pytestmark = pytest.mark.slow
+
+OPTIMIZERS = {"preload": None, "retries": 1}
+
+
+def resumed(ran):
+    return [row["Resumed from"].removeprefix("step ") for row in rows(ran.artifacts["attempts"])]
+
+
+def test_killed_at_any_step_three_ranks_end_bit_for_bit_the_same():
+    calm = train("loops:learn", (), "ddp", 1, workers=3, **OPTIMIZERS).result
+    plan = [(1, "step", SIGKILL), (3, "step", SIGKILL), (4, "epoch", SIGKILL), (5, "step", SIGKILL)]
+    plan += [(6, "snapshot", SIGKILL), (7, "step", SIGTERM), (9, "step", SIGKILL), (12, "export", SIGKILL)]
+    ran = train("loops:learn", plan, "ddp", 1, workers=3, preload=None, retries=len(plan))
+    assert ran.result["ranks"] == calm["ranks"]
+    assert resumed(ran) == ["-", "-", "2", "3", "4", "5", "7", "8", "12"]
+    assert all("SIGKILL" in str(error) for error in ran.errors)
+    assert not ran.warnings.count("loop.save()") + ran.warnings.count("did not open")
+    assert sorted(pair for _, seen, _ in calm["ranks"] for pair in seen) == [
+        (e, i) for e in range(3) for i in range(26)
+    ]
+
+    last = ran.result["last"]
+    assert (last.step, list(last.metrics)) == (12, ["total"])
+    assert digest(*last.state_dict("model").values()) == calm["weights"]
+    assert list(last.state_dict("model"))[:2] == ["0.weight", "0.bias"]
+    files = {file.name: torch.load(file) for file in last.path.iterdir()}
+    assert "model/0.weight" in files["shared-0.pt"]
+    assert "tally/counts" in files["tensors-1.pt"]["tensors"]
+    assert ran.artifacts["progress"] == 100
+
+
+def test_without_the_optimizer_in_its_state_it_ends_otherwise():
+    plans = ((), [(8, "step", SIGKILL)])
+    calm, killed = (train("loops:learn", plan, "ddp", 0, None, True, **OPTIMIZERS).result for plan in plans)
+    assert killed["restored"] == 7
+    assert calm["weights"] != killed["weights"]
+
+
+def test_fsdp_resumes_exactly_and_with_more_ranks_and_takes_each_sample_once(tmp_path):
+    options = {"workers": 2, "preload": ["torch._dynamo", "torch.distributed.fsdp"], "retries": 2}
+    calm = train("loops:learn", (), "fsdp", **options).result
+    ran = train("loops:learn", [(5, "step", SIGKILL), (9, "step", SIGKILL)], "fsdp", **options)
+    assert ran.result["ranks"] == calm["ranks"]
+    assert digest(*ran.result["last"].state_dict("model").values()) == calm["weights"]
+    assert ran.result["last"].state_dict("optimizer")["state"][0]["exp_avg"].shape == (64, 16)
+
+    options |= {"folder": tmp_path / "keys" / "grow"}
+    left = train("loops:learn", (), "fsdp", 0, 6, False, tmp_path / "journal", **options)
+    grown = train("loops:learn", (), "fsdp", 0, 7, False, tmp_path / "journal", **options | {"workers": 3})
+    assert grown.result == left.result, "the optimizer makes no step at 7, so the weights are the restored ones"
+    ended = train("loops:learn", (), "fsdp", 0, None, False, tmp_path / "journal", **options | {"workers": 3})
+    assert ended.result["restored"] == 7
+    assert sorted((tmp_path / "journal").read_text().split()) == sorted(f"{e}:{i}" for e in range(3) for i in range(26))
+
+
+def test_what_all_ranks_have_is_held_once_on_each_node_and_stored_once(tmp_path):
+    result = train("loops:count", tmp_path, 3, 20, workers=4, workers_per_node=2, cluster=LocalCluster(nodes=2)).result
+    assert 40 << 20 < result["held"] < 41 << 20, "two slots"
+    assert 20 << 20 < sum(file.stat().st_size for file in result["last"].path.iterdir()) < 21 << 20
+    assert result["last"].state_dict("large").sum() == 20 << 18
+
+
+def test_with_too_little_memory_it_says_so_once_and_resumes_from_the_storage(tmp_path):
+    ran = train("loops:count", tmp_path, 60, 1, True, 50, workers=2, retries=1, save_every_seconds=0.2)
+    assert ran.warnings.count("too little memory for snapshots") == 1
+    assert 0 < ran.result["restored"] < 50
+    assert (ran.result["counted"], ran.result["held"]) == (60, 0)
+    assert sum(file.stat().st_size for file in ran.result["last"].path.iterdir()) < 1.5 * 2**20
+
+
+def test_the_last_snapshot_of_a_failed_task_reaches_the_storage_and_another_state_does_not_fit_it(tmp_path):
+    folder = tmp_path / "keys" / "failed"
+    failed = train("loops:learn", [(3, "step", SIGKILL)], folder=folder, preload=None)
+    assert [stored.step for stored in failed.kept] == [2]
+    before = {file: file.stat().st_mtime for file in folder.rglob("*")}
+    ran = train("loops:count", tmp_path, folder=folder, retries=1, keep_checkpoints=1)
+    assert isinstance(ran.error, StorageError)
+    assert "counted is not in the checkpoint" in str(ran.error)
+    assert not ran.errors
+    assert {file: file.stat().st_mtime for file in folder.rglob("*")} == before
+
+
+def test_a_snapshot_follows_when_steps_become_much_slower(tmp_path):
+    assert train("loops:slow_down", tmp_path, retries=1).result >= int((tmp_path / "slow").read_text())
+
+
+def test_a_time_budget_spans_retries_and_ends_in_success(tmp_path):
+    ran = train(
+        "loops:count",
+        tmp_path,
+        10**6,
+        0,
+        False,
+        30,
+        workers=2,
+        retries=1,
+        time_budget_seconds=3,
+        save_every_seconds=0.1,
+    )
+    assert len(ran.errors) == 1
+    assert ran.result["counted"] == ran.result["step"] == ran.result["last"].step > 0
+    assert ran.logs.count("time budget of 3 s is used up") == 1
+
+
+def test_a_request_to_save_lets_a_loop_go_on_and_restarts_code_that_saves_only_when_it_stops(tmp_path):
+    requests = Requests()
+
+    def ask(event, controller):
+        if isinstance(event, Reports) and not os.path.exists(asked := tmp_path / "asked"):
+            asked.touch()
+            SaveRequests.count += 1
+        if controller._checkpoints.kept():
+            requests.finish.set()
+
+    ran = train("loops:count", tmp_path, workers=2, requests=requests, sink=ask)
+    assert resumed(ran) == ["-"]
+    assert ran.kept[0].step == ran.result["step"] > ran.kept[1].step
+
+    def ask_when_running(event, controller):
+        if (tmp_path / "step").exists() and not (tmp_path / "asked").exists():
+            (tmp_path / "asked").touch()
+            SaveRequests.count += 1
+
+    for name in ("asked", "step"):
+        (tmp_path / name).unlink()
+    ran = train("loops:until_stopped", tmp_path, sink=ask_when_running, max_preemptions=0)
+    assert resumed(ran) == ["-", str(ran.result)]
+
+
+def test_an_async_save_commits_when_it_is_done_and_a_failed_one_commits_nothing():
+    ran = train("with_dcp:save_in_background", workers=2)
+    assert [stored.step for stored in ran.kept] == [3, 1]
+    assert ran.result == (1, [3.0] * 6)
+    assert "The checkpoint of step 2 was not saved: OSError: the disk fell off" in ran.logs
+    error = train("with_dcp:save_in_background", 2).error
+    assert isinstance(error, StorageError)
+    assert "the disk fell off. It was the task's last save" in str(error)

@@ -1,0 +1,235 @@
+"""The loop's decisions in a plain Python call, where every save goes straight to a folder."""
+
+import itertools
+import secrets
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from prefect_gpusafe import StorageError
+from prefect_gpusafe.messages import ActAt
+from prefect_gpusafe.rank.channel import Channel
+from prefect_gpusafe.rank.context import Rank
+from prefect_gpusafe.rank.lines import Lines
+from prefect_gpusafe.rank.loop.batches import Batches, Split
+from prefect_gpusafe.rank.loop.schedule import Schedule
+from prefect_gpusafe.rank.saving import Saver
+from prefect_gpusafe.rank.setting import Setting
+
+
+@pytest.fixture
+def rank(tmp_path):
+    """Makes the one rank of an attempt, which is offered a checkpoint."""
+
+    def make(last=None, *, call="a", **actions):
+        channel = Channel(0, None)
+        channel._actions = [ActAt(action, poll) for action, poll in actions.items()]
+        lines = Lines(channel, {1: last} if last else {})
+        return Rank(
+            Setting(call_id=call), Saver(channel, str(tmp_path), tmp_path, secrets.token_hex(6), 0, 0, 1, lines)
+        )
+
+    return make
+
+
+class Trace:
+    """A state that shows all that was done to it, with a random number each time."""
+
+    def __init__(self):
+        self.done = []
+
+    def add(self, what):
+        self.done.append((what, torch.rand(1).item()))
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.randperm(7).tolist())
+
+
+def in_phases(loop, trace):
+    trace.add("set up")
+    for step in loop.steps(3):
+        trace.add(step)
+    trace.add("between")
+    for step in loop.steps(2):
+        trace.add(step)
+    trace.add("after")
+
+
+def with_two_datasets(loop, trace):
+    for epoch in loop.epochs(2):
+        trace.add(epoch)
+        for size in (5, 3):
+            for batch in loop.batches(range(size), 2):
+                trace.add(batch.tolist())
+            trace.add("after batches")
+        loop.save()
+
+
+def with_breaks(loop, trace):
+    for epoch in loop.epochs(9):
+        for index, batch in enumerate(loop.batches(Stream(), 2)):
+            trace.add(batch.tolist())
+            if loop.step % 3 == 0 or index == 9:
+                break
+        if epoch == 2:
+            break
+
+
+def with_its_own_loader(loop, trace):
+    for epoch in itertools.chain(loop.epochs(3), loop.epochs(2)):
+        trace.add(epoch)
+
+
+def run(program, me):
+    torch.manual_seed(0)
+    trace = Trace()
+    with me.resumable(trace=trace) as loop:
+        program(loop, trace)
+    return trace.done, loop.step, torch.rand(1).item()
+
+
+@pytest.mark.parametrize("program", [in_phases, with_two_datasets, with_breaks, with_its_own_loader])
+def test_interrupted_between_any_two_steps_or_after_the_end_it_ends_the_same(rank, program):
+    calm = run(program, first := rank())
+    assert run(program, rank(first.latest_checkpoint())) == calm
+    assert first._channel._polls >= 5
+    for poll in range(1, first._channel._polls + 1):
+        with pytest.raises(SystemExit):
+            run(program, interrupted := rank(interrupt=poll))
+        assert run(program, rank(interrupted.latest_checkpoint())) == calm
+
+
+def test_after_a_request_to_finish_the_code_behind_runs_and_a_later_call_goes_on_exactly(rank):
+    calm = run(with_two_datasets, rank())
+    done, step, _ = run(with_two_datasets, stopped := rank(finish=2))
+    assert (step, done[-1][0]) == (1, "after batches")
+    assert run(with_two_datasets, rank(stopped.latest_checkpoint(), call="b")) == calm
+
+
+def test_a_break_ends_this_call_for_good_but_another_call_goes_on(rank):
+    def until(limit):
+        def program(loop, trace):
+            for step in loop.steps(9):
+                if step == limit:
+                    break
+
+        return program
+
+    assert run(until(4), first := rank())[1] == 4
+    assert run(until(4), rank(first.latest_checkpoint()))[1] == 4
+    assert run(until(6), rank(first.latest_checkpoint(), call="b"))[1] == 6
+
+
+def test_a_change_after_a_save_is_saved_too_with_a_warning(rank):
+    me, trace = rank(), Trace()
+    with pytest.warns(UserWarning, match="Call loop.save"), pytest.raises(KeyError), me.resumable(trace=trace) as loop:  # noqa: PT012, PT031
+        for step in loop.steps(2):
+            if step == 2:
+                raise KeyError
+            loop.save({"loss": 1})
+            trace.add("late")
+    assert me.latest_checkpoint().metrics == {"loss": 1}
+    assert me.latest_checkpoint().state_dict("trace") == {"done": trace.done}
+
+
+def net(width=3, name="0", dtype=torch.float32):
+    return nn.ModuleDict({name: nn.Linear(2, width, dtype=dtype)})
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "difference"),
+    [
+        (net(4), torch.optim.Adam, r"model.0.weight was saved with shape \(3, 2\), but has \(4, 2\) now"),
+        (net(name="1"), torch.optim.Adam, "model.1.weight is not in the checkpoint"),
+        (net(dtype=torch.float64), torch.optim.Adam, "model.0.weight was saved as torch.float32"),
+        (net(), torch.optim.SGD, "optimizer was saved as Adam, but is SGD now"),
+        (net(), lambda all: torch.optim.Adam(list(all)[:1]), r"parameter groups of sizes \[2\], but has \[1\]"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_named_and_left_alone(rank, model, optimizer, difference):
+    saved = net()
+    with (first := rank()).resumable(model=saved, optimizer=torch.optim.Adam(saved.parameters())):
+        pass
+    before = next(model.parameters()).clone()
+    with pytest.raises(StorageError, match=difference):
+        rank(first.latest_checkpoint()).resumable(model=model, optimizer=optimizer(model.parameters())).__enter__()
+    assert torch.equal(next(model.parameters()), before)
+
+
+def test_wrappers_tied_weights_and_odd_tensors_come_back(rank):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
+        model.add_module("module", nn.Linear(1, 1))  # which is no wrapper's
+        model[2].weight = model[0].weight
+        odd = {"empty": torch.zeros(0, 2), "half": torch.rand(3, 2).bfloat16().T, "flag": torch.rand(()) < 2}
+        return model, odd
+
+    (model, odd), (other, other_odd) = make(), make()
+    with (first := rank()).resumable(model=torch.compile(nn.DataParallel(model).eval(), backend="eager"), **odd):
+        pass
+    last = first.latest_checkpoint()
+    assert list(last.state_dict("model")) == list(model.state_dict())
+    with rank(last).resumable(model=other, **other_odd):
+        torch.testing.assert_close((other.state_dict(), other_odd), (model.state_dict(), odd), rtol=0, atol=0)
+    assert not other[1].training
+    with pytest.raises(KeyError, match="Did you mean 'model'"):
+        last.state_dict("modle")
+
+
+def test_wrong_use_is_explained(rank):
+    with pytest.raises(TypeError, match=r"resumable\(best=...\) is a float"):
+        rank().resumable(best=0.5).__enter__()
+    with rank().resumable() as loop:
+        with pytest.raises(TypeError, match="Give it the dataset"):
+            loop.batches(torch.utils.data.DataLoader([1]), 1)
+        with pytest.raises(TypeError, match="takes no sampler"):
+            loop.batches([1], 1, sampler=[0])
+
+
+@given(st.integers(0, 40), st.integers(4, 9), st.integers(1, 4), st.integers(1, 4), st.integers(0, 5), st.booleans())
+def test_any_two_numbers_of_ranks_take_each_sample_once_in_equally_many_steps(count, size, before, after, cut, drop):
+    taken, start = [], 0
+    for ranks, limit in ((before, cut), (after, None)):
+        bounds = list(Split(size, 0, ranks, drop).bounds(count, start))
+        assert len(bounds) == Split(size, 0, ranks, drop).count(count, start)
+        for begin, start in bounds[:limit]:
+            parts = [Split(size, rank, ranks, drop).own(list(range(begin, start))) for rank in range(ranks)]
+            assert all(parts)
+            taken += itertools.chain(*parts) if start - begin >= ranks else range(begin, start)
+    assert sorted(taken) == list(range(count - count % size if drop else count))
+
+
+def test_a_resume_does_not_load_the_batches_that_it_skips():
+    class Noted(list):
+        def __getitem__(self, index):
+            loaded.append(index)
+            return index
+
+    loaded = []
+    batches = [batch.tolist() for batch, _ in Batches(Noted(range(10)), 4, False, 0, 1, {}).load(0, 8)]
+    assert batches == [loaded] == [[8, 9]]
+
+
+def test_ranks_split_one_stream_between_them():
+    parts = [[batch.tolist() for batch, _ in Batches(Stream(), 3, True, rank, 2, {}).load(0, 0)] for rank in range(2)]
+    assert list(map(len, parts)) == [2, 2]
+    assert sorted(sample for part in parts for batch in part for sample in batch) == list(range(7))
+
+
+def test_the_interval_follows_the_cost_and_shortens_after_failures():
+    assert Schedule().with_cost(0.001).interval == 0.5
+    assert Schedule().with_cost(0.2).interval == pytest.approx(10)
+    assert Schedule(seconds_between_failures=40).with_cost(0.2).interval == pytest.approx(4)
+    assert Schedule(seconds_between_failures=0.1).with_cost(0.2).interval == pytest.approx(2)
+    assert Schedule().with_cost(0.2).with_cost(5).with_cost(0.2).interval == pytest.approx(10)
