@@ -65,7 +65,7 @@ def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_p
 
     output = demo("--crash-at-epoch", 5)
     assert "training on CPU" in output
-    assert "Attempt 2 starts from the checkpoint of step 4" in output
+    assert "Attempt 2 starts from the checkpoint of step 88" in output, "4 epochs of 22 batches"
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%\. Promoted", output)[1]) >= 97
     assert (tmp_path / "digits.pt").exists()
 

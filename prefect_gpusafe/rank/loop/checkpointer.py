@@ -4,7 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ class Checkpointer:
         self._memory = setting.memory
         self._writer = SnapshotWriter(self._memory, setting.info, self.peers) if self._memory else None
         self._schedule = Schedule(setting.seconds_between_failures)
+        self._prepared = False
         resumed = self._memory.find(setting.snapshot) if self._memory else None
         self._newest_slot = SLOTS[-1] if resumed is None else resumed
         self._met_at = self._snapshot_at = self._stored_at = time.monotonic()
@@ -53,6 +54,10 @@ class Checkpointer:
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+
+    def adopt_costs(self, costs: tuple[float, ...]) -> None:
+        """Those of the last attempt's snapshots, so that none need be taken just to measure it."""
+        self._schedule = replace(self._schedule, costs=costs)
 
     def begin(self) -> None:
         """Just before the first step, so that the set-up does not count as one."""
@@ -93,6 +98,8 @@ class Checkpointer:
         elif due and self._snapshot(self._state.capture(), position, None, store=False):
             self._snapshot_at, since_snapshot = time.monotonic(), 0
             self._cost = self._snapshot_at - met
+        elif not self._prepared:
+            self._prepare(self._state.capture(), wait_seconds=0)
         until_snapshot = self._schedule.interval - since_snapshot if self._writer else 10 * SHORTEST_SECONDS
         wait = min(until_snapshot, SHORTEST_SECONDS if storing and since_stored >= every else every - since_stored)
         self._schedule = self._schedule.meeting_in(wait, self._steps, step_seconds)
@@ -103,11 +110,7 @@ class Checkpointer:
         self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None, *, store: bool
     ) -> bool:
         """One that is to be stored waits for memory and for a slot. Any other is left out instead."""
-        try:
-            if not (self._writer and self._writer.prepare(captured, wait_seconds=None if store else 0.005)):
-                return False
-        except NoRoom as reason:
-            self._give_up_snapshots(str(reason))
+        if not (self._prepare(captured, wait_seconds=None if store else 0.005) and self._writer):
             return False
         while (slot := self._free_slot()) is None:
             if not store:
@@ -119,6 +122,14 @@ class Checkpointer:
         if store:
             self._store(slot, part)
         return True
+
+    def _prepare(self, captured: Captured, *, wait_seconds: float | None) -> bool:
+        self._prepared = True
+        try:
+            return bool(self._writer and self._writer.prepare(captured, wait_seconds=wait_seconds))
+        except NoRoom as reason:
+            self._give_up_snapshots(str(reason))
+            return False
 
     def _free_slot(self) -> int | None:
         """The older one, or the newer while the older is on its way to the storage. The other stays whole."""
@@ -147,7 +158,7 @@ class Checkpointer:
             )
 
     def _tree(self, captured: Captured, position: Position) -> bytes:
-        more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size}
+        more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "costs": self._schedule.costs}
         return captured.tree_bytes(**more, position=asdict(position), random=get_random_state())
 
     def _write_to_storage(self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None) -> None:

@@ -28,6 +28,8 @@ def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, device: 
     with contextlib.ExitStack() as stack:
         checkpointer = stack.enter_context(contextlib.closing(Checkpointer(state, saver, setting, line)))
         resume = find_resume(state, saver, setting, line, device)
+        if resume and setting.snapshot:
+            checkpointer.adopt_costs(resume.costs)
         state.watch_optimizers(stack)
         saver.channel.note_sigterm_first()
         stack.enter_context(saver.channel.saving_on_request())

@@ -216,7 +216,11 @@ def _slice(size: int, rank: int, ranks: int) -> tuple[int, int]:
 
 def _copy(tensor: torch.Tensor, memory: torch.Tensor, entry: Entry, start: int, end: int) -> None:
     for offset, chunk in host_chunks(tensor, start, end):
-        memory[entry.offset + offset : entry.offset + offset + len(chunk)].copy_(chunk)
+        destination = memory[entry.offset + offset : entry.offset + offset + len(chunk)]
+        if torch.get_num_threads() > 1:
+            destination.copy_(chunk)
+        else:  # which is a quarter faster than one of torch's threads
+            ctypes.memmove(destination.data_ptr(), chunk.data_ptr(), len(destination))
 
 
 def _same(tensor: torch.Tensor, memory: torch.Tensor, entry: Entry, start: int, end: int) -> bool:

@@ -23,6 +23,7 @@ class Resume:
     def __init__(self, state: State, restorer: Restorer, rank: int) -> None:
         self._state, self._restorer, self._rank = state, restorer, rank
         self.position = Position(**restorer.tree["position"])
+        self.costs: tuple[float, ...] = restorer.tree["costs"]
         restorer.restore()
         self._set_random_state()
         self._restored: tuple[Any, ...] = state.capture().fingerprint()
