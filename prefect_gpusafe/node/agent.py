@@ -18,6 +18,9 @@ from ..redaction import named_as_secrets
 from ..timeouts import TIMEOUTS, Timeouts
 from .launcher_link import LauncherLink
 
+# On a server with a large cache, glibc's own threshold is above most tensors, and a snapshot copies a third slower.
+LARGE_COPIES_SKIP_THE_CACHE = f"glibc.cpu.x86_non_temporal_threshold={2 << 20}"
+
 
 class Agent:
     def __init__(self, name: str, declared_gpus: int, inherited: Environment, timeouts: Timeouts) -> None:
@@ -47,6 +50,8 @@ class Agent:
         env = self._environment()
         if launch.threads:
             env.setdefault("OMP_NUM_THREADS", str(launch.threads))
+        if launch.job.target.can_fork:  # a script gets torchrun's environment
+            env.setdefault("GLIBC_TUNABLES", LARGE_COPIES_SKIP_THE_CACHE)
         if not gpus:  # without it, Accelerate would train a separate copy on each rank
             env["ACCELERATE_USE_CPU"] = "true"
         env = with_masks(_network_defaults(address) | env | launch.env, mask)

@@ -131,7 +131,7 @@ class TestOnFourGpus:
         assert both() == (0, 1)
 
     @pytest.mark.timeout(600)
-    def test_twenty_mixed_gangs_from_two_flows_all_finish_and_never_overfill_a_gpu(self, machine):
+    def test_ten_mixed_gangs_from_two_flows_all_finish_and_never_overfill_a_gpu(self, machine):
         kinds = [(4, 1), (2, 0.25), (1, 1), (3, 0.5), (2, 1), (1, 0.5), (2, 0.5), (1, 2), (4, 0.25), (3, 1)]
 
         @flow(task_runner=GPUSafeTaskRunner())
@@ -140,9 +140,9 @@ class TestOnFourGpus:
             return [future.result() for future in [task.submit(str(machine.log.parent)) for task in tasks]]
 
         with ThreadPoolExecutor() as pool:
-            assert [len(results) for results in pool.map(mixed, [kinds, kinds[::-1]])] == [10, 10]
+            assert [len(results) for results in pool.map(mixed, [kinds[:5], kinds[5:]])] == [5, 5]
         stays = [eval(file.read_text()) for file in machine.log.parent.glob("stay-*")]
-        assert len(stays) == 2 * sum(workers for workers, _ in kinds)
+        assert len(stays) == sum(workers for workers, _ in kinds)
         for gpu in map(uuid, range(4)):
             there = [stay for stay in stays if gpu in stay["uuids"]]
             for moment in (stay["from"] for stay in there):

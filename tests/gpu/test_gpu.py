@@ -143,3 +143,10 @@ def test_a_framework_that_is_killed_and_preempted_ends_with_the_same_weights(gpu
     rough = train(target, tmp_path / "rough", {1: (7, signal.SIGKILL), 2: (8, signal.SIGTERM)}, **options)
     assert rough.result[0] == calm.result[0]
     assert [row["Outcome"] for row in rows(rough.artifacts["attempts"])] == ["failed", "preempted", "succeeded"]
+
+
+def test_a_loop_of_cuda_tensors_resumes_from_its_snapshots_with_the_same_weights(gpus):
+    options = {"workers": gpus, "gpus_per_worker": 1, "retries": 2, "preload": None}
+    calm = train("loops:learn", **options).result
+    killed = train("loops:learn", [(3, "step", signal.SIGKILL), (8, "step", signal.SIGKILL)], **options).result
+    assert (killed["restored"], killed["ranks"]) == (7, calm["ranks"])

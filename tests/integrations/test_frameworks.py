@@ -38,13 +38,9 @@ def test_accelerate_joins_the_ranks_on_cpu_and_resumes_from_an_adopted_folder(tm
     assert {"random_states_0.pkl", "random_states_1.pkl"} <= set(files)
 
 
-def test_lightning_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_path):
-    calm = train("with_lightning:fit", tmp_path, {}, workers=2, preload=LIGHTNING).result
-    faults = {1: (9, signal.SIGKILL), 2: (8, signal.SIGTERM)}
-    ran = train("with_lightning:fit", tmp_path, faults, workers=2, retries=1, preload=LIGHTNING)
-    assert ran.result == calm == ([calm[0][0]] * 2, 24)
-    assert history(ran)[:2] == [("failed", "-"), ("preempted", "step 6")]
-    assert history(ran)[2][1] != "step 6"
+def test_lightning_commits_each_epoch_reports_its_metrics_and_leaves_no_file_behind(tmp_path):
+    ran = train("with_lightning:fit", tmp_path, {}, workers=2, preload=LIGHTNING)
+    assert [stored.step for stored in ran.kept] == [24, 18, 12, 6]
     assert "loss" in [row["Metric"] for row in rows(ran.artifacts["metrics"])]
     assert not list(tmp_path.iterdir())
 

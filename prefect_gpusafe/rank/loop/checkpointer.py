@@ -38,13 +38,11 @@ class Checkpointer:
 
     def __init__(self, state: State, saver: Saver, setting: Setting, line: int) -> None:
         self._state, self._saver, self._setting, self._line = state, saver, setting, line
-        self.peers = Peers(
-            saver.channel, saver.world_size, f"{setting.attempt}/{line}", setting.collective_timeout_seconds
-        )
+        self.peers = Peers(saver.channel, saver.world_size, setting.collective_timeout_seconds)
         self._memory = setting.memory
         self._writer = SnapshotWriter(self._memory, setting.info, self.peers) if self._memory else None
         self._schedule = Schedule(setting.seconds_between_failures)
-        self._prepared = False
+        self._prepared = self._has_stored = False
         resumed = self._memory.find(setting.snapshot) if self._memory else None
         self._newest_slot = SLOTS[-1] if resumed is None else resumed
         self._met_at = self._snapshot_at = self._stored_at = time.monotonic()
@@ -80,7 +78,7 @@ class Checkpointer:
 
     def save_again(self, step: int, metrics: Mapping[str, Any] | None) -> None:
         """Stores the last save's snapshot once more, with these metrics."""
-        if self._writer:
+        if self._writer and self._has_stored:
             self._store(self._newest_slot, self._saver.next_part(step, True, metrics, self._line))
 
     def _meet(self, position: Position) -> None:
@@ -147,6 +145,7 @@ class Checkpointer:
             StoreSnapshot(part.rank, part, self._memory.slots[slot], self._setting.info.local_rank, pin)
         )
         self._saver.note_saved(part)
+        self._has_stored = True
 
     def _give_up_snapshots(self, reason: str) -> None:
         self.close()

@@ -216,11 +216,16 @@ def _slice(size: int, rank: int, ranks: int) -> tuple[int, int]:
 
 def _copy(tensor: torch.Tensor, memory: torch.Tensor, entry: Entry, start: int, end: int) -> None:
     for offset, chunk in host_chunks(tensor, start, end):
-        destination = memory[entry.offset + offset : entry.offset + offset + len(chunk)]
-        if torch.get_num_threads() > 1:
-            destination.copy_(chunk)
-        else:  # which is a quarter faster than one of torch's threads
-            ctypes.memmove(destination.data_ptr(), chunk.data_ptr(), len(destination))
+        copy_into(memory[entry.offset + offset : entry.offset + offset + len(chunk)], chunk)
+
+
+def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """As `copy_`, for tensors of one shape and dtype. memmove is up to twice as fast as one of torch's threads."""
+    plain = all(one.is_cpu and one.is_contiguous() and not one.is_conj() for one in (destination, source))
+    if not plain or torch.get_num_threads() > 1 or destination.nbytes != source.nbytes:
+        return destination.copy_(source)
+    ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
+    return destination
 
 
 def _same(tensor: torch.Tensor, memory: torch.Tensor, entry: Entry, start: int, end: int) -> bool:

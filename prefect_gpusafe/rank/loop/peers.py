@@ -1,5 +1,6 @@
 """Lets a loop's ranks exchange small values through the rendezvous store, whatever process group they have."""
 
+import itertools
 import os
 import pickle
 from datetime import timedelta
@@ -11,15 +12,18 @@ from ..channel import Channel
 
 T = TypeVar("T")
 
+_numbers = itertools.count()  # of the loops in this process
+
 
 class Peers:
-    def __init__(self, channel: Channel, world_size: int, name: str, timeout_seconds: float) -> None:
+    def __init__(self, channel: Channel, world_size: int, timeout_seconds: float) -> None:
         self._channel, self._rank, self._world_size = channel, channel.rank, world_size
         self._round = 0
         if world_size > 1:
             address, timeout = os.environ["MASTER_ADDR"], timedelta(seconds=timeout_seconds)
             client = dist.TCPStore(address, int(os.environ["MASTER_PORT"]), timeout=timeout)
-            self._store: Any = dist.PrefixStore(f"gpusafe/{name}", client)
+            restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps its store
+            self._store: Any = dist.PrefixStore(f"gpusafe/{restart}/{next(_numbers)}", client)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value. It is a barrier too."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...checkpoints.loop_files import TENSOR, LoopCheckpoint, RankState, TreePath, fill, is_stub
 from ...errors import StorageError
+from .memory import copy_into
 from .state import State, describe, is_dtensor, modules, parameters, shard_offset
 
 
@@ -75,7 +76,7 @@ class Restorer:
                 yield f"{name} was saved as {saved.dtype}, but is {live.dtype} now"
 
     def _tensor(self, part: Any, live: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-        """A view of the saved tensor where loading copies it. Any other object could keep the view, and gets a copy."""
+        """Where loading copies it, the live tensor or a view of the saved one. Any other object gets a new tensor."""
         if isinstance(part, torch.optim.Optimizer) and path[2] == "state":
             template = parameters(part)[path[3]]  # its own state may not exist before its first step
         else:
@@ -84,7 +85,10 @@ class Restorer:
             type(part).load_state_dict is nn.Module.load_state_dict and not str(path[2]).endswith("_extra_state")
         )
         if copies and not is_dtensor(template) and "offset" not in stub:
-            return self._saved.tensors[stub[TENSOR]]
+            saved = self._saved.tensors[stub[TENSOR]]
+            return (
+                copy_into(template, saved) if type(template) is torch.Tensor and not template.requires_grad else saved
+            )
         return self._like(template, stub, path)
 
     def _like(self, template: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
@@ -103,7 +107,7 @@ class Restorer:
             local = new.to_local()  # type: ignore[attr-defined]
             local.copy_(self._block(stub, path, shard_offset(new), tuple(local.shape)))
             return new
-        return new.copy_(self._block(stub, path, (0,) * len(shape), shape))
+        return copy_into(new, self._block(stub, path, (0,) * len(shape), shape))
 
     def _block(
         self, stub: dict[str, Any], path: TreePath, offset: tuple[int, ...], shape: tuple[int, ...]
