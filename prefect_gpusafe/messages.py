@@ -140,10 +140,11 @@ class Ask:
 
 @dataclass(frozen=True)
 class ActAt:
-    """The action is due from this poll on."""
+    """The action is due from this poll on, and a stop from this call of should_stop() on."""
 
     action: Action
     poll: int
+    call: int = 0
 
 
 @dataclass(frozen=True)
@@ -290,7 +291,8 @@ class Ack(RankEvent):
     """The answer to Ask."""
 
     action: Action
-    polls: int
+    polls: int  # by a loop or a callback, between steps
+    calls: int = 0  # of should_stop(), by the user's code
     saves_on_request: bool = False  # it is in a loop or a fit
     listens: bool = False  # time after a SIGTERM could be of use to it
 

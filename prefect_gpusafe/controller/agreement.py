@@ -27,5 +27,6 @@ class Agreements:
             if len(acks.keys() | set(gone)) == self._ranks:
                 del self._open[action]
                 poll = max((ack.polls for ack in acks.values()), default=0) + 1
-                settled.append((ActAt(action, poll), list(acks.values())))
+                call = max((ack.calls for ack in acks.values()), default=0) + 1
+                settled.append((ActAt(action, poll, call), list(acks.values())))
         return settled

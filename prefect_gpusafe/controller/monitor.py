@@ -46,7 +46,7 @@ class AttemptMonitor:
         self._wanted: list[Action] = []  # until every rank can be asked
         self._alive: set[int] = set()
         self._stop_to_save = False
-        self.ignored: set[Action] = set()  # asked of ranks that had never polled
+        self.ignored: set[Action] = set()  # asked of ranks that were not looking for it
         self._over = False
 
     def record(self, event: Event, now: float) -> list[Command]:
@@ -171,7 +171,7 @@ class AttemptMonitor:
     def _note_answers(self, action: Action, acks: Sequence[messages.Ack], now: float) -> None:
         if action == "interrupt" and self._cancelled and not any(ack.listens for ack in acks):
             self._grace_ends = -math.inf  # waiting would save nothing
-        elif not any(ack.polls or ack.saves_on_request for ack in acks):
+        elif not any(ack.calls or ack.saves_on_request for ack in acks):
             self.ignored.add(action)
         elif action == "save" and self._stop_to_save and not all(ack.saves_on_request for ack in acks):
             error = RankError("The ranks were stopped, so that they would save.")

@@ -41,7 +41,7 @@ class LogSink:
                 log.info("%s, so the ranks are asked to %s.", reason, "save" if action == "save" else "save and stop")
             case events.NotListening():
                 log.warning(
-                    "The ranks use no loop or callback, and have not called should_stop(), so they go on for now."
+                    "The ranks are in no loop or fit, and have not called should_stop(), so they go on for now."
                 )
             case events.Restarting(cause, None):
                 log.info("%s Restarting.", cause)

@@ -18,6 +18,7 @@ from ..wire import Wire
 FLUSH_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.5
 REPORT_BACKLOG = 1000
+_STOPS = ("interrupt", "finish")
 
 
 class Channel:
@@ -29,7 +30,7 @@ class Channel:
         self._reported = self._accounted = 0
         self._sending = threading.RLock()
         self._agreement = threading.Condition()
-        self._polls = self._busy = 0
+        self._polls = self._calls = self._busy = 0
         self._asked: set[Action] = set()
         self._actions = [ActAt("finish", 0)] if finishing else []
         self._saves_on_request = False
@@ -72,19 +73,25 @@ class Channel:
             self.send(Busy(self.rank, bool(self._busy)))
 
     def poll(self) -> bool:
-        """Whether to stop. All ranks poll equally often, and each action becomes due at the same poll on all."""
-        # A rank that has told its count of polls goes no further until the controller has heard
-        # from all and has named a poll that none has made yet. The telling is the thread's work, so a
-        # rank that is waiting for this one in a collective still answers.
+        """Whether a loop or a fit is to stop. Each action becomes due at the same poll on all ranks."""
         with self._agreement:
-            if self._asked or self.preempted:
-                self._agreement.wait_for(self._has_answers)
+            self._wait_for_answers()
             self._polls += 1
-        return bool(self._actions) and (self.is_due("interrupt") or self.is_due("finish"))
+            return any(one.action in _STOPS and one.poll <= self._polls for one in self._actions)
+
+    def should_stop(self) -> bool:
+        """The user's calls are counted apart, so that uneven ones cannot put the ranks' loops out of step."""
+        with self._agreement:
+            self._wait_for_answers()
+            self._calls += 1
+            self.told_to_stop = any(one.action in _STOPS and one.call <= self._calls for one in self._actions)
+            return self.told_to_stop
 
     def is_due(self, action: Action) -> bool:
+        """Which kind of stop it is, once either of those has been true."""
         with self._agreement:
-            return any(one.action == action and one.poll <= self._polls for one in self._actions)
+            actions = [one for one in self._actions if one.action == action]
+            return any(one.poll <= self._polls or (self.told_to_stop and one.call <= self._calls) for one in actions)
 
     def take(self, action: Action) -> bool:
         """Whether the action is due, which it then no longer is."""
@@ -114,6 +121,13 @@ class Channel:
         except (KeyError, AttributeError, RuntimeError):  # no group yet or any more, or a backend that cannot count
             return None
         return in_group + self.own_collectives
+
+    def _wait_for_answers(self) -> None:
+        # A rank that has told its counts goes no further until the controller has heard from all, and
+        # has named ones that none has reached yet. The telling is the thread's work, so a rank that is
+        # waiting for this one in a collective still answers.
+        if self._asked or self.preempted:
+            self._agreement.wait_for(self._has_answers)
 
     def _has_answers(self) -> bool:
         return not self._asked and (not self.preempted or any(one.action == "interrupt" for one in self._actions))
@@ -166,5 +180,5 @@ class Channel:
             self.preempted = self.preempted or command.action == "interrupt"
             handler = signal.getsignal(signal.SIGTERM)
             own_handler = callable(handler) and handler != self.note_preemption
-            listens = bool(self._polls or self._busy or self._saves_on_request or own_handler)
-            self.send(Ack(self.rank, command.action, self._polls, self._saves_on_request, listens))
+            listens = bool(self._calls or self._busy or self._saves_on_request or own_handler)
+            self.send(Ack(self.rank, command.action, self._polls, self._calls, self._saves_on_request, listens))

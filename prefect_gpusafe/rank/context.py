@@ -65,8 +65,7 @@ class Rank:
 
     def should_stop(self) -> bool:
         """Whether to save and return, as the ranks were asked to stop. Call it equally often on all ranks."""
-        self._channel.told_to_stop = self._channel.poll()
-        return self._channel.told_to_stop
+        return self._channel.should_stop()
 
     def resumable(self, /, **state: Any) -> "AbstractContextManager[Loop]":
         """Yields a loop that keeps this state. Each value is a tensor, or has `state_dict` and `load_state_dict`.

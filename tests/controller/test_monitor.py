@@ -84,8 +84,8 @@ def test_in_a_stall_the_rank_whose_heartbeat_stopped_is_blamed_with_its_stack():
 def test_ranks_are_told_to_stop_at_a_call_that_none_has_made():
     monitor = monitor_after(*BEGAN)
     assert monitor.record(m.Terminated(1), 1) == [m.Ask("interrupt")]
-    assert monitor.record(m.Terminated(0), 1) == monitor.record(m.Ack(0, "interrupt", 7), 1) == []
-    assert monitor.record(m.Ack(1, "interrupt", 9), 1) == [m.ActAt("interrupt", 10)]
+    assert monitor.record(m.Terminated(0), 1) == monitor.record(m.Ack(0, "interrupt", 7, 3), 1) == []
+    assert monitor.record(m.Ack(1, "interrupt", 9, 2), 1) == [m.ActAt("interrupt", 10, 4)]
 
 
 def test_sigterm_after_a_failure_or_after_all_have_returned_is_no_preemption():
@@ -98,3 +98,31 @@ def test_ranks_that_return_after_a_notice_are_never_a_success(rest):
     monitor = monitor_after(*BEGAN, m.Terminated(1), *rest)
     assert monitor.over(0)
     assert monitor.outcome().preemption.node == "node b"
+
+
+@pytest.mark.parametrize(("listens", "seconds_left", "ends"), [(True, 99, 20), (True, 5, 5), (False, 99, 0)])
+def test_cancelled_ranks_get_their_grace_within_the_time_that_is_left_if_they_can_use_it(listens, seconds_left, ends):
+    monitor = monitor_after(*BEGAN)
+    assert monitor.cancel(0, seconds_left) == [m.Ask("interrupt")]
+    for rank in (0, 1):
+        monitor.record(m.Ack(rank, "interrupt", 0, listens=listens), 0)
+    assert monitor.over(ends - 0.1) == (not listens)
+    assert monitor.over(ends + 0.1)
+    assert not monitor.outcome().succeeded
+
+
+def test_a_request_waits_until_every_rank_can_answer_and_to_finish_is_a_success():
+    monitor = monitor_after(m.Began(0))
+    assert monitor.request("finish", 0) == []
+    assert monitor.record(m.Began(1), 0) == [m.Ask("finish")]
+    for event in (m.Ack(0, "finish", 0, 1), m.Ack(1, "finish", 0, 1), m.Returned(0), m.Returned(1)):
+        monitor.record(event, 0)
+    assert monitor.outcome().succeeded
+
+
+@pytest.mark.parametrize(("calls", "in_loop", "stopped"), [(5, False, True), (5, True, False), (0, False, False)])
+def test_only_code_that_saves_on_should_stop_is_stopped_for_a_save(calls, in_loop, stopped):
+    monitor = monitor_after(*BEGAN)
+    monitor.request("save", 0, stop_to_save=True)
+    monitor.record(m.Ack(0, "save", 9, calls, in_loop), 0)
+    assert (m.Ask("interrupt") in monitor.record(m.Ack(1, "save", 9, calls, in_loop), 0)) == stopped

@@ -183,3 +183,11 @@ def test_downloads_overlap_and_are_verified(moto, tmp_path):
     assert (Checkpoint(1, good.part.uri).path / "b.bin").read_text() == "good"
     with pytest.raises(StorageError, match=r"'b\.bin' fails its checksum"):
         Checkpoint(2, bad.part.uri).path  # noqa: B018
+
+
+def test_a_loop_goes_on_in_another_run_from_the_snapshot_that_a_failed_one_uploaded(moto, tmp_path):
+    options = {"workers": 2, "checkpoint_key": "loop", "save_every_seconds": 0.1} | moto.options
+    assert train("loops:count", tmp_path, 10**6, 1, False, 20, **options).error
+    result = train("loops:count", tmp_path, 30, 1, **options).result
+    assert result["restored"] > 0
+    assert result["counted"] == result["last"].state_dict("counted") == 30

@@ -26,7 +26,7 @@ def rank(tmp_path):
 
     def make(last=None, *, call="a", **actions):
         channel = Channel(0, None)
-        channel._actions = [ActAt(action, poll) for action, poll in actions.items()]
+        channel._actions = [ActAt(action, poll, poll) for action, poll in actions.items()]
         lines = Lines(channel, {1: last} if last else {})
         return Rank(
             Setting(call_id=call), Saver(channel, str(tmp_path), tmp_path, secrets.token_hex(6), 0, 0, 1, lines)
@@ -129,6 +129,27 @@ def test_a_break_ends_this_call_for_good_but_another_call_goes_on(rank):
     assert run(until(4), first := rank())[1] == 4
     assert run(until(4), rank(first.latest_checkpoint()))[1] == 4
     assert run(until(6), rank(first.latest_checkpoint(), call="b"))[1] == 6
+
+
+def test_code_that_leaves_on_should_stop_before_its_step_has_that_step_redone(rank):
+    weights = nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([weights], lr=1)
+
+    def train(me):
+        with me.resumable(weights=weights, optimizer=optimizer) as loop:
+            for _ in loop.steps(4):
+                if me.should_stop():
+                    break
+                weights.grad = torch.ones(())
+                optimizer.step()
+                loop.save()
+
+    interrupted = rank()
+    interrupted._channel._actions = [ActAt("interrupt", poll=99, call=3)]
+    with pytest.raises(SystemExit):
+        train(interrupted)
+    train(rank(interrupted.latest_checkpoint()))
+    assert weights == -4
 
 
 def test_a_change_after_a_save_is_saved_too_with_a_warning(rank):

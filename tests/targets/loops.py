@@ -142,6 +142,8 @@ def count(folder, steps=10**6, megabytes=0, little_memory=False, die_at=None):
         for step in loop.steps(steps):
             time.sleep(0.02)
             counted += 1
+            if me.rank == 1:
+                me.should_stop()  # more often than the others, which must not matter to the loop
             if me.rank == 0:
                 Path(folder, "step.new").write_text(str(step))
                 Path(folder, "step.new").replace(Path(folder, "step"))

@@ -11,5 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 def fix_bucket_layout() -> None:
     """Collective. It also reaches a wrapper that the loop was not given."""
     for module in gc.get_objects():
-        if issubclass(type(module), DistributedDataParallel) and getattr(module, "device_type", None) == "cpu":
+        if (
+            issubclass(type(module), DistributedDataParallel)
+            and hasattr(module, "reducer")
+            and module.device_type == "cpu"
+        ):
             module.reducer._push_all_rebuilt_params()

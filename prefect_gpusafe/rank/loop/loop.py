@@ -183,7 +183,7 @@ class Loop:
             self._saved = self._fingerprint()
 
     def _begin_step(self) -> None:
-        if not self._trained and self._world_size > 2 and not torch.cuda.is_initialized():
+        if not self._trained and self._world_size > 2:
             ddp.fix_bucket_layout()
         self._in_step = self._trained = True
         self._saved = self._metrics = None

@@ -5,7 +5,6 @@ own. So sharing is never assumed: a tensor that turns out to differ goes into th
 """
 
 import concurrent.futures
-import contextlib
 import ctypes
 import functools
 import mmap
@@ -13,15 +12,14 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
 import torch
 
 from ...checkpoints import snapshots
 from ...checkpoints.format import Part
 from ...checkpoints.snapshots import DATA_START, Entry, Header, NodeMemory
 from ...messages import RankInfo
+from .available import available_memory
 from .peers import Peers
 from .state import Captured, sample
 
@@ -167,26 +165,6 @@ def alike_on_all_ranks(peers: Peers, captured: Captured, differing: Iterable[str
         if tensor.nbytes >= SHARED_BYTES and key not in differing
     }
     return {key for key, *_ in set.intersection(*peers.gather(marks))}
-
-
-def available_memory() -> int:
-    """Within the limit of this process's control group, if it has one."""
-    amounts = [psutil.virtual_memory().available]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers in ("", "memory"):
-            root = Path("/sys/fs/cgroup", controllers)
-            own = root / name.lstrip("/")
-            amounts += _cgroup_room(folder for folder in (own, *own.parents) if folder.is_relative_to(root))
-    return min(amounts)
-
-
-def _cgroup_room(folders: Iterable[Path]) -> Iterator[int]:
-    for folder in folders:
-        for limit, held in (("memory.max", ("anon", "shmem")), ("memory.limit_in_bytes", ("total_rss", "total_shmem"))):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
-                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                yield int((folder / limit).read_text()) - sum(int(statistics.get(name, 0)) for name in held)
 
 
 def _reserve(sizes: dict[_File, int]) -> None:
