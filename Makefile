@@ -4,7 +4,7 @@ UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 # These start neither Ray nor Prefect.
 FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts flow/test_digest.py cluster/test_shapes.py devices/test_masks.py)
 
-.PHONY: install demo test test-fast test-gpu benchmark chaos lint
+.PHONY: install demo test test-fast test-long test-gpu benchmark chaos lint
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ test: install
 
 test-fast: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos' $(FAST) $(ARGS)
+
+test-long: install
+	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)
 
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)

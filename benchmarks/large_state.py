@@ -28,12 +28,11 @@ class Training:
         self._counter = numpy.memmap(config["counter"], dtype=float, mode="r+")
 
     def step(self, step):
-        """Whether to go on. It sleeps for the rest of its time, as a rank does that waits for its GPU."""
-        ends = time.monotonic() + STEP_SECONDS
+        """Whether to go on. It sleeps, as a rank does that waits for its GPU."""
+        time.sleep(STEP_SECONDS)
         dist.all_reduce(stop := torch.tensor(float(os.path.exists(self._config["stop"]))))
         for parameter in self.model:
             parameter.data[step] += 1
-        time.sleep(max(0, ends - time.monotonic()))
         if self._first:
             note(self._config, "first", rank=dist.get_rank(), step=step)
             self._first = False

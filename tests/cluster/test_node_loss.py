@@ -45,6 +45,7 @@ def test_after_a_node_dies_the_retry_waits_for_another_and_resumes(cluster, tmp_
     assert nodes_of(ran) == [cluster.address(2), cluster.address(4)]
 
 
+@pytest.mark.long
 def test_the_survivors_of_a_partition_cannot_touch_the_next_attempts_checkpoints(cluster, tmp_path):
     cluster.start(5, 1, '--resources={"here": 1}')
     with ThreadPoolExecutor() as pool:
@@ -64,6 +65,7 @@ def test_the_survivors_of_a_partition_cannot_touch_the_next_attempts_checkpoints
     eventually(lambda: not marked(tmp_path), 120)  # the cut-off node gives up by itself
 
 
+@pytest.mark.long
 def test_a_draining_node_gets_a_last_save_and_the_gang_moves_without_a_retry(cluster, tmp_path):
     cluster.start(7, 2, '--resources={"spot": 2}')
     with ThreadPoolExecutor() as pool:
@@ -83,6 +85,7 @@ def test_a_draining_node_gets_a_last_save_and_the_gang_moves_without_a_retry(clu
 
 
 @pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.long
 def test_a_cluster_that_can_autoscale_is_waited_for(api, tmp_path, version):
     """Ray's own fake provider starts the new node, within the namespaces of the head."""
     kinds = {

@@ -131,6 +131,7 @@ class TestOnFourGpus:
         assert both() == (0, 1)
 
     @pytest.mark.timeout(600)
+    @pytest.mark.long
     def test_ten_mixed_gangs_from_two_flows_all_finish_and_never_overfill_a_gpu(self, machine):
         kinds = [(4, 1), (2, 0.25), (1, 1), (3, 0.5), (2, 1), (1, 0.5), (2, 0.5), (1, 2), (4, 0.25), (3, 1)]
 
@@ -151,7 +152,9 @@ class TestOnFourGpus:
                 assert len({stay["run"] for stay in present}) == len(present)
 
 
-@pytest.mark.parametrize("variables", [{}, {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}])
+@pytest.mark.parametrize(
+    "variables", [{}, pytest.param({"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}, marks=pytest.mark.long)]
+)
 def test_fractions_spread_over_gpus_and_two_such_tasks_share_them(api, tmp_path, variables):
     meeting = tmp_path / "meeting"
     meeting.mkdir()

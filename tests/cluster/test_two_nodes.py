@@ -115,6 +115,7 @@ class TestThroughRayClient:
         (client.private / "project" / "listing.py").write_text("def work(): return 'edited'")
         assert "differs from the flow's copy" in str(train("listing:work").error)
 
+    @pytest.mark.long
     def test_ordinary_tasks_find_the_project_too(self, client):
         @flow(task_runner=GPUSafeTaskRunner())
         def ordinary():
@@ -142,6 +143,7 @@ def test_doctor_lists_each_node_and_finds_the_wrong_declaration(cluster):
     assert "--num-gpus=2" in other["findings"][0]
 
 
+@pytest.mark.long
 def test_a_small_gang_of_another_process_does_not_overtake_a_large_one(cluster, tmp_path):
     code = """if True:
         import sys, time, flows, prefect_gpusafe

@@ -150,6 +150,7 @@ def test_under_another_runner_a_call_works_and_submit_says_what_to_change():
 
 
 @pytest.mark.parametrize(("env", "logged"), [({}, True), ({"RAY_TQDM_PATCH_PRINT": "1"}, False)])
+@pytest.mark.long
 def test_log_prints_outlasts_the_first_output_of_a_ray_worker(cpus, monkeypatch, env, logged):
     code = """if True:
         import prefect, prefect_gpusafe, ray.experimental.tqdm_ray as bars, flows

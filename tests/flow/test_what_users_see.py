@@ -31,6 +31,7 @@ def test_secrets_show_in_no_log_artifact_or_error(cpus, tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_training_goes_on_while_the_api_is_down_for_two_minutes_and_artifacts_catch_up(cpus, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         server = Server(probe.getsockname()[1], tmp_path)

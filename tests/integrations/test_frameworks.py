@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 from local import train
 from tables import rows
 
@@ -13,6 +14,7 @@ def history(ran):
     return [(row["Outcome"], row["Resumed from"]) for row in rows(ran.artifacts["attempts"])]
 
 
+@pytest.mark.long
 def test_a_trainer_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_path):
     calm, _ = train("with_huggingface:trainer", tmp_path / "calm", {}, workers=2, preload="transformers.trainer").result
     faults = {1: (6, signal.SIGKILL), 2: (6, signal.SIGTERM)}
@@ -55,6 +57,7 @@ def test_lightning_is_kept_from_training_separate_copies_or_starting_more_ranks(
     assert len(set(unguarded)) == 2
 
 
+@pytest.mark.long
 def test_a_distributed_checkpoint_resumes_with_another_number_of_ranks(tmp_path):
     options = {"folder": tmp_path}
     assert train("with_dcp:add_one", workers=2, **options).result == [1, 2, 3, 4, 5, 6]

@@ -2,11 +2,13 @@
 
 import json
 
+import pytest
 from processes import ROOT, python
 from sim import Machine, needs_sim
 
 
 @needs_sim
+@pytest.mark.long
 def test_random_faults_change_no_weight_blame_no_wrong_rank_and_leak_nothing(api, tmp_path):
     done = python(ROOT / "benchmarks" / "chaos.py", "--faults", 9, "--seed", 1, prefix=Machine(tmp_path, 2).prefix)
     figures = json.loads(done.stdout.splitlines()[-1])

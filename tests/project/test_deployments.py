@@ -110,12 +110,13 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     }
     assert "promoted" in artifacts_of(runs["promote"]["id"])["comparison"]
     assert eventually(lambda: "Held-out accuracy" in logs_of(run["id"]))
-    assert list(Path(os.environ["PREFECT_HOME"]).glob(f"gpusafe/{run['id']}/train-*/*/state.pt"))
+    assert list(Path(os.environ["PREFECT_HOME"]).glob(f"gpusafe/{run['id']}/train-*/*/state-0.pt"))
 
 
 @needs_sim
 @needs_namespaces
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_cloned_code_reaches_a_standing_cluster_where_it_is_retried_and_cancelled(worker, tmp_path):
     with Cluster(tmp_path, 81) as cluster:
         cluster.start(1, 2)
@@ -166,6 +167,7 @@ def test_cloned_code_reaches_a_standing_cluster_where_it_is_retried_and_cancelle
             assert eventually(all_free, 10)
 
 
+@pytest.mark.long
 def test_a_served_flow_trains(api, project, tmp_path):
     shutil.copy(TARGETS / "jobs.py", tmp_path)
     env = os.environ | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}

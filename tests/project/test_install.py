@@ -29,7 +29,7 @@ PIP = ["-m", "pip", "--quiet", "--isolated", "--disable-pip-version-check"]
 OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_installed_elsewhere_it_runs_a_users_flow(source, tmp_path, project):
     if source == "wheel":
         python(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, ROOT)
@@ -56,7 +56,8 @@ def test_installed_elsewhere_it_runs_a_users_flow(source, tmp_path, project):
     assert f"ran with {packages}/prefect_gpusafe/__init__.py" in done.stdout, done.stderr
 
 
-def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_path):
+@pytest.mark.parametrize("then_warm", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_path, then_warm):
     env = {"CUDA_VISIBLE_DEVICES": "", "PREFECT_GPUSAFE_STORAGE": str(tmp_path / "storage")}
 
     def demo(*arguments):
@@ -68,6 +69,8 @@ def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_p
     assert "Attempt 2 starts from the checkpoint of step 88" in output, "4 epochs of 22 batches"
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%\. Promoted", output)[1]) >= 97
     assert (tmp_path / "digits.pt").exists()
+    if not then_warm:
+        return
 
     # With no learning at all, only the earlier run's weights can give this accuracy.
     warm = demo("--epochs", 1, "--lr", 0, "--start-from", "best")

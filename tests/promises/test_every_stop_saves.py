@@ -17,10 +17,11 @@ pytestmark = pytest.mark.usefixtures("cpus")
 
 ON_CPU = {"gpus_per_worker": 0, "preload": []}
 FLOW = """
-import sys
+import signal, sys
 from prefect import flow
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 target, folder, how = sys.argv[1:]
 task = gpu_task(target, gpus_per_worker=0, preload=[], grace_seconds=600, env={"MARK": folder})
 
@@ -88,7 +89,7 @@ def test_sigusr1_saves_and_sigterm_saves_the_last_step_and_runs_nothing_behind_t
     assert process.returncode
 
 
-@pytest.mark.parametrize("how", ["submit", "call"])
+@pytest.mark.parametrize("how", ["submit", pytest.param("call", marks=pytest.mark.long)])
 def test_a_second_ctrl_c_ends_all_at_once(night, tmp_path, how):
     with night("loops:slow_to_stop", how) as process:
         eventually((tmp_path / "step").exists, 180)

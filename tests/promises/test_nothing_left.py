@@ -81,6 +81,7 @@ def test_when_the_flow_process_is_stopped_a_standing_cluster_is_left_clean(numbe
         assert read("flow_runs", flow_runs={"id": {"any_": [run_id]}})[0]["state_type"] == "CRASHED"
 
 
+@pytest.mark.long
 def test_a_tasks_timeout_stops_its_ranks(tmp_path):
     ran = train("faults:stay", tmp_path, timeout_seconds=30, env={"MARK": tmp_path})
     assert (tmp_path / "running").exists()
