@@ -141,7 +141,7 @@ class CallbackHooks:
         kept = fit.gather(lightning_best.files_to_keep(trainer))[0]
         self._saving = position.state() | {"kept": kept}
         try:
-            trainer.save_checkpoint(shared / _FILE)
+            trainer.save_checkpoint(shared / _FILE, weights_only=False)
         finally:
             self._saving = {}
         with fit.save(trainer.global_step, trainer.callback_metrics) as folder:
