@@ -249,7 +249,7 @@ def test_ranks_split_one_stream_between_them():
 
 
 def test_the_interval_follows_the_cost_and_shortens_after_failures():
-    assert Schedule().with_cost(0.001).interval == 0.5
+    assert Schedule().with_cost(0.001).interval == 1
     assert Schedule().with_cost(0.24).interval == pytest.approx(10)
     assert Schedule(seconds_between_failures=40).with_cost(0.2).interval == pytest.approx(4)
     assert Schedule(seconds_between_failures=0.1).with_cost(0.2).interval == pytest.approx(2)

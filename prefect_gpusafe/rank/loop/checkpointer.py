@@ -98,11 +98,11 @@ class Checkpointer:
             self._cost = self._snapshot_at - met
         elif not self._prepared:
             self._prepare(self._state.capture(), wait_seconds=0)
-        until_snapshot = self._schedule.interval - since_snapshot if self._writer else 10 * SHORTEST_SECONDS
+        until_snapshot = self._schedule.interval - since_snapshot if self._writer else 5 * SHORTEST_SECONDS
         wait = min(until_snapshot, SHORTEST_SECONDS if storing and since_stored >= every else every - since_stored)
         self._schedule = self._schedule.meeting_in(wait, self._steps, step_seconds)
         self._steps, self._met_at = 0, time.monotonic()
-        self._overdue_at = self._met_at + 1.5 * max(wait, step_seconds) + SHORTEST_SECONDS
+        self._overdue_at = self._met_at + 1.5 * max(wait, step_seconds) + SHORTEST_SECONDS / 4
 
     def _snapshot(
         self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None, *, store: bool

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 COST_SHARE = 0.024  # of the training time, while nothing has failed
-SHORTEST_SECONDS = 0.5
+SHORTEST_SECONDS = 1.0
 GROWTH = 4  # of the steps between two meetings, since a few steps are a poor measure
 
 
