@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 # These start neither Ray nor Prefect.
-FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts flow/test_digest.py cluster/test_shapes.py devices/test_masks.py)
+FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts cluster/test_shapes.py devices/test_masks.py)
 
 .PHONY: install demo test test-fast test-long test-gpu benchmark chaos lint
 
@@ -22,7 +22,7 @@ test: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-fast: install
-	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos' $(FAST) $(ARGS)
+	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos' --ignore-glob '*/test_loop*' $(FAST) $(ARGS)
 
 test-long: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)

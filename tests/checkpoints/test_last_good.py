@@ -17,6 +17,8 @@ from prefect_gpusafe import StorageError
 from prefect_gpusafe.checkpoints import catalog, damage
 from prefect_gpusafe.checkpoints.leases import live_leases
 
+pytestmark = pytest.mark.slow
+
 RUNS = st.sampled_from("ab")
 SETTINGS = settings(max_examples=40, stateful_step_count=25)
 

@@ -3,7 +3,6 @@
 import os
 from signal import SIGKILL, SIGTERM
 
-import pytest
 import torch
 from local import train
 from loops import digest
@@ -13,8 +12,6 @@ from prefect_gpusafe import StorageError
 from prefect_gpusafe.controller.requests import Requests, SaveRequests
 from prefect_gpusafe.local import LocalCluster
 from prefect_gpusafe.messages import Reports
-
-pytestmark = pytest.mark.slow
 
 OPTIMIZERS = {"preload": None, "retries": 1}
 

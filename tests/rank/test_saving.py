@@ -33,6 +33,7 @@ def test_a_save_of_no_file_is_refused_and_the_one_before_it_stays(sharded, tmp_p
     assert {path.name[:8] for path in tmp_path.iterdir()} == {"00000001"}
 
 
+@pytest.mark.slow
 def test_a_large_file_is_verified_and_the_log_says_whether_a_checkpoint_was_opened():
     ran = train("saves:rot_then_ignore", retries=2)
     assert ran.result.step == 1
