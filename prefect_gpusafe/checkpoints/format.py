@@ -30,6 +30,10 @@ class Part:
     line: int = 0  # of checkpoints: N for the task's Nth fit, and 0 for saves outside a fit
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
 
+    @property
+    def marker_uri(self) -> str:
+        return f"{self.uri}.rank-{self.rank}.json"
+
 
 @dataclass(frozen=True)
 class File:
@@ -48,7 +52,7 @@ class Marker:
 
     @property
     def uri(self) -> str:
-        return f"{self.part.uri}.rank-{self.part.rank}.json"
+        return self.part.marker_uri
 
 
 def checkpoint_name(step: int, token: str, sharded: bool, repeat: int) -> str:

@@ -10,6 +10,10 @@ class Agreements:
         self._ranks = ranks
         self._open: dict[Action, dict[int, Ack]] = {}
 
+    @property
+    def any_open(self) -> bool:
+        return bool(self._open)
+
     def ask(self, action: Action) -> list[Command]:
         if action in self._open:
             return []

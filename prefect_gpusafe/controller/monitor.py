@@ -157,6 +157,8 @@ class AttemptMonitor:
             self._preempt(Preemption(status.node, error, draining=False), now)
 
     def _commands(self, now: float) -> list[Command]:
+        if not (self._wanted or self._agreements.any_open):
+            return []
         commands: list[Command] = []
         gone = [status.rank for status in self._ranks if status.exited]
         for act, acks in self._agreements.settle(gone):

@@ -89,28 +89,29 @@ class Unfinished:
     """The futures that a runner must see to their end. It forgets finished ones, to let their results go."""
 
     def __init__(self) -> None:
-        self._futures: list[PrefectFuture[Any]] = []
+        self._futures: dict[int, PrefectFuture[Any]] = {}  # by id, in the order of adding
         self._lock = threading.Lock()
         self._sweep_at = 16
 
     def add(self, future: F) -> F:
         with self._lock:
             if len(self._futures) >= self._sweep_at:
-                self._futures = [other for other in self._futures if not finished(other, 0)]
+                self._futures = {key: other for key, other in self._futures.items() if not finished(other, 0)}
                 self._sweep_at = 16 + 2 * len(self._futures)
-            self._futures.append(future)
+            self._futures[id(future)] = future
         return future
 
     def wait(self, until: float, kind: type[PrefectFuture[Any]] = PrefectFuture) -> None:
         while time.time() < until:
-            if not (waiting := [future for future in list(self._futures) if isinstance(future, kind)]):
+            with self._lock:
+                last = next((future for future in reversed(self._futures.values()) if isinstance(future, kind)), None)
+            if last is None:
                 return
-            last = waiting[-1]
             if finished(last, SLICE_SECONDS):
                 with self._lock:
-                    self._futures = [other for other in self._futures if other is not last]
+                    self._futures.pop(id(last), None)
 
     def cancel(self) -> None:
-        for future in list(self._futures):
+        for future in list(self._futures.values()):
             if isinstance(future, PrefectRayFuture):
                 ray.cancel(future.wrapped_future)

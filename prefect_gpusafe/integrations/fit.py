@@ -26,10 +26,11 @@ def resume_folder(telltale: str) -> Path | None:
     lines = current_rank()._saver.lines
     line = lines.fits + 1
     last = lines.newest(line) or (lines.newest(0) if line == 1 else None)
-    if not (last and (last.path / telltale).exists()):
+    folder = last.path if last else None
+    if not (folder and (folder / telltale).exists()):
         return None
-    _meant_for[last.path] = line
-    return last.path
+    _meant_for[folder] = line
+    return folder
 
 
 class Fit:

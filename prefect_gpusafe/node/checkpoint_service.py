@@ -66,7 +66,7 @@ def _store_snapshot(setup: Setup, writer: writing.Writer, job: StoreSnapshot) ->
     on_disk = storage.is_local(part.uri)
     staged = Path(f"{part.uri if on_disk else Path(setup.scratch, 'snapshot')}.staging-{part.rank}")
     try:
-        if storage.read(f"{part.uri}.rank-{part.rank}.json"):  # the rank had asked for it before it died
+        if storage.read(part.marker_uri):  # the rank had asked for it before it died
             return None
         header = snapshots.read_header(job.files.ranks[job.local_rank])
         assert header

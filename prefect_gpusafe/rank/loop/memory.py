@@ -84,7 +84,7 @@ class SnapshotWriter:
             raise NoRoom(error)
         return all(ready for _, ready, _ in answers)
 
-    def write(self, slot: int, captured: Captured, tree: bytes, part: Part, *, for_storage: bool) -> Header:
+    def write(self, slot: int, captured: Captured, tree: bytes, part: Part, *, for_storage: bool) -> None:
         """After `prepare`. The slot is whole once every rank has returned."""
         own, shared, tensors = self._own[slot], self._shared[slot], captured.tensors
         rank, ranks = self._info.local_rank, self._info.local_world_size
@@ -115,7 +115,6 @@ class SnapshotWriter:
         everywhere = self._same_on_all_nodes(shared, slices) if for_storage else frozenset()
         header = Header(part, tree, entries, tuple(slices), everywhere)
         snapshots.write_header(own.descriptor, header, _end([*self._own_entries, *moved]))
-        return header
 
     def _plan(self, captured: Captured, entries: list[Entry]) -> None:
         common = alike_on_all_ranks(self._peers, captured, self._differing)

@@ -1,7 +1,7 @@
 """When a loop takes its next snapshot. Pure: ranks that are given the same measurements decide the same."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 COST_SHARE = 0.024  # of the training time, while nothing has failed
 SHORTEST_SECONDS = 1.0
@@ -24,7 +24,7 @@ class Schedule:
         return max(SHORTEST_SECONDS, min(cost / COST_SHARE, max(optimum, 10 * cost)))
 
     def with_cost(self, seconds: float) -> "Schedule":
-        return Schedule(self.seconds_between_failures, (*self.costs[-4:], seconds), self.steps)
+        return replace(self, costs=(*self.costs[-4:], seconds))
 
     def is_due(self, since_snapshot: float, step_seconds: float) -> bool:
         """Whether this step is nearer to the end of the interval than the next would be."""
@@ -32,6 +32,4 @@ class Schedule:
 
     def meeting_in(self, seconds: float, steps_made: int, step_seconds: float) -> "Schedule":
         steps = round(seconds / max(step_seconds, 1e-6))
-        return Schedule(
-            self.seconds_between_failures, self.costs, max(1, min(steps, GROWTH * max(steps_made, self.steps)))
-        )
+        return replace(self, steps=max(1, min(steps, GROWTH * max(steps_made, self.steps))))
