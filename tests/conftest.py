@@ -14,6 +14,7 @@ HOME = tempfile.mkdtemp(prefix="tests-prefect-")
 os.environ |= {
     "PREFECT_HOME": HOME,
     "RAY_enable_worker_prestart": "0",  # most would never be used
+    "RAY_worker_niceness": "0",  # or the tests that need no Ray starve those that do
     "PREFECT_API_URL": f"http://127.0.0.1:{PORT}/api",
     "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.3",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
