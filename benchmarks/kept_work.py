@@ -7,7 +7,6 @@ import time
 
 from figures import show, table
 from launchers import gpusafe, in_a_flow, torchrun, trial
-from peers import alternating
 
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
@@ -46,10 +45,12 @@ def kills(options):
 def loop_cost(options):
     rate = table()
     for _ in range(options.rounds):
-        with trial(gpusafe, resumable=True) as within, trial(gpusafe) as without:
-            for name, value in alternating({"gpusafe loop": within, "no loop": without}).items():
-                rate[name].append(value)
-    show("Throughput with no faults", "steps/s", rate, ["no loop"])
+        with trial(gpusafe, resumable=True) as run:
+            run.launch_seconds()
+            time.sleep(30)
+        rate["gpusafe loop"].append(run.done["steps"] / run.done["seconds"])
+        rate["its steps alone"].append(run.done["steps"] / run.done["step_seconds"])
+    show("Throughput with no faults", "steps/s", rate, ["its steps alone"])
 
 
 def snapshots(options):

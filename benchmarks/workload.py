@@ -50,7 +50,9 @@ def loop(config, report):
     train()
     note(config, "first", rank=rank)
     with numbered_steps(config, model=parallel, optimizer=optimizer) as steps:
+        first_began, step_seconds = time.perf_counter(), 0
         for step in steps:
+            began = time.perf_counter()
             loss = train()
             if config.get("report_each"):
                 report({"loss": loss}, step)
@@ -60,6 +62,8 @@ def loop(config, report):
                 dist.all_reduce(stop := torch.tensor(float(os.path.exists(config["stop"]))))
                 if stop:
                     break
+            step_seconds += time.perf_counter() - began
+        times = {"steps": step - 1, "seconds": began - first_began, "step_seconds": step_seconds}
 
     blocked = []
     for index in range(config.get("reports") or 0):
@@ -68,7 +72,7 @@ def loop(config, report):
         report({"loss": 0.5}, index)
         blocked.append(time.perf_counter() - began)
     if rank == 0:
-        note(config, "done", report_seconds=blocked and statistics.median(blocked))
+        note(config, "done", report_seconds=blocked and statistics.median(blocked), **times)
 
 
 def under_gpusafe(config):

@@ -55,7 +55,7 @@ def test_a_killed_loop_goes_on_from_memory_and_stop_ends_it_in_success(tmp_path)
         future = gpu_task("loops:count", **options, **ON_CPU).submit(tmp_path)
         eventually(lambda: (tmp_path / "step").exists() and last_step(tmp_path) > 100, 120)
         assert saved_steps(tmp_path) == []
-        max(marked(tmp_path), key=lambda process: process.create_time()).kill()
+        (tmp_path / "die").touch()
         [kept] = eventually(lambda: saved_steps(tmp_path))
         eventually(lambda: last_step(tmp_path) > kept + 100)
         future.stop()

@@ -3,6 +3,7 @@
 import os
 from signal import SIGKILL, SIGTERM
 
+import pytest
 import torch
 from local import train
 from loops import digest
@@ -149,3 +150,10 @@ def test_an_async_save_commits_when_it_is_done_and_a_failed_one_commits_nothing(
     error = train("with_dcp:save_in_background", 2).error
     assert isinstance(error, StorageError)
     assert "the disk fell off. It was the task's last save" in str(error)
+
+
+@pytest.mark.parametrize("die_at", [7, pytest.param(10, marks=pytest.mark.long)])
+def test_a_snapshot_that_is_compared_during_the_next_step_never_hides_a_difference(die_at):
+    (step, first), (_, second) = train("loops:diverge_late", die_at, workers=2, retries=1).result
+    assert (first, second) == (0, max(0, step - 5))
+    assert step > 0

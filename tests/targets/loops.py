@@ -147,6 +147,8 @@ def count(folder, steps=10**6, megabytes=0, little_memory=False, die_at=None):
             if me.rank == 0:
                 Path(folder, "step.new").write_text(str(step))
                 Path(folder, "step.new").replace(Path(folder, "step"))
+            if me.attempt == 1 and Path(folder, "die").exists() and me._setting.memory.headers(0):
+                os.kill(os.getpid(), signal.SIGKILL)
             if step == die_at and me.attempt == 1:
                 wait_for(lambda: me.latest_checkpoint().path)
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -201,3 +203,18 @@ def slow_to_stop(folder):
         time.sleep(0.02)
     Path(folder, "stopping").touch()
     time.sleep(600)
+
+
+def diverge_late(die_at):
+    """A large tensor is the same on both ranks until step 6."""
+    me, large = current_rank(), torch.zeros(1 << 20)
+    snapshot_every_step()
+    with me.resumable(large=large) as loop:
+        if me.attempt > 1:
+            return gather((loop.step, large[1001].item()))
+        for step in loop.steps(1000):
+            dist.barrier()
+            time.sleep(0.05)
+            large.data[1001] += me.rank * (step >= 6)  # which changes no version
+            if step == die_at:
+                os.kill(os.getpid(), signal.SIGKILL)

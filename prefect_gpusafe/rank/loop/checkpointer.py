@@ -72,7 +72,7 @@ class Checkpointer:
     def save(self, position: Position, metrics: Mapping[str, Any] | None) -> None:
         captured = self._state.capture()
         with self._saver.channel.busy():
-            if not self._snapshot(captured, position, metrics, store=True):
+            if not self._snapshot(captured, position, metrics, step_seconds=None):
                 self._write_to_storage(captured, position, metrics)
         self._snapshot_at = self._stored_at = time.monotonic()
 
@@ -93,7 +93,7 @@ class Checkpointer:
         if since_stored >= every and not storing:
             self.save(position, None)
             since_snapshot = since_stored = 0
-        elif due and self._snapshot(self._state.capture(), position, None, store=False):
+        elif due and self._snapshot(self._state.capture(), position, None, step_seconds=step_seconds):
             self._snapshot_at, since_snapshot = time.monotonic(), 0
             self._cost = self._snapshot_at - met
         elif not self._prepared:
@@ -105,9 +105,12 @@ class Checkpointer:
         self._overdue_at = self._met_at + 1.5 * max(wait, step_seconds) + SHORTEST_SECONDS / 4
 
     def _snapshot(
-        self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None, *, store: bool
+        self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None, *, step_seconds: float | None
     ) -> bool:
-        """One that is to be stored waits for memory and for a slot. Any other is left out instead."""
+        """Without `step_seconds` it is to be stored, and waits for memory and a slot. Any other is left out instead."""
+        store = step_seconds is None
+        if self._writer and not all(self.peers.gather(self._writer.last_write_is_whole())):
+            self._newest_slot = 1 - self._newest_slot
         if not (self._prepare(captured, wait_seconds=None if store else 0.005) and self._writer):
             return False
         while (slot := self._free_slot()) is None:
@@ -115,7 +118,7 @@ class Checkpointer:
                 return False
             time.sleep(0.01)
         part = self._saver.next_part(position.step, True, metrics, self._line)
-        self._writer.write(slot, captured, self._tree(captured, position), part, for_storage=store)
+        self._writer.write(slot, captured, self._tree(captured, position), part, step_seconds=step_seconds)
         self._newest_slot = slot
         if store:
             self._store(slot, part)

@@ -2,13 +2,18 @@
 
 What the node's ranks have in common is held once. Each copies a slice of it, and compares the other slices with its
 own. So sharing is never assumed: a tensor that turns out to differ goes into the rank's own file too.
+
+The comparison takes longer than the copy. Where steps are long enough, a thread compares the large tensors in host
+memory during the next step. A difference then leaves the slot without its header, and so the older one counts.
 """
 
 import concurrent.futures
 import ctypes
 import functools
+import math
 import mmap
 import os
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -26,6 +31,8 @@ from .state import Captured, sample
 SHARED_BYTES = 1024  # a smaller tensor is not worth comparing
 ALIGNMENT = 64
 PINNED_BYTES = 64 << 20
+LARGE_BYTES = 1 << 20  # only such a tensor is compared during the next step
+LATE_FAILURES = 3  # after which all is compared at once
 FREE_SHARE = 0.5  # of the node's available memory, which snapshots may take
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -54,7 +61,7 @@ class _File:
 
 
 class SnapshotWriter:
-    """All methods but `close` are collective."""
+    """`prepare` and `write` are collective."""
 
     def __init__(self, memory: NodeMemory, info: RankInfo, peers: Peers) -> None:
         self._info, self._peers = info, peers
@@ -66,6 +73,9 @@ class SnapshotWriter:
         self._differing: set[str] = set()
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-memory")
         self._reserving: concurrent.futures.Future[None] | None = None
+        self._comparing: concurrent.futures.Future[bool] | None = None
+        self._comparison_seconds = math.inf  # unknown until one has found no difference
+        self._late_failures = 0
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -84,8 +94,16 @@ class SnapshotWriter:
             raise NoRoom(error)
         return all(ready for _, ready, _ in answers)
 
-    def write(self, slot: int, captured: Captured, tree: bytes, part: Part, *, for_storage: bool) -> None:
-        """After `prepare`. The slot is whole once every rank has returned."""
+    def last_write_is_whole(self) -> bool:
+        """Of this rank alone. It waits for a comparison that is still under way."""
+        comparing, self._comparing = self._comparing, None
+        if comparing and not comparing.result():
+            self._comparison_seconds, self._late_failures = math.inf, self._late_failures + 1
+            return False
+        return True
+
+    def write(self, slot: int, captured: Captured, tree: bytes, part: Part, *, step_seconds: float | None) -> None:
+        """After `prepare`. Without `step_seconds` it is for the storage, and whole once every rank has returned."""
         own, shared, tensors = self._own[slot], self._shared[slot], captured.tensors
         rank, ranks = self._info.local_rank, self._info.local_world_size
         snapshots.erase_header(own.descriptor)
@@ -94,16 +112,23 @@ class SnapshotWriter:
         slices = {entry: _slice(entry.size, rank, ranks) for entry in self._shared_entries}
         for entry, (start, end) in slices.items():
             _copy(tensors[entry.key], shared.bytes, entry, start, end)
-        differing = []
+
+        def differs(entry: Entry) -> bool:
+            start, end = slices[entry]
+            others = (0, start), (end, entry.size)
+            return not all(_same(tensors[entry.key], shared.bytes, entry, *bounds) for bounds in others)
+
+        differing: list[Entry] = []
+        later: dict[Entry, int] = {}  # with each tensor's version now
         if ranks > 1 and slices:
             self._peers.gather(None)
-            differing = [
-                entry
-                for entry, (start, end) in slices.items()
-                if not all(
-                    _same(tensors[entry.key], shared.bytes, entry, *part) for part in ((0, start), (end, entry.size))
-                )
-            ]
+            if self._comparison_seconds < (step_seconds or 0) and self._late_failures < LATE_FAILURES:
+                large = (one for one in slices if one.size >= LARGE_BYTES and tensors[one.key].is_cpu)
+                later = {entry: tensors[entry.key]._version for entry in large}
+            began = time.monotonic()
+            differing = [entry for entry in slices if entry not in later and differs(entry)]
+            if not (later or differing):
+                self._comparison_seconds = min(self._comparison_seconds, time.monotonic() - began)
         moved = _laid_out(differing, _end(self._own_entries), shared=False)
         own.reserve(_end(moved))
         for entry in moved:
@@ -112,13 +137,23 @@ class SnapshotWriter:
             self._differing |= {entry.key for entry in moved}
             self._planned_for = None
         entries = (*self._own_entries, *moved, *(entry for entry in slices if entry.key not in self._differing))
-        everywhere = self._same_on_all_nodes(shared, slices) if for_storage else frozenset()
-        header = Header(part, tree, entries, tuple(slices), everywhere)
-        snapshots.write_header(own.descriptor, header, _end([*self._own_entries, *moved]))
+        everywhere = frozenset() if step_seconds else self._same_on_all_nodes(shared, slices)
+        header, end = Header(part, tree, entries, tuple(slices), everywhere), _end([*self._own_entries, *moved])
+
+        def finish() -> bool:
+            if any(differs(entry) or tensors[entry.key]._version != version for entry, version in later.items()):
+                return False
+            snapshots.write_header(own.descriptor, header, end)
+            return True
+
+        if later:
+            self._comparing = self._pool.submit(finish)
+        else:
+            finish()
 
     def _plan(self, captured: Captured, entries: list[Entry]) -> None:
         common = alike_on_all_ranks(self._peers, captured, self._differing)
-        self._planned_for = entries
+        self._planned_for, self._comparison_seconds = entries, math.inf
         by_key = sorted(entries, key=lambda one: one.key)  # the same order on every rank
         self._shared_entries = _laid_out([one for one in by_key if one.key in common], DATA_START, shared=True)
         self._own_entries = _laid_out([one for one in entries if one.key not in common], DATA_START, shared=False)
