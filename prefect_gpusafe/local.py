@@ -6,6 +6,7 @@ The agents live in this process. The reapers, launchers and ranks are the usual 
 
 import concurrent.futures
 import contextlib
+import itertools
 import os
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ from typing import Any
 
 from .controller.events import GpuPassedOver, Sink
 from .controller.resources import Host, ResourceRequest
+from .controller.shapes import largest, preferences, shapes
 from .controller.waiter import Waiter
 from .devices.gpu import Gpu
 from .errors import DeviceError, PlacementError
@@ -70,34 +72,55 @@ class LocalReservation:
 
 
 class LocalCluster:
-    def __init__(self, *, nodes: int = 1, gpus: int = 0) -> None:
+    def __init__(self, *, nodes: int = 1, gpus: int = 0, cpus: int = 1024) -> None:
         """This machine stands for `nodes` nodes, each with a loopback address of its own and the same `gpus` GPUs."""
-        self._hosts = [Host(str(index), f"127.0.0.{index + 1}", {"GPU": gpus}) for index in range(nodes)]
+        resources = {"GPU": gpus, "CPU": cpus, "memory": 1}
+        self.alive = [Host(str(index), f"127.0.0.{index + 1}", resources) for index in range(nodes)]
 
     def hosts(self) -> list[Host]:
-        return self._hosts
+        return self.alive
+
+    def connect(self, waiter: Waiter) -> None:
+        pass
+
+    def connection_lost(self) -> bool:
+        return False
+
+    def room(self, request: ResourceRequest, held: object, without: Collection[str]) -> int:
+        return largest(request, *self._hosts_without(without))
 
     def reserve(self, request: ResourceRequest, avoid: Collection[str], waiter: Waiter, emit: Sink) -> LocalReservation:
-        ranks = request.per_node or request.workers
-        hosts = sorted(self._hosts, key=lambda host: host.id in avoid)[: request.workers // ranks]
-        if len(hosts) * ranks < request.workers or hosts[0].gpus < request.gpu_count(ranks):
-            raise PlacementError(f"The local transport has too few nodes or GPUs for {request}.")
-        reservation = LocalReservation([LocalNode(host) for host in hosts], ranks)
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(reservation.release, ())
-            for node in reservation.nodes if request.gpus else ():
-                node.gpus = _healthy_gpus(node, request.gpu_count(ranks), request.share, emit)
-            on_error.pop_all()
-        return reservation
+        sizes = request.sizes()
+        choices = [*itertools.product(sizes, preferences(avoid)), *itertools.product(sizes, [frozenset[str]()])]
+        for size, without in choices:
+            for shape in shapes(size, *self._hosts_without(without)):
+                hosts = shape.hosts[: size.workers // shape.ranks_per_node]
+                return _reserve(size, hosts, without, emit)
+        raise PlacementError(f"The local transport has too few nodes or GPUs for {request}.")
+
+    def _hosts_without(self, places: Collection[str]) -> tuple[list[Host], dict[str, int]]:
+        hosts = [host for host in self.alive if host.id not in places]
+        return hosts, {host.id: len(host.slots_among(places)) for host in hosts}
 
 
-def _healthy_gpus(node: LocalNode, count: int, share: float, emit: Sink) -> list[Gpu]:
-    healthy = []
-    for gpu in node.examine(range(node.host.gpus), share).result():
+def _reserve(request: ResourceRequest, hosts: Sequence[Host], without: Collection[str], emit: Sink) -> LocalReservation:
+    ranks = request.workers // len(hosts)
+    reservation = LocalReservation([LocalNode(host) for host in hosts], ranks)
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(reservation.release, ())
+        for node in reservation.nodes if request.gpus else ():
+            slots = sorted(set(range(node.host.gpus)) - node.host.slots_among(without))
+            node.gpus = _healthy(node.examine(slots, request.share).result(), request.gpu_count(ranks), node.host, emit)
+        on_error.pop_all()
+    return reservation
+
+
+def _healthy(gpus: Sequence[Gpu], count: int, host: Host, emit: Sink) -> list[Gpu]:
+    healthy = [gpu for gpu in gpus if not gpu.fault]
+    for gpu in gpus:
         if gpu.fault:
-            emit(GpuPassedOver(node.host.name, gpu.id, gpu.fault.text))
-        else:
-            healthy.append(gpu)
+            emit(GpuPassedOver(host.name, gpu.id, gpu.fault.text))
     if len(healthy) < count:
-        raise DeviceError(f"The task needs {count} GPUs on {node.host.name}, but {len(healthy)} are usable.")
+        findings = "".join(f"\n- GPU {gpu.id}: {gpu.fault.text}" for gpu in gpus if gpu.fault)
+        raise DeviceError(f"The task needs {count} GPUs on {host.name}, but {len(healthy)} are usable.{findings}")
     return healthy[:count]

@@ -45,6 +45,8 @@ class Job:
     save_every_seconds: float | None = None
     integration: str | None = None
     cwd: str | None = None
+    grace_seconds: float = 30
+    elastic: tuple[int, int] | None = None  # the least and the most ranks
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,8 @@ class StoreOpen(Event):
 class IoActivity(Event):
     """The ranks or their children are reading or writing files."""
 
+    size: int  # in bytes, since the last such event
+
 
 @dataclass(frozen=True)
 class Saved(Event):
@@ -220,11 +224,19 @@ class Ended(Event):
     """No process of the attempt is left on this node, and its uploads are done."""
 
     snapshots: tuple[Part, ...] = ()  # those that are whole in its memory
+    unkillable: bool = False  # a process is left after all, and may hold a GPU
 
 
 @dataclass(frozen=True)
 class RankEvent(Event):
     rank: int
+
+
+@dataclass(frozen=True)
+class Starting(RankEvent):
+    """A function's rank begins to start CUDA, to join its process group, or to import the target."""
+
+    phase: Literal["device", "group", "import"]
 
 
 @dataclass(frozen=True)
@@ -246,6 +258,7 @@ class Reports(RankEvent):
 @dataclass(frozen=True)
 class Heartbeat(RankEvent):
     collectives: int | None  # how many the rank has entered in the default group
+    can_stop: bool = False  # it would save, if it were asked to stop
 
 
 @dataclass(frozen=True)

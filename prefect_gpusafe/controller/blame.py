@@ -15,6 +15,12 @@ _COLLATERAL = re.compile(
     r"gloo/transport|Gloo connectFullMesh|Dist(Network|Store)Error|gloo::\w+Exception"
     r"|ncclRemoteError|remote process exit|NCCL communicator was aborted|Watchdog caught collective"
 )
+# Running out of memory and a failed assertion in a kernel are the code's doing.
+_DEVICE_FAULT = re.compile(
+    r"(CUDA|HIP|[Cc]uda)( driver)? (error|failure):?(?!.*(out of memory|device-side assert|invalid device ordinal))"
+    r"|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)|ncclUnhandledCudaError|uncorrectable (ECC|NVLink)"
+)
+_NATIVE_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _SIGNAL_HINTS = {
     signal.SIGKILL: "Something outside killed it. If the node ran out of memory, `dmesg` says so.",
     signal.SIGSEGV: "Native code crashed. Look for an extension built for another version of torch or CUDA.",
@@ -52,6 +58,18 @@ class RankStatus:
         return bool(aborted and self.exited and _COLLATERAL.search(self.exited.last_output))
 
     @property
+    def could_be_hardware(self) -> bool:
+        """Whether it failed in a way that a faulty GPU or node could explain."""
+        if self.raised:
+            return bool(_DEVICE_FAULT.search(self.raised.message))
+        return bool(self.failed and self.exited and -self.exited.status in _NATIVE_CRASHES)
+
+    @property
+    def killed_from_outside(self) -> bool:
+        killed = not self.raised and self.exited and self.exited.status == -signal.SIGKILL
+        return bool(killed and self.exited and not self.exited.oom_killer_ran)
+
+    @property
     def name(self) -> str:
         return f"Rank {self.rank} on {self.node}"
 
@@ -76,6 +94,13 @@ def blame_failure(ranks: Sequence[RankStatus]) -> RankError:
     if victim.raised:
         error.remote_type, error.remote_traceback = victim.raised.type_name, victim.raised.traceback
     return error
+
+
+def failed_save(ranks: Sequence[RankStatus]) -> str:
+    """For ranks that were interrupted, and may end in any way but with an error of their own."""
+    raised = [one for one in ranks if one.raised and one.raised.type_name not in ("SystemExit", "KeyboardInterrupt")]
+    cause = first_cause([*raised, *(one for one in ranks if one.could_be_hardware)])
+    return f"After the notice, {cause.name.replace('Rank', 'rank', 1)} {_describe_failure(cause)}" if cause else ""
 
 
 def blame_stall(ranks: Sequence[RankStatus], seconds: float) -> RankError:

@@ -23,6 +23,9 @@ class Fault:
     transient: bool = False  # another process is in the way, and may go
 
 
+CLAIMED = Fault("Another flow on this machine holds it.", transient=True)
+
+
 @dataclass(frozen=True)
 class Gpu:
     slot: int  # Ray's number for it on its node
@@ -72,6 +75,10 @@ def undeclared(declared: int, seen: int, masks: Environment) -> Fault:
         + (f" under {under}. Correct that mask, or start" if under else ". Start")
         + f" the node with --num-gpus={seen}."
     )
+
+
+def hung(library: str, seconds: float) -> Fault:
+    return Fault(f"{library} has not answered for {seconds:g} s. Look for Xid errors in `dmesg`, and reboot the node.")
 
 
 def ask_runtime(arguments: Sequence[str], masks: Environment) -> Any:

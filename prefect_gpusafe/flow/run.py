@@ -17,8 +17,9 @@ from prefect.logging import get_run_logger
 
 from .. import payload
 from ..checkpoints.manager import CheckpointManager
+from ..cluster.cluster import RayCluster
 from ..cluster.connection import Connection
-from ..cluster.placement import RayCluster
+from ..cluster.placement import PlacementConfig
 from ..cluster.project import import_paths
 from ..controller.controller import Controller
 from ..controller.events import Sink
@@ -30,6 +31,7 @@ from ..payload import Arguments
 from ..timeouts import TIMEOUTS
 from .artifacts.publisher import ArtifactSink
 from .call import Call
+from .delivery import logs_are_backed_up
 from .identity import Identity, identify
 from .signals import stopping
 
@@ -41,6 +43,7 @@ class RunnerConfig:
     connection: Connection
     storage: str
     wait_for_nodes: bool
+    faulty_places: set[str]  # that the runner's tasks have found
 
 
 @dataclass(frozen=True)
@@ -113,9 +116,10 @@ class Run:
             has_saved=identity.saved_in_earlier_try(),
         )
         artifacts = ArtifactSink(name, checkpoints.kept, logger)
-        sinks: list[Sink] = [LogSink(logger), ResumeLogSink(logger), artifacts]
-        cluster = RayCluster(options.runtime_env, wait_for_nodes=config.wait_for_nodes)
-        return _Session(Controller(training, cluster, checkpoints, sinks, self._requests), checkpoints, artifacts)
+        sinks: list[Sink] = [LogSink(logger, logs_are_backed_up), ResumeLogSink(logger), artifacts]
+        cluster = RayCluster(PlacementConfig(options.runtime_env, config.connection.embedded, config.wait_for_nodes))
+        controller = Controller(training, cluster, checkpoints, sinks, self._requests, config.faulty_places)
+        return _Session(controller, checkpoints, artifacts)
 
     def _training(self, arguments: Arguments, identity: Identity) -> Training:
         connection, options = self._config.connection, self._call.options

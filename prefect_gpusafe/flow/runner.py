@@ -22,8 +22,9 @@ from prefect_ray.task_runners import RayTaskRunner
 
 from ..checkpoints.storage import normalize
 from ..cluster.connection import connect
+from ..cluster.link import LINK
 from ..controller.requests import Stop
-from ..controller.waiter import SLICE_SECONDS
+from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..scratch import process_scratch
 from ..settings import Settings, choose_storage
 from ..timeouts import TIMEOUTS
@@ -71,6 +72,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             stack.callback(self._pool.shutdown, wait=False, cancel_futures=True)
             stack.enter_context(saving_on_sigusr1())
             self._stop = Stop()
+            self._faulty_places: set[str] = set()
             self._unfinished = futures.Unfinished()
             self._longest_grace = 0.0
             self._deadline = math.inf
@@ -117,6 +119,13 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         run_id, upstream, finish = uuid4(), futures.within([parameters, wait_for]), threading.Event()
 
         def to_ray() -> PrefectFuture[Any]:
+            LINK.wait(
+                Waiter(
+                    self._stop.requested.is_set,
+                    lambda reason: self.logger.info("Waiting for %s.", reason),
+                    TIMEOUTS.start_ray,
+                )
+            )
             known, waited = futures.local_to_states([parameters, wait_for])
             embedded = self._connection.embedded
             return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, embedded))
@@ -147,7 +156,9 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
     def _engine(
         self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, finish: threading.Event
     ) -> Engine:
-        config = RunnerConfig(self._connection, choose_storage(self.storage), Settings().wait_for_nodes)
+        config = RunnerConfig(
+            self._connection, choose_storage(self.storage), Settings().wait_for_nodes, self._faulty_places
+        )
         run = Run(task, config, self._stop, finish)
         return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop.requested)
 

@@ -14,7 +14,8 @@ TAIL_LINES = 20
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\x08]")
 _NOISE = "[c10d] The hostname of the client socket cannot be retrieved"  # torch wanted it only for a debug line
-_BAR = re.compile(r"\d%\||(it/s|s/it|B/s)[],]")
+# tqdm's "45%|##  | 9/20" and "[00:03<00:04, 2.9it/s]", for bars that are printed on new lines
+_BAR = re.compile(r"\d%\|[^|a-zA-Z]*\||\[[\d:]+:\d\d(<[\d:?]+)?, *[\d.?]+ ?(\w+/s|s/\w+)[],]")
 
 
 class Log:

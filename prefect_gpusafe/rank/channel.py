@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from types import FrameType
 
-from ..messages import Ack, ActAt, Action, Ask, Busy, Event, Heartbeat, Notice, Reports
+from ..messages import Ack, ActAt, Action, Ask, Busy, Event, Heartbeat, Notice, Reports, Terminated
 from ..metrics import Report, Value
 from ..wire import Wire
 
@@ -35,6 +35,7 @@ class Channel:
         self._actions = [ActAt("finish", 0)] if finishing else []
         self._saves_on_request = False
         self.preempted = False  # SIGTERM has come, and the ranks may not have agreed on a step yet
+        self._preemption_is_known = False  # to the controller
         self.told_to_stop = False  # should_stop() has been true
         self.own_collectives = 0  # beside those of the process group
         self.step: int | None = None  # of a loop that is under way
@@ -54,6 +55,9 @@ class Channel:
         if not self._wire:
             return
         with self._sending:
+            if self.preempted and not self._preemption_is_known:  # the wakeup descriptor may have been taken
+                self._preemption_is_known = True
+                self._wire.send(Terminated(self.rank))
             reported = self._reported
             if items := [self._reports.popleft() for _ in range(len(self._reports))]:
                 dropped = max(0, reported - self._accounted - len(items))
@@ -114,7 +118,10 @@ class Channel:
         else:
             warnings.warn(text, stacklevel=1)
 
-    def collectives(self) -> int | None:
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.rank, self._collectives(), bool(self._calls or self._saves_on_request))
+
+    def _collectives(self) -> int | None:
         """How many this rank has entered. Torch has only a private way to ask."""
         try:
             in_group = int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
@@ -166,7 +173,7 @@ class Channel:
                         self._handle(command)
                 self.send()
                 if time.monotonic() >= next_heartbeat:
-                    self.send(Heartbeat(self.rank, self.collectives()))
+                    self.send(self.heartbeat())
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
     def _handle(self, command: Ask | ActAt) -> None:

@@ -48,7 +48,13 @@ class ArtifactSink:
         """Waits for a last update, which is tried again for a while if the API is down."""
         self._give_up_at = time.monotonic() + (seconds or TIMEOUTS.artifacts_catch_up)
         self._closing.set()
-        self._thread.join(seconds or TIMEOUTS.artifacts_catch_up)
+        self._thread.join(min(TIMEOUTS.announce_wait, self._give_up_at - time.monotonic()))
+        if self._thread.is_alive():
+            left = max(0, self._give_up_at - time.monotonic())
+            self._logger.info("Waiting up to %.0f s for the Prefect API to take the last artifacts.", left)
+            self._thread.join(left)
+        if self._thread.is_alive():
+            self._logger.warning("The Prefect API does not answer, so the artifacts may lack their last update.")
 
     def _serve(self) -> None:
         warned, began = False, time.monotonic()

@@ -18,6 +18,7 @@ from .batches import Batches
 from .checkpointer import Checkpointer, Position
 from .resuming import Resume, find_resume
 from .state import State
+from .weighting import weighted
 
 REPORT_SECONDS = 0.2
 
@@ -33,7 +34,7 @@ def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, device: 
         state.watch_optimizers(stack)
         saver.channel.note_sigterm_first()
         stack.enter_context(saver.channel.saving_on_request())
-        loop = Loop(state, checkpointer, resume, saver, setting.call_id)
+        loop = Loop(state, checkpointer, resume, saver, setting)
         yield loop
         loop._leave()
 
@@ -42,13 +43,14 @@ class Loop:
     """Get it from `current_rank().resumable(...)`. All ranks must use it in the same way."""
 
     def __init__(
-        self, state: State, checkpointer: Checkpointer, resume: Resume | None, saver: Saver, call_id: str
+        self, state: State, checkpointer: Checkpointer, resume: Resume | None, saver: Saver, setting: Setting
     ) -> None:
-        self._state, self._checkpointer, self._call_id = state, checkpointer, call_id
+        self._state, self._checkpointer, self._call_id = state, checkpointer, setting.call_id
+        self._most_ranks = setting.elastic[1] if setting.elastic else 0
         self._channel, self._rank, self._world_size = saver.channel, saver.rank, saver.world_size
         self._resume = resume  # until the user's code has come back to the place at which it was saved
         self._at = resume.position if resume else Position()
-        self._ended = self._at.ended_by == call_id
+        self._ended = self._at.ended_by == setting.call_id
         self._at = replace(self._at, ended_by=None)
         self._iterators = 0
         self._epoch: int | None = None  # the one under way
@@ -77,11 +79,16 @@ class Loop:
         self, dataset: Any, batch_size: int, *, shuffle: bool = True, seed: int = 0, **loader_options: Any
     ) -> Iterator[Any]:
         """This rank's part of each batch of the epoch. `batch_size` counts over all ranks. Each batch is one step."""
-        batches = Batches(dataset, operator.index(batch_size), shuffle, self._rank, self._world_size, loader_options)
-        seed = operator.index(seed)
-        return self._iterate(
-            lambda start: batches.load((seed, self._at.epoch, self._at.iterator), start), batches.count
-        )
+        size, seed = operator.index(batch_size), operator.index(seed)
+        batches = Batches(dataset, size, shuffle, self._rank, self._world_size, loader_options, self._most_ranks)
+
+        def load(start: int) -> Iterator[tuple[Any, int]]:
+            loaded = batches.load((seed, self._at.epoch, self._at.iterator), start)
+            if self._most_ranks:
+                return weighted(loaded, start, batches.split, self._state, self._channel.warn_once)
+            return loaded
+
+        return self._iterate(load, batches.count)
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields 0 to `count` - 1, starting at the restored epoch."""
