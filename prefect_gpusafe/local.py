@@ -8,9 +8,9 @@ import concurrent.futures
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .controller.events import GpuPassedOver, Sink
@@ -25,8 +25,8 @@ from .timeouts import TIMEOUTS
 
 
 class LocalNode:
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, host: Host, env: Mapping[str, str]) -> None:
+        self.host, self._env = host, env
         self.gpus: list[Gpu] = []
         self._agent = Agent(host.name, host.gpus, dict(os.environ), TIMEOUTS)
         self._pool = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="gpusafe-agent")
@@ -35,7 +35,7 @@ class LocalNode:
         return self._pool.submit(self._agent.examine, slots, share)
 
     def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> Future[str]:
-        return self._pool.submit(self._agent.set_up, launch, gpus, address)
+        return self._pool.submit(self._agent.set_up, replace(launch, env={**launch.env, **self._env}), gpus, address)
 
     def deliver(self, arguments: bytes) -> Future[None]:
         return self._pool.submit(self._agent.deliver, arguments)
@@ -72,8 +72,14 @@ class LocalReservation:
 
 
 class LocalCluster:
-    def __init__(self, *, nodes: int = 1, gpus: int = 0, cpus: int = 1024) -> None:
-        """This machine stands for `nodes` nodes, each with a loopback address of its own and the same `gpus` GPUs."""
+    def __init__(
+        self, *, nodes: int = 1, gpus: int = 0, cpus: int = 1024, env: Sequence[Mapping[str, str]] = ()
+    ) -> None:
+        """This machine stands for `nodes` nodes, each with a loopback address of its own and the same `gpus` GPUs.
+
+        `env` holds more variables for each node.
+        """
+        self._env = {str(index): variables for index, variables in enumerate(env)}
         resources = {"GPU": gpus, "CPU": cpus, "memory": 1}
         self.alive = [Host(str(index), f"127.0.0.{index + 1}", resources) for index in range(nodes)]
 
@@ -95,7 +101,7 @@ class LocalCluster:
         for size, without in choices:
             for shape in shapes(size, *self._hosts_without(without)):
                 hosts = shape.hosts[: size.workers // shape.ranks_per_node]
-                return _reserve(size, hosts, without, emit)
+                return _reserve(size, [LocalNode(one, self._env.get(one.id, {})) for one in hosts], without, emit)
         raise PlacementError(f"The local transport has too few nodes or GPUs for {request}.")
 
     def _hosts_without(self, places: Collection[str]) -> tuple[list[Host], dict[str, int]]:
@@ -103,9 +109,11 @@ class LocalCluster:
         return hosts, {host.id: len(host.slots_among(places)) for host in hosts}
 
 
-def _reserve(request: ResourceRequest, hosts: Sequence[Host], without: Collection[str], emit: Sink) -> LocalReservation:
-    ranks = request.workers // len(hosts)
-    reservation = LocalReservation([LocalNode(host) for host in hosts], ranks)
+def _reserve(
+    request: ResourceRequest, nodes: list[LocalNode], without: Collection[str], emit: Sink
+) -> LocalReservation:
+    ranks = request.workers // len(nodes)
+    reservation = LocalReservation(nodes, ranks)
     with contextlib.ExitStack() as on_error:
         on_error.callback(reservation.release, ())
         for node in reservation.nodes if request.gpus else ():

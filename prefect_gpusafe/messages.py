@@ -7,7 +7,7 @@ import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .checkpoints import Checkpoint
 from .checkpoints.format import Marker, Part
@@ -163,7 +163,12 @@ class End:
     stacks: bool = False
 
 
-Command = Setup | OpenStore | Verify | Start | Poll | Ask | ActAt | KeepSnapshot | End
+@dataclass(frozen=True)
+class DumpCollectives:
+    """Asks a rank what its flight recorder holds."""
+
+
+Command = Setup | OpenStore | Verify | Start | Poll | Ask | ActAt | KeepSnapshot | End | DumpCollectives
 
 
 # Events, towards the controller
@@ -255,9 +260,17 @@ class Reports(RankEvent):
     dropped: int
 
 
+class Collectives(NamedTuple):
+    """How far a rank has come in one group. Only NCCL tells the last two, and `started` only if asked to."""
+
+    launched: int
+    started: int = 0  # on the GPU
+    finished: int = 0
+
+
 @dataclass(frozen=True)
 class Heartbeat(RankEvent):
-    collectives: int | None  # how many the rank has entered in the default group
+    collectives: dict[str, Collectives] | None  # by the name of each group that the rank is in
     can_stop: bool = False  # it would save, if it were asked to stop
 
 
@@ -344,4 +357,11 @@ class Exited(RankEvent):
 
 @dataclass(frozen=True)
 class Stack(RankEvent):
+    text: str
+
+
+@dataclass(frozen=True)
+class FlightRecord(RankEvent):
+    """For the launcher, which adds it to the rank's stack."""
+
     text: str

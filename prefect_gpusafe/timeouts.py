@@ -36,6 +36,7 @@ class Timeouts:
     # A node
     orphaned_ranks: float = 90  # ranks are ended when the controller has not been heard for this long
     device_probe: float = 120  # for CUDA to start
+    driver_ready: float = 30  # for Fabric Manager to come up
     driver_answer: float = 30  # for NVML
     failed_exit_handlers: float = 10  # of a rank that has raised
     unkillable: float = 10  # for a process to die of SIGKILL

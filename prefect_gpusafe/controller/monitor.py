@@ -11,7 +11,7 @@ from ..agreement import Agreements
 from ..errors import GPUSafeError, RankError
 from ..messages import Action, Command, Event
 from ..timeouts import Timeouts
-from .blame import RankStatus, blame_failure, blame_stall, failed_save, first_cause
+from .blame import RankStatus, blame_failure, blame_stall, failed_save, first_cause, waits
 from .outcome import Outcome, Preemption
 from .progress import Progress
 from .startup import StartUp
@@ -250,5 +250,5 @@ class AttemptMonitor:
         if self._busy:
             return self._settings.stall_seconds * SLOW_PHASE_FACTOR
         # Until the first report, silence is taken for preparation, unless one rank is waiting for another.
-        waiting = len({status.collectives for status in self._ranks}) > 1
-        return self._settings.stall_seconds if self.progress.reported or waiting else None
+        waiting = self.progress.reported or waits(self._ranks)
+        return self._settings.stall_seconds if waiting else None

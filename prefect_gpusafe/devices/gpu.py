@@ -20,7 +20,7 @@ NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}  # to HIP, a
 @dataclass(frozen=True)
 class Fault:
     text: str  # the cause and the remedy
-    transient: bool = False  # another process is in the way, and may go
+    transient: bool = False  # another process is in the way and may go, or the driver is not ready yet
 
 
 CLAIMED = Fault("Another flow on this machine holds it.", transient=True)

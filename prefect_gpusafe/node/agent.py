@@ -37,10 +37,18 @@ class Agent:
 
     @functools.cached_property
     def _inventory(self) -> list[Gpu]:
-        try:  # the probe has its own deadline, but may be stuck where no signal reaches it
-            return within(TIMEOUTS.device_probe + TIMEOUTS.unkillable, lambda: self._vendor.inventory(self._declared))
-        except TimeoutError:
-            return [Gpu(slot, str(slot), fault=hung("CUDA", TIMEOUTS.device_probe)) for slot in range(self._declared)]
+        deadline = time.monotonic() + TIMEOUTS.driver_ready
+        while True:
+            try:  # the probe has its own deadline, but may be stuck where no signal reaches it
+                gpus = within(
+                    TIMEOUTS.device_probe + TIMEOUTS.unkillable, lambda: self._vendor.inventory(self._declared)
+                )
+            except TimeoutError:
+                fault = hung("CUDA", TIMEOUTS.device_probe)
+                return [Gpu(slot, str(slot), fault=fault) for slot in range(self._declared)]
+            if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
+                return gpus
+            time.sleep(1)
 
     @functools.cached_property
     def _claims(self) -> Claims:

@@ -18,8 +18,10 @@ from ..checkpoints.snapshots import NodeMemory
 from ..messages import (
     CheckFailed,
     Command,
+    DumpCollectives,
     Event,
     Exited,
+    FlightRecord,
     Heartbeat,
     Output,
     Raised,
@@ -84,6 +86,7 @@ class RankProcess:
         self._reported = 0
         self._heartbeat: Heartbeat | None = None
         self.terminated = self.raised = False
+        self._flight_record = ""
         self._oom_kills = processes.oom_kills()
 
         ours, theirs = socket.socketpair()
@@ -144,10 +147,12 @@ class RankProcess:
 
     def ask_for_stack(self) -> None:
         if self.pid:
+            self.tell(DumpCollectives())
             os.kill(self.pid, bootstrap.STACK_SIGNAL)
 
     def stack(self) -> str:
-        return self._redact(os.pread(self._stack, 1 << 20, 0).decode(errors="replace").strip())
+        stack = os.pread(self._stack, 1 << 20, 0).decode(errors="replace")
+        return self._redact(f"{stack}\n{self._flight_record}".strip())
 
     def read(self, descriptor: int) -> None:
         """Reads once from a descriptor that is ready."""
@@ -223,6 +228,8 @@ class RankProcess:
                 self._reported += len(event.items) + event.dropped
             case Heartbeat():
                 self._heartbeat = event
+            case FlightRecord():
+                self._flight_record = event.text
             case Terminated():
                 self.terminated = True
                 self._emit(event)

@@ -3,7 +3,6 @@
 import contextlib
 import select
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -11,9 +10,24 @@ from collections import deque
 from collections.abc import Iterator
 from types import FrameType
 
-from ..messages import Ack, ActAt, Action, Ask, Busy, Event, Heartbeat, Notice, Reports, Terminated
+from ..messages import (
+    Ack,
+    ActAt,
+    Action,
+    Ask,
+    Busy,
+    Collectives,
+    DumpCollectives,
+    Event,
+    FlightRecord,
+    Heartbeat,
+    Notice,
+    Reports,
+    Terminated,
+)
 from ..metrics import Report, Value
 from ..wire import Wire
+from . import collectives
 
 FLUSH_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.5
@@ -119,15 +133,9 @@ class Channel:
             warnings.warn(text, stacklevel=1)
 
     def heartbeat(self) -> Heartbeat:
-        return Heartbeat(self.rank, self._collectives(), bool(self._calls or self._saves_on_request))
-
-    def _collectives(self) -> int | None:
-        """How many this rank has entered. Torch has only a private way to ask."""
-        try:
-            in_group = int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
-        except (KeyError, AttributeError, RuntimeError):  # no group yet or any more, or a backend that cannot count
-            return None
-        return in_group + self.own_collectives
+        counts = collectives.count()
+        counts = counts and counts | {"loop": Collectives(self.own_collectives)}
+        return Heartbeat(self.rank, counts, bool(self._calls or self._saves_on_request))
 
     def _wait_for_answers(self) -> None:
         # A rank that has told its counts goes no further until the controller has heard from all, and
@@ -176,7 +184,10 @@ class Channel:
                     self.send(self.heartbeat())
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
-    def _handle(self, command: Ask | ActAt) -> None:
+    def _handle(self, command: Ask | ActAt | DumpCollectives) -> None:
+        if isinstance(command, DumpCollectives):
+            self.send(FlightRecord(self.rank, collectives.flight_record()))
+            return
         with self._agreement:
             if isinstance(command, ActAt):
                 self._asked.discard(command.action)

@@ -14,9 +14,11 @@ def join_group(attempt: Attempt, info: RankInfo) -> None:
     import torch.distributed as dist
 
     _give_each_group_its_own_keys()
+    timeout = timedelta(seconds=attempt.collective_timeout_seconds)
+    # What a subgroup or a device mesh gets, unless it is given a timeout. NCCL's own is 10 minutes.
+    vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if attempt.backend:
         backend = attempt.backend.replace("auto", "nccl" if info.gpus else "gloo")
-        timeout = timedelta(seconds=attempt.collective_timeout_seconds)
         device = torch.device("cuda", info.local_rank) if info.gpus and "nccl" in backend else None
         dist.init_process_group(backend, timeout=timeout, device_id=device)
 

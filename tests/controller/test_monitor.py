@@ -15,6 +15,10 @@ REPORT = m.Reports(0, [], 0)
 BEGAN = m.Began(0), m.Began(1)
 
 
+def entered(rank, count):
+    return m.Heartbeat(rank, {"gloo 0": m.Collectives(count)})
+
+
 def monitor_after(*events, stall=100, output_is_progress=False):
     """Two ranks, whose events all come at time 0."""
     monitor = AttemptMonitor(["node a", "node b"], MonitorSettings(stall, 20, output_is_progress, Timeouts()), 0)
@@ -29,7 +33,7 @@ def monitor_after(*events, stall=100, output_is_progress=False):
         pytest.param([*BEGAN, REPORT], 100, id="a stall"),
         pytest.param([m.Began(0)], 1000, id="imports"),
         pytest.param([*BEGAN, REPORT, m.Busy(0, True)], 1000, id="a save"),
-        pytest.param([*BEGAN, m.Heartbeat(0, 1), m.Heartbeat(1, 2)], 100, id="a wait in a collective"),
+        pytest.param([*BEGAN, entered(0, 1), entered(1, 2)], 100, id="a wait in a collective"),
         pytest.param([*BEGAN, LOST_PEER], 10, id="a cause that lags"),
         pytest.param([*BEGAN, m.Terminated(0)], 20, id="grace"),
         pytest.param([*BEGAN, m.Returned(0), m.Returned(1)], 30, id="exit handlers"),
@@ -60,7 +64,7 @@ def test_silence_before_the_first_report_is_preparation_and_without_a_stall_time
         (REPORT, False, True),
         (m.IoActivity(10**7), False, True),
         (m.IoActivity(10**6), False, False),
-        (m.Heartbeat(0, 5), False, True),
+        (entered(0, 5), False, True),
         (m.Heartbeat(0, None), False, False),
         (m.Output(0, "line"), False, False),
         (m.Output(0, "line"), True, True),
@@ -131,7 +135,7 @@ def test_only_code_that_saves_on_should_stop_is_stopped_for_a_save(calls, in_loo
 
 @pytest.mark.parametrize(("reported", "ends"), [(True, True), (False, False)])
 def test_once_the_training_has_reported_a_download_puts_a_stall_off_only_so_long(reported, ends):
-    monitor = monitor_after(*BEGAN, *([REPORT] if reported else [m.Heartbeat(0, 1), m.Heartbeat(1, 2)]))
+    monitor = monitor_after(*BEGAN, *([REPORT] if reported else [entered(0, 1), entered(1, 2)]))
     over = [monitor.record(m.IoActivity(10**6), now) or monitor.over(now) for now in range(1200)]
     assert not any(over[:1000])
     assert any(over) == ends
