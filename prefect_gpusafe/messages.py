@@ -13,6 +13,7 @@ from .checkpoints import Checkpoint
 from .checkpoints.format import Marker, Part
 from .checkpoints.snapshots import SlotFiles
 from .checkpoints.stored import StoredCheckpoint
+from .devices.gpu import Reading
 from .errors import GPUSafeError
 from .metrics import Report
 from .targets import TaskTarget
@@ -197,6 +198,13 @@ class IoActivity(Event):
 
 
 @dataclass(frozen=True)
+class NodeLoad(Event):
+    node: str
+    available_bytes: int  # of the host's memory
+    gpus: dict[str, Reading]  # by UUID
+
+
+@dataclass(frozen=True)
 class Saved(Event):
     marker: Marker
 
@@ -268,10 +276,22 @@ class Collectives(NamedTuple):
     finished: int = 0
 
 
+class Spent(NamedTuple):
+    """A rank's seconds in this attempt so far, on what is not training."""
+
+    start: float = 0  # after the target was called: fetching and restoring a checkpoint, and all before a loop
+    data: float = 0
+    saving: float = 0
+    waiting: float = 0  # for the other ranks' gradients, which counts as training too
+    backward_passes: int = 0  # in which that was measured
+
+
 @dataclass(frozen=True)
 class Heartbeat(RankEvent):
     collectives: dict[str, Collectives] | None  # by the name of each group that the rank is in
     can_stop: bool = False  # it would save, if it were asked to stop
+    spent: Spent = Spent()
+    step: int | None = None  # of a loop that is under way
 
 
 @dataclass(frozen=True)

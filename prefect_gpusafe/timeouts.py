@@ -21,6 +21,7 @@ class Timeouts:
     repeat_wait: float = 300
     join_group: float = 120  # from the first rank's arrival at the rendezvous
     growth_check: float = 5  # between an elastic gang's looks for room
+    waste_window: float = 120  # over which idle GPUs, data and saving are judged
     futile_growth: float = 60  # the first pause after a restart that brought no more ranks
 
     # Ray

@@ -24,6 +24,7 @@ from .relay import RequestRelay
 from .requests import Requests
 from .resources import ResourceRequest
 from .sinks import CheckpointSink
+from .usage.monitor import UsageMonitor
 from .waiter import Stopped, Waiter
 
 
@@ -36,6 +37,7 @@ class Controller:
         sinks: Sequence[Sink],
         requests: Requests,
         faulty_places: set[str] | None = None,
+        usage: UsageMonitor | None = None,
     ) -> None:
         """`faulty_places` is what the tasks of one flow run tell each other."""
         options = training.options
@@ -50,6 +52,7 @@ class Controller:
         self._growth = Growth(options.most_workers, self._room)
         save_seconds = options.save_every_seconds if options.integration else None  # a loop keeps its own time
         self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._growth, self._emit)
+        self._usage = usage or UsageMonitor()
         self.state: states.State = states.Idle()
 
     def run(self) -> bytes:
@@ -79,7 +82,9 @@ class Controller:
         if isinstance(state, states.Reserved):
             if state.gang.has_lost_a_node or self._cluster.connection_lost():
                 self._checkpoints.expect_late_saves()
-            with contextlib.closing(state.gang):
+            with contextlib.ExitStack() as stack:
+                stack.callback(lambda: self._emit(events.Released()))
+                stack.callback(state.gang.close)
                 self._finish_storing(state.gang)
 
     def _finish_storing(self, gang: Gang) -> None:
@@ -159,6 +164,7 @@ class Controller:
         self._cluster.connect(waiter)
         avoid = self._history.avoid | self._faulty_places
         gang = Gang(self._cluster.reserve(self._request, avoid, waiter, self._emit), self._emit)
+        self._emit(events.Reserved(gang.size, gang.size * self._request.gpus))
         if self._size not in (0, gang.size):
             self._emit(events.Resized(self._size, gang.size))
         self._size = gang.size
@@ -215,6 +221,8 @@ class Controller:
         )
         if decision.why_move:
             self._emit(events.Moving(decision.why_move))
+        elif decision.move and outcome.suspects and not isinstance(decision.action, GiveUp):
+            self._emit(events.Moving("A node of the last attempt was lost or preempted"))
         if decision.pass_over:
             self._checkpoints.pass_over(decision.pass_over.uri)
         if decision.move:
@@ -232,3 +240,5 @@ class Controller:
     def _emit(self, event: Event) -> None:
         for sink in self._sinks:
             sink(event)
+        for finding in self._usage.record(event, time.monotonic()):
+            self._emit(finding)

@@ -58,9 +58,30 @@ class CheckpointPassedOver(Event):
 
 
 @dataclass(frozen=True)
+class Reserved(Event):
+    """The gang's resources count from now on, until they are released."""
+
+    ranks: int
+    gpus: float  # in all
+
+
+@dataclass(frozen=True)
+class Released(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class SlowRank(Event):
+    rank: int
+    percent: int  # by which its own work takes longer than the others'
+    cause: str  # empty if none is known
+
+
+@dataclass(frozen=True)
 class PlacedRank:
     info: RankInfo
     address: str
+    node: str  # its name
     node_gpus: Sequence[Gpu]  # in the order of the mask
     mask: str
 

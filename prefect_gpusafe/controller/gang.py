@@ -72,7 +72,7 @@ class Gang:
 
     def placed(self) -> list[PlacedRank]:
         return [
-            PlacedRank(info, member.node.host.address, member.gpus, member.mask)
+            PlacedRank(info, member.node.host.address, member.node.host.name, member.gpus, member.mask)
             for member in self._members
             for info in member.ranks
         ]

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections import defaultdict, deque
-from dataclasses import dataclass
+
+from ..rate import Bucket
 
 _LEVEL = re.compile(r"\b(CRITICAL|ERROR|WARNING)\b|\w(Warning): ")
 _ERROR = re.compile(r"\b(CRITICAL|ERROR|FATAL)\b|^Traceback |^[\w.]*(Error|Exception)\b")
@@ -17,23 +18,9 @@ NOTICE_SECONDS = 60
 Line = tuple[int, str]  # a logging level, and the text
 
 
-@dataclass
-class _Bucket:
-    size: float
-    rate: float
-    used: float = 0
-    time: float = 0
-
-    def take(self, amount: float, now: float) -> bool:
-        self.used, self.time = max(0, self.used - (now - self.time) * self.rate), now
-        if fits := self.used + amount <= self.size:
-            self.used += amount
-        return fits
-
-
 class OutputLimit:
     def __init__(self) -> None:
-        self._lines, self._errors = _Bucket(BURST_LINES, LINES_PER_SECOND), _Bucket(BURST_ERRORS, ERRORS_PER_SECOND)
+        self._lines, self._errors = Bucket(BURST_LINES, LINES_PER_SECOND), Bucket(BURST_ERRORS, ERRORS_PER_SECOND)
         self._last: defaultdict[int, deque[str | None]] = defaultdict(lambda: deque(maxlen=LAST_LINES_OF_RANK))
         self._dropped, self._notice_due = 0, 0.0
 

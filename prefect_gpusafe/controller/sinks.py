@@ -43,6 +43,9 @@ class LogSink:
                 log.info("Passing over GPU %s of %s: %s", gpu, node, fault)
             case events.Moving(reason):
                 log.warning("%s, so the gang moves.", reason)
+            case events.SlowRank(rank, percent, cause):
+                why = f"Likely cause: {cause}." if cause else "Compare its data, its GPU and its host with the others'."
+                log.warning("Rank %d is %d%% slower than the others, which wait for it. %s", rank, percent, why)
             case events.Resized(before, after):
                 log.info("The gang %s from %d ranks to %d.", "grows" if after > before else "shrinks", before, after)
             case messages.Notice(_, text) if (topic := text.partition(":")[0]) not in self._notices:

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from .gpu import Environment, Fault, Gpu, ask_runtime, undeclared
+from .gpu import Environment, Fault, Gpu, Reading, ask_runtime, undeclared
 
 _MIG = "MIG is not supported, as NCCL cannot join MIG instances. Turn it off, or leave this GPU out of Ray."
 _DRIVER = "Install or reload the NVIDIA driver (reboot after an upgrade), and give containers access to it."
@@ -21,6 +21,7 @@ _FABRIC = (
 _PROBE = "-IS", str(Path(__file__).with_name("cuda_probe.py"))
 _RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older releases of pynvml do not name
 _RECOVERIES = {1: "a reset", 2: "a reboot of the node", 3: "its peer-to-peer traffic to end", 4: "a drain and a reset"}
+_THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the inode of the host's
 
 
@@ -71,6 +72,15 @@ class Nvidia:
                 return replace(gpu, fault=Fault("The GPU is lost. Reboot the node, or have the card checked."))
             return replace(gpu, fault=_driver_fault(error))
 
+    def readings(self, gpus: Sequence[Gpu]) -> Iterator[dict[str, Reading]]:
+        with contextlib.suppress(pynvml.NVMLError), _nvml():
+            while True:
+                found = {}
+                for gpu in gpus:
+                    with contextlib.suppress(pynvml.NVMLError):
+                        found[gpu.uuid] = _reading(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
+                yield found
+
     def mask(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         order = {name: value for name, value in self._inherited.items() if name == "CUDA_DEVICE_ORDER"}
         return order | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in gpus)}
@@ -114,6 +124,21 @@ def _optional(query: Callable[..., Any], *args: object) -> Any:
         if error.value in (getattr(pynvml, f"NVML_ERROR_{name}") for name in unanswered):
             return None
         raise
+
+
+def _reading(card: object) -> Reading:
+    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, card)
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, card)
+    milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, card)
+    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card) or 0
+    return Reading(
+        rates.gpu if rates else None,
+        memory.used if memory else None,
+        milliwatts and milliwatts / 1000,
+        _optional(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
+        tuple(reason for bits, reason in _THROTTLES.items() if reasons & bits),
+        len(_optional(pynvml.nvmlDeviceGetComputeRunningProcesses, card) or ()),
+    )
 
 
 def _damage(card: object) -> Fault | None:

@@ -15,8 +15,10 @@ from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect_ray.task_runners import PrefectRayFuture
 
 from ..cluster.link import LINK
+from ..controller.usage.monitor import Usage
 from ..controller.waiter import SLICE_SECONDS
 from ..errors import PlacementError
+from .handle import Handle
 
 F = TypeVar("F", bound=PrefectFuture[Any])
 
@@ -38,13 +40,17 @@ class ThreadFuture(PrefectConcurrentFuture[Any]):
 class GPUFuture(ThreadFuture):
     """What a GPU task's `submit` gives."""
 
-    def __init__(self, task_run_id: UUID, wrapped: concurrent.futures.Future[Any], finish: threading.Event) -> None:
+    def __init__(self, task_run_id: UUID, wrapped: concurrent.futures.Future[Any], handle: Handle) -> None:
         super().__init__(task_run_id, wrapped)
-        self._finish = finish
+        self._handle = handle
 
     def stop(self) -> None:
         """Asks the ranks to save and stop at their next step. It does not wait, and their result is a success."""
-        self._finish.set()
+        self._handle.finish.set()
+
+    def usage(self) -> Usage:
+        """Where the GPU time has gone so far. It does not wait."""
+        return self._handle.usage.usage()
 
 
 class RayFuture(PrefectRayFuture[Any]):

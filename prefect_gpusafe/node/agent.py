@@ -20,6 +20,7 @@ from ..messages import ARGUMENTS_FILE, RESULT_FILE, Command, Event, Launch, Setu
 from ..redaction import named_as_secrets
 from ..timeouts import TIMEOUTS, Timeouts
 from .launcher_link import LauncherLink
+from .sampler import Sampler
 
 # On a server with a large cache, glibc's own threshold is above most tensors, and a snapshot copies a third slower.
 LARGE_COPIES_SKIP_THE_CACHE = f"glibc.cpu.x86_non_temporal_threshold={2 << 20}"
@@ -33,6 +34,7 @@ class Agent:
         self._name, self._declared = name, declared_gpus
         self._vendor = vendor_here(inherited)
         self._launcher: LauncherLink | None = None
+        self._sampler: Sampler | None = None
         self._hung: set[int] = set()  # the slots about which the driver has not answered
 
     @functools.cached_property
@@ -109,6 +111,7 @@ class Agent:
         secrets += tuple(env[name] for name in ("RAY_AUTH_TOKEN", "PREFECT_API_KEY") if env.get(name))
         setup = Setup(launch.job, self._name, tempfile.mkdtemp(prefix="gpusafe-"), TIMEOUTS, secrets)
         self._launcher = LauncherLink(setup, env, self._working_folder(launch))
+        self._sampler = Sampler(self._name, self._vendor.readings(gpus) if gpus else iter(()))
         return next(iter(value for key, value in mask.items() if key.endswith("_DEVICES"))) or "none"
 
     def deliver(self, arguments: bytes) -> None:
@@ -121,11 +124,14 @@ class Agent:
         self._link().send(command)
 
     def poll(self) -> list[Event] | None:
-        return self._link().poll()
+        events = self._link().poll()
+        return [*self._sampler.take(), *events] if self._sampler and events is not None else events
 
     def close(self) -> None:
         if self._launcher:
             self._launcher.close()
+        if self._sampler:
+            self._sampler.close()
         self._claims.release()
 
     def _link(self) -> LauncherLink:

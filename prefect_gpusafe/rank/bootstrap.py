@@ -49,6 +49,7 @@ from .lines import Lines
 from .saving import Saver
 from .script import enter_working_folder, run_as_main
 from .setting import Setting
+from .waiting import measure_waiting
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
@@ -139,7 +140,7 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
         target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
 
-    channel.send(Began(info.rank))
+    _begin(assignment, channel)
     with _finishing_saves(job):
         result = function(*args, **kwargs)
         if inspect.iscoroutine(result):
@@ -169,9 +170,17 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
     _check_source(target, assignment.job.source_digest)
     _attach_integration(assignment.job)
     arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
-    channel.send(Began(assignment.info.rank))
+    _begin(assignment, channel)
     with _naming_missing_modules(), _finishing_saves(assignment.job):
         run_as_main(target, (*arguments, *assignment.attempt.more_arguments))
+
+
+def _begin(assignment: Assignment, channel: Channel) -> None:
+    info = assignment.info
+    if info.local_world_size * info.num_nodes > 1:
+        after_import("torch", functools.partial(measure_waiting, channel.stopwatch))
+    channel.send(Began(info.rank))
+    channel.stopwatch.target_is_called()
 
 
 def _attach_integration(job: Job) -> None:

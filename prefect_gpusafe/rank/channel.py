@@ -28,6 +28,7 @@ from ..messages import (
 from ..metrics import Report, Value
 from ..wire import Wire
 from . import collectives
+from .stopwatch import Activity, Stopwatch
 
 FLUSH_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.5
@@ -53,12 +54,16 @@ class Channel:
         self.told_to_stop = False  # should_stop() has been true
         self.own_collectives = 0  # beside those of the process group
         self.step: int | None = None  # of a loop that is under way
+        self.stopwatch = Stopwatch()
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
 
     @property
     def connected(self) -> bool:
         return self._wire is not None
+
+    def training_has_begun(self) -> None:
+        self.stopwatch.training_has_begun(all_was_start=not self._reported)
 
     def report(self, step: int | None, total: int | None, metrics: dict[str, Value]) -> None:
         self._reports.append((step, total, metrics))
@@ -81,11 +86,12 @@ class Channel:
                 self._wire.send(event)
 
     @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
+    def busy(self, activity: Activity = "saving") -> Iterator[None]:
         self._busy += 1
         self.send(Busy(self.rank, True))
         try:
-            yield
+            with self.stopwatch.timing(activity):
+                yield
         finally:
             self._busy -= 1
             self.send(Busy(self.rank, bool(self._busy)))
@@ -135,7 +141,8 @@ class Channel:
     def heartbeat(self) -> Heartbeat:
         counts = collectives.count()
         counts = counts and counts | {"loop": Collectives(self.own_collectives)}
-        return Heartbeat(self.rank, counts, bool(self._calls or self._saves_on_request))
+        can_stop = bool(self._calls or self._saves_on_request)
+        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step)
 
     def _wait_for_answers(self) -> None:
         # A rank that has told its counts goes no further until the controller has heard from all, and

@@ -107,6 +107,7 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
         "metrics",
         "checkpoints",
         "attempts",
+        "usage",
     }
     assert "promoted" in artifacts_of(runs["promote"]["id"])["comparison"]
     assert eventually(lambda: "Held-out accuracy" in logs_of(run["id"]))

@@ -119,7 +119,7 @@ def test_flows_that_each_embed_a_ray_share_no_gpu_and_a_killed_one_frees_its_sha
     long_name.mkdir()
     holds = gpu_task("night:holds", gpus_per_worker=0.6, backend="gloo", preload=[])
 
-    @flow(task_runner=GPUSafeTaskRunner())
+    @flow(task_runner=GPUSafeTaskRunner(init_kwargs={"num_gpus": 2}))
     def second(first):
         futures = [holds.submit(str(tmp_path), "second"), holds.submit(str(tmp_path), "third")]
         [held] = eventually(lambda: set(tmp_path.glob("holds-*")) - {tmp_path / "holds-first"}, 120)

@@ -1,6 +1,7 @@
 """The loop that users hold. It knows where the training stands, and what must happen between two steps."""
 
 import contextlib
+import functools
 import operator
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -88,7 +89,7 @@ class Loop:
                 return weighted(loaded, start, batches.split, self._state, self._channel.warn_once)
             return loaded
 
-        return self._iterate(load, batches.count)
+        return self._iterate(load, batches.count, loads_data=True)
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields 0 to `count` - 1, starting at the restored epoch."""
@@ -102,6 +103,7 @@ class Loop:
             within = False
         if not within:
             self._arrive()
+        self._channel.training_has_begun()
         first = self._at.epoch if self._at.iterator[:1] == own else 0
         for epoch in range(first, count):
             if not self._resume:
@@ -138,7 +140,11 @@ class Loop:
             self._unchecked_save = self._in_step or self._position() != self._at
 
     def _iterate(
-        self, load: Callable[[int], Iterator[tuple[Any, int]]], count: Callable[[int], int | None]
+        self,
+        load: Callable[[int], Iterator[tuple[Any, int]]],
+        count: Callable[[int], int | None],
+        *,
+        loads_data: bool = False,
     ) -> Generator[Any]:
         """`load` and `count` are told how much has been taken. `load` yields each item with that number after it."""
         if self._in_step:
@@ -150,13 +156,19 @@ class Loop:
         start = self._at.taken if self._at.iterator == own else 0
         self._at, self._left_early = replace(self._at, iterator=own, taken=start), False
         self._expect(count)
-        items = load(start)
+        self._channel.training_has_begun()
+        stopwatch = self._channel.stopwatch
+        loading = functools.partial(stopwatch.timing, "data") if loads_data else contextlib.nullcontext
+        with loading():
+            items = load(start)
         left = count(start)
         first = True
         while left != 0:
             if not self._between_steps(opens_epoch=first and self._epoch is not None):
                 return
-            if (item := next(items, None)) is None:
+            with loading():
+                item = next(items, None)
+            if item is None:
                 return
             self._at = Position(self.step + 1, self._at.epoch, own, item[1])
             self._begin_step()
