@@ -57,8 +57,7 @@ def test_a_killed_loop_goes_on_from_memory_and_stop_ends_it_in_success(tmp_path)
         assert saved_steps(tmp_path) == []
         (tmp_path / "die").touch()
         [kept] = eventually(lambda: saved_steps(tmp_path))
-        killed_at = last_step(tmp_path)
-        eventually(lambda: last_step(tmp_path) > killed_at + 10)
+        eventually(lambda: last_step(tmp_path) > kept + 100)
         future.stop()
         return kept, future.result()
 
