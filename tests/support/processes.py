@@ -55,14 +55,14 @@ def background(*command, log, **options):
         process.wait()
 
 
-def python(*arguments, env=None, cwd=None, prefix=(), check=True):
+def python(*arguments, env=None, cwd=None, prefix=(), check=True, timeout=240):
     done = subprocess.run(
         list(map(str, [*prefix, sys.executable, *arguments])),
         env=os.environ | (env or {}),
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=timeout,
     )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
