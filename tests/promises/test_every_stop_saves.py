@@ -57,7 +57,8 @@ def test_a_killed_loop_goes_on_from_memory_and_stop_ends_it_in_success(tmp_path)
         assert saved_steps(tmp_path) == []
         (tmp_path / "die").touch()
         [kept] = eventually(lambda: saved_steps(tmp_path))
-        eventually(lambda: last_step(tmp_path) > kept + 100)
+        reached = max(kept, last_step(tmp_path))  # the file may still be the first attempt's
+        eventually(lambda: last_step(tmp_path) > reached + 100)
         future.stop()
         return kept, future.result()
 
