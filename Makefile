@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 # These start neither Ray nor Prefect.
-FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts cluster/test_shapes.py devices/test_masks.py)
+FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts devices/test_masks.py)
 
 .PHONY: install demo test test-fast test-long test-gpu benchmark chaos lint
 

@@ -18,15 +18,15 @@ deployments:
   - name: nightly
     entrypoint: flows/retrain.py:retrain
     description: Retrains the digits model from the promoted one, and promotes the result unless it is worse.
+    tags: [gpusafe] # for automations.yaml
     parameters:
       epochs: 15
       start_from: promoted
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC
-    concurrency_limit:
-      limit: 1
-      collision_strategy: ENQUEUE
+    # No concurrency_limit: Prefect would crash a training when its server restarts and forgets the lease.
+    # To keep runs from overlapping, give the worker --limit 1.
     work_pool:
       name: gpu
       # Without these, a run embeds a Ray on the worker's machine, and saves under the worker's PREFECT_HOME.

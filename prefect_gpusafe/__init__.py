@@ -11,6 +11,7 @@ from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, Ran
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
     from .cli.auditing import audit
+    from .controller.usage.monitor import Usage
     from .flow.listing import list_checkpoints
     from .flow.runner import GPUSafeTaskRunner
     from .flow.scripts import ScriptResult
@@ -31,6 +32,7 @@ __all__ = [
     "RankError",
     "ScriptResult",
     "StorageError",
+    "Usage",
     "audit",
     "current_rank",
     "gpu_script",
@@ -43,6 +45,7 @@ _MODULES = {
     "Checkpoint": ".checkpoints",
     "GPUSafeTaskRunner": ".flow.runner",
     "ScriptResult": ".flow.scripts",
+    "Usage": ".controller.usage.monitor",
     "audit": ".cli.auditing",
     "current_rank": ".rank.context",
     "gpu_script": ".flow.tasks",

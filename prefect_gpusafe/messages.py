@@ -7,12 +7,13 @@ import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .checkpoints import Checkpoint
 from .checkpoints.format import Marker, Part
 from .checkpoints.snapshots import SlotFiles
 from .checkpoints.stored import StoredCheckpoint
+from .devices.gpu import Reading
 from .errors import GPUSafeError
 from .metrics import Report
 from .targets import TaskTarget
@@ -45,6 +46,8 @@ class Job:
     save_every_seconds: float | None = None
     integration: str | None = None
     cwd: str | None = None
+    grace_seconds: float = 30
+    elastic: tuple[int, int] | None = None  # the least and the most ranks
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,12 @@ class End:
     stacks: bool = False
 
 
-Command = Setup | OpenStore | Verify | Start | Poll | Ask | ActAt | KeepSnapshot | End
+@dataclass(frozen=True)
+class DumpCollectives:
+    """Asks a rank what its flight recorder holds."""
+
+
+Command = Setup | OpenStore | Verify | Start | Poll | Ask | ActAt | KeepSnapshot | End | DumpCollectives
 
 
 # Events, towards the controller
@@ -185,6 +193,15 @@ class StoreOpen(Event):
 @dataclass(frozen=True)
 class IoActivity(Event):
     """The ranks or their children are reading or writing files."""
+
+    size: int  # in bytes, since the last such event
+
+
+@dataclass(frozen=True)
+class NodeLoad(Event):
+    node: str
+    available_bytes: int  # of the host's memory
+    gpus: dict[str, Reading]  # by UUID
 
 
 @dataclass(frozen=True)
@@ -220,11 +237,19 @@ class Ended(Event):
     """No process of the attempt is left on this node, and its uploads are done."""
 
     snapshots: tuple[Part, ...] = ()  # those that are whole in its memory
+    unkillable: bool = False  # a process is left after all, and may hold a GPU
 
 
 @dataclass(frozen=True)
 class RankEvent(Event):
     rank: int
+
+
+@dataclass(frozen=True)
+class Starting(RankEvent):
+    """A function's rank begins to start CUDA, to join its process group, or to import the target."""
+
+    phase: Literal["device", "group", "import"]
 
 
 @dataclass(frozen=True)
@@ -243,9 +268,30 @@ class Reports(RankEvent):
     dropped: int
 
 
+class Collectives(NamedTuple):
+    """How far a rank has come in one group. Only NCCL tells the last two, and `started` only if asked to."""
+
+    launched: int
+    started: int = 0  # on the GPU
+    finished: int = 0
+
+
+class Spent(NamedTuple):
+    """A rank's seconds in this attempt so far, on what is not training."""
+
+    start: float = 0  # after the target was called: fetching and restoring a checkpoint, and all before a loop
+    data: float = 0
+    saving: float = 0
+    waiting: float = 0  # for the other ranks' gradients, which counts as training too
+    backward_passes: int = 0  # in which that was measured
+
+
 @dataclass(frozen=True)
 class Heartbeat(RankEvent):
-    collectives: int | None  # how many the rank has entered in the default group
+    collectives: dict[str, Collectives] | None  # by the name of each group that the rank is in
+    can_stop: bool = False  # it would save, if it were asked to stop
+    spent: Spent = Spent()
+    step: int | None = None  # of a loop that is under way
 
 
 @dataclass(frozen=True)
@@ -331,4 +377,11 @@ class Exited(RankEvent):
 
 @dataclass(frozen=True)
 class Stack(RankEvent):
+    text: str
+
+
+@dataclass(frozen=True)
+class FlightRecord(RankEvent):
+    """For the launcher, which adds it to the rank's stack."""
+
     text: str

@@ -4,10 +4,20 @@ import hashlib
 import os
 import re
 import shlex
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from .redaction import named_as_secrets
 
@@ -43,7 +53,7 @@ class TaskOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True, title="the GPU task")
 
-    workers: PositiveInt = 1
+    workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
     workers_per_node: PositiveInt | None = None
     gpus_per_worker: Amount | Literal["auto"] = 1
     cpus_per_worker: Amount | None = None
@@ -81,6 +91,17 @@ class TaskOptions(BaseModel):
     @classmethod
     def _duration(cls, value: object) -> object:
         return value.total_seconds() if isinstance(value, timedelta) else value
+
+    @field_validator("workers", mode="wrap")
+    @classmethod
+    def _size_or_range(cls, value: object, validate: Callable[[object], Any]) -> object:
+        try:
+            workers = validate(value)
+        except ValidationError:
+            raise ValueError(f"{value!r} must be a whole number greater than 0, or a pair (least, most)") from None
+        if isinstance(workers, tuple) and workers[0] > workers[1]:
+            raise ValueError(f"the pair is (least, most), so write {workers[::-1]}")
+        return workers[0] if isinstance(workers, tuple) and workers[0] == workers[1] else workers
 
     @field_validator("cwd", mode="before")
     @classmethod
@@ -138,7 +159,7 @@ class TaskOptions(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.workers % (self.workers_per_node or 1):
+        if self.most_workers - self.most_workers % (self.workers_per_node or 1) < self.least_workers:
             raise ValueError(
                 f"nodes get equal shares, so workers={self.workers} must be a multiple of "
                 f"workers_per_node={self.workers_per_node}"
@@ -146,6 +167,14 @@ class TaskOptions(BaseModel):
         if self.gpus_per_worker == 0 and self.backend == "nccl":
             raise ValueError("NCCL needs GPUs: leave backend out, or raise gpus_per_worker")
         return self
+
+    @property
+    def least_workers(self) -> int:
+        return self.workers[0] if isinstance(self.workers, tuple) else self.workers
+
+    @property
+    def most_workers(self) -> int:
+        return self.workers[1] if isinstance(self.workers, tuple) else self.workers
 
     def identity(self) -> str:
         """The options that change what is trained, for cache keys and checkpoint folders."""

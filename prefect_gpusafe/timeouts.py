@@ -10,13 +10,19 @@ class Timeouts:
     # The controller
     node_silence: float = 30  # a node that does not answer for this long is lost
     first_answer: float = 900  # importing torch from a cold network disk can take minutes
+    examination: float = 240  # for a node's answer about its GPUs, which its own deadlines precede
     collateral: float = 10  # how long the real cause may lag behind the errors that it causes
     exit_handlers: float = 30  # once every rank has returned
     missed_heartbeat: float = 1.5
     least_start: float = 600  # for the imports, however short the stall timeout is
     hold_reservation: float = 30  # over a longer retry delay, the GPUs go back to the cluster
     announce_wait: float = 2  # a shorter wait is not logged
+    announce_node_wait: float = 20
     repeat_wait: float = 300
+    join_group: float = 120  # from the first rank's arrival at the rendezvous
+    growth_check: float = 5  # between an elastic gang's looks for room
+    waste_window: float = 120  # over which idle GPUs, data and saving are judged
+    futile_growth: float = 60  # the first pause after a restart that brought no more ranks
 
     # Ray
     reach_cluster: float = 5
@@ -24,10 +30,18 @@ class Timeouts:
     short_placement_round: float = 1  # where another shape, or another GPU, could be tried instead
     autoscaler_round: float = 30
     close_node: float = 10
+    start_ray: float = 300
+    connection_silence: float = 30  # then the cluster is joined anew. Ray would end this process after 60.
+    frozen_flow: float = 15  # a flow that is silent for this long loses its places in the queue
 
     # A node
     orphaned_ranks: float = 90  # ranks are ended when the controller has not been heard for this long
-    device_probe: float = 120
+    device_probe: float = 120  # for CUDA to start
+    driver_ready: float = 30  # for Fabric Manager to come up
+    driver_answer: float = 30  # for NVML
+    failed_exit_handlers: float = 10  # of a rank that has raised
+    unkillable: float = 10  # for a process to die of SIGKILL
+    cleanup_helpers: float = 3  # for torch's and multiprocessing's helpers to remove shared memory
     transient_gpu_fault: float = 2  # for a GPU's last user to leave
     stack_dump: float = 0.3
 
@@ -35,11 +49,12 @@ class Timeouts:
     storage_retry_delays: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15)
     storage_visible: float = 3  # for a node to see what the controller wrote
     checkpoint_whole: float = 600  # for a checkpoint that this attempt saved to reach the storage
+    storage_stall: float = 300  # for an upload or a verification that moves no byte
     lease: float = 300
     lease_renewal: float = 60
 
     # Prefect
-    artifacts_catch_up: float = 300
+    artifacts_catch_up: float = 15
     close_when_stopped: float = 3  # for pruning, and for artifacts, after a cancellation
     stop_tasks: float = 15  # for ordinary tasks to end
     after_sigterm: float = 24  # for GPU tasks to save: a cancelled deployment run is killed after 30

@@ -11,14 +11,24 @@ from processes import python
 import prefect_gpusafe
 
 PACKAGE = Path(prefect_gpusafe.__file__).parent
-BASE = {"errors", "metrics", "redaction", "scratch", "timeouts", "wire"}  # any part may import these
+BASE = {
+    "errors",
+    "host_memory",
+    "metrics",
+    "rate",
+    "redaction",
+    "scratch",
+    "timeouts",
+    "wire",
+}  # any part may import these
 MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "payload", "targets"], frozenset()) | {
-    "messages": {"checkpoints", "targets"},
+    "messages": {"checkpoints", "devices", "targets"},
+    "agreement": {"messages"},
     "settings": {"checkpoints", "prefect"},
     "rank": {"checkpoints", "messages", "payload", "targets"},
     "integrations": {"checkpoints", "rank"},
-    "node": {"checkpoints", "devices", "messages", "rank", "targets"},
-    "controller": {"checkpoints", "devices", "messages", "options", "targets"},
+    "node": {"agreement", "checkpoints", "devices", "messages", "rank", "targets"},
+    "controller": {"agreement", "checkpoints", "devices", "messages", "options", "targets"},
     "local": {"controller", "devices", "messages", "node"},
     "cluster": {"controller", "devices", "messages", "node", "ray"},
     "flow": {"checkpoints", "cluster", "controller", "devices", "messages", "options", "payload", "settings", "targets"}

@@ -34,6 +34,7 @@ class AttemptCheckpoints:
     generation: int
     offered: dict[int, Checkpoint]  # the newest whole one of each line, newest first
     snapshot: str | None = None  # the URI of the one among them that the nodes' memory holds
+    passed_over: tuple[tuple[str, str], ...] = ()  # the URI and the reason, of each that is new
 
     @property
     def resume(self) -> Checkpoint | None:
@@ -62,6 +63,10 @@ class CheckpointManager:
         self._verified: set[str] = set()
         self._parts: defaultdict[str, list[Marker]] = defaultdict(list)
         self._generation = 0
+        self._failing: str | None = None  # the checkpoint that the next attempt is to pass over, if it can
+        self._passed_over: set[str] = set()
+        self._protected: set[str] = set()  # from pruning: those passed over, and those taken instead
+        self._late_saves = False
         self._sizes: dict[int, int] = {}  # of each line's newest
         self._warned_of_size = False
         self._lock = threading.Lock()  # for _whole
@@ -79,6 +84,7 @@ class CheckpointManager:
         """
         if snapshot and self._has_newer(snapshot):
             snapshot = None
+        self._late_saves, passed_over = False, []
         with self._deleting:
             listing = scan(self.folder)
             refuse_unknown_format(listing.unknown_format)
@@ -89,7 +95,14 @@ class CheckpointManager:
             ours = self._newest_first(one for one in listing.stored if one.complete and self._is_ours(one))
             if self.has_saved and not (ours or listing.unreadable or snapshot):
                 raise self._vanished()
-            usable = from_newest_whole(ours, verify, self._warn, {snapshot.line} if snapshot else set())
+            passed_over += self._choose_other(ours, snapshot, verify)
+            if snapshot and snapshot.uri in self._passed_over:
+                snapshot = None
+            ours = [one for one in ours if one.uri not in self._passed_over]
+            usable, damaged = from_newest_whole(ours, verify, {snapshot.line} if snapshot else set())
+            for uri, problem in damaged:
+                self._warn(f"Passing over the damaged checkpoint {uri}: {problem}.")
+            passed_over += damaged
             with self._lock:
                 self._whole = {stored.uri: stored for stored in usable}
             # The clock sets attempts apart that left nothing to count from, and the count outlasts a wrong clock.
@@ -106,7 +119,16 @@ class CheckpointManager:
         if snapshot:
             offered.pop(snapshot.line, None)
             offered = {snapshot.line: Checkpoint(snapshot.step, snapshot.uri, snapshot.metrics), **offered}
-        return AttemptCheckpoints(self._tokens[-1], self._generation, offered, snapshot.uri if snapshot else None)
+        in_memory = snapshot.uri if snapshot else None
+        return AttemptCheckpoints(self._tokens[-1], self._generation, offered, in_memory, tuple(passed_over))
+
+    def pass_over(self, uri: str) -> None:
+        """The next attempt gets the whole checkpoint before this one, if there is one."""
+        self._failing = uri
+
+    def expect_late_saves(self) -> None:
+        """A node that has lost its agent stores its last snapshot by itself, so what is unfinished must stay."""
+        self._late_saves = True
 
     def lacks(self, snapshot: Part) -> bool:
         """Whether the storage has neither this snapshot nor anything newer of its line."""
@@ -148,6 +170,30 @@ class CheckpointManager:
         self._closing = True
         self._wake.set()
         self._thread.join(seconds)
+
+    def _choose_other(
+        self, ours: list[StoredCheckpoint], snapshot: Part | None, verify: damage.Check
+    ) -> list[tuple[str, str]]:
+        """Where the oldest has failed too, the checkpoints are not the cause, and the newest counts again."""
+        uri, self._failing = self._failing, None
+        failing = snapshot if snapshot and snapshot.uri == uri else next((one for one in ours if one.uri == uri), None)
+        if not failing:
+            return []
+        left = [one for one in ours if one.line == failing.line and one.uri not in (*self._passed_over, uri)]
+        older, _ = from_newest_whole([one for one in left if one.step < failing.step], verify, set())
+        if not older:
+            if self._passed_over:
+                self._warn("The older checkpoints fail as well, so the next attempt gets the newest again.")
+            self._passed_over.clear()
+            return []
+        self._passed_over |= {failing.uri, *(one.uri for one in left if one.step >= failing.step)}
+        self._protected |= self._passed_over | {older[0].uri}
+        reason = "every attempt has failed on it before any progress"
+        self._warn(
+            f"Passing over the checkpoint of step {failing.step} for that of step {older[0].step}: {reason}. "
+            f"Neither is deleted. It is {failing.uri}."
+        )
+        return [(failing.uri, reason)]
 
     def _newest_first(self, checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
         """This run's own go by their attempts, so that a late save by a survivor of an old one does not lead."""
@@ -192,10 +238,11 @@ class CheckpointManager:
             with self._warning_of_errors():
                 self.prune()
         with self._warning_of_errors():
-            self._sweep()
+            if not self._late_saves:
+                self._sweep()
         with self._warning_of_errors():
             self.lease.release()
-        if storage.is_local(self.folder) and not is_key_folder(self.folder):
+        if storage.is_local(self.folder) and not (is_key_folder(self.folder) or self._late_saves):
             with contextlib.suppress(OSError):  # only if it is empty
                 os.rmdir(self.folder)
 
@@ -214,8 +261,9 @@ class CheckpointManager:
         unwanted = surplus(kept, self._keep_last, self._keep_best, self._is_good)
         with self._deleting:
             for stored in unwanted if generation == self._generation else ():
-                stored.delete()
-                self._forget(stored)
+                if stored.uri not in self._protected:
+                    stored.delete()
+                    self._forget(stored)
 
     def _is_good(self, stored: StoredCheckpoint) -> bool:
         check = damage.quick if stored.uri in self._verified else damage.full

@@ -11,8 +11,8 @@ from rich.table import Column, Table
 
 from .. import __version__
 from ..cluster.connection import connect
-from ..cluster.placement import alive_hosts
 from ..cluster.survey import Survey, survey
+from ..cluster.view import alive_hosts
 from ..errors import plural
 from ..settings import Settings
 from ..timeouts import TIMEOUTS

@@ -5,9 +5,11 @@ import copy
 import logging
 import os
 import socket
+import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,14 @@ from urllib.parse import urlsplit
 
 import ray
 
-from ..errors import GPUSafeError, PlacementError
+from ..errors import DeviceError, GPUSafeError, PlacementError
 from ..timeouts import TIMEOUTS
 from . import ray_private
+from .link import LINK
 from .project import Project, ship
+
+WATCH_SECONDS = 1
+SOCKET_FOLDER_BYTES = 30  # Ray adds about 70, and the path of a socket may have 107
 
 logger = logging.getLogger("prefect.gpusafe")
 
@@ -43,18 +49,50 @@ class _Owner:
 
     def close(self) -> None:
         self._released.set()
-        self._thread.join()
+        self._thread.join(TIMEOUTS.start_ray if self.opened.done() else 0)
 
     def _hold(self, address: str | None) -> None:
-        with contextlib.ExitStack() as stack:
-            try:
-                options = dict(self.init_kwargs)
-                connection = _join(address, options, stack) if address else _embed(options, stack)
-            except BaseException as error:
-                self.opened.set_exception(error)
-            else:
-                self.opened.set_result(connection)
-                self._released.wait()
+        with ray_private.no_automatic_start():
+            while not self._released.is_set():
+                try:
+                    with contextlib.ExitStack() as stack:
+                        self._connect_and_watch(address, stack)
+                except BaseException as error:
+                    if not self.opened.done():
+                        self.opened.set_exception(error)
+                        return
+                    LINK.problem = str(error).partition("\n")[0]
+                # A flow that is being stopped along with its Ray needs no new one.
+                while not self._released.wait(WATCH_SECONDS) and not LINK.wanted.is_set():
+                    pass
+        LINK.broke()
+        LINK.opened()
+
+    def _connect_and_watch(self, address: str | None, stack: contextlib.ExitStack) -> None:
+        """Returns when the last user has left, or the connection has broken."""
+        options = dict(self.init_kwargs)
+        if address:
+            connection = _join(address, options, stack)
+            LINK.opened(ray_private.client_has_given_up())
+            address = ray.get_runtime_context().gcs_address if address == "auto" else address
+        else:
+            connection = _embed(options, stack)
+            processes = ray_private.embedded_processes()
+            LINK.opened(lambda: any(process.poll() is not None for process in processes))
+        if not self.opened.done():
+            self.opened.set_result(connection)
+        generation, reached_at = LINK.generation, time.monotonic()
+        while not self._released.wait(WATCH_SECONDS):
+            if address and time.monotonic() > reached_at + TIMEOUTS.connection_silence / 6:
+                with contextlib.suppress(OSError):
+                    _reach(address)
+                    reached_at = time.monotonic()
+                if time.monotonic() > reached_at + TIMEOUTS.connection_silence:
+                    LINK.broke()
+            if not LINK.holds(generation):
+                logger.warning("The connection to Ray was lost. It is made again when a task needs it.")
+                time.sleep(WATCH_SECONDS)  # for other threads to come out of their calls
+                return
 
 
 _lock = threading.Lock()
@@ -85,6 +123,11 @@ def connect(
         yield Connection(None, False, Project(Path.cwd() if shipped else None))
         return
     try:
+        if not wait([owner.opened], TIMEOUTS.start_ray).done:
+            raise DeviceError(
+                f"Ray has not started within {TIMEOUTS.start_ray:g} s. It asks the driver for the GPUs first, so check "
+                "that `nvidia-smi` answers."
+            )
         connection = owner.opened.result()
         if address and address != connection.address:
             raise PlacementError(
@@ -123,17 +166,33 @@ def _embed(options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:
     if "working_dir" in (runtime_env := options.get("runtime_env") or {}):
         project, options["runtime_env"] = ship(dict(runtime_env))
     stack.enter_context(ray_private.loopback_only(dashboard=bool(options.get("include_dashboard"))))
+    if "_temp_dir" not in options:
+        options |= _short_temporary_folder(stack)
     _init("local", {"include_dashboard": False} | options, stack)
     return Connection("local", True, project)
+
+
+def _short_temporary_folder(stack: contextlib.ExitStack) -> dict[str, str]:
+    """Where the user's folder has a long name, Ray reaches it through a short link."""
+    folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    if len(os.fsencode(folder)) <= SOCKET_FOLDER_BYTES:
+        return {}
+    link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpusafe-", dir="/tmp")), "t")
+    link.symlink_to(os.path.abspath(folder))
+    return {"_temp_dir": str(link / "ray")}
+
+
+def _reach(address: str) -> None:
+    url = urlsplit(address if "://" in address else f"//{address}")
+    if url.scheme not in ("", "ray") or not (url.port or url.scheme):
+        raise ValueError("an address is HOST:6379, ray://HOST:10001 or auto")
+    socket.create_connection((url.hostname, url.port or 10001), TIMEOUTS.reach_cluster).close()
 
 
 def _join(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:
     try:
         if address != "auto":  # Ray itself would keep trying for many minutes
-            url = urlsplit(address if "://" in address else f"//{address}")
-            if url.scheme not in ("", "ray") or not (url.port or url.scheme):
-                raise ValueError("an address is HOST:6379, ray://HOST:10001 or auto")
-            socket.create_connection((url.hostname, url.port or 10001), TIMEOUTS.reach_cluster).close()
+            _reach(address)
         project, options["runtime_env"] = ship(dict(options.get("runtime_env") or {}))
         _init(address, options, stack)
     except GPUSafeError:

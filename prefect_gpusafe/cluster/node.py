@@ -1,6 +1,7 @@
 """The controller's handle on one node, through Ray."""
 
 import contextlib
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ..errors import PayloadError, PlacementError, RankError
 from ..messages import Command, Launch, NodeLost
 from ..timeouts import TIMEOUTS
 from .actor import AgentActor
+from .link import LINK
 
 # One thread polls while others bring commands. The agent holds no resources: the reservation does.
 _OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 4, "enable_task_events": False}
@@ -43,8 +45,9 @@ class RayReply:
                 raise RankError(f"The agent failed on {self.node}: {error}") from error
             raise NodeLostError(str(error)) from error
 
-    def wait(self, waiter: Waiter) -> Any:
-        waiter.until(lambda seconds: is_ready(self.ref, seconds))
+    def wait(self, waiter: Waiter, limit: float = math.inf) -> Any:
+        if not waiter.until(lambda seconds: is_ready(self.ref, seconds), limit):
+            raise NodeLostError(f"Its agent has not answered for {limit:g} s.")
         return self.result()
 
 
@@ -60,7 +63,7 @@ class RayNode:
     def __init__(self, host: Host, runtime_env: dict[str, Any]) -> None:
         self.host = host
         self.gpus: list[Gpu] = []
-        self._has_processes = False
+        self._has_processes, self._generation = False, LINK.generation
         self._last_sent: Any = None
         strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
         try:
@@ -90,6 +93,15 @@ class RayNode:
     def examine(self, slots: Sequence[int], share: float) -> RayReply:
         return self.reply(self._agent.examine.remote(slots, share))
 
+    def claim(self, slots: Sequence[int], share: float) -> RayReply:
+        return self.reply(self._agent.claim.remote(slots, share))
+
+    def release_claims(self, *, waiting: bool) -> RayReply:
+        return self.reply(self._agent.release_claims.remote(waiting))
+
+    def unusable(self, slots: Sequence[int], share: float) -> RayReply:
+        return self.reply(self._agent.unusable.remote(slots, share))
+
     def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> RayReply:
         self._has_processes = True
         return self.reply(self._agent.set_up.remote(launch, gpus, address))
@@ -98,6 +110,7 @@ class RayNode:
         return self.reply(self._agent.deliver.remote(arguments))
 
     def send(self, command: Command) -> None:
+        LINK.require(self._generation)
         self._last_sent = self._agent.send.remote(command, after=self._last_sent)
 
     def poll(self) -> RayReply:
@@ -108,7 +121,8 @@ class RayNode:
 
     def close(self, *, lost: bool = False) -> None:
         """Returns when the node's processes are gone, or when it does not answer."""
-        with contextlib.suppress(ray.exceptions.RayError):
+        with contextlib.suppress(ray.exceptions.RayError, ConnectionError):
+            LINK.require(self._generation)
             if self._has_processes and not lost:
                 is_ready(self._agent.close.remote(), TIMEOUTS.close_node)
             ray.kill(self._agent)

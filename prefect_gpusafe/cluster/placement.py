@@ -1,228 +1,167 @@
-"""Reserves a gang's resources: enough different, healthy GPUs on each of its nodes, or an error that says why not."""
+"""Reserves a gang's resources: which sizes and shapes are tried in what order, and the error if none can fit."""
 
 import contextlib
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import ray
-from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
-
-from ..controller.events import GpuPassedOver, Sink
-from ..controller.protocol import NodeLostError
+from ..controller.events import Sink
 from ..controller.resources import Host, ResourceRequest
-from ..controller.waiter import Waiter
-from ..devices.gpu import Gpu
+from ..controller.shapes import Shape, free_part, largest, preferences, shapes, shares, totals_for, why_not
+from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..errors import DeviceError, PlacementError
 from ..timeouts import TIMEOUTS
-from . import ray_private
-from .node import RayNode, is_ready
-from .placement_lock import placement_lock
+from .grants import Grants
+from .link import LINK
+from .queue import QUEUE, Ticket
 from .reservation import RayReservation
-from .shapes import Shape, bundle_for, shapes, shares, totals_for, why_not
+from .view import alive_hosts, can_grow, free_resources
 
 
-def alive_hosts() -> list[Host]:
-    hosts = [Host(n["NodeID"], n["NodeManagerAddress"], n["Resources"]) for n in ray.nodes() if n["Alive"]]
-    return sorted(hosts, key=lambda host: (host.address, host.id))
-
-
-def cluster_can_grow(waiter: Waiter) -> bool:
-    answer = ray.remote(num_cpus=0)(ray_private.has_autoscaler).remote()
-    waiter.until(functools.partial(is_ready, answer))
-    return bool(ray.get(answer))
-
-
-class RayCluster:
-    """The connected cluster, for one task run."""
-
-    def __init__(self, runtime_env: dict[str, Any], *, wait_for_nodes: bool) -> None:
-        self._runtime_env, self._expect_nodes = runtime_env, wait_for_nodes
-
-    def hosts(self) -> list[Host]:
-        return alive_hosts()
-
-    def reserve(self, request: ResourceRequest, avoid: Collection[str], waiter: Waiter, emit: Sink) -> RayReservation:
-        placement = Placement(request, self._runtime_env, waiter, emit, avoid=avoid, expect_nodes=self._expect_nodes)
-        reservation = placement.reserve()
-        self._expect_nodes = True  # a cluster that has fitted the gang will probably get its nodes back
-        return reservation
+@dataclass(frozen=True)
+class PlacementConfig:
+    runtime_env: dict[str, Any]
+    embedded: bool  # then other flows on this machine have Rays of their own
+    expect_nodes: bool  # a cluster that is too small is waited for
 
 
 class Placement:
     """One search for a reservation."""
 
     def __init__(
-        self,
-        request: ResourceRequest,
-        runtime_env: dict[str, Any],
-        waiter: Waiter,
-        emit: Sink,
-        *,
-        avoid: Collection[str],
-        expect_nodes: bool,
+        self, request: ResourceRequest, config: PlacementConfig, waiter: Waiter, emit: Sink, avoid: Collection[str]
     ) -> None:
-        """Nodes in `avoid` come last. With `expect_nodes`, a cluster that is too small is waited for."""
-        self._request, self._runtime_env, self._waiter, self._emit = request, runtime_env, waiter, emit
-        self._avoid, self._expect_nodes = set(avoid), expect_nodes
-        self._nodes: dict[str, RayNode] = {}
-        self._broken: defaultdict[str, dict[int, Gpu]] = defaultdict(dict)
+        """The places in `avoid` come last."""
+        self._request, self._config, self._waiter, self._avoid = request, config, waiter, set(avoid)
+        self._smallest = request.sizes()[-1]
+        self._grants = Grants(config.runtime_env, config.embedded, waiter, emit)
+        self._hosts: list[Host] = []
+        waiter.on_check += [functools.partial(LINK.require, LINK.generation), QUEUE.sync]
 
     def reserve(self) -> RayReservation:
-        try:
-            while not (reservation := self._while_it_fits()):
-                self._wait_for_nodes()
-            for node in reservation.nodes:
-                del self._nodes[node.host.id]
-            return reservation
-        finally:
-            for node in self._nodes.values():
-                node.close()
+        with contextlib.closing(self._grants), QUEUE.ticket(self._request, self._usable_hosts()) as ticket:
+            while True:
+                self._waiter.check()
+                if not ticket.hosts:
+                    self._wait_for_nodes(ticket)
+                elif not self._shapes(self._smallest, taken := QUEUE.taken_hosts(ticket)):
+                    self._wait_for_turn(ticket, taken)
+                elif reservation := self._try_each(ticket, taken):
+                    return reservation
+                elif self._usable_hosts():
+                    self._wait_while_busy(ticket)
+                ticket.hosts = self._usable_hosts()
 
-    def _shapes(self, *, leaving_out: Collection[str] = ()) -> list[Shape]:
-        hosts = [host for host in alive_hosts() if host.id not in leaving_out]
-        return shapes(self._request, hosts, {node: len(gpus) for node, gpus in self._broken.items()})
+    def broken_for_good(self) -> set[str]:
+        return {
+            host.place(gpu.slot)
+            for host in self._hosts
+            for gpu in self._grants.broken[host.id].values()
+            if gpu.fault and not gpu.fault.transient
+        }
 
-    def _while_it_fits(self) -> RayReservation | None:
-        if not self._shapes():
-            return None
-        self._waiter.reason = f"{self._request}, behind tasks that asked earlier"
-        with placement_lock(self._request, self._waiter):
-            while options := list(self._shapes(leaving_out=self._avoid) if self._avoid else ()) + self._shapes():
-                for shape in options:
-                    self._waiter.check()
-                    if reservation := self._try(
-                        shape, TIMEOUTS.short_placement_round if options[1:] else TIMEOUTS.placement_round
-                    ):
-                        return reservation
+    @functools.cached_property
+    def _can_grow(self) -> bool:
+        return not self._config.embedded and can_grow(self._waiter)
+
+    def _usable_hosts(self) -> list[str]:
+        """Those on which the gang could have ranks, once they are idle."""
+        self._hosts = alive_hosts()
+        fitting = (shape for size in self._request.sizes() for shape in self._shapes(size, ()))
+        return sorted({host.id for shape in fitting for host in shape.hosts})
+
+    def _unusable(self, without: Collection[str]) -> dict[str, int]:
+        broken = self._grants.broken
+        return {host.id: len(broken[host.id].keys() | host.slots_among(without)) for host in self._hosts}
+
+    def _shapes(self, size: ResourceRequest, without: Collection[str]) -> list[Shape]:
+        return shapes(size, [host for host in self._hosts if host.id not in without], self._unusable(without))
+
+    def _free_workers(self) -> int:
+        free = free_resources()
+        hosts = [free_part(host, free[host.id], self._request) for host in self._hosts if host.id in free]
+        return largest(self._request, hosts, {})
+
+    def _sizes(self, without: Collection[str]) -> Iterator[ResourceRequest]:
+        """The largest is always tried, since Ray's count of what is free lags behind a release."""
+        fitting = [size for size in self._request.sizes() if self._shapes(size, without)]
+        yield from fitting[:1]
+        free = max(self._free_workers(), self._smallest.workers) if fitting[1:] else 0
+        yield from (size for size in fitting[1:] if size.workers <= free)
+
+    def _choices(self, taken: set[str]) -> Iterator[tuple[ResourceRequest, set[str]]]:
+        """An elastic gang would rather be smaller than use a place to avoid."""
+        preferred = [taken | places for places in preferences(self._avoid | self._grants.silent)]
+        for size in self._sizes(preferred[-1]):
+            yield from ((size, without) for without in preferred)
+        if preferred[-1] != taken:
+            yield from ((size, taken) for size in self._sizes(taken))
+
+    def _try_each(self, ticket: Ticket, taken: set[str]) -> RayReservation | None:
+        grants = self._grants
+        only_one = not (self._request.least or self._avoid or grants.silent or self._shapes(self._smallest, taken)[1:])
+        seconds = TIMEOUTS.placement_round if only_one else TIMEOUTS.short_placement_round
+        self._waiter.reason = self._waiter.reason if grants.claimed else f"{self._smallest} to be free"
+        grants.claimed.clear()
+        for size, without in self._choices(taken):
+            for shape in self._shapes(size, without | grants.claimed):
+                if reservation := grants.try_shape(size, shape, without, ticket, seconds):
+                    return reservation
+                self._waiter.check()
         return None
 
-    def _wait_for_nodes(self) -> None:
+    def _wait_for_turn(self, ticket: Ticket, taken: set[str]) -> None:
+        self._waiter.reason = f"{self._smallest}, behind tasks that asked earlier"
+
+        def moves_up(seconds: float) -> bool:
+            with QUEUE.changed:
+                return QUEUE.changed.wait_for(lambda: QUEUE.taken_hosts(ticket) != taken, seconds)
+
+        self._waiter.until(moves_up, TIMEOUTS.placement_round)
+
+    def _wait_while_busy(self, ticket: Ticket) -> None:
+        if self._grants.claimed:
+            self._waiter.reason = f"{self._smallest} to be free, which another flow on this machine holds"
+            self._waiter.sleep(random.SystemRandom().uniform(1, 2) * TIMEOUTS.short_placement_round)
+        elif self._can_grow:
+            self._waiter.reason = f"{self._smallest} to be free, or for the cluster to grow"
+            self._ask_autoscaler(ticket, until=lambda: self._free_workers() > 0)
+        else:
+            self._waiter.sleep(SLICE_SECONDS / 4)
+
+    def _wait_for_nodes(self, ticket: Ticket) -> None:
         """Raises unless a node may yet come that the gang fits."""
-        request, hosts = self._request, alive_hosts()
         self._waiter.reason = ""
-        if shapes(request, hosts, {}):
-            raise self._device_error(hosts)
-        if not (self._expect_nodes or cluster_can_grow(self._waiter)):
-            raise PlacementError(why_not(request, hosts))
-        self._waiter.reason = f"the cluster to grow, as it is too small for {request}"
-        for ranks in shares(request):  # which shape the autoscaler can provide is not known, so ask for each
+        if shapes(self._smallest, self._hosts, {}):
+            raise self._device_error(self._hosts)
+        if not (self._config.expect_nodes or self._can_grow):
+            raise PlacementError(why_not(self._smallest, self._hosts))
+        self._waiter.reason = f"the cluster to grow, as it is too small for {self._smallest}"
+        self._ask_autoscaler(ticket, until=lambda: bool(self._usable_hosts()))
+
+    def _ask_autoscaler(self, ticket: Ticket, until: Callable[[], bool]) -> None:
+        """Which shape it can provide is not known, so each is asked for in turn."""
+        request = self._smallest
+        for ranks in shares(request):
             with contextlib.ExitStack() as held:
-                self._create_group(held, [totals_for(request, ranks)] * (request.workers // ranks), ())
+                group = self._grants.ask(held, [totals_for(request, ranks)] * (request.workers // ranks), (), ticket)
                 for _ in range(math.ceil(TIMEOUTS.autoscaler_round)):
-                    self._waiter.sleep(1)
-                    if self._shapes():
+                    if self._grants.granted(group, 1) or until():
+                        self._waiter.sleep(SLICE_SECONDS)
                         return
 
     def _device_error(self, hosts: Sequence[Host]) -> DeviceError:
-        broken = [(host, gpu) for host in hosts for gpu in self._broken[host.id].values()]
-        permanent = {host.id: sum(not g.fault.transient for h, g in broken if h is host and g.fault) for host in hosts}
         findings = "".join(
             f"\n- {host.name}, GPU {gpu.id or gpu.slot}{f' ({gpu.uuid})' if gpu.uuid else ''}: {gpu.fault.text}"
-            for host, gpu in broken
+            for host in hosts
+            for gpu in self._grants.broken[host.id].values()
             if gpu.fault
         )
+        for_good = {host.id: len(host.slots_among(self.broken_for_good())) for host in hosts}
         return DeviceError(
-            f"Too few usable GPUs are left for {self._request}:{findings}",
-            retryable=bool(shapes(self._request, hosts, permanent)),
+            f"Too few usable GPUs are left for {self._smallest}:{findings}",
+            retryable=bool(shapes(self._smallest, hosts, for_good)),
         )
-
-    def _try(self, shape: Shape, seconds: float) -> RayReservation | None:
-        """Holds either everything or, when it returns, nothing."""
-        request, ranks = self._request, shape.ranks_per_node
-        with contextlib.ExitStack() as held:
-            self._waiter.reason = f"{request} to be free"
-            group = self._create_group(held, [bundle_for(request, ranks)] * (request.workers // ranks), shape.hosts)
-            if not self._waiter.until(functools.partial(is_ready, group.ready()), seconds):
-                held.close()
-                _refresh(shape.hosts)
-                return None
-            self._waiter.reason = ""
-            placed = placement_group_table(group)["bundles_to_node_id"]
-            bundles = {node_id: index for index, node_id in placed.items()}
-            hosts = [host for host in shape.hosts if host.id in bundles]
-            if len(hosts) < len(placed):  # a node has just died
-                return None
-            probes = [
-                _probe(group, bundles[host.id], bundle_for(request, ranks)["GPU"]) for host in hosts if request.gpus
-            ]
-            nodes = [self._node(host) for host in hosts]
-            try:
-                for index, node in enumerate(nodes):
-                    node.wait_until_up(self._waiter)
-                    if request.gpus and not self._collect_gpus(node, probes[index], request.gpu_count(ranks), held):
-                        self._avoid.add(node.host.id)
-                        return None
-            except NodeLostError:
-                self._nodes.pop(node.host.id).close()
-                self._avoid.add(node.host.id)
-                self._waiter.reason = f"{node.host.name} to answer, or another node to be free"
-                return None
-            return RayReservation(nodes, ranks, held.pop_all())
-
-    def _collect_gpus(self, node: RayNode, probe: Any, gpu_count: int, held: contextlib.ExitStack) -> bool:
-        """Adds one share after another until the node has `gpu_count` different, healthy GPUs.
-
-        Ray cannot be asked for a certain GPU. It packs fractions onto one, and offers a broken one
-        again and again, so unwanted grants are held as placeholders until the wanted ones have come.
-        """
-        share, broken = self._request.share, self._broken[node.host.id]
-        node.gpus = []
-        with contextlib.ExitStack() as placeholders:
-            keep = contextlib.ExitStack()
-            while True:
-                known = {gpu.slot for gpu in node.gpus} | broken.keys()
-                new = [slot for slot in node.reply(probe).wait(self._waiter) if slot not in known]
-                for gpu in node.examine(new, share).wait(self._waiter) if new else ():
-                    if gpu.fault:
-                        broken[gpu.slot] = gpu
-                        self._emit(GpuPassedOver(node.host.name, gpu.id, gpu.fault.text))
-                    else:
-                        node.gpus.append(gpu)
-                        held.enter_context(keep.pop_all())
-                if len(node.gpus) == gpu_count:
-                    return True
-                if node.host.gpus - len(broken) < gpu_count:
-                    return False
-                keep = contextlib.ExitStack()
-                placeholders.callback(keep.close)
-                group = self._create_group(keep, [{"GPU": share}], [node.host])
-                if not self._waiter.until(functools.partial(is_ready, group.ready()), TIMEOUTS.short_placement_round):
-                    placeholders.close()
-                    _refresh([node.host])
-                    self._waiter.reason = f"{self._request} to be free"
-                    return False
-                probe = _probe(group, 0, share)
-
-    def _node(self, host: Host) -> RayNode:
-        if host.id not in self._nodes:
-            self._nodes[host.id] = RayNode(host, self._runtime_env)
-        return self._nodes[host.id]
-
-    @staticmethod
-    def _create_group(
-        held: contextlib.ExitStack, bundles: list[dict[str, float]], hosts: Sequence[Host]
-    ) -> PlacementGroup:
-        among = [{"ray.io/node-id": f"in({','.join(host.id for host in hosts)})"}] * len(bundles) if hosts else None
-        group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=among)
-        held.callback(remove_placement_group, group)
-        return group
-
-
-# Without max_calls=0, Ray would end the worker after a task that held a GPU.
-_granted_slots = ray.remote(num_cpus=0, max_calls=0)(ray_private.granted_slots)
-
-
-def _probe(group: PlacementGroup, bundle: int, gpus: float) -> Any:
-    strategy = PlacementGroupSchedulingStrategy(group, bundle)
-    return _granted_slots.options(num_gpus=gpus, scheduling_strategy=strategy).remote()
-
-
-def _refresh(hosts: Sequence[Host]) -> None:
-    """A request that fits a node's total but none of its GPUs leaves Ray's count too low until a task runs there."""
-    for host in hosts:
-        strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
-        _granted_slots.options(memory=1, scheduling_strategy=strategy).remote()

@@ -5,8 +5,10 @@ import json
 import os
 import re
 import secrets
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -59,16 +61,67 @@ def draining() -> bool:
 
 
 def has_autoscaler() -> bool:
-    """In a worker: whether nodes are added on demand. Every cluster has a monitor, but most only watch."""
+    """In a worker on the head: whether nodes are added on demand.
+
+    Most clusters have a monitor that only watches. KubeRay starts none where its autoscaler runs in another container.
+    """
     from ray.autoscaler.v2 import sdk, utils
     from ray.experimental import internal_kv
 
+    session = os.path.basename(ray._private.worker.global_worker.node.get_session_dir_path())  # type: ignore[union-attr]
+    for process in psutil.process_iter(["cmdline"]):
+        command = " ".join(process.info["cmdline"] or ())
+        if re.search(r"autoscaler/\w+/monitor\.py", command) and session in command:
+            return "--autoscaling-config" in command
     if utils.is_autoscaler_v2(fetch_from_server=True):
-        state = sdk.get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
-        return any(node.instance_id for node in state.node_states)
-    status = json.loads(internal_kv._internal_kv_get("__autoscaling_status") or "{}")
-    kinds = status.get("autoscaler_report", {}).get("active_nodes", {})
-    return any(not re.fullmatch("node_[0-9a-f]{56}", kind) for kind in kinds)
+        return sdk.get_cluster_status(ray.get_runtime_context().gcs_address).stats.autoscaler_version != "0"
+    return bool(internal_kv._internal_kv_get("__autoscaling_status"))
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """In a worker: by the id of each node that takes new work."""
+    state = ray._private.state.state
+    draining = state.get_draining_nodes()
+    return {node: free for node, free in state.available_resources_per_node().items() if node not in draining}
+
+
+def embedded_processes() -> list[subprocess.Popen[bytes]]:
+    """Those without which the Ray that this process has started is dead."""
+    processes = ray._private.worker._global_node.all_processes  # type: ignore[attr-defined]
+    return [info.process for name in ("raylet", "gcs_server") for info in processes[name]]
+
+
+def client_has_given_up() -> Callable[[], bool]:
+    """Over ray://, Ray mends short breaks itself. After a longer one, every call fails."""
+    worker = ray.util.client.ray.get_context().client_worker
+    return lambda: bool(worker and (worker._in_shutdown or worker.data_client._in_shutdown))
+
+
+def no_automatic_start() -> contextlib.AbstractContextManager[object]:
+    """Between a break and the next connection, any call would start a Ray of its own."""
+    from ray._private import auto_init_hook
+
+    return mock.patch.object(auto_init_hook, "enable_auto_connect", False)
+
+
+class SharedValues:
+    """Ray's key-value store, which all flows of a cluster reach without a worker."""
+
+    def __init__(self, namespace: str) -> None:
+        from ray.experimental import internal_kv
+
+        self._store, self._namespace = internal_kv, namespace
+
+    def put(self, key: str, value: object) -> None:
+        self._store._internal_kv_put(key.encode(), json.dumps(value).encode(), namespace=self._namespace)
+
+    def delete(self, key: str) -> None:
+        self._store._internal_kv_del(key.encode(), namespace=self._namespace)
+
+    def read(self) -> dict[str, Any]:
+        keys = self._store._internal_kv_list(b"", namespace=self._namespace)
+        values = {key.decode(): self._store._internal_kv_get(key, namespace=self._namespace) for key in keys}
+        return {key: json.loads(value) for key, value in values.items() if value}
 
 
 def walk_shipped(folder: Path, excludes: Sequence[str], visit: Callable[[Path], None]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from .link import LINK
 from .node import RayNode, RayReply
 
 
@@ -15,12 +16,15 @@ class RayReservation:
     nodes: list[RayNode]
     ranks_per_node: int
     groups: contextlib.ExitStack
+    generation: int  # of the connection
 
     def deliver(self, arguments: bytes) -> list[RayReply]:
+        LINK.require(self.generation)
         stored = ray.put(arguments)  # once, for all nodes
         return [node.deliver(stored) for node in self.nodes]
 
     def wait(self, replies: Sequence[Any], seconds: float) -> list[RayReply]:
+        LINK.require(self.generation)
         by_ref = {reply.ref: reply for reply in replies}
         ready, waiting = ray.wait(list(by_ref), timeout=seconds)
         if ready and waiting:

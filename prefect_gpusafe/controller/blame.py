@@ -5,16 +5,23 @@ The earliest error is often a victim's, and in a hang the stacks alone mislead.
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import RankError
-from ..messages import Exited, Raised
+from ..messages import Collectives, Exited, Raised
 
 _COLLATERAL = re.compile(
     r"gloo/transport|Gloo connectFullMesh|Dist(Network|Store)Error|gloo::\w+Exception"
     r"|ncclRemoteError|remote process exit|NCCL communicator was aborted|Watchdog caught collective"
+    r"|dump signal (due to a collective timeout|from another rank)|Connection closed by remote peer"
 )
+# Running out of memory and a failed assertion in a kernel are the code's doing.
+_DEVICE_FAULT = re.compile(
+    r"(CUDA|HIP|[Cc]uda)( driver)? (error|failure):?(?!.*(out of memory|device-side assert|invalid device ordinal))"
+    r"|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)|ncclUnhandledCudaError|uncorrectable (ECC|NVLink)"
+)
+_NATIVE_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _SIGNAL_HINTS = {
     signal.SIGKILL: "Something outside killed it. If the node ran out of memory, `dmesg` says so.",
     signal.SIGSEGV: "Native code crashed. Look for an extension built for another version of torch or CUDA.",
@@ -22,7 +29,15 @@ _SIGNAL_HINTS = {
     signal.SIGABRT: "Native code aborted, and its last output should say why.",
 }
 _OOM_HINT = "The kernel's OOM killer struck. Use less memory or fewer data loader workers, or a larger node."
-_GPU_OOM_HINT = "The GPU's memory is used up. Lower the batch size, or raise a fractional gpus_per_worker."
+_HINTS = {
+    r"(CUDA|HIP)( error:)? out of memory": (
+        "The GPU's memory is used up. Lower the batch size, or raise a fractional gpus_per_worker."
+    ),
+    r"No backend type associated with device type cpu|A CPU backend must be enabled": (
+        'The process group has only NCCL. Give the task backend="cpu:gloo,cuda:nccl", or in a script, give that to '
+        "init_process_group."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +50,7 @@ class RankStatus:
     exited: Exited | None = None
     returned: bool = False
     failed_at: float | None = None
-    collectives: int | None = None
+    collectives: Mapping[str, Collectives] | None = None
     silent: bool = False  # its heartbeat has stopped: it is frozen, or holds the GIL
     stack: str = ""
 
@@ -48,8 +63,22 @@ class RankStatus:
         """Whether it only failed because a peer had gone or never came."""
         if self.raised:
             return bool(_COLLATERAL.search(self.raised.traceback))
+        if self.exited and _DEVICE_FAULT.search(self.exited.last_output):
+            return False
         aborted = self.failed and self.exited and (self.exited.status == -signal.SIGABRT or self.exited.status > 0)
         return bool(aborted and self.exited and _COLLATERAL.search(self.exited.last_output))
+
+    @property
+    def could_be_hardware(self) -> bool:
+        """Whether it failed in a way that a faulty GPU or node could explain."""
+        if self.raised:
+            return bool(_DEVICE_FAULT.search(self.raised.message))
+        return bool(self.failed and self.exited and -self.exited.status in _NATIVE_CRASHES)
+
+    @property
+    def killed_from_outside(self) -> bool:
+        killed = not self.raised and self.exited and self.exited.status == -signal.SIGKILL
+        return bool(killed and self.exited and not self.exited.oom_killer_ran)
 
     @property
     def name(self) -> str:
@@ -68,7 +97,9 @@ def blame_failure(ranks: Sequence[RankStatus]) -> RankError:
     victim = min((status for status in ranks if status.failed), key=lambda status: status.failed_at or 0)
     others = [status for status in ranks if not status.failed]
     culprit = others[0] if len(others) == 1 else _straggler(ranks)
-    if culprit and not culprit.failed:
+    # With a hung kernel, the culprit's own watchdog aborts it too.
+    timed_out = all(status.exited and "Watchdog caught" in status.exited.last_output for status in ranks)
+    if culprit and (timed_out or not culprit.failed):
         what = "returned" if culprit.returned else "stopped taking part"
         return _error(f"{culprit.name} {what} while others were in a collective.", culprit, ranks)
     headline = "The culprit is unknown: all errors come from the ranks' connections, so check the network."
@@ -76,6 +107,13 @@ def blame_failure(ranks: Sequence[RankStatus]) -> RankError:
     if victim.raised:
         error.remote_type, error.remote_traceback = victim.raised.type_name, victim.raised.traceback
     return error
+
+
+def failed_save(ranks: Sequence[RankStatus]) -> str:
+    """For ranks that were interrupted, and may end in any way but with an error of their own."""
+    raised = [one for one in ranks if one.raised and one.raised.type_name not in ("SystemExit", "KeyboardInterrupt")]
+    cause = first_cause([*raised, *(one for one in ranks if one.could_be_hardware)])
+    return f"After the notice, {cause.name.replace('Rank', 'rank', 1)} {_describe_failure(cause)}" if cause else ""
 
 
 def blame_stall(ranks: Sequence[RankStatus], seconds: float) -> RankError:
@@ -94,17 +132,32 @@ def blame_stall(ranks: Sequence[RankStatus], seconds: float) -> RankError:
     return _error(f"{headline} {unknown}", None, ranks)
 
 
+def waits(ranks: Sequence[RankStatus]) -> list[tuple[int, set[int]]]:
+    """Each rank that is ahead in some group, with the members that it waits for there."""
+    found = []
+    for group in {name for status in ranks for name in status.collectives or ()}:
+        # Among ranks that have launched as many, one whose GPU hangs has started fewer.
+        reached = {
+            one.rank: one.collectives[group][:2] for one in ranks if one.collectives and group in one.collectives
+        }
+        least = min(reached.values())
+        behind = {rank for rank, counts in reached.items() if counts == least}
+        found += [(rank, behind) for rank in reached.keys() - behind]
+    return found
+
+
 def _straggler(ranks: Sequence[RankStatus]) -> RankStatus | None:
-    """The one rank that has entered fewer collectives than all the others."""
-    if len(ranks) < 2 or any(status.collectives is None for status in ranks):
+    """The one rank that others wait for, and that waits for nobody."""
+    if any(status.collectives is None for status in ranks):
         return None
-    last, next_to_last = sorted(ranks, key=lambda status: status.collectives or 0)[:2]
-    return last if last.collectives != next_to_last.collectives else None
+    waiting = waits(ranks)
+    causes = set().union(*(behind for _, behind in waiting)) - {rank for rank, _ in waiting}
+    return ranks[causes.pop()] if len(causes) == 1 else None
 
 
 def _describe_failure(status: RankStatus) -> str:
     if raised := status.raised:
-        hint = f"\n{_GPU_OOM_HINT}" if re.search(r"(CUDA|HIP)( error:)? out of memory", raised.message) else ""
+        hint = "".join(f"\n{hint}" for text, hint in _HINTS.items() if re.search(text, raised.message))
         return f"raised {raised.type_name}: {raised.message}{hint}\n\n{raised.traceback}"
     assert status.exited
     if (code := status.exited.status) >= 0:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..checkpoints.manager import CheckpointManager
+from ..errors import PlacementError
 from ..messages import Event, Notice
 from ..timeouts import TIMEOUTS
 from . import events, states
 from .events import Sink
 from .gang import Gang
+from .growth import Growth
 from .launch import Training
 from .monitor import MonitorSettings
 from .outcome import Outcome
@@ -22,6 +24,7 @@ from .relay import RequestRelay
 from .requests import Requests
 from .resources import ResourceRequest
 from .sinks import CheckpointSink
+from .usage.monitor import UsageMonitor
 from .waiter import Stopped, Waiter
 
 
@@ -33,16 +36,23 @@ class Controller:
         checkpoints: CheckpointManager,
         sinks: Sequence[Sink],
         requests: Requests,
+        faulty_places: set[str] | None = None,
+        usage: UsageMonitor | None = None,
     ) -> None:
+        """`faulty_places` is what the tasks of one flow run tell each other."""
+        options = training.options
+        self._faulty_places = set() if faulty_places is None else faulty_places
         self._training, self._cluster, self._checkpoints = training, cluster, checkpoints
         self._sinks: list[Sink] = [CheckpointSink(checkpoints), *sinks]
-        self._policy = Policy(training.options.max_preemptions, TIMEOUTS)
+        self._policy = Policy(options.max_preemptions, TIMEOUTS, options.most_workers - options.least_workers)
         self._history = History()
-        self._attempts = 0
+        self._attempts = self._size = 0
         self._first_launch: float | None = None
-        self._requests, options = requests, training.options
+        self._requests = requests
+        self._growth = Growth(options.most_workers, self._room)
         save_seconds = options.save_every_seconds if options.integration else None  # a loop keeps its own time
-        self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._emit)
+        self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._growth, self._emit)
+        self._usage = usage or UsageMonitor()
         self.state: states.State = states.Idle()
 
     def run(self) -> bytes:
@@ -52,15 +62,14 @@ class Controller:
         """
         waiter = Waiter(self._requests.stopped, lambda reason: self._emit(events.Waiting(reason)))
         while True:
-            outcome = self._attempt(waiter)
+            outcome, preemptions = self._attempt(waiter), self._history.preemptions
             decision = self._decide(outcome)
             match decision.action:
                 case Finish():
                     return outcome.result
                 case Restart():
-                    limit = self._policy.max_preemptions
-                    counted = not (outcome.preemption and outcome.preemption.to_save)
-                    self._emit(events.Restarting(decision.cause, self._history.preemptions if counted else None, limit))
+                    counted = self._history.preemptions if self._history.preemptions > preemptions else None
+                    self._emit(events.Restarting(decision.cause, counted, self._policy.max_preemptions))
                 case Retry(error) | GiveUp(error):
                     raise error
 
@@ -71,7 +80,11 @@ class Controller:
     def release(self) -> None:
         state, self.state = self.state, states.Idle()
         if isinstance(state, states.Reserved):
-            with contextlib.closing(state.gang):
+            if state.gang.has_lost_a_node or self._cluster.connection_lost():
+                self._checkpoints.expect_late_saves()
+            with contextlib.ExitStack() as stack:
+                stack.callback(lambda: self._emit(events.Released()))
+                stack.callback(state.gang.close)
                 self._finish_storing(state.gang)
 
     def _finish_storing(self, gang: Gang) -> None:
@@ -81,6 +94,9 @@ class Controller:
             problem: object = gang.finish_storing(waiter)
         except Stopped:
             problem = "the time ran out"
+        except ConnectionError:  # the nodes go on by themselves
+            problem = None
+            self._checkpoints.expect_late_saves()
         if problem:
             self._emit(Notice(0, f"The last snapshot did not reach the storage: {problem}"))
 
@@ -94,29 +110,41 @@ class Controller:
     def _attempt(self, waiter: Waiter) -> Outcome:
         self._attempts += 1
         self._emit(events.AttemptStarted(self._attempts))
+        failed_save = ""
         try:
-            while not isinstance(self.state, states.Running):
-                self.state = self._next_state(self.state, waiter)
-            outcome = self._run_ranks(self.state.gang, waiter)
-            self.state = states.Holding(self.state.gang)
+            outcome = self._try_attempt(waiter)
+            failed_save = outcome.preemption.failed_save if outcome.preemption else ""
             waiter.check()
             return outcome
-        except Exception as error:
-            self.release()  # its nodes were left in the middle of something
-            return Outcome(error)
         except BaseException as error:
             self.release()
             cause = "The task was cancelled or timed out." if isinstance(error, Stopped) else repr(error)
-            self._emit(events.AttemptEnded("stopped", cause))
+            self._emit(events.AttemptEnded("stopped", f"{cause}\n\n{failed_save}".strip(), failed_save=failed_save))
             raise
+
+    def _try_attempt(self, waiter: Waiter) -> Outcome:
+        try:
+            while not isinstance(self.state, states.Running):
+                self.state = self._next_state(self.state, waiter)
+            gang = self.state.gang
+            outcome = self._run_ranks(gang, waiter)
+            self.state = states.Holding(gang)
+            if outcome.error and not outcome.preemption and self._request.least:
+                gone = gang.has_lost_a_node or not gang.healthy(self._request.share, waiter)
+                outcome = replace(outcome, lost_capacity=gone)
+        except Exception as error:
+            gone = isinstance(self.state, states.Reserved) and self.state.gang.has_lost_a_node
+            outcome = Outcome(error, lost_capacity=gone and bool(self._request.least))
+            self.release()  # its nodes were left in the middle of something
+        if not outcome.succeeded and self._cluster.connection_lost():
+            return Outcome(PlacementError("The connection to Ray was lost.", retryable=True), disconnected=True)
+        return outcome
 
     def _next_state(self, state: states.State, waiter: Waiter) -> states.State:
         """Does the work of a state on the way to Running."""
         match state:
             case states.Placing():
-                limited = waiter.limited_to(self._training.options.placement_timeout_seconds)
-                reservation = self._cluster.reserve(self._request, self._history.avoid, limited, self._emit)
-                return states.SettingUp(Gang(reservation, self._emit))
+                return states.SettingUp(self._place(waiter))
             case states.SettingUp(gang):
                 launch = self._training.launch(self._request, self._checkpoints)
                 gang.set_up(launch, self._training.pack_arguments, waiter)
@@ -125,15 +153,34 @@ class Controller:
             case states.Holding(gang):
                 return states.CheckingHealth(gang)
             case states.CheckingHealth(gang):
-                if gang.healthy(self._request.share, waiter):
+                if not self._cluster.connection_lost() and gang.healthy(self._request.share, waiter):
                     return states.Running(gang)
-                self._emit(events.Moving())
+                self._emit(events.Moving("A node or a GPU of the last attempt is no longer usable"))
                 self.release()
         return states.Placing()
+
+    def _place(self, waiter: Waiter) -> Gang:
+        waiter = waiter.limited_to(self._training.options.placement_timeout_seconds)
+        self._cluster.connect(waiter)
+        avoid = self._history.avoid | self._faulty_places
+        gang = Gang(self._cluster.reserve(self._request, avoid, waiter, self._emit), self._emit)
+        self._emit(events.Reserved(gang.size, gang.size * self._request.gpus))
+        if self._size not in (0, gang.size):
+            self._emit(events.Resized(self._size, gang.size))
+        self._size = gang.size
+        self._growth.placed(gang.size, time.monotonic())
+        return gang
+
+    def _room(self, faulty: frozenset[str] = frozenset()) -> int:
+        if not isinstance(self.state, states.Reserved):
+            return 0
+        return self._cluster.room(self._request, self.state.gang.reservation, faulty | self._faulty_places)
 
     def _run_ranks(self, gang: Gang, waiter: Waiter) -> Outcome:
         options, target = self._training.options, self._training.target
         checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter), gang.snapshot)
+        for uri, reason in checkpoints.passed_over:
+            self._emit(events.CheckpointPassedOver(uri, reason))
         waiter.check()
         self._first_launch = self._first_launch or time.time()
         failures = self._attempts - 1
@@ -146,7 +193,11 @@ class Controller:
         )
         self._emit(events.Launching(attempt.number, checkpoints.resume))
         settings = MonitorSettings(
-            options.stall_timeout_seconds, options.grace_seconds, target.output_is_progress, TIMEOUTS
+            options.stall_timeout_seconds,
+            options.grace_seconds,
+            target.output_is_progress,
+            TIMEOUTS,
+            options.collective_timeout_seconds,
         )
         outcome = gang.run(attempt, settings, self._relay, self._last_waiter())
         if gang.snapshot and not outcome.succeeded and self._checkpoints.lacks(gang.snapshot):
@@ -156,10 +207,24 @@ class Controller:
         return outcome
 
     def _decide(self, outcome: Outcome) -> Decision:
-        other_hosts = bool(outcome.suspects) and len(self._cluster.hosts()) > 1
-        decision = self._policy.decide(outcome, self._history, other_hosts=other_hosts)
+        faulty, other_hosts, room = self._policy.faulty_after(outcome, self._history), False, False
+        with contextlib.suppress(ConnectionError):  # which the next attempt will find
+            other_hosts = bool(outcome.suspects) and len(self._cluster.hosts()) > 1
+            room = bool(faulty) and self._room(faulty) > 0
+        decision = self._policy.decide(outcome, self._history, other_hosts=other_hosts, room_elsewhere=room)
         self._history = decision.history
-        self._emit(events.AttemptEnded(decision.result, decision.cause, outcome.stacks))
+        self._faulty_places |= decision.history.faulty
+        failed_save = outcome.preemption.failed_save if outcome.preemption else ""
+        rank = getattr(outcome.preemption.error if outcome.preemption else outcome.error, "rank", None)
+        self._emit(
+            events.AttemptEnded(decision.result, decision.cause, outcome.stacks, failed_save, rank, outcome.stalled)
+        )
+        if decision.why_move:
+            self._emit(events.Moving(decision.why_move))
+        elif decision.move and outcome.suspects and not isinstance(decision.action, GiveUp):
+            self._emit(events.Moving("A node of the last attempt was lost or preempted"))
+        if decision.pass_over:
+            self._checkpoints.pass_over(decision.pass_over.uri)
         if decision.move:
             self.release()
         return decision
@@ -175,3 +240,5 @@ class Controller:
     def _emit(self, event: Event) -> None:
         for sink in self._sinks:
             sink(event)
+        for finding in self._usage.record(event, time.monotonic()):
+            self._emit(finding)

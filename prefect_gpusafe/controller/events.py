@@ -9,7 +9,7 @@ from ..devices.gpu import Gpu
 from ..messages import Action, Event, RankInfo
 
 Sink = Callable[[Event], None]
-AttemptResult = Literal["succeeded", "failed", "preempted", "stopped"]
+AttemptResult = Literal["succeeded", "failed", "preempted", "resized", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,48 @@ class GpuPassedOver(Event):
 
 @dataclass(frozen=True)
 class Moving(Event):
-    """A node or a GPU of the last attempt has failed its health check."""
+    """The gang leaves a node or a GPU of the last attempt."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Resized(Event):
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class CheckpointPassedOver(Event):
+    uri: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reserved(Event):
+    """The gang's resources count from now on, until they are released."""
+
+    ranks: int
+    gpus: float  # in all
+
+
+@dataclass(frozen=True)
+class Released(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class SlowRank(Event):
+    rank: int
+    percent: int  # by which its own work takes longer than the others'
+    cause: str  # empty if none is known
 
 
 @dataclass(frozen=True)
 class PlacedRank:
     info: RankInfo
     address: str
+    node: str  # its name
     node_gpus: Sequence[Gpu]  # in the order of the mask
     mask: str
 
@@ -84,11 +119,14 @@ class AttemptEnded(Event):
     result: AttemptResult
     cause: str = ""
     stacks: Sequence[tuple[int, str]] = ()  # by rank
+    failed_save: str = ""  # what went wrong after the ranks were interrupted
+    rank: int | None = None  # the first cause
+    stalled: bool = False
 
 
 @dataclass(frozen=True)
 class Restarting(Event):
-    """Another attempt follows a preemption, and uses no retry."""
+    """Another attempt follows, and uses no retry."""
 
     cause: str
     preemptions: int | None  # None if this one is not counted

@@ -17,7 +17,7 @@ from ..messages import Attempt, Command, Event, Launch, RankInfo
 from ..timeouts import TIMEOUTS
 from .events import PlacedRank, Sink
 from .monitor import AttemptMonitor, MonitorSettings
-from .outcome import Outcome
+from .outcome import Culprit, Outcome
 from .protocol import Node, NodeLostError, Reply, Reservation
 from .relay import RequestRelay
 from .waiter import SLICE_SECONDS, Waiter
@@ -36,26 +36,35 @@ class _Member:
     silence_left: float  # seconds without an answer, after which it is lost
     mask: str = ""
     lost: bool = False
+    unkillable: bool = False  # a process of the last attempt is left
 
 
 class Gang:
     def __init__(self, reservation: Reservation, emit: Sink) -> None:
-        self._reservation, self._emit = reservation, emit
+        self.reservation, self._emit = reservation, emit
         self._members = [_member(reservation, index) for index in range(len(reservation.nodes))]
         self._polls: dict[Reply[list[Event] | None], _Member] = {}
         self._storing = False
         self.snapshot: Part | None = None  # the newest that the last attempt left whole on all nodes
 
+    @property
+    def size(self) -> int:
+        return len(self._members) * self.reservation.ranks_per_node
+
+    @property
+    def has_lost_a_node(self) -> bool:
+        return any(member.lost for member in self._members)
+
     def close(self) -> None:
-        self._reservation.release([member.node.host.id for member in self._members if member.lost])
+        self.reservation.release([member.node.host.id for member in self._members if member.lost])
 
     def set_up(self, launch: Launch, pack_arguments: Callable[[], bytes], waiter: Waiter) -> None:
         """Finalizes each node's mask, starts its launcher, and brings it the arguments."""
-        members = self._members
+        members, waiter = self._members, waiter.saying("the nodes to import torch")
         masks = [member.node.set_up(launch, member.gpus, self._address(member)) for member in members]
         for member, mask in zip(members, masks, strict=True):
             member.mask = self._answer(member, mask, waiter)
-        deliveries = self._reservation.deliver(pack_arguments())  # while the launchers import torch
+        deliveries = self.reservation.deliver(pack_arguments())  # while the launchers import torch
         for member, delivery in zip(members, deliveries, strict=True):
             self._answer(member, delivery, waiter)
         self._polls = {member.node.poll(): member for member in members}
@@ -63,14 +72,14 @@ class Gang:
 
     def placed(self) -> list[PlacedRank]:
         return [
-            PlacedRank(info, member.node.host.address, member.gpus, member.mask)
+            PlacedRank(info, member.node.host.address, member.node.host.name, member.gpus, member.mask)
             for member in self._members
             for info in member.ranks
         ]
 
     def healthy(self, share: float, waiter: Waiter) -> bool:
         """Whether the next attempt can use this reservation again."""
-        if self._polls and self._reservation.wait(list(self._polls), 0):  # a node may have gone meanwhile
+        if self._polls and self.reservation.wait(list(self._polls), 0):  # a node may have gone meanwhile
             self._receive(waiter)
         try:
             return all(self._usable(member, share, waiter) for member in self._members)
@@ -110,11 +119,26 @@ class Gang:
             monitor.record(event, time.monotonic())
             if isinstance(event, messages.Ended):
                 in_memory += event.snapshots
+        self.snapshot = newest_on_all(in_memory, len(self._members))
+        return self._outcome(monitor, attempt)
+
+    def _outcome(self, monitor: AttemptMonitor, attempt: Attempt) -> Outcome:
         outcome = monitor.outcome()
         preempted = outcome.preemption.node if outcome.preemption else None
-        suspects = (m.node.host.id for m in self._members if m.lost or m.node.host.name == preempted)
-        self.snapshot = newest_on_all(in_memory, len(self._members))
-        return replace(outcome, suspects=frozenset(suspects))
+        suspects = (m.node.host.id for m in self._members if m.lost or m.unkillable or m.node.host.name == preempted)
+        rank, step = monitor.suspect_rank(outcome.error), monitor.stuck_at()
+        culprit = None if rank is None else self._culprit(rank, certain=monitor.hung_device is not None)
+        advanced = self.snapshot and self.snapshot.generation == attempt.generation
+        opened = next((one for one in attempt.offered.values() if one.step == step and not advanced), None)
+        return replace(outcome, suspects=frozenset(suspects), culprit=culprit, failed_resume=opened)
+
+    def _culprit(self, rank: int, *, certain: bool) -> Culprit:
+        member = self._members[rank // self.reservation.ranks_per_node]
+        host, info = member.node.host, member.ranks[rank % self.reservation.ranks_per_node]
+        if gpus := [member.gpus[ordinal] for ordinal, _ in info.gpus]:
+            name = f"GPU {', '.join(gpu.id for gpu in gpus)} of {host.name}"
+            return Culprit(frozenset(host.place(gpu.slot) for gpu in gpus), name, certain)
+        return Culprit(frozenset([host.id]), host.name, certain)
 
     def keep_snapshot(self, snapshot: Part) -> None:
         self._broadcast(messages.KeepSnapshot(snapshot.uri))
@@ -127,25 +151,28 @@ class Gang:
 
     def fetch_result(self, waiter: Waiter) -> bytes:
         first = self._members[0]
-        return self._answer(first, first.node.fetch_result(), waiter)
+        return self._answer(first, first.node.fetch_result(), waiter.saying("the result"))
 
     def _address(self, member: _Member) -> str | None:
         """None in a gang of one node, which stays on loopback."""
         return member.node.host.address if len(self._members) > 1 else None
 
     def _usable(self, member: _Member, share: float, waiter: Waiter) -> bool:
-        if member.lost or not member.gpus:
-            return not member.lost
+        if member.lost or member.unkillable or not member.gpus:
+            return not (member.lost or member.unkillable)
         examined = member.node.examine([gpu.slot for gpu in member.gpus], share)
-        return not any(gpu.fault for gpu in self._wait_for(examined, waiter))
+        return not any(
+            gpu.fault for gpu in self._wait_for(examined, waiter.saying("a health check"), TIMEOUTS.examination)
+        )
 
-    def _wait_for(self, reply: Reply[T], waiter: Waiter) -> T:
-        waiter.until(lambda seconds: self._reservation.wait([reply], seconds))
+    def _wait_for(self, reply: Reply[T], waiter: Waiter, limit: float) -> T:
+        if not waiter.until(lambda seconds: self.reservation.wait([reply], seconds), limit):
+            raise NodeLostError(f"Its agent has not answered for {limit:g} s.")
         return reply.result()
 
     def _answer(self, member: _Member, reply: Reply[T], waiter: Waiter) -> T:
         try:
-            return self._wait_for(reply, waiter)
+            return self._wait_for(reply, waiter, TIMEOUTS.first_answer)
         except NodeLostError as error:
             member.lost = True
             raise RankError(f"Lost {member.node.host.name}: {error}") from error
@@ -159,12 +186,13 @@ class Gang:
         """What the nodes say until their ranks are gone and their uploads are done."""
         self._storing = False
         self._broadcast(messages.End(stacks))
-        ending = set(self._members)
+        ending, waiter = set(self._members), waiter.saying("the nodes to end their ranks and finish their uploads")
         while any(not member.lost for member in ending):
             for member, event in self._receive(waiter):
                 yield event
                 if isinstance(event, messages.Ended):
                     ending.remove(member)
+                    member.unkillable = event.unkillable
 
     def _expect(self, kind: type[E], count: int, waiter: Waiter) -> Sequence[E]:
         answers: list[E] = []
@@ -182,7 +210,7 @@ class Gang:
         """What the nodes say within a moment. The sinks get it first."""
         waiter.check()
         began = time.monotonic()
-        answered = set(self._reservation.wait(list(self._polls), SLICE_SECONDS))
+        answered = set(self.reservation.wait(list(self._polls), SLICE_SECONDS))
         # Time that this process spent on other things, or asleep, is not the nodes' silence.
         waited = min(time.monotonic() - began, 2 * SLICE_SECONDS)
         received: list[tuple[_Member, Event]] = []

@@ -34,7 +34,13 @@ class Training:
         default_cpus = 0.0 if gpus else 1.0
         cpus = default_cpus if options.cpus_per_worker is None else options.cpus_per_worker
         return ResourceRequest(
-            options.workers, options.workers_per_node, gpus, cpus, options.resources, options.accelerator_type
+            options.most_workers,
+            options.workers_per_node,
+            gpus,
+            cpus,
+            options.resources,
+            options.accelerator_type,
+            options.least_workers if options.least_workers < options.most_workers else None,
         )
 
     def launch(self, request: ResourceRequest, checkpoints: CheckpointManager) -> Launch:
@@ -52,6 +58,8 @@ class Training:
             options.save_every_seconds,
             options.integration,
             self.cwd,
+            options.grace_seconds,
+            options.workers if isinstance(options.workers, tuple) else None,
         )
         secrets = options.secret_env()
         alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
@@ -79,5 +87,5 @@ class Training:
     def _preload(self) -> tuple[str, ...]:
         if self.options.preload is not None:
             return self.options.preload
-        forks_often = self.target.can_fork and (self.options.workers > 1 or self.retries)
+        forks_often = self.target.can_fork and (self.options.most_workers > 1 or self.retries)
         return ("torch._dynamo",) if forks_often else ()  # every optimizer imports it, which takes seconds

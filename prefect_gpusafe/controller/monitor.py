@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import messages
+from ..agreement import Agreements
 from ..errors import GPUSafeError, RankError
 from ..messages import Action, Command, Event
 from ..timeouts import Timeouts
-from .agreement import Agreements
-from .blame import RankStatus, blame_failure, blame_stall, first_cause
+from .blame import RankStatus, blame_failure, blame_stall, failed_save, first_cause, waits
 from .outcome import Outcome, Preemption
+from .progress import Progress
+from .startup import StartUp
 
-SLOW_PHASE_FACTOR = 10  # start-up and checkpoints get this many stall timeouts
+SLOW_PHASE_FACTOR = 10  # start-up, checkpoints and downloads get this many stall timeouts
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class MonitorSettings:
     grace_seconds: float
     output_is_progress: bool
     timeouts: Timeouts
+    collective_seconds: float = math.inf
 
 
 class AttemptMonitor:
@@ -30,13 +33,16 @@ class AttemptMonitor:
         """`nodes` names the node of each rank."""
         self._settings, self._timeouts = settings, settings.timeouts
         self._ranks = [RankStatus(rank, node) for rank, node in enumerate(nodes)]
-        self._progress_at = now
+        self.progress = Progress(now, output_is_progress=settings.output_is_progress)
+        group_seconds = min(self._timeouts.join_group + len(nodes) // 4, settings.collective_seconds)
+        self._start_up = StartUp(self._timeouts.device_probe, group_seconds)
+        self._can_stop: set[int] = set()
         self._heartbeat_at = [now] * len(nodes)
         self._began: set[int] = set()
         self._busy: set[int] = set()
-        self._reported = False
         self._returned_at: float | None = None
         self._failed_check: GPUSafeError | None = None
+        self._failed_start: GPUSafeError | None = None
         self._lost: messages.NodeLost | None = None
         self._stalled_for: float | None = None
         self._preemption: Preemption | None = None
@@ -51,29 +57,24 @@ class AttemptMonitor:
 
     def record(self, event: Event, now: float) -> list[Command]:
         """Returns what every node must be told in consequence."""
+        self.progress.record(event, now)
         match event:
-            case messages.Heartbeat(rank, collectives):
+            case messages.Heartbeat(rank, collectives, can_stop):
                 self._heartbeat_at[rank] = now
                 self._alive.add(rank)
+                (self._can_stop.add if can_stop else self._can_stop.discard)(rank)
                 if collectives not in (None, self._ranks[rank].collectives):
                     self._note(rank, collectives=collectives)
-                    self._progress_at = now
-            case messages.Reports():
-                self._reported, self._progress_at = True, now
-            case messages.Output() if self._settings.output_is_progress:
-                self._reported, self._progress_at = True, now
-            case messages.IoActivity() | messages.Saved():
-                self._progress_at = now
+                    self.progress.moved(now)
+            case messages.Starting():
+                self._start_up.record(event, now)
             case messages.Began(rank):
                 self._began.add(rank)
                 self._alive.add(rank)
-                self._progress_at = now
             case messages.Busy(rank, busy):
                 self._busy = self._busy | {rank} if busy else self._busy - {rank}
-                self._progress_at = now
             case messages.Returned(rank):
                 self._note(rank, returned=True)
-                self._progress_at = now
                 if all(status.returned for status in self._ranks):
                     self._returned_at = now
             case messages.Raised(rank):
@@ -113,6 +114,19 @@ class AttemptMonitor:
         self._grace_ends = min(self._grace_ends, now + seconds_left if started else -math.inf)
         return self._commands(now)
 
+    @property
+    def can_restart(self) -> bool:
+        """Whether all ranks train, and would save if they were asked to stop."""
+        disturbed = self._preemption or any(status.failed or status.returned for status in self._ranks)
+        return len(self._can_stop) == len(self._ranks) and not disturbed
+
+    def stop_to_grow(self, size: int, now: float) -> list[Command]:
+        """No machine is going, so the ranks get all the time that their step and their save need."""
+        error = RankError(f"There is room for {size} ranks, so the {len(self._ranks)} were stopped to grow.")
+        self._preempt(Preemption("", error, draining=False, to_grow=True), now)
+        self._grace_ends = now + max(self._settings.grace_seconds, self._timeouts.checkpoint_whole)
+        return self._commands(now)
+
     def over(self, now: float) -> bool:
         self._over = self._is_over(now)
         return self._over
@@ -123,9 +137,30 @@ class AttemptMonitor:
             self._all_returned or self._failed_check or self._lost or self._preemption or first_cause(self._ranks)
         )
 
+    @property
+    def hung_device(self) -> int | None:
+        return self._start_up.hung_device
+
+    def suspect_rank(self, error: Exception | None) -> int | None:
+        """The first cause, if its GPU or its node could be to blame."""
+        rank = error.rank if isinstance(error, RankError) else self.hung_device
+        if rank is None or self._preemption:
+            return None
+        status = self._ranks[rank]
+        return rank if status.could_be_hardware or not (status.failed or status.returned) else None
+
+    def stuck_at(self) -> int | None:
+        """The step of a checkpoint after whose opening the ranks failed by themselves, before any progress."""
+        cause = first_cause(self._ranks)
+        by_themselves = not cause.killed_from_outside if cause else self._stalled_for is not None
+        return self.progress.stuck_at if by_themselves and not (self._preemption or self._failed_check) else None
+
     def outcome(self) -> Outcome:
         stacks = tuple((status.rank, status.stack) for status in self._ranks if status.stack)
-        outcome = Outcome(self._error(), self._preemption, stacks)
+        after_notice = str(self._failed_check or "") or failed_save(self._ranks)
+        preemption = self._preemption and replace(self._preemption, failed_save=after_notice)
+        stalled = self._stalled_for is not None and not first_cause(self._ranks)
+        outcome = Outcome(self._error(), preemption, stacks, stalled=stalled)
         assert self._all_returned or not outcome.succeeded, "only every rank's word makes a success"
         return outcome
 
@@ -137,6 +172,8 @@ class AttemptMonitor:
         ranks = self._ranks
         if self._failed_check:
             return self._failed_check
+        if self._failed_start:
+            return self._failed_start
         if self._lost and not first_cause(ranks):
             return RankError(f"Lost {self._lost.node}: {self._lost.reason}")
         if self._stalled_for is not None and not first_cause(ranks):
@@ -191,9 +228,13 @@ class AttemptMonitor:
             return True
         if failures := [status.failed_at for status in ranks if status.failed and status.failed_at is not None]:
             return now > min(failures) + self._timeouts.collateral
-        if (limit := self._stall_limit()) is None or now < self._progress_at + limit:
+        if len(self._began) < len(ranks) and (overdue := self._start_up.overdue(ranks, now)):
+            self._failed_start = overdue
+            return True
+        longest_io = (self._settings.stall_seconds or 0) * SLOW_PHASE_FACTOR
+        if (limit := self._stall_limit()) is None or not self.progress.stalled(now, limit, longest_io):
             return False
-        self._stalled_for = now - self._progress_at
+        self._stalled_for = now - self.progress.moved_at
         for status in ranks:
             self._note(
                 status.rank,
@@ -209,5 +250,5 @@ class AttemptMonitor:
         if self._busy:
             return self._settings.stall_seconds * SLOW_PHASE_FACTOR
         # Until the first report, silence is taken for preparation, unless one rank is waiting for another.
-        waiting = len({status.collectives for status in self._ranks}) > 1
-        return self._settings.stall_seconds if self._reported or waiting else None
+        waiting = self.progress.reported or waits(self._ranks)
+        return self._settings.stall_seconds if waiting else None

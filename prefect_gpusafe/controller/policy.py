@@ -5,18 +5,25 @@ Prefect keeps the count of retries, their delays and the user's retry condition.
 
 from dataclasses import dataclass, replace
 
+from ..checkpoints import Checkpoint
 from ..errors import GPUSafeError, RankError
 from ..timeouts import Timeouts
 from .events import AttemptResult
-from .outcome import Outcome
+from .outcome import Outcome, Preemption
+
+FAILED_RESUMES = 2  # in a row, after which a checkpoint is passed over
 
 
 @dataclass(frozen=True)
 class History:
-    """What the policy remembers of a task run's earlier attempts."""
+    """What the policy remembers of a task run's earlier attempts. A place is a host, or one of its GPUs."""
 
     preemptions: int = 0
-    avoid: frozenset[str] = frozenset()  # the ids of the hosts that a new placement tries last
+    avoid: frozenset[str] = frozenset()  # the hosts that were lost or preempted, which a new placement tries last
+    failed_once: frozenset[str] = frozenset()  # the places of the culprits so far
+    faulty: frozenset[str] = frozenset()  # those where that happened again
+    losses: int = 0  # of capacity or of the connection, that used no retry
+    failed_resumes: tuple[str, ...] = ()  # the URI of one checkpoint, for each attempt in a row that failed on it
 
 
 @dataclass(frozen=True)
@@ -50,38 +57,81 @@ class Decision:
     result: AttemptResult
     cause: str = ""
     move: bool = False  # the reservation is given back, so that the next attempt is placed anew
+    why_move: str = ""
+    pass_over: Checkpoint | None = None
 
 
 @dataclass(frozen=True)
 class Policy:
     max_preemptions: int
     timeouts: Timeouts
+    spare_workers: int = 0  # that an elastic gang can do without
 
-    def decide(self, outcome: Outcome, history: History, *, other_hosts: bool) -> Decision:
-        """`other_hosts` says whether the cluster has more than one node."""
+    def decide(
+        self, outcome: Outcome, history: History, *, other_hosts: bool, room_elsewhere: bool = False
+    ) -> Decision:
+        """`other_hosts` says whether the cluster has more than one node.
+
+        `room_elsewhere` says whether the gang could be placed now without what `faulty_after` gives.
+        """
         error, preemption = outcome.error, outcome.preemption
+        if outcome.succeeded:
+            return Decision(Finish(), history, "succeeded")
         if error and not may_retry(error):
             return Decision(GiveUp(error), history, "failed", str(error))
         history = replace(history, avoid=history.avoid | outcome.suspects)
         move = bool(outcome.suspects) and (other_hosts or bool(preemption and preemption.draining))
-        if preemption and preemption.to_save:
-            return Decision(Restart(), history, "preempted", str(preemption.error), move)
         if preemption:  # however the ranks ended, they were interrupted
-            history = replace(history, preemptions=history.preemptions + 1)
-            action = self._after_preemption(preemption.error, history)
-            return Decision(action, history, "preempted", str(preemption.error), move)
-        if error:
-            return Decision(Retry(error), history, "failed", str(error), move)
-        return Decision(Finish(), history, "succeeded")
+            return self._after_preemption(preemption, replace(history, failed_resumes=()), move)
+        assert error
+        if (outcome.disconnected or outcome.lost_capacity) and history.losses < self.max_losses:
+            return Decision(Restart(), replace(history, losses=history.losses + 1), "failed", str(error), move=True)
+        return self._after_failure(outcome, Decision(Retry(error), history, "failed", str(error), move), room_elsewhere)
+
+    @property
+    def max_losses(self) -> int:
+        return self.max_preemptions + self.spare_workers
+
+    @staticmethod
+    def faulty_after(outcome: Outcome, history: History) -> frozenset[str]:
+        """The places that this outcome shows to be faulty."""
+        culprit = outcome.culprit
+        if not culprit:
+            return frozenset()
+        return culprit.places if culprit.certain else culprit.places & history.failed_once
 
     def holds_reservation_over(self, retry_delay: float) -> bool:
         return retry_delay <= self.timeouts.hold_reservation
 
-    def _after_preemption(self, notice: RankError, history: History) -> Restart | Retry:
-        if history.preemptions <= self.max_preemptions:
-            return Restart()
+    def _after_preemption(self, preemption: Preemption, history: History, move: bool) -> Decision:
+        notice = preemption.error
+        cause = f"{notice}\n\n{preemption.failed_save}".strip()
+        if preemption.to_grow:  # a host that has room again is back
+            return Decision(Restart(), replace(history, avoid=frozenset()), "resized", cause, move=True)
+        if not preemption.to_save:
+            history = replace(history, preemptions=history.preemptions + 1)
+        if preemption.to_save or history.preemptions <= self.max_preemptions:
+            return Decision(Restart(), history, "preempted", cause, move)
         message = f"{notice} The attempt was interrupted, and max_preemptions={self.max_preemptions} is used up."
-        return Retry(RankError(message, rank=notice.rank))
+        error = RankError(f"{message}\n\n{preemption.failed_save}".strip(), rank=notice.rank)
+        return Decision(Retry(error), history, "preempted", cause, move)
+
+    def _after_failure(self, outcome: Outcome, retry: Decision, room_elsewhere: bool) -> Decision:
+        """Changes one thing for the retry: the place, or else the checkpoint."""
+        history, culprit, checkpoint = retry.history, outcome.culprit, outcome.failed_resume
+        faulty = self.faulty_after(outcome, history)
+        if culprit:
+            history = replace(history, failed_once=history.failed_once | culprit.places, faulty=history.faulty | faulty)
+        if culprit and faulty and room_elsewhere:
+            what = "CUDA did not start on" if culprit.certain else "A rank has crashed or stalled again on"
+            why = f"{what} {culprit.name}"
+            return replace(retry, history=replace(history, failed_resumes=()), move=True, why_move=why)
+        in_a_row = (
+            (*(uri for uri in history.failed_resumes if uri == checkpoint.uri), checkpoint.uri) if checkpoint else ()
+        )
+        if len(in_a_row) >= FAILED_RESUMES:
+            return replace(retry, history=replace(history, failed_resumes=()), pass_over=checkpoint)
+        return replace(retry, history=replace(history, failed_resumes=in_a_row))
 
 
 def may_retry(error: object) -> bool:

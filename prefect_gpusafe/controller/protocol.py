@@ -68,5 +68,14 @@ class Cluster(Protocol):
     def hosts(self) -> list[Host]:
         """Those that are alive."""
 
+    def connect(self, waiter: Waiter) -> None:
+        """Comes before each placement. After a break, it waits for a new connection."""
+
+    def connection_lost(self) -> bool:
+        """Whether the connection has broken since then, and all that was reserved over it is gone."""
+
+    def room(self, request: ResourceRequest, held: Reservation, without: Collection[str]) -> int:
+        """The most workers that could be placed now in exchange for `held`. It is 0 while another gang waits."""
+
     def reserve(self, request: ResourceRequest, avoid: Collection[str], waiter: Waiter, emit: Sink) -> Reservation:
-        """Waits for enough healthy GPUs, or raises. The hosts in `avoid` come last."""
+        """Waits for enough healthy GPUs, or raises. The places in `avoid` come last."""

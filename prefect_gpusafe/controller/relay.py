@@ -5,6 +5,7 @@ import math
 from ..messages import Command
 from ..timeouts import TIMEOUTS
 from . import events
+from .growth import Growth
 from .monitor import AttemptMonitor
 from .requests import Requests, SaveRequests
 
@@ -13,10 +14,15 @@ class RequestRelay:
     """It lasts for the task run."""
 
     def __init__(
-        self, requests: Requests, budget_seconds: float | None, save_seconds: float | None, emit: events.Sink
+        self,
+        requests: Requests,
+        budget_seconds: float | None,
+        save_seconds: float | None,
+        growth: Growth,
+        emit: events.Sink,
     ) -> None:
         """A save is asked for every `save_seconds`."""
-        self._requests, self._emit = requests, emit
+        self._requests, self._growth, self._emit = requests, growth, emit
         self._budget_seconds, self._save_seconds = budget_seconds or math.inf, save_seconds or math.inf
         self._budget_ends: float | None = None
         self._save_due = math.inf
@@ -27,6 +33,7 @@ class RequestRelay:
         """Whether the ranks are to finish at once."""
         self._budget_ends = self._budget_ends or now + self._budget_seconds
         self._save_due, self._cancelled = now + self._save_seconds, False
+        self._growth.begin_attempt()
         self._begins_to_finish(now)
         return self._finishing
 
@@ -43,6 +50,10 @@ class RequestRelay:
             if by_hand:
                 self._emit(events.Asking("save", "The flow received SIGUSR1"))
             commands += monitor.request("save", now, stop_to_save=by_hand)
+        if monitor.can_restart and not self._finishing:
+            budget = (self._budget_ends or math.inf) - now
+            if size := self._growth.new_size(now, monitor.progress.seconds_left(), budget):
+                commands += monitor.stop_to_grow(size, now)
         while monitor.ignored:
             if (action := monitor.ignored.pop()) == "finish" or (action == "save" and self._save_by_hand):
                 self._emit(events.NotListening(action))

@@ -1,7 +1,7 @@
 """What a gang asks for, and what a node has."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,13 @@ class Host:
     def name(self) -> str:
         return f"node {self.address}"
 
+    def place(self, slot: int) -> str:
+        """A place is the id of a host, or this name for one of its GPUs."""
+        return f"{self.id}/{slot}"
+
+    def slots_among(self, places: Collection[str]) -> set[int]:
+        return {slot for slot in range(self.gpus) if self.place(slot) in places}
+
 
 @dataclass(frozen=True)
 class ResourceRequest:
@@ -27,6 +34,12 @@ class ResourceRequest:
     cpus: float = 0
     resources: Mapping[str, float] = field(default_factory=dict)
     accelerator_type: str | None = None
+    least: int | None = None  # workers of an elastic gang, of which `workers` is then the most
+
+    def sizes(self) -> list["ResourceRequest"]:
+        """The requests of a fixed size that would do, largest first."""
+        counts = range(self.workers, (self.least or self.workers) - 1, -1)
+        return [replace(self, workers=count, least=None) for count in counts if not count % (self.per_node or 1)]
 
     @property
     def share(self) -> float:

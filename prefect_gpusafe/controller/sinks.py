@@ -1,27 +1,36 @@
 """The sinks that need no Prefect. A sink is called with every event, in the controller's thread."""
 
 import logging
-import re
+import time
+from collections.abc import Callable
 from typing import Any
 
 from .. import messages
 from ..checkpoints.manager import CheckpointManager
 from ..messages import Event
 from . import events
-
-_LEVEL = re.compile(r"\b(CRITICAL|ERROR|WARNING)\b|\w(Warning): ")
+from .output import OutputLimit
 
 
 class LogSink:
-    def __init__(self, logger: logging.Logger | logging.LoggerAdapter[Any]) -> None:
-        self._logger = logger
+    def __init__(
+        self, logger: logging.Logger | logging.LoggerAdapter[Any], backed_up: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`backed_up` says whether too many records are still on their way."""
+        self._logger, self._backed_up, self._output = logger, backed_up, OutputLimit()
         self._notices: set[str] = set()
 
     def __call__(self, event: Event) -> None:
         log = self._logger
         match event:
             case messages.Output(rank, text):
-                log.log(_level_of(text), "[rank %d] %s", rank, text)
+                for level, line in self._output.add(rank, text, time.monotonic(), backed_up=self._backed_up()):
+                    log.log(level, "%s", line)
+            case events.AttemptEnded():
+                for level, line in self._output.end_attempt():
+                    log.log(level, "%s", line)
+                if event.failed_save:
+                    log.error("The last save may have failed. %s", event.failed_save)
             case messages.Ready(safe_to_fork=False):
                 log.info("Python, torch or preload starts CUDA or a thread: ranks start afresh each time.")
             case events.DeviceKindChosen(on_gpu=True):
@@ -32,8 +41,13 @@ class LogSink:
                 log.info("Waiting for %s.", reason)
             case events.GpuPassedOver(node, gpu, fault):
                 log.info("Passing over GPU %s of %s: %s", gpu, node, fault)
-            case events.Moving():
-                log.warning("A node or a GPU of the last attempt is no longer usable, so the gang moves.")
+            case events.Moving(reason):
+                log.warning("%s, so the gang moves.", reason)
+            case events.SlowRank(rank, percent, cause):
+                why = f"Likely cause: {cause}." if cause else "Compare its data, its GPU and its host with the others'."
+                log.warning("Rank %d is %d%% slower than the others, which wait for it. %s", rank, percent, why)
+            case events.Resized(before, after):
+                log.info("The gang %s from %d ranks to %d.", "grows" if after > before else "shrinks", before, after)
             case messages.Notice(_, text) if (topic := text.partition(":")[0]) not in self._notices:
                 self._notices.add(topic)
                 log.warning("%s", text)
@@ -44,9 +58,9 @@ class LogSink:
                     "The ranks are in no loop or fit, and have not called should_stop(), so they go on for now."
                 )
             case events.Restarting(cause, None):
-                log.info("%s Restarting.", cause)
+                log.info("%s Restarting, which uses no retry.", cause.partition("\n")[0])
             case events.Restarting(cause, preemptions, limit):
-                log.warning("%s Restarting after preemption %d of %d.", cause, preemptions, limit)
+                log.warning("%s Restarting after preemption %d of %d.", cause.partition("\n")[0], preemptions, limit)
 
 
 class ResumeLogSink:
@@ -91,8 +105,3 @@ class CheckpointSink:
     def __call__(self, event: Event) -> None:
         if isinstance(event, messages.Saved):
             self._checkpoints.record(event.marker)
-
-
-def _level_of(line: str) -> int:
-    found = _LEVEL.search(line, 0, 120)
-    return logging.getLevelNamesMapping()[(found[1] or found[2]).upper()] if found else logging.INFO

@@ -20,15 +20,26 @@ class Waiter:
     ) -> None:
         self._stopped, self._announce, self._timeout = stopped, announce, timeout
         self._began = time.monotonic()
+        self._quiet_seconds = TIMEOUTS.announce_wait
         self._next_announcement: dict[str, float] = {}
+        self.on_check: list[Callable[[], None]] = []  # what else must go on, or may end the wait
         self.reason = ""  # what is waited for. The timeout is checked only while there is one.
 
     def limited_to(self, timeout: float | None) -> "Waiter":
         return Waiter(self._stopped, self._announce, timeout)
 
+    def saying(self, reason: str) -> "Waiter":
+        """For a wait that begins now, and has a deadline of its own."""
+        waiter = self.limited_to(None)
+        waiter.on_check = self.on_check
+        waiter.reason, waiter._quiet_seconds = reason, TIMEOUTS.announce_node_wait
+        return waiter
+
     def check(self) -> None:
         if self._stopped():
             raise Stopped
+        for call in self.on_check:
+            call()
         if not self.reason:
             return
         waited = time.monotonic() - self._began
@@ -38,7 +49,7 @@ class Waiter:
                 "Free or add resources, ask for less, or wait longer.",
                 retryable=True,
             )
-        if waited > self._next_announcement.get(self.reason, TIMEOUTS.announce_wait):
+        if waited > self._next_announcement.get(self.reason, self._quiet_seconds):
             self._next_announcement[self.reason] = waited + TIMEOUTS.repeat_wait
             self._announce(self.reason)
 

@@ -5,11 +5,12 @@ CUDA_VISIBLE_DEVICES stands in for it where it is unset or empty. Ray reads and 
 """
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .gpu import Environment, Fault, Gpu, ask_runtime, undeclared
+from .gpu import Environment, Fault, Gpu, Reading, ask_runtime, undeclared
 
 _PROBE = """
 import json, torch
@@ -67,6 +68,9 @@ class Amd:
     def examine(self, gpu: Gpu, share: float) -> Gpu:
         """The only check of health is that the runtime listed the card."""
         return gpu
+
+    def readings(self, gpus: Sequence[Gpu]) -> Iterator[dict[str, Reading]]:
+        return itertools.repeat({})
 
     def mask(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         """ROCR's mask picks the cards, and the other two pass all of them on in the same order."""

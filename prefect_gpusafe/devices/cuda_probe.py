@@ -1,4 +1,7 @@
-"""Prints the UUIDs that CUDA sees, in its order. It starts CUDA, so it runs only as a throwaway script."""
+"""Prints the UUIDs that CUDA sees, in its order. It starts CUDA, so it runs only as a throwaway script.
+
+With the argument "context", it fails unless it can make a context on each.
+"""
 
 import ctypes
 import json
@@ -8,7 +11,7 @@ import uuid
 NO_DEVICE, INVALID_DEVICE = 100, 101  # the second is what a repeated mask entry gives
 
 
-def visible() -> list[str]:
+def visible(*, context: bool) -> list[str]:
     cuda = ctypes.CDLL("libcuda.so.1")
 
     def check(code: int) -> None:
@@ -26,9 +29,11 @@ def visible() -> list[str]:
     for ordinal in range(count.value):
         check(cuda.cuDeviceGet(ctypes.byref(device), ordinal))
         check(cuda.cuDeviceGetUuid(raw, device))  # for a MIG instance, this is the whole card's
+        if context:
+            check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device))
         found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
     return found
 
 
 if __name__ == "__main__":
-    print(json.dumps({"uuids": visible()}))
+    print(json.dumps({"uuids": visible(context="context" in sys.argv)}))

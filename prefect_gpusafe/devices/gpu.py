@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,7 +20,10 @@ NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}  # to HIP, a
 @dataclass(frozen=True)
 class Fault:
     text: str  # the cause and the remedy
-    transient: bool = False  # another process is in the way, and may go
+    transient: bool = False  # another process is in the way and may go, or the driver is not ready yet
+
+
+CLAIMED = Fault("Another flow on this machine holds it.", transient=True)
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,27 @@ class Gpu:
     fault: Fault | None = None
 
 
+@dataclass(frozen=True)
+class Reading:
+    """A GPU's load at one moment. What the driver does not tell is None."""
+
+    utilization: float | None = None  # in percent
+    memory_bytes: int | None = None
+    watts: float | None = None
+    celsius: float | None = None
+    throttled: tuple[str, ...] = ()  # the reasons
+    processes: int = 0
+
+
 class Vendor(Protocol):
     def inventory(self, declared: int) -> list[Gpu]:
         """The GPU behind each slot, with a fault where there is none."""
 
     def examine(self, gpu: Gpu, share: float) -> Gpu:
         """The GPU with its name, and with what now keeps a rank from using that share of it."""
+
+    def readings(self, gpus: Sequence[Gpu]) -> Iterator[dict[str, Reading]]:
+        """Each time, the load of those that answer, by UUID."""
 
     def mask(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         """The variables under which a process sees these GPUs, in this order, and no other."""
@@ -72,6 +90,10 @@ def undeclared(declared: int, seen: int, masks: Environment) -> Fault:
         + (f" under {under}. Correct that mask, or start" if under else ". Start")
         + f" the node with --num-gpus={seen}."
     )
+
+
+def hung(library: str, seconds: float) -> Fault:
+    return Fault(f"{library} has not answered for {seconds:g} s. Look for Xid errors in `dmesg`, and reboot the node.")
 
 
 def ask_runtime(arguments: Sequence[str], masks: Environment) -> Any:

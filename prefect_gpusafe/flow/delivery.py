@@ -18,6 +18,7 @@ from prefect.logging.handlers import APILogWorker
 from ..timeouts import TIMEOUTS
 
 IDLE_SECONDS = 0.5
+LOG_BACKLOG = 5000
 
 _timer: threading.Timer | None = None
 
@@ -43,6 +44,12 @@ def _deliver(pending: Path) -> None:
     APILogWorker.drain_all(timeout=TIMEOUTS.deliver_logs)
     if _timer is threading.current_thread():  # or another task has ended meanwhile
         pending.unlink(missing_ok=True)
+
+
+def logs_are_backed_up() -> bool:
+    """Prefect's queue of logs has no bound, and only a private way to ask its length."""
+    workers = list(APILogWorker._instances.values())  # type: ignore[misc]
+    return any(worker._queue.qsize() > LOG_BACKLOG for worker in workers)
 
 
 def wait_for_workers(folder: str) -> None:

@@ -1,6 +1,7 @@
 """The two kinds of future in a flow: Ray's, and those of this process's threads."""
 
 import concurrent.futures
+import math
 import threading
 import time
 from typing import Any, TypeVar
@@ -8,11 +9,16 @@ from uuid import UUID
 
 import ray
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture
+from prefect.states import Crashed
 from prefect.utilities.annotations import quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect_ray.task_runners import PrefectRayFuture
 
+from ..cluster.link import LINK
+from ..controller.usage.monitor import Usage
 from ..controller.waiter import SLICE_SECONDS
+from ..errors import PlacementError
+from .handle import Handle
 
 F = TypeVar("F", bound=PrefectFuture[Any])
 
@@ -34,16 +40,50 @@ class ThreadFuture(PrefectConcurrentFuture[Any]):
 class GPUFuture(ThreadFuture):
     """What a GPU task's `submit` gives."""
 
-    def __init__(self, task_run_id: UUID, wrapped: concurrent.futures.Future[Any], finish: threading.Event) -> None:
+    def __init__(self, task_run_id: UUID, wrapped: concurrent.futures.Future[Any], handle: Handle) -> None:
         super().__init__(task_run_id, wrapped)
-        self._finish = finish
+        self._handle = handle
 
     def stop(self) -> None:
         """Asks the ranks to save and stop at their next step. It does not wait, and their result is a success."""
-        self._finish.set()
+        self._handle.finish.set()
+
+    def usage(self) -> Usage:
+        """Where the GPU time has gone so far. It does not wait."""
+        return self._handle.usage.usage()
+
+
+class RayFuture(PrefectRayFuture[Any]):
+    """An ordinary task's. If the connection to Ray breaks before its state has been fetched, it has crashed."""
+
+    def __init__(self, task_run_id: UUID, wrapped: Any) -> None:
+        super().__init__(task_run_id, wrapped)
+        self._generation = LINK.generation
+
+    @property
+    def lost(self) -> bool:
+        return not LINK.holds(self._generation)
+
+    def wait(self, timeout: float | None = None) -> None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not (self._final_state or finished(self, max(0, min(SLICE_SECONDS, deadline - time.monotonic())))):
+            if time.monotonic() >= deadline:
+                return
+        if not (self._final_state or self.lost):
+            super().wait()
+        if not self._final_state and self.lost:
+            error = PlacementError("The connection to Ray was lost, and with it this task.")
+            self._final_state = Crashed(message=str(error), data=error)
+
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> Any:
+        self.wait(timeout)
+        return super().result(None if timeout is None else 0, raise_on_failure)
 
 
 def is_local(future: object) -> bool:
+    """Whether Ray cannot wait for it."""
+    if isinstance(future, RayFuture):
+        return future.lost
     return isinstance(future, PrefectFuture) and not isinstance(future, PrefectRayFuture)
 
 
@@ -78,7 +118,12 @@ def finished(future: PrefectFuture[Any], seconds: float) -> bool:
     """Waits without fetching the result, which may be large."""
     wrapped = getattr(future, "wrapped_future", None)
     if isinstance(future, PrefectRayFuture):
-        return bool(ray.wait([wrapped], timeout=seconds, fetch_local=False)[0])
+        try:
+            return is_local(future) or bool(ray.wait([wrapped], timeout=seconds, fetch_local=False)[0])
+        except Exception:
+            if is_local(future):  # the connection has just broken
+                return True
+            raise
     if isinstance(wrapped, concurrent.futures.Future):
         return bool(concurrent.futures.wait([wrapped], seconds).done)
     future.wait(seconds)
@@ -113,5 +158,5 @@ class Unfinished:
 
     def cancel(self) -> None:
         for future in list(self._futures.values()):
-            if isinstance(future, PrefectRayFuture):
+            if isinstance(future, RayFuture) and not future.lost:
                 ray.cancel(future.wrapped_future)

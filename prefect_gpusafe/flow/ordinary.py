@@ -72,7 +72,7 @@ def submit(
         dependencies=dependencies,
         context=context,
     )
-    return PrefectRayFuture(task_run_id=run_id, wrapped_future=ref)
+    return futures.RayFuture(run_id, ref)
 
 
 def _sharing_the_api(embedded: bool) -> contextlib.AbstractContextManager[object]:

@@ -6,7 +6,6 @@ import functools
 import logging
 import os
 import sys
-import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -17,20 +16,25 @@ from prefect.logging import get_run_logger
 
 from .. import payload
 from ..checkpoints.manager import CheckpointManager
+from ..cluster.cluster import RayCluster
 from ..cluster.connection import Connection
-from ..cluster.placement import RayCluster
+from ..cluster.placement import PlacementConfig
 from ..cluster.project import import_paths
 from ..controller.controller import Controller
 from ..controller.events import Sink
 from ..controller.launch import Training
 from ..controller.requests import Requests, Stop
 from ..controller.sinks import LogSink, ResumeLogSink
+from ..controller.usage.summary import summary
 from ..controller.waiter import SLICE_SECONDS
 from ..payload import Arguments
 from ..timeouts import TIMEOUTS
 from .artifacts.publisher import ArtifactSink
 from .call import Call
+from .delivery import logs_are_backed_up
+from .handle import Handle
 from .identity import Identity, identify
+from .notifications import EventSink
 from .signals import stopping
 
 
@@ -41,6 +45,7 @@ class RunnerConfig:
     connection: Connection
     storage: str
     wait_for_nodes: bool
+    faulty_places: set[str]  # that the runner's tasks have found
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,15 @@ class _Session:
     controller: Controller
     checkpoints: CheckpointManager
     artifacts: ArtifactSink
+    notifications: EventSink
+    logger: logging.LoggerAdapter[logging.Logger]
 
 
 class Run:
-    def __init__(self, task: Task[Any, Any], config: RunnerConfig, stop: Stop, finish: threading.Event) -> None:
+    def __init__(self, task: Task[Any, Any], config: RunnerConfig, stop: Stop, handle: Handle) -> None:
         self._task, self._call = task, cast(Call, task.fn)
-        self._config, self._stop = config, stop
-        self._requests = Requests((stop,), finish)
+        self._config, self._stop, self._handle = config, stop, handle
+        self._requests = Requests((stop,), handle.finish)
         self._identity: Identity | None = None
         self._session: _Session | None = None
 
@@ -84,14 +91,22 @@ class Run:
     def close(self) -> None:
         session, self._session = self._session, None
         if session:
-            if self._identity and session.checkpoints.has_saved:
-                self._identity.note_saved()
             seconds = TIMEOUTS.close_when_stopped if self._requests.stopped() else None
             try:
                 session.controller.release()
             finally:
+                if self._identity and session.checkpoints.has_saved:
+                    self._identity.note_saved()
+                self._sum_up(session)
                 session.checkpoints.close(seconds)
                 session.artifacts.close(seconds)
+
+    def _sum_up(self, session: _Session) -> None:
+        usage = self._handle.usage
+        usage.finish()
+        if sentences := " ".join(summary(usage)):
+            session.logger.info("%s", sentences)
+            session.notifications.finish(usage.usage(), sentences)
 
     def _run_controller(self, arguments: Arguments) -> tuple[bytes, CheckpointManager]:
         self._call.check(arguments, nodes_share_files=self._config.connection.embedded)
@@ -112,10 +127,12 @@ class Run:
             keep_best=options.keep_best,
             has_saved=identity.saved_in_earlier_try(),
         )
-        artifacts = ArtifactSink(name, checkpoints.kept, logger)
-        sinks: list[Sink] = [LogSink(logger), ResumeLogSink(logger), artifacts]
-        cluster = RayCluster(options.runtime_env, wait_for_nodes=config.wait_for_nodes)
-        return _Session(Controller(training, cluster, checkpoints, sinks, self._requests), checkpoints, artifacts)
+        usage = self._handle.usage
+        artifacts, notifications = ArtifactSink(name, checkpoints.kept, usage, logger), EventSink(name)
+        sinks: list[Sink] = [LogSink(logger, logs_are_backed_up), ResumeLogSink(logger), artifacts, notifications]
+        cluster = RayCluster(PlacementConfig(options.runtime_env, config.connection.embedded, config.wait_for_nodes))
+        controller = Controller(training, cluster, checkpoints, sinks, self._requests, config.faulty_places, usage)
+        return _Session(controller, checkpoints, artifacts, notifications, logger)
 
     def _training(self, arguments: Arguments, identity: Identity) -> Training:
         connection, options = self._config.connection, self._call.options

@@ -3,12 +3,12 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 from uuid import uuid4
 
 from prefect import Task
@@ -22,14 +22,16 @@ from prefect_ray.task_runners import RayTaskRunner
 
 from ..checkpoints.storage import normalize
 from ..cluster.connection import connect
+from ..cluster.link import LINK
 from ..controller.requests import Stop
-from ..controller.waiter import SLICE_SECONDS
+from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..scratch import process_scratch
 from ..settings import Settings, choose_storage
 from ..timeouts import TIMEOUTS
 from . import delivery, futures, ordinary
 from .call import Call
 from .engine import Engine
+from .handle import Handle
 from .run import Run, RunnerConfig
 from .signals import saving_on_sigusr1, stopping
 
@@ -71,6 +73,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             stack.callback(self._pool.shutdown, wait=False, cancel_futures=True)
             stack.enter_context(saving_on_sigusr1())
             self._stop = Stop()
+            self._faulty_places: set[str] = set()
             self._unfinished = futures.Unfinished()
             self._longest_grace = 0.0
             self._deadline = math.inf
@@ -114,15 +117,22 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             raise RuntimeError("The task runner must be started before submitting work.")
         if (context := FlowRunContext.get()) and context.flow and context.flow.timeout_seconds and not context.detached:
             self._deadline = context.start_time.timestamp() + context.flow.timeout_seconds
-        run_id, upstream, finish = uuid4(), futures.within([parameters, wait_for]), threading.Event()
+        run_id, upstream = uuid4(), futures.within([parameters, wait_for])
 
         def to_ray() -> PrefectFuture[Any]:
+            LINK.wait(
+                Waiter(
+                    self._stop.requested.is_set,
+                    lambda reason: self.logger.info("Waiting for %s.", reason),
+                    TIMEOUTS.start_ray,
+                )
+            )
             known, waited = futures.local_to_states([parameters, wait_for])
             embedded = self._connection.embedded
             return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, embedded))
 
-        def run_engine() -> State[Any]:
-            engine = self._engine(task, parameters, wait_for, finish)
+        def run_engine(handle: Handle) -> State[Any]:
+            engine = self._engine(task, parameters, wait_for, handle)
             engine.execute(run_id, dependencies)
             return engine.state
 
@@ -133,22 +143,24 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
 
         if isinstance(task.fn, Call):
             self._longest_grace = max(self._longest_grace, task.fn.options.grace_seconds)
-            return self._unfinished.add(futures.GPUFuture(run_id, self._after(upstream, run_engine), finish))
+            handle = Handle.for_call(task.fn)
+            running = self._after(upstream, functools.partial(run_engine, handle))
+            return self._unfinished.add(futures.GPUFuture(run_id, running, handle))
         if any(map(futures.is_local, upstream)):  # Ray cannot wait for a future of this process, so a thread does
             return self._unfinished.add(futures.ThreadFuture(run_id, self._after(upstream, forward)))
         return to_ray()
 
     def call(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, return_state: bool) -> Any:
         """Runs a GPU task in the caller's thread."""
-        engine = self._engine(task, parameters, wait_for, threading.Event())
+        engine = self._engine(task, parameters, wait_for, Handle.for_call(cast(Call, task.fn)))
         engine.execute()
         return engine.state if return_state else engine.result()
 
-    def _engine(
-        self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, finish: threading.Event
-    ) -> Engine:
-        config = RunnerConfig(self._connection, choose_storage(self.storage), Settings().wait_for_nodes)
-        run = Run(task, config, self._stop, finish)
+    def _engine(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, handle: Handle) -> Engine:
+        config = RunnerConfig(
+            self._connection, choose_storage(self.storage), Settings().wait_for_nodes, self._faulty_places
+        )
+        run = Run(task, config, self._stop, handle)
         return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop.requested)
 
     def _after(

@@ -8,18 +8,23 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import psutil
 
 from ..devices import vendor_here
-from ..devices.gpu import NO_GPUS, Environment, Gpu, with_masks
+from ..devices.claims import Claims
+from ..devices.deadline import within
+from ..devices.gpu import CLAIMED, NO_GPUS, Environment, Fault, Gpu, hung, with_masks
 from ..messages import ARGUMENTS_FILE, RESULT_FILE, Command, Event, Launch, Setup
 from ..redaction import named_as_secrets
 from ..timeouts import TIMEOUTS, Timeouts
 from .launcher_link import LauncherLink
+from .sampler import Sampler
 
 # On a server with a large cache, glibc's own threshold is above most tensors, and a snapshot copies a third slower.
 LARGE_COPIES_SKIP_THE_CACHE = f"glibc.cpu.x86_non_temporal_threshold={2 << 20}"
+HUNG_CALLS = 2  # then it is the driver that hangs, and not one card
 
 
 class Agent:
@@ -29,23 +34,70 @@ class Agent:
         self._name, self._declared = name, declared_gpus
         self._vendor = vendor_here(inherited)
         self._launcher: LauncherLink | None = None
+        self._sampler: Sampler | None = None
+        self._hung: set[int] = set()  # the slots about which the driver has not answered
 
     @functools.cached_property
     def _inventory(self) -> list[Gpu]:
-        return self._vendor.inventory(self._declared)
+        deadline = time.monotonic() + TIMEOUTS.driver_ready
+        while True:
+            try:  # the probe has its own deadline, but may be stuck where no signal reaches it
+                gpus = within(
+                    TIMEOUTS.device_probe + TIMEOUTS.unkillable, lambda: self._vendor.inventory(self._declared)
+                )
+            except TimeoutError:
+                fault = hung("CUDA", TIMEOUTS.device_probe)
+                return [Gpu(slot, str(slot), fault=fault) for slot in range(self._declared)]
+            if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
+                return gpus
+            time.sleep(1)
+
+    @functools.cached_property
+    def _claims(self) -> Claims:
+        return Claims()
 
     def examine(self, slots: Sequence[int], share: float) -> list[Gpu]:
         """The GPUs behind these slots, and their health. The last user gets a moment to leave."""
         inventory = self._inventory
         deadline = time.monotonic() + TIMEOUTS.transient_gpu_fault
         while True:
-            gpus = [self._vendor.examine(inventory[slot], share) for slot in slots]
+            gpus = [self._health(inventory[slot], share) for slot in slots]
             if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
                 return gpus
             time.sleep(0.1)
 
+    def claim(self, slots: Sequence[int], share: float) -> list[Gpu]:
+        """As `examine`, but it first takes each share from the other flows that have embedded a Ray here."""
+        gpus = [self._inventory[slot] for slot in slots]
+        taken = [gpu.slot for gpu in gpus if not gpu.uuid or self._claims.take(gpu.uuid, share)]
+        return self.examine(taken, share) + [replace(gpu, fault=CLAIMED) for gpu in gpus if gpu.slot not in taken]
+
+    def release_claims(self, waiting: bool) -> None:
+        self._claims.release(waiting=waiting)
+
+    def unusable(self, slots: Sequence[int], share: float) -> dict[int, Fault]:
+        """Which of these the gang could not move to now. A gang of another flow that waits comes first."""
+        gpus = [self._inventory[slot] for slot in slots]
+        waits = self._claims.another_waits()
+        faults = {
+            gpu.slot: CLAIMED
+            if waits or not self._claims.could_take(gpu.uuid, share)
+            else self._health(gpu, share).fault
+            for gpu in gpus
+        }
+        return {slot: fault for slot, fault in faults.items() if fault}
+
+    def _health(self, gpu: Gpu, share: float) -> Gpu:
+        try:
+            if len(self._hung) < HUNG_CALLS and gpu.slot not in self._hung:
+                return within(TIMEOUTS.driver_answer, lambda: self._vendor.examine(gpu, share))
+        except TimeoutError:
+            self._hung.add(gpu.slot)
+        return replace(gpu, fault=hung("NVML", TIMEOUTS.driver_answer))
+
     def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> str:
         """The setup task. `address` is None for a gang of one node. Returns the final mask."""
+        self._claims.stop_waiting()
         mask = self._vendor.mask(gpus) if gpus else NO_GPUS
         env = self._environment()
         if launch.threads:
@@ -59,6 +111,7 @@ class Agent:
         secrets += tuple(env[name] for name in ("RAY_AUTH_TOKEN", "PREFECT_API_KEY") if env.get(name))
         setup = Setup(launch.job, self._name, tempfile.mkdtemp(prefix="gpusafe-"), TIMEOUTS, secrets)
         self._launcher = LauncherLink(setup, env, self._working_folder(launch))
+        self._sampler = Sampler(self._name, self._vendor.readings(gpus) if gpus else iter(()))
         return next(iter(value for key, value in mask.items() if key.endswith("_DEVICES"))) or "none"
 
     def deliver(self, arguments: bytes) -> None:
@@ -71,11 +124,15 @@ class Agent:
         self._link().send(command)
 
     def poll(self) -> list[Event] | None:
-        return self._link().poll()
+        events = self._link().poll()
+        return [*self._sampler.take(), *events] if self._sampler and events is not None else events
 
     def close(self) -> None:
         if self._launcher:
             self._launcher.close()
+        if self._sampler:
+            self._sampler.close()
+        self._claims.release()
 
     def _link(self) -> LauncherLink:
         if not self._launcher:

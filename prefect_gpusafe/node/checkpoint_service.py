@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import signal
 import time
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -23,7 +22,6 @@ StorageJob = Staged | StoreSnapshot | Verify | Literal["check", "pull", "push"]
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:
     """Gives one answer for each job."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last save before a preemption must get out
     os.nice(NICENESS)
     mirror, writer = Mirror(setup), writing.Writer(setup.job.checkpoint_folder)
     with contextlib.suppress(EOFError, BrokenPipeError):

@@ -13,15 +13,16 @@ import shutil
 import signal
 import socket
 import sys
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from .. import messages
+from ..agreement import Agreements
 from ..checkpoints.format import Part
 from ..checkpoints.opening import download_folder
 from ..checkpoints.snapshots import SLOTS, NodeMemory
@@ -31,12 +32,15 @@ from ..redaction import Redactor
 from ..scratch import SCRATCH_VARIABLE
 from ..timeouts import TIMEOUTS
 from ..wire import Wire
-from . import checkpoint_service, processes, store
+from . import processes, store
 from .rank_process import RankProcess
+from .ranks import Ranks
+from .reaper import LAST_SAVE_SIGNAL
+from .service_link import ServiceLink
 from .untouched import cuda_is_untouched
 
 ANSWER_SECONDS = 0.5
-IO_BYTES_PER_SECOND = 50_000
+SIGTERM_SPREAD_SECONDS = 0.3  # between the first and the last process of a job that is being stopped
 
 
 class Forked(BaseException):
@@ -52,42 +56,80 @@ class Launcher:
         self._redact = Redactor(setup.secrets)
         self._events: list[Event] = []
         self._answer_by: float | None = None
-        self._ranks: list[RankProcess] = []
-        self._forks = False
+        self._ranks = Ranks(setup.node, self._emit)
+        self._forks = self._terminated = False
+        self._agent_is_gone = False
         self._heard_at = time.monotonic()
         self._after_jobs: Event | Start | None = None  # what waits until the checkpoint service is idle
         self._target = setup.job.target
-        self._io_bytes, self._io_check_due = 0, 0.0
-        self._wires = [agent]
         self._memory: NodeMemory | None = None
+        self._whole_gang = False  # is on this node
 
         gc.disable()
-        self._threads = threading.active_count()
+        self._threads = psutil.Process().num_threads()
         self._import(("torch.distributed", "numpy.random"))  # the service needs torch too
-        ours, theirs = socket.socketpair()
-        self._service = Wire(ours)
-        self._jobs: deque[checkpoint_service.StorageJob] = deque()  # that it has not answered
-        self._wires.append(self._service)
-        self._service_pid = self._fork(functools.partial(checkpoint_service.serve, setup, Wire(theirs)))
-        theirs.close()
-        self._submit("check")
-
-    def serve(self, commands: list[Command]) -> None:
-        """Returns when the agent is gone, or the reaper, without which nothing would clean up after this process."""
-        reaper = os.getppid()
+        self._start_service()
+        self._service.submit("check")
         self._preload()
-        child_signals = processes.signal_pipe(signal.SIGCHLD)
-        with contextlib.suppress(EOFError, BrokenPipeError):
+        self._signals = processes.signal_pipe(signal.SIGCHLD, signal.SIGTERM)
+
+    def serve(self, commands: list[Command], reaper: int) -> None:
+        """Returns when the agent is gone, or the reaper, without which nothing would clean up after this process."""
+        try:
             while os.getppid() == reaper and not self._orphaned():
                 for command in commands:
                     self._handle(command)
                 self._answer()
-                commands = self._listen(child_signals)
-            print(
-                f"No word from the flow for {TIMEOUTS.orphaned_ranks} s."
-                if self._orphaned()
-                else "The reaper was killed."
-            )
+                commands = self._listen()
+        except (EOFError, ConnectionError):
+            with contextlib.suppress(EOFError, OSError):  # the checkpoint service is gone too
+                self._save_without_agent(reaper)
+            return
+        print(
+            f"No word from the flow for {TIMEOUTS.orphaned_ranks} s." if self._orphaned() else "The reaper was killed."
+        )
+
+    def _save_without_agent(self, reaper: int) -> None:
+        """Ray has died, or has been stopped along with the ranks. No retry will find this node's memory."""
+        os.kill(reaper, LAST_SAVE_SIGNAL)
+        self._agent_is_gone, self._answer_by, had_ranks = True, None, bool(self._ranks)
+        if had_ranks and self._whole_gang:
+            time.sleep(SIGTERM_SPREAD_SECONDS)
+            self._listen(seconds=0)
+            if self._terminated or any(rank.terminated for rank in self._ranks):
+                self._interrupt_alone()
+        self._end(stacks=False)
+        self._finish_jobs()
+        if had_ranks and self._memory:  # which of the two the other nodes have is not known
+            whole = sorted(self._whole_snapshots(), key=lambda part: (part.generation, part.sequence))
+            for part in whole[-1:] if self._whole_gang else whole:
+                self._keep_snapshot(self._memory, part.uri)
+            self._finish_jobs()
+
+    def _interrupt_alone(self) -> None:
+        """Agrees on a last step in the controller's place."""
+        agreements, deadline = Agreements(len(self._ranks)), time.monotonic() + self._setup.job.grace_seconds
+        self._events = []
+        for command in agreements.ask("interrupt"):
+            self._handle(command)
+        while any(rank.pid for rank in self._ranks) and time.monotonic() < deadline:
+            self._listen()
+            events, self._events = self._events, []
+            for event in events:
+                if isinstance(event, messages.Ack):
+                    agreements.record(event)
+            for act, acks in agreements.settle([rank.rank for rank in self._ranks if not rank.pid]):
+                if not any(ack.listens for ack in acks):
+                    return
+                self._handle(act)
+
+    def _finish_jobs(self) -> None:
+        while self._service.jobs:
+            self._listen()
+
+    def _start_service(self) -> None:
+        self._service = ServiceLink(self._setup)
+        self._service.start(self._fork)
 
     def _orphaned(self) -> bool:
         """Across a partition, the flow has long moved on, and Ray may take many minutes to give the node up."""
@@ -108,27 +150,33 @@ class Launcher:
         self._import(self._setup.job.preload)
         gc.freeze()  # or each rank's collector would copy all these pages
         gc.enable()
-        self._forks = self._target.can_fork and threading.active_count() == self._threads and cuda_is_untouched()
+        # A child has none of its parent's threads, and would wait for them in its first parallel operation.
+        self._forks = self._target.can_fork and cuda_is_untouched()
+        self._forks = self._forks and processes.threads_at_fork(self._threads) <= self._threads
         self._after_jobs = messages.Ready(safe_to_fork=self._forks or not self._target.can_fork)
 
-    def _listen(self, child_signals: int) -> list[Command]:
+    def _listen(self, seconds: float = ANSWER_SECONDS) -> list[Command]:
         owners = {descriptor: rank for rank in self._ranks for descriptor in rank.descriptors}
+        wires = [self._service.wire] if self._agent_is_gone else [self._service.wire, self._agent]
         poller = select.poll()
-        for descriptor in (*owners, child_signals, *(wire.socket.fileno() for wire in self._wires)):
+        for descriptor in (*owners, self._signals, *(wire.socket.fileno() for wire in wires)):
             poller.register(descriptor, select.POLLIN)
-        wait = max(0, self._answer_by - time.monotonic()) if self._answer_by else ANSWER_SECONDS
+        wait = max(0, self._answer_by - time.monotonic()) if self._answer_by else seconds
         ready = dict(poller.poll(wait * 1000))
+        if self._signals in ready and signal.SIGTERM in os.read(self._signals, 1024):  # as from Slurm or systemd
+            self._terminated = True
+            self._events += [messages.Terminated(rank.rank) for rank in self._ranks]
         for descriptor, rank in owners.items():
             if descriptor in ready and descriptor in rank.descriptors:
                 rank.read(descriptor)
-        if child_signals in ready:
-            os.read(child_signals, 1024)
-            self._reap()
-        if self._service.socket.fileno() in ready:
+        if self._signals in ready:
+            self._ranks.reap()
+        if self._service.wire.socket.fileno() in ready:
             for answer in self._service.receive():
-                self._jobs.popleft()
-                if answer:
-                    self._emit(answer)
+                self._emit(answer)
+        elif self._service.hangs():
+            self._emit(self._service.abandon())
+            self._start_service()
         return self._agent.receive() if self._agent.socket.fileno() in ready else []
 
     def _handle(self, command: Command) -> None:
@@ -142,16 +190,13 @@ class Launcher:
                 self._emit(messages.StoreOpen(listener.getsockname()[1]))
                 listener.close()
             case messages.Verify():
-                self._submit(command)
+                self._service.submit(command)
             case messages.Start():
                 if self._target.has_folder:
-                    self._submit("pull")
+                    self._service.submit("pull")
                 self._after_jobs = command
             case messages.Ask() | messages.ActAt():
-                for rank in self._ranks:
-                    if command == messages.Ask("interrupt"):
-                        rank.terminate()
-                    rank.tell(command)
+                self._ranks.tell(command)
             case messages.KeepSnapshot(uri) if self._memory:
                 self._keep_snapshot(self._memory, uri)
             case messages.End():
@@ -165,30 +210,17 @@ class Launcher:
             if download not in offered:
                 shutil.rmtree(download)
         self._memory = self._memory or NodeMemory.create(len(start.ranks), scratch)
+        self._whole_gang, self._terminated = start.ranks[0].num_nodes == 1, False
         for info in start.ranks:
             rank = RankProcess(self._setup, start, info, self._memory, self._emit)
-            self._ranks.append(rank)
+            self._ranks.add(rank)
             rank.started(self._fork(functools.partial(rank.become, self._forks), rank))
 
     def _end(self, stacks: bool) -> None:
-        self._reap()
-        for rank in self._ranks:
-            rank.drain()
-            self._events += rank.take()
-        if stacks:
-            for rank in self._ranks:
-                rank.ask_for_stack()
-            time.sleep(TIMEOUTS.stack_dump)
-        processes.kill_descendants(spare=self._service_pid)
-        for rank in self._ranks:
-            rank.killed()
-            self._events += rank.take(final=True)
-            if stack := rank.stack():
-                self._emit(messages.Stack(rank.rank, stack))
-            rank.close()
-        if self._target.has_folder and self._ranks:
-            self._submit("push")
-        self._ranks = []
+        had_ranks = bool(self._ranks)
+        self._ranks.end(stacks=stacks, spare=self._service.pid)
+        if self._target.has_folder and had_ranks:
+            self._service.submit("push")
         self._after_jobs = messages.Ended()
 
     def _keep_snapshot(self, memory: NodeMemory, uri: str) -> None:
@@ -196,7 +228,7 @@ class Launcher:
             return
         for local_rank, header in enumerate(memory.headers(slot)):
             part = header.part
-            self._submit(
+            self._service.submit(
                 messages.StoreSnapshot(part.rank, part, memory.slots[slot], local_rank, memory.pin(slot, part))
             )
 
@@ -207,20 +239,10 @@ class Launcher:
         self._memory.unpin_all()
         return tuple(headers[0].part for headers in map(self._memory.headers, SLOTS) if headers)
 
-    def _reap(self) -> None:
-        for pid, status in processes.reap():
-            for rank in self._ranks:
-                if rank.pid == pid:
-                    rank.exited(status)
-
-    def _submit(self, job: checkpoint_service.StorageJob) -> None:
-        self._jobs.append(job)
-        self._service.send(job)
-
     def _emit(self, event: Event) -> None:
         match event:
             case messages.Staged() | messages.StoreSnapshot():
-                self._submit(event)
+                self._service.submit(event)
                 return
             case messages.CheckFailed():
                 event.error.args = (self._redact(str(event.error)),)
@@ -231,24 +253,18 @@ class Launcher:
 
     def _answer(self) -> None:
         if isinstance(due := self._after_jobs, Start):
-            if "pull" not in self._jobs:  # the last attempt's snapshot may still be on its way to the storage
+            if "pull" not in self._service.jobs:  # the last attempt's snapshot may still be on its way to the storage
                 self._after_jobs = None
                 self._start(due)
-        elif due and not self._jobs:
+        elif due and not self._service.jobs:
             self._after_jobs = None
-            self._events.append(messages.Ended(self._whole_snapshots()) if isinstance(due, messages.Ended) else due)
+            if isinstance(due, messages.Ended):
+                due = messages.Ended(self._whole_snapshots(), self._ranks.unkillable)
+            self._events.append(due)
         now = time.monotonic()
         if self._answer_by is None or not (self._events or now >= self._answer_by):
             return
-        taken = [event for rank in self._ranks for event in rank.take()]
-        if any(isinstance(event, messages.Reports) for event in taken):  # progress is plain without a search
-            self._io_check_due = now + 1
-        if self._ranks and now >= self._io_check_due:
-            io_bytes = processes.io_bytes() - sum(rank.bytes_read for rank in self._ranks)
-            if io_bytes - self._io_bytes > IO_BYTES_PER_SECOND:
-                self._events.append(messages.IoActivity())
-            self._io_bytes, self._io_check_due = io_bytes, now + 1
-        self._agent.send(taken + self._events)
+        self._agent.send(self._ranks.take() + self._events)
         self._events, self._answer_by = [], None
 
     def _fork(self, work: Callable[[], NoReturn], new_rank: RankProcess | None = None) -> int:
@@ -257,8 +273,9 @@ class Launcher:
         gc.freeze()
         gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if new_rank else signal.SIG_IGN)  # a last save needs the others
         signal.set_wakeup_fd(-1)
-        for wire in self._wires:
+        for wire in (self._agent, self._service.wire):
             wire.socket.close()
         for rank in self._ranks:
             rank.close(keep_stack=rank is new_rank)
@@ -266,6 +283,8 @@ class Launcher:
 
 
 def main(agent: Wire) -> None:
+    reaper = os.getppid()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # until there can be ranks to tell
     processes.adopt_orphans()
     commands: list[Command] = []
     while not commands:
@@ -275,11 +294,11 @@ def main(agent: Wire) -> None:
     TIMEOUTS.adopt(setup.timeouts)
     os.environ[SCRATCH_VARIABLE] = setup.scratch
     try:
-        Launcher(agent, setup).serve(commands)
+        Launcher(agent, setup).serve(commands, reaper)
     except Forked as child:
         work = child.work
     else:  # the reaper does the same, unless it was killed
-        processes.kill_descendants()
+        processes.kill_descendants(seconds=TIMEOUTS.unkillable)
         shutil.rmtree(setup.scratch, ignore_errors=True)
         os._exit(0)
     work()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..messages import Command, Event, NodeLost, Poll, Setup
 from ..redaction import Redactor
+from ..timeouts import TIMEOUTS
 from ..wire import Wire
 
 POLL_SECONDS = 1
@@ -59,7 +60,8 @@ class LauncherLink:
         return None
 
     def close(self) -> None:
-        """Returns when the reaper has killed everything below it."""
+        """Returns when the reaper has killed everything below it, or has not managed that in time."""
         with contextlib.suppress(OSError):
-            self._liveness.shutdown(socket.SHUT_WR)
+            self._liveness.settimeout(TIMEOUTS.close_node)
+            self._liveness.send(b".")
             self._liveness.recv(1)

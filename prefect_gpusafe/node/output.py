@@ -11,10 +11,15 @@ CHARACTERS_PER_SECOND = 10_000
 LEAST_LINE_COST = 100
 BAR_SECONDS = 10
 TAIL_LINES = 20
+VERDICT_LINES = 4
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\x08]")
+# NCCL's watchdog follows these with backtraces of any length, and the blame rests on them.
+_VERDICT = re.compile(r"Watchdog caught|watchdog (thread terminated with|got stuck)|nccl[A-Z]\w+: |dump signal")
+_FRAME = re.compile(r'frame #\d+: |  Binary file "')
 _NOISE = "[c10d] The hostname of the client socket cannot be retrieved"  # torch wanted it only for a debug line
-_BAR = re.compile(r"\d%\||(it/s|s/it|B/s)[],]")
+# tqdm's "45%|##  | 9/20" and "[00:03<00:04, 2.9it/s]", for bars that are printed on new lines
+_BAR = re.compile(r"\d%\|[^|a-zA-Z]*\||\[[\d:]+:\d\d(<[\d:?]+)?, *[\d.?]+ ?(\w+/s|s/\w+)[],]")
 
 
 class Log:
@@ -24,6 +29,7 @@ class Log:
         self.redact = redact
         self._lines: list[str] = []
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._verdicts: list[str] = []
         self._credit, self._refilled = float(BURST_CHARACTERS), now
         self._dropped = 0
         self._bar, self._bar_due = "", now
@@ -40,7 +46,10 @@ class Log:
         if redrawn or _BAR.search(text):
             self._bar = text
             return
-        self._tail.append(text)
+        if _VERDICT.search(text) and len(self._verdicts) < VERDICT_LINES:
+            self._verdicts.append(text)
+        if not _FRAME.match(text):
+            self._tail.append(text)
         if self._credit >= (cost := max(len(text), LEAST_LINE_COST)):
             self._credit -= cost
             self._lines.append(text)
@@ -48,7 +57,7 @@ class Log:
             self._dropped += 1
 
     def tail(self) -> str:
-        return "\n".join(self._tail)
+        return "\n".join([*(line for line in self._verdicts if line not in self._tail), *self._tail])
 
     def take(self, now: float, *, final: bool = False) -> list[str]:
         self._credit = min(BURST_CHARACTERS, self._credit + (now - self._refilled) * CHARACTERS_PER_SECOND)

@@ -2,12 +2,17 @@
 
 import contextlib
 import ctypes
+import math
 import os
+import re
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 import psutil
+
+from ..timeouts import TIMEOUTS
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -34,25 +39,63 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def kill_descendants(spare: int | None = None) -> None:
-    """Returns when none is left but `spare`. The children of the killed are adopted, and so come next."""
+def kill_descendants(spare: int | None = None, seconds: float = math.inf) -> list[int]:
+    """Returns when none is left but `spare`, or after `seconds` with the ids of those that did not die.
+
+    The children of the killed are adopted, and so come next. The helpers that remove shared memory come last.
+    """
+    began, killed = time.monotonic(), set()
     while children := [child for child in psutil.Process().children() if child.pid != spare]:
+        if (waited := time.monotonic() - began) > seconds:
+            break
         for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
-        waiting = {child.pid for child in children}
-        while waiting := {pid for pid in waiting if not os.waitpid(pid, os.WNOHANG)[0]}:
-            time.sleep(0.002)
+            with contextlib.suppress(psutil.Error):
+                if child.pid not in killed and (waited > TIMEOUTS.cleanup_helpers or not _cleans_up(child)):
+                    killed.add(child.pid)
+                    child.kill()
+        time.sleep(0.002 + min(waited / 10, 1))
+        for child in children:
+            os.waitpid(child.pid, os.WNOHANG)
+    for survivor in children:
+        with contextlib.suppress(psutil.Error):
+            for below in survivor.children(recursive=True):
+                below.kill()
+    remove_shared_memory(killed)
+    return [child.pid for child in children]
 
 
-def io_bytes() -> int:
-    """The bytes that all descendants have read and written, which leaves out most socket traffic."""
+def _cleans_up(process: psutil.Process) -> bool:
+    """Such a helper removes what its clients have left in /dev/shm once they are gone, and then ends."""
+    with contextlib.suppress(psutil.Error):
+        return any(word.endswith("torch_shm_manager") or ".resource_tracker " in word for word in process.cmdline())
+    return False
+
+
+def remove_shared_memory(pids: Collection[int]) -> None:
+    """The files that torch and OpenMP name after these processes, which have ended."""
+    for file in Path("/dev/shm").glob("*_*"):
+        if (named := re.match(r"(?:torch|__KMP_REGISTERED_LIB)_(\d+)_", file.name)) and int(named[1]) in pids:
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+
+def io_bytes(processes: Iterable[psutil.Process]) -> int:
+    """The bytes that they have read and written, which leaves out most socket traffic."""
     total = 0
-    for process in psutil.Process().children(recursive=True):
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             counters = process.io_counters()
             total += counters.read_chars + counters.write_chars
     return total
+
+
+def threads_at_fork(harmless: int) -> int:
+    """This process's threads, native ones too. Pools that prepare for a fork, as OpenBLAS's does, do not count."""
+    if psutil.Process().num_threads() > harmless:
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+    return psutil.Process().num_threads()
 
 
 def oom_kills() -> int:

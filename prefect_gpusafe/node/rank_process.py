@@ -16,9 +16,12 @@ from typing import NoReturn
 
 from ..checkpoints.snapshots import NodeMemory
 from ..messages import (
+    CheckFailed,
     Command,
+    DumpCollectives,
     Event,
     Exited,
+    FlightRecord,
     Heartbeat,
     Output,
     Raised,
@@ -82,7 +85,8 @@ class RankProcess:
         self._reports: deque[Report] = deque(maxlen=REPORT_BACKLOG)
         self._reported = 0
         self._heartbeat: Heartbeat | None = None
-        self._terminated = False
+        self.terminated = self.raised = False
+        self._flight_record = ""
         self._oom_kills = processes.oom_kills()
 
         ours, theirs = socket.socketpair()
@@ -138,15 +142,17 @@ class RankProcess:
             self._wire.send(command)
 
     def terminate(self) -> None:
-        if self.pid and not self._terminated:  # to some frameworks, a second SIGTERM means "do not save"
+        if self.pid and not self.terminated:  # to some frameworks, a second SIGTERM means "do not save"
             os.kill(self.pid, signal.SIGTERM)
 
     def ask_for_stack(self) -> None:
         if self.pid:
+            self.tell(DumpCollectives())
             os.kill(self.pid, bootstrap.STACK_SIGNAL)
 
     def stack(self) -> str:
-        return self._redact(os.pread(self._stack, 1 << 20, 0).decode(errors="replace").strip())
+        stack = os.pread(self._stack, 1 << 20, 0).decode(errors="replace")
+        return self._redact(f"{stack}\n{self._flight_record}".strip())
 
     def read(self, descriptor: int) -> None:
         """Reads once from a descriptor that is ready."""
@@ -180,10 +186,14 @@ class RankProcess:
             self._emit(Returned(self.rank))
         self._emit(Exited(self.rank, status, self._log.tail(), processes.oom_kills() > self._oom_kills))
 
-    def killed(self) -> None:
-        """Keeps what the rank printed and saved, but not its complaints about peers that were killed first."""
+    def kill_unless_exiting(self) -> None:
+        """Keeps what the rank prints and saves, but not its complaints about peers that were killed first."""
         emit = self._emit
         self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged | StoreSnapshot | Resumed) else None
+        if self.pid and not self.raised:
+            os.kill(self.pid, signal.SIGKILL)
+
+    def killed(self) -> None:
         self.exited(-signal.SIGKILL)
         self._heartbeat = None
 
@@ -208,9 +218,8 @@ class RankProcess:
         with contextlib.suppress(BlockingIOError):
             if not (numbers := os.read(self._signals, 1 << 16)) and self._signals in self.descriptors:
                 self.descriptors.remove(self._signals)
-            if signal.SIGTERM in numbers and not self._terminated:
-                self._terminated = True
-                self._emit(Terminated(self.rank))
+            if signal.SIGTERM in numbers and not self.terminated:
+                self._handle(Terminated(self.rank))
 
     def _handle(self, event: Event) -> None:
         match event:
@@ -219,8 +228,15 @@ class RankProcess:
                 self._reported += len(event.items) + event.dropped
             case Heartbeat():
                 self._heartbeat = event
+            case FlightRecord():
+                self._flight_record = event.text
+            case Terminated():
+                self.terminated = True
+                self._emit(event)
             case Raised():
+                self.raised = True
                 message, traceback = self._redact(event.message, 2000), self._redact(event.traceback)
                 self._emit(replace(event, message=message, traceback=traceback, last_output=self._log.tail()))
             case _:
+                self.raised = self.raised or isinstance(event, CheckFailed)
                 self._emit(event)

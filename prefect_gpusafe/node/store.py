@@ -14,7 +14,6 @@ def listen(host: str) -> socket.socket:
 def serve(listener: socket.socket) -> NoReturn:
     from torch.distributed import TCPStore
 
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # preempted ranks still need it
     host, port = listener.getsockname()[:2]
     _store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     while True:

@@ -22,7 +22,7 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name != self._name:
             return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # another of these may come before it
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec and spec.loader:
             loader: Any = spec.loader

@@ -1,6 +1,7 @@
 """Takes a new process from its final mask to the user's function, in the order that keeps it safe."""
 
 import asyncio
+import atexit
 import contextlib
 import faulthandler
 import functools
@@ -13,10 +14,10 @@ import pickle
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,11 +30,11 @@ from ..messages import (
     Attempt,
     Began,
     CheckFailed,
-    Heartbeat,
     Job,
     Raised,
     RankInfo,
     Returned,
+    Starting,
 )
 from ..redaction import Redactor
 from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
@@ -43,10 +44,12 @@ from . import context
 from .after_import import after_import
 from .channel import Channel
 from .device import require_gpu_build, verify_device
+from .group import join_group
 from .lines import Lines
 from .saving import Saver
 from .script import enter_working_folder, run_as_main
 from .setting import Setting
+from .waiting import measure_waiting
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
@@ -77,13 +80,13 @@ def main(assignment: Assignment) -> NoReturn:
             channel.take_sigterm()
             with _reporting_failure(assignment, channel):
                 _run_function(function, assignment, channel)
-            channel.send(Heartbeat(rank, channel.collectives()), Returned(rank))
+            channel.send(channel.heartbeat(), Returned(rank))
             if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
                 dist.destroy_process_group()
         case ScriptTarget() as script:  # it ends on SIGTERM, until it calls current_rank()
             with _reporting_failure(assignment, channel, unless=(SystemExit,)):  # its exit status speaks for it
                 _run_script(script, assignment, channel)
-            channel.send(Heartbeat(rank, channel.collectives()))
+            channel.send(channel.heartbeat())
     sys.exit(0)
 
 
@@ -100,22 +103,33 @@ def _reporting_failure(
         channel.send()
         raise
     except BaseException as error:
-        channel.send(
-            Heartbeat(rank, channel.collectives()), Raised(rank, type(error).__name__, str(error), _trace(error))
-        )
-        os._exit(1)  # an orderly exit could wait for peers that are gone
+        channel.send(channel.heartbeat(), Raised(rank, type(error).__name__, str(error), _trace(error)))
+        _exit_after_failure()
+
+
+def _exit_after_failure() -> NoReturn:
+    """Runs the exit handlers, with which trackers close their runs. An orderly exit could wait for peers too."""
+    threading.Timer(TIMEOUTS.failed_exit_handlers, os._exit, [1]).start()
+    try:
+        atexit._run_exitfuncs()
+    finally:
+        os._exit(1)
 
 
 def _run_function(target: FunctionTarget, assignment: Assignment, channel: Channel) -> None:
     job, attempt, info = assignment.job, assignment.attempt, assignment.info
     _reseed()
     if info.gpus:
+        channel.send(Starting(info.rank, "device"))
         require_gpu_build()
         verify_device(info, attempt.gpu_share, select=True)
-    _join_group(attempt, info)
+    channel.send(Starting(info.rank, "group"))
+    join_group(attempt, info)
+    channel.send(Starting(info.rank, "import"))
 
     # The mask is locked and the device is proved. Only from here on may the user's code load.
     sys.path[:0] = map(os.path.abspath, job.import_paths)
+    sys.argv = [target.file or target.module or ""]
     _show_logging()
     _check_source(job.target, job.source_digest)
     _attach_integration(job)
@@ -126,7 +140,7 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
         target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
 
-    channel.send(Began(info.rank))
+    _begin(assignment, channel)
     with _finishing_saves(job):
         result = function(*args, **kwargs)
         if inspect.iscoroutine(result):
@@ -156,9 +170,17 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
     _check_source(target, assignment.job.source_digest)
     _attach_integration(assignment.job)
     arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
-    channel.send(Began(assignment.info.rank))
+    _begin(assignment, channel)
     with _naming_missing_modules(), _finishing_saves(assignment.job):
         run_as_main(target, (*arguments, *assignment.attempt.more_arguments))
+
+
+def _begin(assignment: Assignment, channel: Channel) -> None:
+    info = assignment.info
+    if info.local_world_size * info.num_nodes > 1:
+        after_import("torch", functools.partial(measure_waiting, channel.stopwatch))
+    channel.send(Began(info.rank))
+    channel.stopwatch.target_is_called()
 
 
 def _attach_integration(job: Job) -> None:
@@ -185,7 +207,7 @@ def _refuse(assignment: Assignment, channel: Channel, error: GPUSafeError) -> No
     refusal = kind(f"Rank {assignment.info.rank} on {assignment.node}: {error}")
     refusal.retryable = error.retryable
     channel.send(CheckFailed(refusal))
-    os._exit(1)
+    _exit_after_failure()
 
 
 @contextlib.contextmanager
@@ -212,7 +234,15 @@ def _connect(assignment: Assignment) -> Channel:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     # The launcher reads the wakeup pipe, so it learns of SIGTERM even after the handler is replaced.
-    signal.set_wakeup_fd(assignment.signals_fd, warn_on_full_buffer=False)
+    set_wakeup_fd = signal.set_wakeup_fd
+    set_wakeup_fd(assignment.signals_fd, warn_on_full_buffer=False)
+
+    def lend_wakeup_fd(descriptor: int, /, **options: Any) -> int:  # asyncio takes it, and leaves none behind
+        if descriptor == -1 and channel.connected:
+            return set_wakeup_fd(assignment.signals_fd, warn_on_full_buffer=False)
+        return set_wakeup_fd(descriptor, **options)
+
+    signal.set_wakeup_fd = lend_wakeup_fd
     os.register_at_fork(after_in_child=leave_to_parent)
     faulthandler.enable(all_threads=False)
     faulthandler.register(STACK_SIGNAL, file=assignment.stack_fd)
@@ -238,6 +268,7 @@ def _connect(assignment: Assignment) -> Channel:
         save_every_seconds=job.save_every_seconds,
         collective_timeout_seconds=attempt.collective_timeout_seconds,
         memory=assignment.memory,
+        elastic=job.elastic,
         snapshot=attempt.snapshot,
     )
     context.launched = context.Rank(setting, saver)
@@ -251,17 +282,6 @@ def _reseed() -> None:
 
     numpy.random.seed()
     torch.seed()
-
-
-def _join_group(attempt: Attempt, info: RankInfo) -> None:
-    import torch
-    import torch.distributed as dist
-
-    if attempt.backend:
-        backend = attempt.backend.replace("auto", "nccl" if info.gpus else "gloo")
-        timeout = timedelta(seconds=attempt.collective_timeout_seconds)
-        device = torch.device("cuda", info.local_rank) if info.gpus and "nccl" in backend else None
-        dist.init_process_group(backend, timeout=timeout, device_id=device)
 
 
 def _show_logging() -> None:

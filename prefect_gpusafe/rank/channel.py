@@ -3,7 +3,6 @@
 import contextlib
 import select
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -11,9 +10,25 @@ from collections import deque
 from collections.abc import Iterator
 from types import FrameType
 
-from ..messages import Ack, ActAt, Action, Ask, Busy, Event, Heartbeat, Notice, Reports
+from ..messages import (
+    Ack,
+    ActAt,
+    Action,
+    Ask,
+    Busy,
+    Collectives,
+    DumpCollectives,
+    Event,
+    FlightRecord,
+    Heartbeat,
+    Notice,
+    Reports,
+    Terminated,
+)
 from ..metrics import Report, Value
 from ..wire import Wire
+from . import collectives
+from .stopwatch import Activity, Stopwatch
 
 FLUSH_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.5
@@ -35,15 +50,20 @@ class Channel:
         self._actions = [ActAt("finish", 0)] if finishing else []
         self._saves_on_request = False
         self.preempted = False  # SIGTERM has come, and the ranks may not have agreed on a step yet
+        self._preemption_is_known = False  # to the controller
         self.told_to_stop = False  # should_stop() has been true
         self.own_collectives = 0  # beside those of the process group
         self.step: int | None = None  # of a loop that is under way
+        self.stopwatch = Stopwatch()
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
 
     @property
     def connected(self) -> bool:
         return self._wire is not None
+
+    def training_has_begun(self) -> None:
+        self.stopwatch.training_has_begun(all_was_start=not self._reported)
 
     def report(self, step: int | None, total: int | None, metrics: dict[str, Value]) -> None:
         self._reports.append((step, total, metrics))
@@ -54,6 +74,9 @@ class Channel:
         if not self._wire:
             return
         with self._sending:
+            if self.preempted and not self._preemption_is_known:  # the wakeup descriptor may have been taken
+                self._preemption_is_known = True
+                self._wire.send(Terminated(self.rank))
             reported = self._reported
             if items := [self._reports.popleft() for _ in range(len(self._reports))]:
                 dropped = max(0, reported - self._accounted - len(items))
@@ -63,11 +86,12 @@ class Channel:
                 self._wire.send(event)
 
     @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
+    def busy(self, activity: Activity = "saving") -> Iterator[None]:
         self._busy += 1
         self.send(Busy(self.rank, True))
         try:
-            yield
+            with self.stopwatch.timing(activity):
+                yield
         finally:
             self._busy -= 1
             self.send(Busy(self.rank, bool(self._busy)))
@@ -114,13 +138,11 @@ class Channel:
         else:
             warnings.warn(text, stacklevel=1)
 
-    def collectives(self) -> int | None:
-        """How many this rank has entered. Torch has only a private way to ask."""
-        try:
-            in_group = int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
-        except (KeyError, AttributeError, RuntimeError):  # no group yet or any more, or a backend that cannot count
-            return None
-        return in_group + self.own_collectives
+    def heartbeat(self) -> Heartbeat:
+        counts = collectives.count()
+        counts = counts and counts | {"loop": Collectives(self.own_collectives)}
+        can_stop = bool(self._calls or self._saves_on_request)
+        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step)
 
     def _wait_for_answers(self) -> None:
         # A rank that has told its counts goes no further until the controller has heard from all, and
@@ -166,10 +188,13 @@ class Channel:
                         self._handle(command)
                 self.send()
                 if time.monotonic() >= next_heartbeat:
-                    self.send(Heartbeat(self.rank, self.collectives()))
+                    self.send(self.heartbeat())
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
-    def _handle(self, command: Ask | ActAt) -> None:
+    def _handle(self, command: Ask | ActAt | DumpCollectives) -> None:
+        if isinstance(command, DumpCollectives):
+            self.send(FlightRecord(self.rank, collectives.flight_record()))
+            return
         with self._agreement:
             if isinstance(command, ActAt):
                 self._asked.discard(command.action)

@@ -34,8 +34,9 @@ def verify_device(info: RankInfo, share: float, *, select: bool) -> None:
         if share < 1:
             torch.cuda.set_per_process_memory_fraction(share, info.local_rank)
     except (RuntimeError, AssertionError) as error:
+        remedy = "Leave that mask as the task sets it, and run `prefect-gpusafe doctor` to check the driver."
+        if "system not yet initialized" in str(error):
+            remedy = "Fabric Manager is missing or not ready. Check `systemctl status nvidia-fabricmanager`."
         raise DeviceError(
-            f"Torch {torch.__version__} cannot use {info.gpus[0][1]} ({mask}): {error}\n"
-            "Leave that mask as the task sets it, and run `prefect-gpusafe doctor` to check the driver.",
-            retryable=True,
+            f"Torch {torch.__version__} cannot use {info.gpus[0][1]} ({mask}): {error}\n{remedy}", retryable=True
         ) from error

@@ -91,7 +91,7 @@ class _Offered(_Held):
 
     @property
     def path(self) -> Path:
-        with self._channel.busy():
+        with self._channel.busy("start"):
             return _when_whole(self.uri, verified=False) if self._in_memory else local_folder(self.uri, verified=True)
 
 

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import mmap
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_gpusafe.controller.blame import RankStatus, blame_failure, blame_stall
-from prefect_gpusafe.messages import Exited, Raised
+from prefect_gpusafe.messages import Collectives, Exited, Raised
 
 LOST_PEER = "RuntimeError: [../gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 
@@ -29,9 +30,38 @@ def test_whenever_the_victims_fail_the_cause_is_blamed(ranks, kind, data):
     assert blame_failure(statuses).rank == culprit
 
 
+def with_counts(*ranks):
+    counts = [groups and {name: Collectives(*count) for name, count in groups.items()} for groups in ranks]
+    return [RankStatus(rank, "node", collectives=groups) for rank, groups in enumerate(counts)]
+
+
+def stalled(*ranks):
+    return blame_stall(with_counts(*ranks), 9)
+
+
+def test_a_stall_is_traced_through_subgroups_to_the_rank_that_waits_for_nobody():
+    """A mesh of 2 x 2. Rank 3 hangs, 1 and 2 wait for it, and 0 waits for 1."""
+    rows, columns = [(6,), (5,), (5,), (4,)], [(5,), (5,), (5,), (4,)]
+    ranks = [{"all": (1,), f"row {rank // 2}": rows[rank], f"column {rank % 2}": columns[rank]} for rank in range(4)]
+    assert stalled(*ranks).rank == 3
+
+
+def test_a_hung_kernel_is_blamed_on_the_rank_whose_gpu_has_not_started_the_collective():
+    counts = {"0": (9, 9, 8)}, {"0": (9, 8, 8)}, {"0": (9, 9, 8)}
+    assert stalled(*counts).rank == 1
+    aborted = Exited(0, -signal.SIGABRT, "Watchdog caught collective operation timeout")
+    assert blame_failure([replace(status, exited=aborted, failed_at=1) for status in with_counts(*counts)]).rank == 1
+
+
+@pytest.mark.parametrize("text", ["No backend type associated with device type cpu", "A CPU backend must be enabled"])
+def test_a_group_with_only_nccl_gets_its_remedy(text):
+    error = blame_failure([RankStatus(0, "node", raised=Raised(0, "RuntimeError", text, text), failed_at=1)])
+    assert 'backend="cpu:gloo,cuda:nccl"' in str(error)
+
+
 @given(st.lists(st.none() | st.integers(0, 3), min_size=2, max_size=6))
 def test_a_stall_is_blamed_only_on_a_rank_that_is_behind_all_others(counts):
-    blamed = blame_stall([RankStatus(rank, "node", collectives=count) for rank, count in enumerate(counts)], 9).rank
+    blamed = stalled(*(None if count is None else {"0": (count,)} for count in counts)).rank
     clear = None not in counts and counts.count(min(counts)) == 1
     assert blamed == (counts.index(min(counts)) if clear else None)
 
@@ -59,9 +89,20 @@ NCCL_VICTIMS = {
         "[rank0]:[E ProcessGroupNCCL.cpp] [Rank 0] ",
         "Watchdog caught collective operation timeout: ",
     ),
+    "a peer's timeout": (
+        "aborted",
+        "[rank0]:[E ProcessGroupNCCL.cpp] ",
+        "Received a dump signal due to a collective timeout from ",
+    ),
+    "a peer's dump": (
+        "aborted",
+        "[rank0]:[E] ",
+        "Observed flight recorder dump signal from another rank via TCPStore.",
+    ),
     "aborted": ("raised", "torch.distributed.DistBackendError: ", "NCCL communicator was aborted on rank "),
 }
 NCCL_CAUSES = {
+    "driver": ("aborted", "[rank1]:[F ProcessGroupNCCL.cpp] ", "ProcessGroupNCCL's watchdog got stuck for "),
     "usage": (
         "raised",
         "Duplicate GPU detected\n",

@@ -23,12 +23,14 @@ def test_a_retry_goes_through_the_named_states_and_every_event_carries_its_time(
     )
     assert [pair for pair in seen if hasattr(events, pair[0])] == [
         ("AttemptStarted", "Idle"),
+        ("Reserved", "Placing"),
         ("Placed", "SettingUp"),
         ("Launching", "Running"),
         ("AttemptEnded", "Holding"),
         ("AttemptStarted", "Holding"),
         ("Launching", "Running"),
         ("AttemptEnded", "Holding"),
+        ("Released", "Idle"),
     ]
     assert all(began < event.time < time.time() for event in ran.events)
     assert ran.of_kind(events.Launching)[0].time < ran.of_kind(messages.Began)[0].time

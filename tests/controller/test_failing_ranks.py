@@ -16,6 +16,7 @@ CRASHES = {
     "system_exit": ["raised SystemExit"],
     "out_of_gpu_memory": ["raised OutOfMemoryError", "Lower the batch size", "about to out_of_gpu_memory"],
     "own_connection_error": ["raised ConnectionResetError"],
+    "outlive_a_watchdog": ["raised ValueError: the real cause", "rank 0 lost its peer"],
     "return_early": ["returned while others were in a collective"],
 }
 
@@ -36,6 +37,7 @@ def test_a_hang_is_traced_to_its_rank_or_said_to_be_unknown():
     sleeping, frozen, everyone = ran.errors
     assert (sleeping.rank, frozen.rank, everyone.rank) == (2, 2, None)
     assert "in hang_here" in str(sleeping)
+    assert "gloo:barrier of [], done" in str(sleeping)
     assert "in hang_with_the_gil" in str(frozen)
     assert "The culprit is unknown" in str(everyone)
     assert [ran.artifacts["attempts"].count(f"Stack of rank {rank}") for rank in range(3)] == [3, 3, 3]
@@ -43,7 +45,8 @@ def test_a_hang_is_traced_to_its_rank_or_said_to_be_unknown():
 
 @pytest.mark.slow
 def test_preparing_downloading_saving_and_silent_collectives_are_no_stall(tmp_path):
-    assert train("faults:slow_but_sound", 5, tmp_path, workers=2, stall_timeout_seconds=3).result == 1
+    options = {"workers": 2, "stall_timeout_seconds": 3, "collective_timeout_seconds": 777}
+    assert train("faults:slow_but_sound", 5, tmp_path, **options).result == (1, 777)
 
 
 def test_however_a_rank_meets_sigterm_the_attempt_is_no_success_and_uses_no_retry():

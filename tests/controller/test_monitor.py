@@ -15,6 +15,10 @@ REPORT = m.Reports(0, [], 0)
 BEGAN = m.Began(0), m.Began(1)
 
 
+def entered(rank, count):
+    return m.Heartbeat(rank, {"gloo 0": m.Collectives(count)})
+
+
 def monitor_after(*events, stall=100, output_is_progress=False):
     """Two ranks, whose events all come at time 0."""
     monitor = AttemptMonitor(["node a", "node b"], MonitorSettings(stall, 20, output_is_progress, Timeouts()), 0)
@@ -29,7 +33,7 @@ def monitor_after(*events, stall=100, output_is_progress=False):
         pytest.param([*BEGAN, REPORT], 100, id="a stall"),
         pytest.param([m.Began(0)], 1000, id="imports"),
         pytest.param([*BEGAN, REPORT, m.Busy(0, True)], 1000, id="a save"),
-        pytest.param([*BEGAN, m.Heartbeat(0, 1), m.Heartbeat(1, 2)], 100, id="a wait in a collective"),
+        pytest.param([*BEGAN, entered(0, 1), entered(1, 2)], 100, id="a wait in a collective"),
         pytest.param([*BEGAN, LOST_PEER], 10, id="a cause that lags"),
         pytest.param([*BEGAN, m.Terminated(0)], 20, id="grace"),
         pytest.param([*BEGAN, m.Returned(0), m.Returned(1)], 30, id="exit handlers"),
@@ -58,8 +62,9 @@ def test_silence_before_the_first_report_is_preparation_and_without_a_stall_time
     ("event", "script", "counts"),
     [
         (REPORT, False, True),
-        (m.IoActivity(), False, True),
-        (m.Heartbeat(0, 5), False, True),
+        (m.IoActivity(10**7), False, True),
+        (m.IoActivity(10**6), False, False),
+        (entered(0, 5), False, True),
         (m.Heartbeat(0, None), False, False),
         (m.Output(0, "line"), False, False),
         (m.Output(0, "line"), True, True),
@@ -126,3 +131,56 @@ def test_only_code_that_saves_on_should_stop_is_stopped_for_a_save(calls, in_loo
     monitor.request("save", 0, stop_to_save=True)
     monitor.record(m.Ack(0, "save", 9, calls, in_loop), 0)
     assert (m.Ask("interrupt") in monitor.record(m.Ack(1, "save", 9, calls, in_loop), 0)) == stopped
+
+
+@pytest.mark.parametrize(("reported", "ends"), [(True, True), (False, False)])
+def test_once_the_training_has_reported_a_download_puts_a_stall_off_only_so_long(reported, ends):
+    monitor = monitor_after(*BEGAN, *([REPORT] if reported else [entered(0, 1), entered(1, 2)]))
+    over = [monitor.record(m.IoActivity(10**6), now) or monitor.over(now) for now in range(1200)]
+    assert not any(over[:1000])
+    assert any(over) == ends
+
+
+def test_cuda_that_does_not_start_is_a_device_error_and_its_gpu_is_suspected():
+    monitor = monitor_after(m.Starting(0, "group"), m.Starting(1, "device"), stall=None)
+    assert [monitor.over(119), monitor.over(121)] == [False, True]
+    error = monitor.outcome().error
+    assert (type(error), error.retryable, monitor.suspect_rank(error)) == (DeviceError, True, 1)
+
+
+@pytest.mark.parametrize("others", [[], [m.Starting(0, "import"), m.Starting(1, "group")]])
+def test_a_rendezvous_that_hangs_names_the_rank_that_never_joined(others):
+    monitor = monitor_after(m.Starting(0, "group"), *others, stall=None)
+    assert [monitor.over(119), monitor.over(121)] == [False, True]
+    assert "rank 1 on node b never joined" in str(monitor.outcome().error)
+    assert "NCCL_SOCKET_IFNAME" in str(monitor.outcome().error)
+
+
+@pytest.mark.parametrize(
+    ("event", "suspected"),
+    [
+        (m.Exited(1, -11), True),
+        (m.Raised(1, "AcceleratorError", "CUDA error: an illegal memory access was encountered", ""), True),
+        (m.Raised(1, "AcceleratorError", "CUDA error: device-side assert triggered", ""), False),
+        (m.Raised(1, "OutOfMemoryError", "CUDA error: out of memory", ""), False),
+        (m.Exited(1, -9), False),
+        (RAISED, False),
+    ],
+)
+def test_only_what_hardware_could_cause_makes_a_place_suspect(event, suspected):
+    monitor = monitor_after(*BEGAN, event)
+    assert (monitor.suspect_rank(monitor.outcome().error) == 1) == suspected
+
+
+@pytest.mark.parametrize(
+    ("events", "stuck_at"),
+    [
+        ([RAISED], None),
+        ([m.Resumed(0, 7), RAISED], 7),
+        ([m.Resumed(0, 7), m.Reports(0, [(7, None, {})], 0), RAISED], 7),
+        ([m.Resumed(0, 7), m.Reports(0, [(8, None, {})], 0), m.Resumed(1, 7), RAISED], None),
+        ([m.Resumed(0, 7), m.Exited(1, -9)], None),
+    ],
+)
+def test_a_checkpoint_is_suspect_if_the_ranks_opened_it_and_failed_before_any_progress(events, stuck_at):
+    assert monitor_after(*BEGAN, *events).stuck_at() == stuck_at

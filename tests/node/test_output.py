@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from local import train
 from tables import rows
 
+from prefect_gpusafe.controller.output import BURST_LINES, LINES_PER_SECOND, OutputLimit
 from prefect_gpusafe.node.output import BURST_CHARACTERS, CHARACTERS_PER_SECOND, LINE_BYTES, Log, Stream
 from prefect_gpusafe.redaction import Redactor
 
@@ -41,6 +42,14 @@ def logged(data, secrets=()):
         (b"\x1b[31mred\x1b[0m\n", ["red"]),
         (b"windows\r\n", ["windows"]),
         (b"\n  \n", []),
+        (
+            b"a: 3.1 it/s, x\nERROR: 3 MB/s, y\n[cpu 5%|3 it/s]\n",
+            ["a: 3.1 it/s, x", "ERROR: 3 MB/s, y", "[cpu 5%|3 it/s]"],
+        ),
+        (
+            b"1it [00:01, 2.9it/s]\n 5%|#| 1/20 [00:03<?, ?it/s]\n2it [00:02, 3.0s/it, a=1]\n",
+            ["2it [00:02, 3.0s/it, a=1]"],
+        ),
         (b"\r 1%|#|\r 2%|#|\r 3%|#|\n", [" 3%|#|"]),
     ],
 )
@@ -89,3 +98,17 @@ def test_floods_take_no_more_memory_than_a_quiet_run_and_say_what_was_dropped():
     assert int(loss["Reports"]) + int(dropped.replace(",", "")) == 1_000_000
     assert loss["Last"] == "1e-06"
     assert len(rows(ran.artifacts["checkpoints"])) == 1
+
+
+@pytest.mark.parametrize("ranks", [2, 64])
+def test_a_tasks_output_is_bounded_whatever_its_ranks_and_errors_and_last_lines_get_through(ranks):
+    limit, lines = OutputLimit(), []
+    for count in range(20_000):
+        lines += limit.add(count % ranks, f"line {count}", now=count / 1000)
+    assert limit.add(1, "ERROR: disk full", now=20, backed_up=True) == [(40, "[rank 1] ERROR: disk full")]
+    assert limit.add(1, "waits", now=30, backed_up=True) == []
+    lines += limit.end_attempt()
+    assert len(lines) <= BURST_LINES + 20 * LINES_PER_SECOND + ranks + 2
+    assert all(
+        f"line {count}" in "".join(text for _, text in lines[-ranks:]) for count in range(20_000 - ranks, 20_000)
+    )

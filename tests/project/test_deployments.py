@@ -86,7 +86,7 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     deployment = request("GET", "deployments/name/retrain/nightly")
     [schedule] = deployment["schedules"]
     assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("0 2 * * *", "UTC")
-    assert (deployment["work_pool_name"], deployment["global_concurrency_limit"]["limit"]) == ("gpu", 1)
+    assert (deployment["work_pool_name"], deployment["global_concurrency_limit"]) == ("gpu", None)
     assert deployment["parameters"]["start_from"] == "promoted"
 
     # Night comes early: one more schedule, which fires once.
@@ -107,6 +107,7 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
         "metrics",
         "checkpoints",
         "attempts",
+        "usage",
     }
     assert "promoted" in artifacts_of(runs["promote"]["id"])["comparison"]
     assert eventually(lambda: "Held-out accuracy" in logs_of(run["id"]))

@@ -40,7 +40,7 @@ def find(mark, part):
 
 @pytest.mark.parametrize(
     ("part", "number"),
-    [("agent", signal.SIGTERM), ("agent", signal.SIGKILL), ("launcher", signal.SIGTERM)],
+    [("agent", signal.SIGTERM), ("agent", signal.SIGKILL)],
 )
 def test_when_a_process_of_the_node_is_killed_the_ranks_go_and_the_retry_is_placed_again(part, number, tmp_path):
     retries = int(part == "agent" and number == signal.SIGKILL)

@@ -14,6 +14,7 @@ from prefect_gpusafe.controller.launch import Training
 from prefect_gpusafe.controller.policy import may_retry
 from prefect_gpusafe.controller.requests import Requests
 from prefect_gpusafe.controller.sinks import LogSink, ResumeLogSink
+from prefect_gpusafe.controller.usage.monitor import UsageMonitor
 from prefect_gpusafe.flow.artifacts.state import ArtifactState
 from prefect_gpusafe.local import LocalCluster
 from prefect_gpusafe.options import TaskOptions
@@ -29,6 +30,7 @@ class Ran:
     records: list = field(default_factory=list)
     artifacts: dict = field(default_factory=dict)
     kept: list = field(default_factory=list)
+    usage: UsageMonitor = field(default_factory=UsageMonitor)
     failure: Exception | None = None
     packed: bytes = b""
 
@@ -79,7 +81,9 @@ def train(target, *args, retries=0, folder=None, cluster=None, sink=None, reques
     sinks = [ran.events.append, LogSink(logger), ResumeLogSink(logger), artifacts.record]
     if sink:
         sinks.append(lambda event: sink(event, controller))
-    controller = Controller(training, cluster or LocalCluster(), checkpoints, sinks, requests or Requests())
+    controller = Controller(
+        training, cluster or LocalCluster(), checkpoints, sinks, requests or Requests(), usage=ran.usage
+    )
     try:
         for _ in range(retries + 1):
             try:
@@ -92,6 +96,7 @@ def train(target, *args, retries=0, folder=None, cluster=None, sink=None, reques
                 ran.errors.append(error)
     finally:
         controller.release()
+        ran.usage.finish()
         checkpoints.close(None)
     ran.kept = checkpoints.kept()
     ran.artifacts = {kind: data for kind, (data, _) in artifacts.render(ran.kept).items()}

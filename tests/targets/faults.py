@@ -58,6 +58,17 @@ def own_connection_error():
     raise ConnectionResetError("Connection reset by peer")
 
 
+def outlive_a_watchdog():
+    wait_for(lambda: len(psutil.Process().parent().children()) < 2 + current_rank().world_size)
+    raise ValueError("the real cause")
+
+
+def abort_as_nccl_does():
+    print("[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=77)", file=sys.stderr)
+    print(*(f"#{frame} <unknown function> + 0x1 in libtorch_cuda.so" for frame in range(40)), sep="\n", file=sys.stderr)
+    os.abort()
+
+
 def in_turn(plan):
     """In attempt N, the last rank does plan[N - 1] while the others wait in a collective."""
     me = current_rank()
@@ -66,6 +77,8 @@ def in_turn(plan):
     fault = plan[me.attempt - 1] if me.attempt <= len(plan) else None
     if fault == "all_hang":
         hang_here()
+    if fault == "outlive_a_watchdog" and me.rank == 0:
+        abort_as_nccl_does()
     if fault and me.rank == me.world_size - 1:
         print(f"about to {fault}")
         if fault == "return_early":
@@ -87,12 +100,13 @@ def slow_but_sound(seconds, folder):
             time.sleep(seconds)
             (saved / "state").touch()
     dist.barrier()
-    for _ in range(seconds * 10):  # collectives, but no reports
-        dist.barrier()
+    subgroup = dist.new_group()
+    for _ in range(seconds * 10):  # collectives in a subgroup, but no reports
+        dist.barrier(subgroup)
         time.sleep(0.1)
     with multiprocessing.get_context("fork").Pool(1) as pool:  # which ends its worker with SIGTERM
         pool.apply(os.getpid)
-    return me.attempt
+    return me.attempt, subgroup._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
 
 def leave_a_daemon(folder):

@@ -65,7 +65,7 @@ def build(kind):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        return fully_shard(model, mesh=init_device_mesh(current_rank().device.type, (dist.get_world_size(),)))
     return DistributedDataParallel(model)
 
 

@@ -1,11 +1,14 @@
-"""Training functions that need a real GPU."""
+"""Training functions that are meant for a real GPU. Importing this module starts CUDA."""
 
+import functools
 import os
 import signal
+import statistics
+import time
 
 import torch
 import torch.distributed as dist
-from jobs import gather
+from jobs import gather, wait_for
 
 from prefect_gpusafe import current_rank
 
@@ -44,9 +47,55 @@ def index_past_the_end():
     torch.ones(1, device="cuda")[torch.tensor([9], device="cuda")].item()
 
 
-def spin_in_a_kernel():
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail():
+    raise ValueError("the real cause")
+
+
+def hang():
+    time.sleep(600)
+
+
+def spin_before_a_collective():
+    """The rank goes on to launch the collective, which its GPU never starts."""
     torch.cuda._sleep(10**12)
+
+
+def spin_in_a_kernel():
+    if current_rank().device.type == "cpu":
+        hang()
+    spin_before_a_collective()
     torch.cuda.synchronize()
+
+
+def costs():
+    """Times are medians, in milliseconds."""
+
+    def timed(work):
+        seconds = []
+        for _ in range(5):
+            began = time.perf_counter()
+            work()
+            seconds.append(time.perf_counter() - began)
+        return round(1000 * statistics.median(seconds), 3)
+
+    me = current_rank()
+    dist.all_reduce(on_cpu := torch.ones(()))
+    subgroup = dist.new_group()._get_backend(me.device)
+    found = {"sum on CPU": on_cpu.item(), "timeout of a subgroup": subgroup.options._timeout.total_seconds()}
+    state, copy = torch.ones(1 << 24, device=me.device), torch.ones(1 << 24)
+    found["a report of a tensor"] = timed(lambda: me.report({"loss": state[0]}))
+    found["a copy of 64 MiB to the host"] = timed(lambda: copy.copy_(state))
+    with me.resumable(state=state) as loop:
+        loop.save()
+        wait_for(lambda: not me._setting.memory.pinned())
+        keeper = loop._checkpointer
+        snapshot = functools.partial(keeper._snapshot, keeper._state.capture(), loop._at, None, step_seconds=1e-9)
+        found["a snapshot of 64 MiB"] = timed(snapshot)
+    return found
 
 
 def in_turn(plan):

@@ -14,9 +14,11 @@ from prefect.context import TaskRunContext
 
 from ...checkpoints.format import slug
 from ...checkpoints.stored import StoredCheckpoint
+from ...controller.usage.monitor import UsageMonitor
 from ...messages import Event
 from ...timeouts import TIMEOUTS
 from .state import ArtifactState
+from .usage import usage_page
 
 UPDATE_SECONDS = 2
 SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine
@@ -24,12 +26,16 @@ SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share it
 
 class ArtifactSink:
     def __init__(
-        self, name: str, kept: Callable[[], list[StoredCheckpoint]], logger: logging.LoggerAdapter[logging.Logger]
+        self,
+        name: str,
+        kept: Callable[[], list[StoredCheckpoint]],
+        usage: UsageMonitor,
+        logger: logging.LoggerAdapter[logging.Logger],
     ) -> None:
         context = TaskRunContext.get()
         assert context
         self._run, self._client = context.task_run, cast(SyncPrefectClient, context.client)
-        self._slug, self._kept, self._logger = slug(name), kept, logger
+        self._slug, self._kept, self._usage, self._logger = slug(name), kept, usage, logger
         self._state = ArtifactState()
         self._lock = threading.Lock()
         self._published: dict[str, tuple[UUID, Any]] = {}
@@ -48,7 +54,13 @@ class ArtifactSink:
         """Waits for a last update, which is tried again for a while if the API is down."""
         self._give_up_at = time.monotonic() + (seconds or TIMEOUTS.artifacts_catch_up)
         self._closing.set()
-        self._thread.join(seconds or TIMEOUTS.artifacts_catch_up)
+        self._thread.join(min(TIMEOUTS.announce_wait, self._give_up_at - time.monotonic()))
+        if self._thread.is_alive():
+            left = max(0, self._give_up_at - time.monotonic())
+            self._logger.info("Waiting up to %.0f s for the Prefect API to take the last artifacts.", left)
+            self._thread.join(left)
+        if self._thread.is_alive():
+            self._logger.warning("The Prefect API does not answer, so the artifacts may lack their last update.")
 
     def _serve(self) -> None:
         warned, began = False, time.monotonic()
@@ -72,7 +84,9 @@ class ArtifactSink:
     def _render(self) -> dict[str, tuple[Any, str]]:
         kept = self._kept()
         with self._lock:
-            return self._state.render(kept)
+            pages = self._state.render(kept)
+        usage = usage_page(self._usage)
+        return pages | {"usage": (usage, "How it went, what it cost, and what slowed it")} if usage else pages
 
     def _publish(self, kind: str, content: tuple[Any, str]) -> None:
         data, description = content

@@ -1,6 +1,5 @@
 """What a task run's artifacts show, from its events. Pure."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from ...controller import events
 from ...errors import plural
 from ...messages import Event, Reports, Resumed
 from ...metrics import format_metrics
-from .chart import PANELS, chart
+from .chart import PANELS, chart, image
 from .markdown import block, table, text
 from .series import Series
 
@@ -104,9 +103,7 @@ class ArtifactState:
         rows = [(name, s.last, s.low, s.high, s.count, s.rank) for name, s in self._series.items()]
         parts = [table(("Metric", "Last", "Min", "Max", "Reports", "Rank"), rows)]
         if curves := {name: series.points for name, series in self._series.items() if series.points}:
-            parts.insert(
-                0, f"![Metrics by step](data:image/svg+xml;base64,{base64.b64encode(chart(curves).encode()).decode()})"
-            )
+            parts.insert(0, image("Metrics by step", chart(curves)))
         if odd := [f"{text(name)} ({s.not_finite})" for name, s in self._series.items() if s.not_finite]:
             parts.append(f"Reports of NaN or infinity, which are drawn as red lines: {', '.join(odd)}.")
         if len(curves) > PANELS:

@@ -22,12 +22,17 @@ class Split:
     rank: int
     world_size: int
     drop_last: bool
+    most_ranks: int = 0  # of an elastic gang, whose batches must not depend on its present size
+
+    @property
+    def smallest(self) -> int:
+        return max(self.world_size, self.most_ranks)
 
     def bounds(self, samples: int, start: int) -> Iterator[tuple[int, int]]:
         """Of each batch from `start` on. A last batch with fewer samples than ranks joins the one before it."""
         end = samples - samples % self.batch_size if self.drop_last else samples
         while start < end:
-            stop = start + self.batch_size if end - start - self.batch_size >= self.world_size else end
+            stop = start + self.batch_size if end - start - self.batch_size >= self.smallest else end
             yield start, stop
             start = stop
 
@@ -35,46 +40,55 @@ class Split:
         """Of those bounds."""
         left = (samples - samples % self.batch_size if self.drop_last else samples) - start
         whole, rest = divmod(max(0, left), self.batch_size)
-        return whole + (rest >= self.world_size or (rest > 0 and not whole))
+        return whole + (rest >= self.smallest or (rest > 0 and not whole))
 
     def own(self, batch: list[Any]) -> list[Any]:
         """Never empty, so a sample is repeated if the whole batch has fewer than there are ranks."""
         return batch[self.rank :: self.world_size] or [batch[self.rank % len(batch)]]
+
+    def weight(self, samples: int) -> float:
+        """What makes the mean of the ranks' mean losses the mean over a batch of this size."""
+        return len(range(self.rank, samples, self.world_size)) * self.world_size / samples
 
 
 class Batches:
     """One pass over a dataset. It yields each batch with the number of samples that are taken after it."""
 
     def __init__(
-        self, dataset: Any, batch_size: int, shuffle: bool, rank: int, world_size: int, options: dict[str, Any]
+        self,
+        dataset: Any,
+        batch_size: int,
+        shuffle: bool,
+        rank: int,
+        world_size: int,
+        options: dict[str, Any],
+        most_ranks: int = 0,
     ) -> None:
         if isinstance(dataset, DataLoader):
             raise TypeError("loop.batches() makes the DataLoader. Give it the dataset, and the loader's options.")
         if name := next((name for name in _OWNED_OPTIONS if name in options), None):
             raise TypeError(f"loop.batches() sets the order itself, so it takes no {name}. Use shuffle and seed.")
-        if batch_size < world_size:
-            raise ValueError(
-                f"batch_size counts over all ranks, so it must be at least {world_size}, not {batch_size}."
-            )
+        if batch_size < (ranks := max(world_size, most_ranks)):
+            raise ValueError(f"batch_size counts over all ranks, so it must be at least {ranks}, not {batch_size}.")
         self._dataset, self._shuffle, self._options = dataset, shuffle, dict(options)
         self._collate = self._options.pop("collate_fn", None) or default_collate
-        self._split = Split(batch_size, rank, world_size, bool(self._options.pop("drop_last", False)))
+        self.split = Split(batch_size, rank, world_size, bool(self._options.pop("drop_last", False)), most_ranks)
         self._is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
     def count(self, start: int) -> int | None:
-        return None if self._is_stream else self._split.count(len(self._dataset), start)
+        return None if self._is_stream else self.split.count(len(self._dataset), start)
 
     def load(self, seed: object, start: int) -> Iterator[tuple[Any, int]]:
         # With a generator of its own, the loader leaves the training's random state alone.
         generator = torch.Generator().manual_seed(_number(seed))
         options = {"batch_size": None, "collate_fn": _as_it_is, "generator": generator, **self._options}
         if self._is_stream:
-            return _after(start, DataLoader(_Stream(self._dataset, self._collate, self._split, seed), **options))
+            return _after(start, DataLoader(_Stream(self._dataset, self._collate, self.split, seed), **options))
         count = len(self._dataset)
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
         requests = (
-            (self._split.own(order[begin:end].tolist()), _number((seed, begin, self._split.rank)), end)
-            for begin, end in self._split.bounds(count, start)
+            (self.split.own(order[begin:end].tolist()), _number((seed, begin, self.split.rank)), end)
+            for begin, end in self.split.bounds(count, start)
         )
         return iter(DataLoader(_Fetcher(self._dataset, self._collate), sampler=requests, **options))
 
@@ -125,11 +139,11 @@ class _Stream(_Wrapper, IterableDataset[Any]):
     def _batches(self) -> Iterator[list[Any]]:
         samples, split = iter(self._dataset), self._split
         ahead: list[Any] = []
-        while ahead := ahead + list(itertools.islice(samples, split.batch_size + split.world_size - len(ahead))):
+        while ahead := ahead + list(itertools.islice(samples, split.batch_size + split.smallest - len(ahead))):
             if split.drop_last and len(ahead) < split.batch_size:
                 return
             size = (
-                split.batch_size if split.drop_last or len(ahead) == split.batch_size + split.world_size else len(ahead)
+                split.batch_size if split.drop_last or len(ahead) == split.batch_size + split.smallest else len(ahead)
             )
             yield ahead[:size]
             ahead = ahead[size:]

@@ -64,7 +64,8 @@ class Checkpointer:
     def after_step(self, position: Position, *, meet_now: bool) -> None:
         self._steps += 1
         if meet_now or self._steps >= self._schedule.steps:
-            self._meet(position)
+            with self._saver.channel.stopwatch.timing("saving"):
+                self._meet(position)
         elif time.monotonic() > self._overdue_at:  # the steps have become much slower
             self._overdue_at = math.inf
             self._saver.channel.send(Overdue(self._saver.rank))

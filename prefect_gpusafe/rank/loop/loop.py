@@ -1,6 +1,7 @@
 """The loop that users hold. It knows where the training stands, and what must happen between two steps."""
 
 import contextlib
+import functools
 import operator
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -18,6 +19,7 @@ from .batches import Batches
 from .checkpointer import Checkpointer, Position
 from .resuming import Resume, find_resume
 from .state import State
+from .weighting import weighted
 
 REPORT_SECONDS = 0.2
 
@@ -33,7 +35,7 @@ def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, device: 
         state.watch_optimizers(stack)
         saver.channel.note_sigterm_first()
         stack.enter_context(saver.channel.saving_on_request())
-        loop = Loop(state, checkpointer, resume, saver, setting.call_id)
+        loop = Loop(state, checkpointer, resume, saver, setting)
         yield loop
         loop._leave()
 
@@ -42,13 +44,14 @@ class Loop:
     """Get it from `current_rank().resumable(...)`. All ranks must use it in the same way."""
 
     def __init__(
-        self, state: State, checkpointer: Checkpointer, resume: Resume | None, saver: Saver, call_id: str
+        self, state: State, checkpointer: Checkpointer, resume: Resume | None, saver: Saver, setting: Setting
     ) -> None:
-        self._state, self._checkpointer, self._call_id = state, checkpointer, call_id
+        self._state, self._checkpointer, self._call_id = state, checkpointer, setting.call_id
+        self._most_ranks = setting.elastic[1] if setting.elastic else 0
         self._channel, self._rank, self._world_size = saver.channel, saver.rank, saver.world_size
         self._resume = resume  # until the user's code has come back to the place at which it was saved
         self._at = resume.position if resume else Position()
-        self._ended = self._at.ended_by == call_id
+        self._ended = self._at.ended_by == setting.call_id
         self._at = replace(self._at, ended_by=None)
         self._iterators = 0
         self._epoch: int | None = None  # the one under way
@@ -77,11 +80,16 @@ class Loop:
         self, dataset: Any, batch_size: int, *, shuffle: bool = True, seed: int = 0, **loader_options: Any
     ) -> Iterator[Any]:
         """This rank's part of each batch of the epoch. `batch_size` counts over all ranks. Each batch is one step."""
-        batches = Batches(dataset, operator.index(batch_size), shuffle, self._rank, self._world_size, loader_options)
-        seed = operator.index(seed)
-        return self._iterate(
-            lambda start: batches.load((seed, self._at.epoch, self._at.iterator), start), batches.count
-        )
+        size, seed = operator.index(batch_size), operator.index(seed)
+        batches = Batches(dataset, size, shuffle, self._rank, self._world_size, loader_options, self._most_ranks)
+
+        def load(start: int) -> Iterator[tuple[Any, int]]:
+            loaded = batches.load((seed, self._at.epoch, self._at.iterator), start)
+            if self._most_ranks:
+                return weighted(loaded, start, batches.split, self._state, self._channel.warn_once)
+            return loaded
+
+        return self._iterate(load, batches.count, loads_data=True)
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields 0 to `count` - 1, starting at the restored epoch."""
@@ -95,6 +103,7 @@ class Loop:
             within = False
         if not within:
             self._arrive()
+        self._channel.training_has_begun()
         first = self._at.epoch if self._at.iterator[:1] == own else 0
         for epoch in range(first, count):
             if not self._resume:
@@ -131,7 +140,11 @@ class Loop:
             self._unchecked_save = self._in_step or self._position() != self._at
 
     def _iterate(
-        self, load: Callable[[int], Iterator[tuple[Any, int]]], count: Callable[[int], int | None]
+        self,
+        load: Callable[[int], Iterator[tuple[Any, int]]],
+        count: Callable[[int], int | None],
+        *,
+        loads_data: bool = False,
     ) -> Generator[Any]:
         """`load` and `count` are told how much has been taken. `load` yields each item with that number after it."""
         if self._in_step:
@@ -143,13 +156,19 @@ class Loop:
         start = self._at.taken if self._at.iterator == own else 0
         self._at, self._left_early = replace(self._at, iterator=own, taken=start), False
         self._expect(count)
-        items = load(start)
+        self._channel.training_has_begun()
+        stopwatch = self._channel.stopwatch
+        loading = functools.partial(stopwatch.timing, "data") if loads_data else contextlib.nullcontext
+        with loading():
+            items = load(start)
         left = count(start)
         first = True
         while left != 0:
             if not self._between_steps(opens_epoch=first and self._epoch is not None):
                 return
-            if (item := next(items, None)) is None:
+            with loading():
+                item = next(items, None)
+            if item is None:
                 return
             self._at = Position(self.step + 1, self._at.epoch, own, item[1])
             self._begin_step()

@@ -23,8 +23,8 @@ import torch
 from ...checkpoints import snapshots
 from ...checkpoints.format import Part
 from ...checkpoints.snapshots import DATA_START, Entry, Header, NodeMemory
+from ...host_memory import available_memory
 from ...messages import RankInfo
-from .available import available_memory
 from .peers import Peers
 from .state import Captured, sample
 

@@ -46,7 +46,7 @@ def find_resume(state: State, saver: Saver, setting: Setting, line: int, device:
     if not (last := saver.lines.newest(line)):
         _refuse_other_work(saver, setting, line)
         return None
-    with saver.channel.busy():
+    with saver.channel.busy("start"):
         if setting.memory and last.uri == setting.snapshot and (slot := setting.memory.find(last.uri)) is not None:
             files, local_rank = None, setting.info.local_rank
             saved = read_snapshot(setting.memory.slots[slot], local_rank, setting.memory.headers(slot)[local_rank])

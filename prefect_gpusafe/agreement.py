@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..messages import Ack, ActAt, Action, Ask, Command
+from .messages import Ack, ActAt, Action, Ask, Command
 
 
 class Agreements:

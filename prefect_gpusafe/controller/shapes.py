@@ -1,10 +1,10 @@
 """Works out how a gang could be spread over nodes. Pure."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from ..controller.resources import Host, ResourceRequest
 from ..errors import plural
+from .resources import Host, ResourceRequest
 
 _SLACK = 1e-6
 
@@ -50,6 +50,25 @@ def shapes(request: ResourceRequest, hosts: Sequence[Host], broken: Mapping[str,
         if len(large) * ranks >= request.workers:
             found.append(Shape(ranks, large))
     return found
+
+
+def largest(request: ResourceRequest, hosts: Sequence[Host], broken: Mapping[str, int]) -> int:
+    """The most workers that fit, or 0."""
+    return next((size.workers for size in request.sizes() if shapes(size, hosts, broken)), 0)
+
+
+def free_part(host: Host, free: Mapping[str, float], request: ResourceRequest, held_ranks: int = 0) -> Host:
+    """The host with only what is free, or held by this gang. Fractions count as if each were on its own GPU."""
+    own = bundle_for(request, held_ranks) | {"GPU": request.gpus * held_ranks} if held_ranks else {}
+    amounts = {name: free.get(name, 0) + own.get(name, 0) for name in host.resources}
+    gpus = min(host.gpus, int(amounts.get("GPU", 0) / (request.share or 1) + _SLACK))
+    return replace(host, resources=amounts | {"GPU": gpus})
+
+
+def preferences(avoid: Collection[str]) -> list[frozenset[str]]:
+    """What a placement leaves out at first: the hosts of the GPUs to avoid, and then only those GPUs."""
+    hosts = {place.partition("/")[0] for place in avoid}
+    return list(dict.fromkeys([frozenset(hosts), frozenset(avoid)]))
 
 
 def why_not(request: ResourceRequest, hosts: Sequence[Host]) -> str:

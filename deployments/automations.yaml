@@ -1,0 +1,43 @@
+# Runs a Crashed flow run again, which then resumes from its checkpoints:
+#   prefect automation create --from-file deployments/automations.yaml
+# They apply to the deployments that have the tag "gpusafe".
+automations:
+  - name: gpusafe-crash-silent-runs
+    description: Marks a run as Crashed when its heartbeats stop, as after a reboot of the worker's machine.
+    trigger:
+      type: event
+      posture: Proactive
+      match:
+        prefect.resource.id: prefect.flow-run.*
+      match_related:
+        prefect.resource.id: prefect.tag.gpusafe
+      after: [prefect.flow-run.heartbeat]
+      expect: [prefect.flow-run.*]
+      for_each: [prefect.resource.id]
+      threshold: 1
+      within: 900 # five heartbeats, and longer than any restart of the server should take
+    actions:
+      - type: change-flow-run-state
+        state: CRASHED
+        message: Its heartbeats stopped.
+
+  - name: gpusafe-rerun-crashed-runs
+    description: Schedules a run again if it crashed while running, at most three times.
+    trigger:
+      type: event
+      posture: Reactive
+      match:
+        prefect.resource.id: prefect.flow-run.*
+        prefect.run-count: ["1", "2", "3"]
+      match_related:
+        prefect.resource.id: prefect.tag.gpusafe
+      after: [prefect.flow-run.Running] # a run that cannot even start would otherwise come back for ever
+      expect: [prefect.flow-run.Crashed]
+      for_each: [prefect.resource.id]
+      threshold: 1
+      within: 2592000 # 30 days, the longest run that is covered
+    actions:
+      - type: change-flow-run-state
+        state: SCHEDULED
+        name: AwaitingRetry
+        message: It crashed, and resumes from its checkpoints.

@@ -1,0 +1,182 @@
+"""Gets Ray to grant one shape: its bundles, and on each node enough different, healthy GPUs."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from ..controller.events import GpuPassedOver, Sink
+from ..controller.protocol import NodeLostError
+from ..controller.resources import Host, ResourceRequest
+from ..controller.shapes import Shape, bundle_for
+from ..controller.waiter import Waiter
+from ..devices.gpu import CLAIMED, Gpu
+from ..timeouts import TIMEOUTS
+from . import ray_private
+from .link import LINK
+from .node import RayNode, is_ready
+from .queue import QUEUE, Ticket
+from .reservation import RayReservation
+
+
+class Grants:
+    """It lasts for one placement, and remembers what its tries have found."""
+
+    def __init__(self, runtime_env: dict[str, Any], embedded: bool, waiter: Waiter, emit: Sink) -> None:
+        self._runtime_env, self._embedded, self._waiter, self._emit = runtime_env, embedded, waiter, emit
+        self._generation = LINK.generation
+        self._nodes: dict[str, RayNode] = {}
+        self.broken: defaultdict[str, dict[int, Gpu]] = defaultdict(dict)  # by host and slot
+        self.claimed: set[str] = set()  # the places of GPUs that other flows on this machine hold
+        self.silent: set[str] = set()  # the hosts whose agent has died
+
+    def close(self) -> None:
+        for node in self._nodes.values():
+            node.close()
+
+    def try_shape(
+        self, request: ResourceRequest, shape: Shape, without: Collection[str], ticket: Ticket, seconds: float
+    ) -> RayReservation | None:
+        """Holds either everything or, when it returns, nothing."""
+        ranks = shape.ranks_per_node
+        with contextlib.ExitStack() as held:
+            bundles = [bundle_for(request, ranks)] * (request.workers // ranks)
+            group = self.ask(held, bundles, shape.hosts, ticket)
+            if not self.granted(group, seconds):
+                held.close()
+                _refresh(shape.hosts)
+                return None
+            placed = placement_group_table(group)["bundles_to_node_id"]
+            indices = {node_id: index for index, node_id in placed.items()}
+            hosts = [host for host in shape.hosts if host.id in indices]
+            if len(hosts) < len(placed):  # a node has just died
+                return None
+            probes = [_probe(group, indices[host.id], bundles[0]["GPU"]) for host in hosts if request.gpus]
+            nodes = [self._node(host) for host in hosts]
+            try:
+                for index, node in enumerate(nodes):
+                    node.wait_until_up(self._waiter.saying(f"the agent to start on {node.host.name}"))
+                    count, unwanted = request.gpu_count(ranks), node.host.slots_among(without)
+                    if count and not self._collect(node, probes[index], count, request.share, unwanted, held, ticket):
+                        if self._embedded:
+                            node.release_claims(waiting=bool(self.claimed)).wait(self._waiter, TIMEOUTS.examination)
+                        return None
+            except NodeLostError:
+                self._nodes.pop(node.host.id).close()
+                self.silent.add(node.host.id)
+                return None
+            if not self._still_holds(ticket):
+                return None
+            for node in nodes:
+                del self._nodes[node.host.id]
+            return RayReservation(nodes, ranks, held.pop_all(), self._generation)
+
+    def ask(
+        self, held: contextlib.ExitStack, bundles: list[dict[str, float]], hosts: Sequence[Host], ticket: Ticket
+    ) -> PlacementGroup:
+        """An autoscaler sees only a request that names no hosts."""
+        LINK.require(self._generation)
+        among = [{"ray.io/node-id": f"in({','.join(host.id for host in hosts)})"}] * len(bundles) if hosts else None
+        group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=among)
+
+        @held.callback
+        def remove() -> None:
+            with contextlib.suppress(ValueError):
+                ticket.groups.remove(group.id.hex())
+            with contextlib.suppress(ConnectionError):
+                LINK.require(self._generation)
+                remove_placement_group(group)
+
+        ticket.groups.append(group.id.hex())
+        QUEUE.sync(now=True)
+        return group
+
+    def granted(self, group: PlacementGroup, seconds: float) -> bool:
+        return self._waiter.until(functools.partial(is_ready, group.ready()), seconds)
+
+    def _still_holds(self, ticket: Ticket) -> bool:
+        """If this process was frozen meanwhile, another has removed its groups. From now on, none may."""
+        groups, ticket.groups = ticket.groups, []
+        QUEUE.sync(now=True)
+        tables = (placement_group_table(PlacementGroup(ray.PlacementGroupID.from_hex(group))) for group in groups)
+        return all(table["state"] == "CREATED" for table in tables)
+
+    def _collect(
+        self,
+        node: RayNode,
+        probe: Any,
+        count: int,
+        share: float,
+        unwanted: set[int],
+        held: contextlib.ExitStack,
+        ticket: Ticket,
+    ) -> bool:
+        """Adds one share after another until the node has `count` different, healthy GPUs.
+
+        Ray cannot be asked for a certain GPU. It packs fractions onto one, and offers a broken one
+        again and again, so unwanted grants are held as placeholders until the wanted ones have come.
+        """
+        node.gpus, unwanted = [], unwanted | self.broken[node.host.id].keys()
+        with contextlib.ExitStack() as placeholders:
+            keep = contextlib.ExitStack()
+            while True:
+                known = {gpu.slot for gpu in node.gpus} | unwanted
+                slots = node.reply(probe).wait(self._waiter.saying("a Ray worker to start"), TIMEOUTS.first_answer)
+                for gpu in self._examine(node, [slot for slot in slots if slot not in known], share):
+                    if gpu.fault:
+                        unwanted.add(gpu.slot)
+                    else:
+                        node.gpus.append(gpu)
+                        held.enter_context(keep.pop_all())
+                if len(node.gpus) == count:
+                    return True
+                if node.host.gpus - len(unwanted) < count:
+                    return False
+                keep = contextlib.ExitStack()
+                placeholders.callback(keep.close)
+                group = self.ask(keep, [{"GPU": share}], [node.host], ticket)
+                if not self.granted(group, TIMEOUTS.short_placement_round):
+                    placeholders.close()
+                    _refresh([node.host])
+                    return False
+                probe = _probe(group, 0, share)
+
+    def _examine(self, node: RayNode, slots: list[int], share: float) -> list[Gpu]:
+        if not slots:
+            return []
+        reply = node.claim(slots, share) if self._embedded else node.examine(slots, share)
+        waiter = self._waiter.saying(f"the driver on {node.host.name} to answer")
+        gpus: list[Gpu] = reply.wait(waiter, TIMEOUTS.examination)
+        for gpu in gpus:
+            if gpu.fault == CLAIMED:
+                self.claimed.add(node.host.place(gpu.slot))
+            elif gpu.fault:
+                self.broken[node.host.id][gpu.slot] = gpu
+                self._emit(GpuPassedOver(node.host.name, gpu.id, gpu.fault.text))
+        return gpus
+
+    def _node(self, host: Host) -> RayNode:
+        if host.id not in self._nodes:
+            self._nodes[host.id] = RayNode(host, self._runtime_env)
+        return self._nodes[host.id]
+
+
+# Without max_calls=0, Ray would end the worker after a task that held a GPU.
+_granted_slots = ray.remote(num_cpus=0, max_calls=0)(ray_private.granted_slots)
+
+
+def _probe(group: PlacementGroup, bundle: int, gpus: float) -> Any:
+    strategy = PlacementGroupSchedulingStrategy(group, bundle)
+    return _granted_slots.options(num_gpus=gpus, scheduling_strategy=strategy).remote()
+
+
+def _refresh(hosts: Sequence[Host]) -> None:
+    """A request that fits a node's total but none of its GPUs leaves Ray's count too low until a task runs there."""
+    for host in hosts:
+        strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
+        _granted_slots.options(memory=1, scheduling_strategy=strategy).remote()

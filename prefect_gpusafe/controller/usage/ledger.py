@@ -1,0 +1,134 @@
+"""Splits the reserved time into parts that add up to it.
+
+Time in which the ranks run counts as training at first. It moves to another part when a rank says that it spent it
+otherwise, or when a retry goes back to a checkpoint.
+"""
+
+from typing import NamedTuple
+
+from ... import messages
+from ...messages import Event, Spent
+from .. import events
+
+PARTS = ("start", "training", "data", "saving", "redone", "recovery")
+MARKS = 4000
+
+
+class _Mark(NamedTuple):
+    """The work that had been done at a step."""
+
+    step: int
+    training: float
+    data: float
+
+
+class Ledger:
+    def __init__(self, *, resumes_by_itself: bool) -> None:
+        """With `resumes_by_itself`, an attempt that gets no checkpoint may still go on from files of its own."""
+        self.seconds = dict.fromkeys(PARTS, 0.0)  # of a GPU, or without any, of a rank
+        self.on_gpu = self.has_loop = False
+        self._resumes_by_itself = resumes_by_itself
+        self._ranks, self._weight, self._time = 0, 0.0, 0.0
+        self._part = self._overhead = "start"  # the second is what time outside the training counts as
+        self._began: set[int] = set()
+        self._returned: set[int] = set()
+        self._spent: dict[int, Spent] = {}
+        self._marks: list[_Mark] = []
+        self._in_loop = self._succeeded = False
+        self._saved_step: int | None = None
+        self._unopened: _Mark | None = None  # the work behind an offered checkpoint, until the ranks open it
+        self._training_at_progress = 0.0
+
+    @property
+    def running(self) -> bool:
+        return self._part == "training"
+
+    def record(self, event: Event, now: float) -> None:
+        if isinstance(event, messages.Saved) and self._returned and not self.running:  # the nodes were still storing
+            self.seconds["saving"] += self._weight * (now - self._time)
+        else:
+            self.seconds[self._part] += self._weight * (now - self._time)
+        self._time = now
+        match event:
+            case events.Reserved(ranks, gpus):
+                self._ranks, self._weight, self.on_gpu = ranks, gpus or ranks, bool(gpus)
+            case events.Released():
+                self._weight = 0
+            case events.Launching(_, offered):
+                self._began, self._returned, self._spent, self._in_loop = set(), set(), {}, False
+                self._go_back(offered.step if offered else None)
+                self._saved_step = offered.step if offered else None
+                self._unopened = self._mark(0) if offered else None
+            case messages.Began(rank):
+                self._began.add(rank)
+                self._part = "training" if len(self._began) == self._ranks else self._part
+                self._training_at_progress = self.seconds["training"]
+            case messages.Resumed():
+                self._unopened = None
+            case messages.Reports():
+                self._training_at_progress = self.seconds["training"]
+            case messages.Heartbeat():
+                self._heartbeat(event)
+            case messages.Saved(marker):
+                self._saved_step = marker.part.step
+                if not self._in_loop and self.running:
+                    self._add_mark(marker.part.step)
+            case messages.Returned(rank):
+                self._returned.add(rank)
+                self._part = self._overhead if len(self._returned) == self._ranks else self._part
+            case events.AttemptEnded():
+                self._end_attempt(event)
+
+    def finish(self) -> None:
+        """After a failure, the work behind the last checkpoint is lost."""
+        if not self._succeeded:
+            self._go_back(self._saved_step)
+
+    def _end_attempt(self, ended: events.AttemptEnded) -> None:
+        self._succeeded = ended.result == "succeeded"
+        if ended.stalled:
+            self._move("training", "recovery", self.seconds["training"] - self._training_at_progress)
+        if self._succeeded and self._unopened:  # it has trained from the start
+            self._move("training", "redone", self._unopened.training)
+            self._move("data", "redone", self._unopened.data)
+        self._part = self._overhead = self._overhead if self._succeeded else "recovery"
+
+    def _heartbeat(self, heartbeat: messages.Heartbeat) -> None:
+        before, spent = self._spent.get(heartbeat.rank, Spent()), heartbeat.spent
+        self._spent[heartbeat.rank], share = spent, self._weight / max(1, self._ranks)
+        self._move("training", self._overhead, share * (spent.start - before.start))
+        self._move("training", "data", share * (spent.data - before.data))
+        self._move("training", "saving", share * (spent.saving - before.saving))
+        if heartbeat.rank == 0 and heartbeat.step is not None:
+            self._in_loop = self.has_loop = True
+            self._add_mark(heartbeat.step - 1)
+
+    def _move(self, source: str, target: str, seconds: float) -> None:
+        seconds = max(0, min(seconds, self.seconds[source]))
+        self.seconds[source] -= seconds
+        self.seconds[target] += seconds
+
+    def _mark(self, step: int) -> _Mark:
+        return _Mark(step, self.seconds["training"], self.seconds["data"])
+
+    def _add_mark(self, step: int) -> None:
+        if not self._marks or self._marks[-1].step != step:
+            self._marks.append(self._mark(step))
+        if len(self._marks) > MARKS:  # a retry seldom goes back far
+            self._marks[: MARKS // 2] = self._marks[: MARKS // 2 : 2]
+
+    def _go_back(self, step: int | None) -> None:
+        """What was done after this step, or with None, all, is to be done again."""
+        if step is None and self._resumes_by_itself:
+            return
+        later = None
+        while self._marks and (step is None or self._marks[-1].step > step):
+            later = self._marks.pop()
+        kept = self._marks[-1] if self._marks else _Mark(step or 0, 0, 0)
+        if step is not None and step > kept.step:
+            later = later or self._mark(step)
+            share = (step - kept.step) / (later.step - kept.step)
+            kept = _Mark(step, *(old + share * (new - old) for old, new in zip(kept[1:], later[1:], strict=True)))
+            self._marks.append(kept)
+        self._move("training", "redone", self.seconds["training"] - kept.training)
+        self._move("data", "redone", self.seconds["data"] - kept.data)

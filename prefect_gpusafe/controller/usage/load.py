@@ -1,0 +1,82 @@
+"""The load of each rank's GPUs and of each host over time, in memory that does not grow with the time."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...devices.gpu import Reading
+from ...messages import NodeLoad
+from ..events import PlacedRank
+
+POINTS = 100
+
+
+@dataclass
+class Curve:
+    """Each point stands for a span of time, which doubles when there are too many."""
+
+    kind: str = "mean"  # of the values in a span, or "max" or "min"
+    _span: float = 1
+    _spans: dict[int, tuple[float, int]] = field(default_factory=dict)  # by number: the value, and of how many
+
+    def add(self, seconds: float, value: float) -> None:
+        self._merge(int(seconds // self._span), value, 1)
+        if len(self._spans) > POINTS:
+            spans, self._spans, self._span = self._spans, {}, 2 * self._span
+            for number, (old, count) in spans.items():
+                self._merge(number // 2, old, count)
+
+    def points(self) -> list[tuple[float, float]]:
+        return [(number * self._span, value) for number, (value, _) in self._spans.items()]
+
+    def overall(self) -> float | None:
+        if not self._spans:
+            return None
+        values, counts = zip(*self._spans.values(), strict=True)
+        return statistics.fmean(values, counts) if self.kind == "mean" else self._extreme(values)
+
+    def _merge(self, number: int, value: float, count: int) -> None:
+        old, before = self._spans.get(number, (value, 0))
+        mean = (old * before + value * count) / (before + count)
+        self._spans[number] = mean if self.kind == "mean" else self._extreme([old, value]), before + count
+
+    def _extreme(self, values: Sequence[float]) -> float:
+        return max(values) if self.kind == "max" else min(values)
+
+
+@dataclass
+class RankLoad:
+    utilization: Curve = field(default_factory=Curve)
+    gigabytes: Curve = field(default_factory=lambda: Curve("max"))
+    watts: Curve = field(default_factory=Curve)
+    celsius: Curve = field(default_factory=lambda: Curve("max"))
+    throttled: Curve = field(default_factory=Curve)  # in percent of the samples
+    reasons: Counter[str] = field(default_factory=Counter)
+    last: Reading = field(default_factory=Reading)
+
+    def add(self, seconds: float, reading: Reading) -> None:
+        gigabytes = None if reading.memory_bytes is None else reading.memory_bytes / 1e9
+        curves = self.utilization, self.gigabytes, self.watts, self.celsius, self.throttled
+        values = reading.utilization, gigabytes, reading.watts, reading.celsius, 100 * bool(reading.throttled)
+        for curve, value in zip(curves, values, strict=True):
+            if value is not None:
+                curve.add(seconds, value)
+        self.reasons.update(reading.throttled)
+        self.last = reading
+
+
+class Load:
+    def __init__(self) -> None:
+        self.ranks: defaultdict[int, RankLoad] = defaultdict(RankLoad)
+        self.hosts: defaultdict[str, Curve] = defaultdict(lambda: Curve("min"))  # available gigabytes
+        self._rank_of: dict[tuple[str, str], int] = {}
+
+    def place(self, ranks: Sequence[PlacedRank]) -> None:
+        self._rank_of = {(one.node, uuid): one.info.rank for one in ranks for _, uuid in one.info.gpus}
+
+    def add(self, seconds: float, sample: NodeLoad) -> None:
+        self.hosts[sample.node].add(seconds, sample.available_bytes / 1e9)
+        for uuid, reading in sample.gpus.items():
+            if (rank := self._rank_of.get((sample.node, uuid))) is not None:
+                self.ranks[rank].add(seconds, reading)

@@ -1,0 +1,96 @@
+"""The ranks of one attempt on a node: what they have in common, and how they are ended."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from .. import messages
+from ..messages import Event
+from ..timeouts import TIMEOUTS
+from . import processes
+from .rank_process import RankProcess
+
+IO_CHECK_SECONDS = 1
+
+
+class Ranks:
+    def __init__(self, node: str, emit: Callable[[Event], None]) -> None:
+        self._node, self._emit = node, emit
+        self._ranks: list[RankProcess] = []
+        self._reaped: set[int] = set()
+        self._io_bytes, self._io_check_due = 0, 0.0
+        self.unkillable = False
+
+    def __iter__(self) -> Iterator[RankProcess]:
+        return iter(self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def add(self, rank: RankProcess) -> None:
+        self._ranks.append(rank)
+
+    def tell(self, command: messages.Ask | messages.ActAt) -> None:
+        for rank in self:
+            if command == messages.Ask("interrupt"):
+                rank.terminate()
+            rank.tell(command)
+
+    def reap(self) -> None:
+        for pid, status in processes.reap():
+            self._reaped.add(pid)
+            for rank in self:
+                if rank.pid == pid:
+                    rank.exited(status)
+
+    def take(self) -> list[Event]:
+        """The events that may wait for a poll."""
+        taken, now = [event for rank in self for event in rank.take()], time.monotonic()
+        if any(isinstance(event, messages.Reports) for event in taken):  # progress is plain without a search
+            self._io_bytes, self._io_check_due = 0, now + IO_CHECK_SECONDS
+        if self._ranks and now >= self._io_check_due:
+            family = psutil.Process().children(recursive=True)
+            io_bytes = processes.io_bytes(family) - sum(rank.bytes_read for rank in self)
+            if 0 < self._io_bytes < io_bytes:
+                taken.append(messages.IoActivity(io_bytes - self._io_bytes))
+            self._io_bytes, self._io_check_due = max(1, io_bytes), now + IO_CHECK_SECONDS
+        return taken
+
+    def end(self, *, stacks: bool, spare: int) -> None:
+        """Kills every process below the launcher but `spare`."""
+        self.reap()
+        for rank in self:
+            rank.drain()
+            self._emit_all(rank.take())
+        if stacks:
+            for rank in self:
+                rank.ask_for_stack()
+            time.sleep(TIMEOUTS.stack_dump)
+        for rank in self:
+            rank.kill_unless_exiting()
+        self._wait_for_exit_handlers()
+        survivors = processes.kill_descendants(spare, TIMEOUTS.unkillable)
+        processes.remove_shared_memory(self._reaped)
+        for rank in self:
+            rank.killed()
+            self._emit_all(rank.take(final=True))
+            if stack := rank.stack():
+                self._emit(messages.Stack(rank.rank, stack))
+            rank.close()
+        if survivors:
+            text = f"A process cannot be killed on {self._node}: {survivors[0]} is probably stuck in a driver"
+            self._emit(messages.Notice(0, f"{text} or on a mount. The node may need a reboot."))
+        self._ranks, self._reaped, self._io_bytes, self.unkillable = [], set(), 0, bool(survivors)
+
+    def _wait_for_exit_handlers(self) -> None:
+        deadline = time.monotonic() + TIMEOUTS.failed_exit_handlers
+        while (exiting := [rank for rank in self if rank.pid and rank.raised]) and time.monotonic() < deadline:
+            for rank in exiting:
+                rank.drain()
+            time.sleep(0.005)
+            self.reap()
+
+    def _emit_all(self, events: list[Event]) -> None:
+        for event in events:
+            self._emit(event)

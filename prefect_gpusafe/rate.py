@@ -1,0 +1,17 @@
+"""A token bucket, which lets a burst through and then a steady rate."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Bucket:
+    size: float
+    rate: float
+    used: float = 0
+    time: float = 0
+
+    def take(self, amount: float, now: float) -> bool:
+        self.used, self.time = max(0, self.used - (now - self.time) * self.rate), now
+        if fits := self.used + amount <= self.size:
+            self.used += amount
+        return fits
