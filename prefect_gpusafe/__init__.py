@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from .checkpoints import Checkpoint
     from .cli.auditing import audit
     from .controller.usage.monitor import Usage
+    from .flow.futures import GPUFuture
     from .flow.listing import list_checkpoints
     from .flow.runner import GPUSafeTaskRunner
     from .flow.scripts import ScriptResult
-    from .flow.tasks import gpu_script, gpu_task
-    from .rank.context import current_rank
+    from .flow.tasks import GPUTask, gpu_script, gpu_task
+    from .rank.context import Rank, current_rank
+    from .rank.loop.loop import Loop
     from .targets import FOLDER
 
 __version__ = "0.1.0"
@@ -25,10 +27,14 @@ __all__ = [
     "FOLDER",
     "Checkpoint",
     "DeviceError",
+    "GPUFuture",
     "GPUSafeError",
     "GPUSafeTaskRunner",
+    "GPUTask",
+    "Loop",
     "PayloadError",
     "PlacementError",
+    "Rank",
     "RankError",
     "ScriptResult",
     "StorageError",
@@ -43,7 +49,11 @@ __all__ = [
 _MODULES = {
     "FOLDER": ".targets",
     "Checkpoint": ".checkpoints",
+    "GPUFuture": ".flow.futures",
     "GPUSafeTaskRunner": ".flow.runner",
+    "GPUTask": ".flow.tasks",
+    "Loop": ".rank.loop.loop",
+    "Rank": ".rank.context",
     "ScriptResult": ".flow.scripts",
     "Usage": ".controller.usage.monitor",
     "audit": ".cli.auditing",
@@ -54,7 +64,11 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> object:
+def _load(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name], __name__), name)
+
+
+if not TYPE_CHECKING:  # or a type checker would let any name be imported
+    __getattr__ = _load

@@ -15,13 +15,13 @@ from .checkpoints.snapshots import SlotFiles
 from .checkpoints.stored import StoredCheckpoint
 from .devices.gpu import Reading
 from .errors import GPUSafeError
-from .metrics import Report
+from .metrics import Report, Value
 from .targets import TaskTarget
 from .timeouts import Timeouts
 
 # Names in a node's scratch folder
 ARGUMENTS_FILE = "arguments"
-RESULT_FILE = "result"
+RESULT_FILE = "result"  # and the rank
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
 SCRIPT_FOLDER = "files"
 
@@ -39,7 +39,7 @@ class Job:
     checkpoint_folder: str
     lease: str  # a file that the controller wrote there, and that every node must see
     source_digest: str | None = None
-    flow_has_module: bool = False
+    module_in_flow: str | None = None  # the name under which the flow process has the target's module
     preload: tuple[str, ...] = ()  # modules that the launcher imports, after torch
     call: dict[str, str] = field(default_factory=dict)  # for the markers
     call_id: str = ""  # the same on a flow's retry, and for no other call
@@ -48,6 +48,9 @@ class Job:
     cwd: str | None = None
     grace_seconds: float = 30
     elastic: tuple[int, int] | None = None  # the least and the most ranks
+    all_results: bool = False  # and not only rank 0's
+    flow_run_id: str | None = None
+    parameters: dict[str, Value] = field(default_factory=dict)  # for the markers
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 from urllib.parse import quote
 
-from .metrics import Value
+T = TypeVar("T")
 
 METRIC_CHARACTERS = 300
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|CREDENTIALS?|AUTH_STRING)(_|$)", re.I)
@@ -35,7 +36,7 @@ class Redactor:
             text = f"{text[:half]} [{len(text) - 2 * half:,} characters dropped] {text[-half:]}"
         return text.encode(errors="backslashreplace").decode()
 
-    def metrics(self, metrics: Mapping[str, Value], limit: int = METRIC_CHARACTERS) -> dict[str, Value]:
+    def metrics(self, metrics: Mapping[str, T], limit: int = METRIC_CHARACTERS) -> dict[str, T | str]:
         return {
             self(name, limit): self(value, limit) if isinstance(value, str) else value
             for name, value in metrics.items()

@@ -76,6 +76,7 @@ class FunctionTarget(Target):
     """A function in a module or a file, which each rank calls."""
 
     function: str
+    flow_module: str | None = None  # the flow's process has the file under this name, which no rank could import
 
     can_fork: ClassVar[bool] = True  # from a launcher that has imported torch
     has_folder: ClassVar[bool] = False  # $PREFECT_GPUSAFE_FOLDER
@@ -83,7 +84,9 @@ class FunctionTarget(Target):
     output_is_progress: ClassVar[bool] = False
 
     def __str__(self) -> str:
-        return f"{super().__str__()}:{self.function}"
+        """It is part of a call's identity, so the flow's own file goes by its name, wherever that was cloned to."""
+        home = Path(self.file).stem if self.flow_module and self.file else super().__str__()
+        return f"{home}:{self.function}"
 
     @property
     def short_name(self) -> str:
@@ -99,14 +102,20 @@ class FunctionTarget(Target):
         if "<" in name:
             kind = "A lambda" if name.endswith("<lambda>") else f"The closure {name}"
             raise PayloadError(f"{kind} cannot be imported by a rank. {_WHAT_TO_WRITE}")
-        if module == "__main__":
+        if not is_flow_module(module) and (_dotted(module) or module not in sys.modules):
+            return cls(name, module=module)
+        namespace = inspect.unwrap(target).__globals__
+        file, spec = namespace.get("__file__") or "", namespace.get("__spec__")
+        if not os.path.isfile(file) or os.path.abspath(inspect.getfile(inspect.unwrap(target))) != os.path.abspath(
+            file
+        ):
             raise PayloadError(
-                f"{name} is defined in __main__, which a rank cannot import. Move it to a module, "
-                f'such as training.py, and write gpu_task("training:{name}").'
+                f"{name} is defined in __main__ with no file, as in a notebook, so a rank cannot import it. Put it "
+                f'in a file, for example with %%writefile training.py, and write gpu_task("training:{name}").'
             )
-        if module.startswith("__prefect_loader"):  # how Prefect names a deployed flow's file
-            return cls(name, file=inspect.getfile(target))
-        return cls(name, module=module)
+        if module == "__main__" and spec:  # python -m
+            return cls(name, module, module=spec.name)
+        return cls(name, module, file=os.path.abspath(file))
 
     @classmethod
     def _parse(cls, text: str) -> Self:
@@ -125,7 +134,7 @@ class FunctionTarget(Target):
                 raise self.missing_function(name, dir(found))
             found = getattr(found, name)
         if hasattr(found, "task_key"):  # a decorator has made it a task, which a rank must not run as one
-            found = getattr(found, "_target_function", None) or found.fn
+            found = found.fn
         if not callable(found):
             raise PayloadError(f"{self} is a {type(found).__name__}, not a function. {_WHAT_TO_WRITE}")
         if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
@@ -149,6 +158,7 @@ class FunctionTarget(Target):
 class ScriptTarget(Target):
     """A module or a file that each rank runs as `__main__`, as under torchrun."""
 
+    flow_module: ClassVar[None] = None
     can_fork: ClassVar[bool] = False
     has_folder: ClassVar[bool] = True
     has_result: ClassVar[bool] = False
@@ -178,6 +188,18 @@ class ScriptTarget(Target):
 
 
 TaskTarget = FunctionTarget | ScriptTarget
+
+
+def is_flow_module(name: str) -> bool:
+    """Whether it is a name that Python gives to a script, or Prefect to a deployed flow's file."""
+    return name == "__main__" or name.startswith("__prefect_loader")
+
+
+def missing_guard(file: object) -> PayloadError:
+    return PayloadError(
+        f"Each rank imports {file}, and that would start the flow again. Put the lines that run or serve it "
+        'under `if __name__ == "__main__":`.'
+    )
 
 
 def with_folder(text: str, folder: str) -> str:

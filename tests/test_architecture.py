@@ -21,10 +21,12 @@ BASE = {
     "timeouts",
     "wire",
 }  # any part may import these
-MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "payload", "targets"], frozenset()) | {
+MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "targets"], frozenset()) | {
+    "payload": {"targets"},
     "messages": {"checkpoints", "devices", "targets"},
     "agreement": {"messages"},
-    "settings": {"checkpoints", "prefect"},
+    "storage_blocks": {"checkpoints", "prefect"},
+    "settings": {"storage_blocks", "prefect"},
     "rank": {"checkpoints", "messages", "payload", "targets"},
     "integrations": {"checkpoints", "rank"},
     "node": {"agreement", "checkpoints", "devices", "messages", "rank", "targets"},
@@ -32,7 +34,7 @@ MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "payload
     "local": {"controller", "devices", "messages", "node"},
     "cluster": {"controller", "devices", "messages", "node", "ray"},
     "flow": {"checkpoints", "cluster", "controller", "devices", "messages", "options", "payload", "settings", "targets"}
-    | {"prefect", "prefect_ray", "ray"},
+    | {"storage_blocks", "prefect", "prefect_ray", "ray"},
     "cli": {"checkpoints", "cluster", "node", "settings", "targets", "ray"},
 }
 FILES = {

@@ -11,13 +11,31 @@ from .stored import StoredCheckpoint
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A whole checkpoint. It is only a reference, so it is cheap to return from a task and pass on."""
+    """A whole checkpoint. It is only a reference, so it is cheap to return from a task and pass on.
+
+    Attributes:
+        step: The step at which it was saved.
+        uri: Its folder in the storage.
+        metrics: Those that were given to the save.
+        parameters: The arguments of the call that saved it, if they are numbers, booleans or short text.
+
+    Example:
+        model.load_state_dict(checkpoint.state_dict("model"))
+    """
 
     __module__ = "prefect_gpusafe.checkpoints"  # stored results, cache keys and calls' digests hold this name
 
     step: int
     uri: str
     metrics: dict[str, Value] = field(default_factory=dict, compare=False)
+    parameters: dict[str, Value] = field(default_factory=dict, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without parameters it pickles as in older releases, whose folder names are digests of such pickles."""
+        return {name: value for name, value in vars(self).items() if name != "parameters" or value}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"parameters": {}} | state)
 
     @property
     def path(self) -> Path:
@@ -32,4 +50,4 @@ class Checkpoint:
 
 
 def reference_to(stored: StoredCheckpoint) -> Checkpoint:
-    return Checkpoint(stored.step, stored.uri, stored.metrics)
+    return Checkpoint(stored.step, stored.uri, stored.metrics, stored.markers[0].part.parameters)

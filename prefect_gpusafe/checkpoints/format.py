@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Any
 from urllib.parse import quote
 
 from ..errors import StorageError
@@ -29,6 +30,7 @@ class Part:
     metrics: dict[str, Value]
     line: int = 0  # of checkpoints: N for the task's Nth fit, and 0 for saves outside a fit
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
+    parameters: dict[str, Value] = field(default_factory=dict)  # the arguments that are numbers or short text
 
     @property
     def marker_uri(self) -> str:
@@ -95,11 +97,8 @@ def is_key_folder(folder: str) -> bool:
 
 
 def encode(marker: Marker) -> bytes:
-    metrics = {
-        name: {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in marker.part.metrics.items()
-    }
-    fields = asdict(marker.part) | {"created": marker.created, "order": marker.order, "metrics": metrics}
+    fields = asdict(marker.part) | {"created": marker.created, "order": marker.order}
+    fields |= {"metrics": _encoded(marker.part.metrics), "parameters": _encoded(marker.part.parameters)}
     del fields["uri"]  # so that a task's folder can be moved
     files = {name: asdict(file) for name, file in marker.files.items()}
     return json.dumps({"format": FORMAT, **fields, "files": files}, indent=1, allow_nan=False).encode()
@@ -112,11 +111,23 @@ def decode(content: bytes, uri: str) -> Marker | None:
         return None
     if not all(map(stays_inside, fields["files"])):
         raise ValueError("a file outside the checkpoint")
-    metrics = {k: float(v["float"]) if isinstance(v, dict) else v for k, v in fields["metrics"].items()}
+    metrics, parameters = _decoded(fields["metrics"]), _decoded(fields.get("parameters", {}))
     step, rank, writers, generation, sequence = (
         int(fields[name]) for name in ("step", "rank", "writers", "generation", "sequence")
     )
     files = {name: File(file["size"], file["crc32"]) for name, file in fields["files"].items()}
     line, call, order = int(fields.get("line", 0)), dict(fields.get("call", {})), fields.get("order")
-    part = Part(uri, step, rank, writers, generation, sequence, metrics, line, call)
+    part = Part(uri, step, rank, writers, generation, sequence, metrics, line, call, parameters)
     return Marker(part, float(fields["created"]), files, None if order is None else float(order))
+
+
+def _encoded(values: Mapping[str, Value]) -> dict[str, object]:
+    """JSON has no NaN or infinity."""
+    return {
+        name: {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in values.items()
+    }
+
+
+def _decoded(values: Mapping[str, Any]) -> dict[str, Value]:
+    return {name: float(value["float"]) if isinstance(value, dict) else value for name, value in values.items()}

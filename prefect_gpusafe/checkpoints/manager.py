@@ -118,7 +118,10 @@ class CheckpointManager:
         offered = {line: reference_to(stored) for line, stored in newest.items()}
         if snapshot:
             offered.pop(snapshot.line, None)
-            offered = {snapshot.line: Checkpoint(snapshot.step, snapshot.uri, snapshot.metrics), **offered}
+            offered = {
+                snapshot.line: Checkpoint(snapshot.step, snapshot.uri, snapshot.metrics, snapshot.parameters),
+                **offered,
+            }
         in_memory = snapshot.uri if snapshot else None
         return AttemptCheckpoints(self._tokens[-1], self._generation, offered, in_memory, tuple(passed_over))
 

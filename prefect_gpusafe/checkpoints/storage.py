@@ -6,13 +6,14 @@ import time
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
 import fsspec
 
 from ..errors import StorageError
 from ..timeouts import TIMEOUTS
+from . import credentials
 from .failures import explain
 from .format import stays_inside
 
@@ -23,8 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def normalize(location: str | os.PathLike[str]) -> str:
-    """An absolute path, or a URL that fsspec can serve."""
+def normalize(location: str | os.PathLike[str], options: dict[str, Any] | None = None) -> str:
+    """An absolute path, or a URL that fsspec can serve. From now on, this process opens it with `options`."""
     text = os.fspath(location).strip().removeprefix("file://")
     if is_local(text):
         return os.path.abspath(os.path.expanduser(text))
@@ -32,11 +33,13 @@ def normalize(location: str | os.PathLike[str]) -> str:
     if url.password or url.query:
         raise StorageError(
             "The storage URL holds a password or a query, which would show in logs and artifacts. "
-            "Give credentials and options through the environment or fsspec's configuration."
+            "Give credentials and options through a storage block, the environment or fsspec's configuration."
         )
     if url.scheme == "memory":
         raise StorageError("memory:// is private to one process. Give a folder or an object store.")
     text = url.scheme + text[len(url.scheme) :].rstrip("/")
+    if options:
+        credentials.KNOWN.add(text, options)
     try:
         locate(text)
     except (ImportError, ValueError) as error:
@@ -52,7 +55,7 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system, with no listing cached, and the path within it."""
     if is_local(url):
         return fsspec.filesystem("file"), url
-    filesystem, path = fsspec.url_to_fs(url)
+    filesystem, path = fsspec.url_to_fs(url, **credentials.KNOWN.options_for(url))
     filesystem.invalidate_cache()
     return filesystem, path
 

@@ -53,7 +53,7 @@ def audit(
 @app.command()
 def checkpoints(
     action: Annotated[Literal["list", "prune"], typer.Argument()] = "list",
-    storage: Annotated[str | None, typer.Option(help="A folder or URL. By default, the settings'.")] = None,
+    storage: Annotated[str | None, typer.Option(help="A folder, URL or block slug. By default, the settings'.")] = None,
     task: Annotated[str | None, typer.Option(help="Only those of the task with this name.")] = None,
     flow_run: Annotated[UUID | None, typer.Option(help="Only those of this flow run.")] = None,
     key: Annotated[str | None, typer.Option(help="Only those under this checkpoint_key.")] = None,

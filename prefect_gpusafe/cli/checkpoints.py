@@ -29,6 +29,7 @@ def show(found: Sequence[StoredCheckpoint], root: str, as_json: bool, verb: str)
             "step": stored.step,
             "bytes": stored.size,
             "metrics": stored.metrics,
+            "parameters": stored.markers[0].part.parameters,
             "uri": stored.uri,
         }
         for stored in found

@@ -23,6 +23,7 @@ from . import ray_private
 from .link import LINK
 from .project import Project, ship
 
+EMBEDDED_VARIABLE = "PREFECT_GPUSAFE_IN_EMBEDDED_RAY"  # set for ordinary tasks
 WATCH_SECONDS = 1
 SOCKET_FOLDER_BYTES = 30  # Ray adds about 70, and the path of a socket may have 107
 
@@ -34,6 +35,7 @@ class Connection:
     address: str | None  # None where this process did not choose the cluster
     embedded: bool
     project: Project
+    in_ray_task: bool = False
 
 
 class _Owner:
@@ -119,8 +121,10 @@ def connect(
         if owner := _owner:
             owner.users += 1
     if not owner:  # in a Ray worker, or after the user's own ray.init
-        shipped = "working_dir" in ray.get_runtime_context().runtime_env
-        yield Connection(None, False, Project(Path.cwd() if shipped else None))
+        runtime = ray.get_runtime_context()
+        project = Project(Path.cwd() if "working_dir" in runtime.runtime_env else None)
+        in_task = not ray.util.client.ray.is_connected() and runtime.worker.mode == ray.WORKER_MODE
+        yield Connection(None, in_task and EMBEDDED_VARIABLE in os.environ, project, in_task)
         return
     try:
         if not wait([owner.opened], TIMEOUTS.start_ray).done:

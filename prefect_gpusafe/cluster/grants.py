@@ -31,6 +31,7 @@ class Grants:
         self._runtime_env, self._embedded, self._waiter, self._emit = runtime_env, embedded, waiter, emit
         self._generation = LINK.generation
         self._nodes: dict[str, RayNode] = {}
+        self._granted: set[str] = set()  # the ids of placement groups
         self.broken: defaultdict[str, dict[int, Gpu]] = defaultdict(dict)  # by host and slot
         self.claimed: set[str] = set()  # the places of GPUs that other flows on this machine hold
         self.silent: set[str] = set()  # the hosts whose agent has died
@@ -48,8 +49,6 @@ class Grants:
             bundles = [bundle_for(request, ranks)] * (request.workers // ranks)
             group = self.ask(held, bundles, shape.hosts, ticket)
             if not self.granted(group, seconds):
-                held.close()
-                _refresh(shape.hosts)
                 return None
             placed = placement_group_table(group)["bundles_to_node_id"]
             indices = {node_id: index for index, node_id in placed.items()}
@@ -91,13 +90,17 @@ class Grants:
             with contextlib.suppress(ConnectionError):
                 LINK.require(self._generation)
                 remove_placement_group(group)
+                if group.id.hex() not in self._granted:
+                    _refresh(hosts)
 
         ticket.groups.append(group.id.hex())
         QUEUE.sync(now=True)
         return group
 
     def granted(self, group: PlacementGroup, seconds: float) -> bool:
-        return self._waiter.until(functools.partial(is_ready, group.ready()), seconds)
+        if self._waiter.until(functools.partial(is_ready, group.ready()), seconds):
+            self._granted.add(group.id.hex())
+        return group.id.hex() in self._granted
 
     def _still_holds(self, ticket: Ticket) -> bool:
         """If this process was frozen meanwhile, another has removed its groups. From now on, none may."""
@@ -141,8 +144,6 @@ class Grants:
                 placeholders.callback(keep.close)
                 group = self.ask(keep, [{"GPU": share}], [node.host], ticket)
                 if not self.granted(group, TIMEOUTS.short_placement_round):
-                    placeholders.close()
-                    _refresh([node.host])
                     return False
                 probe = _probe(group, 0, share)
 

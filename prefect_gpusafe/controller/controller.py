@@ -20,6 +20,7 @@ from .monitor import MonitorSettings
 from .outcome import Outcome
 from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry
 from .protocol import Cluster
+from .reducer import Reducer
 from .relay import RequestRelay
 from .requests import Requests
 from .resources import ResourceRequest
@@ -52,15 +53,15 @@ class Controller:
         self._growth = Growth(options.most_workers, self._room)
         save_seconds = options.save_every_seconds if options.integration else None  # a loop keeps its own time
         self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._growth, self._emit)
-        self._usage = usage or UsageMonitor()
+        self._usage, self._reducer = usage or UsageMonitor(), Reducer()
         self.state: states.State = states.Idle()
 
     def run(self) -> bytes:
-        """Returns rank 0's pickled result. After an error, calling it again is a retry.
+        """Returns the pickled results. After an error, calling it again is a retry.
 
         Raises Stopped after a stop was requested, once the ranks have had their grace.
         """
-        waiter = Waiter(self._requests.stopped, lambda reason: self._emit(events.Waiting(reason)))
+        waiter = Waiter(self._is_unwanted, lambda reason: self._emit(events.Waiting(reason)))
         while True:
             outcome, preemptions = self._attempt(waiter), self._history.preemptions
             decision = self._decide(outcome)
@@ -86,6 +87,10 @@ class Controller:
                 stack.callback(lambda: self._emit(events.Released()))
                 stack.callback(state.gang.close)
                 self._finish_storing(state.gang)
+
+    def _is_unwanted(self) -> bool:
+        """Ranks that have never been launched have nothing to finish."""
+        return self._requests.stopped() or (self._requests.finish.is_set() and self._first_launch is None)
 
     def _finish_storing(self, gang: Gang) -> None:
         waiter = self._last_waiter(time.monotonic() + TIMEOUTS.checkpoint_whole)
@@ -146,7 +151,7 @@ class Controller:
             case states.Placing():
                 return states.SettingUp(self._place(waiter))
             case states.SettingUp(gang):
-                launch = self._training.launch(self._request, self._checkpoints)
+                launch = self._training.launch(self._checkpoints)
                 gang.set_up(launch, self._training.pack_arguments, waiter)
                 self._emit(events.Placed(gang.placed()))
                 return states.Running(gang)
@@ -203,7 +208,7 @@ class Controller:
         if gang.snapshot and not outcome.succeeded and self._checkpoints.lacks(gang.snapshot):
             gang.keep_snapshot(gang.snapshot)
         if outcome.succeeded and target.has_result:
-            return replace(outcome, result=gang.fetch_result(waiter))
+            return replace(outcome, result=gang.fetch_result(waiter, of_all=options.results == "all"))
         return outcome
 
     def _decide(self, outcome: Outcome) -> Decision:
@@ -237,8 +242,9 @@ class Controller:
             self._emit(events.DeviceKindChosen(on_gpu=bool(gpus)))
         return self._training.request(gpus)
 
-    def _emit(self, event: Event) -> None:
-        for sink in self._sinks:
-            sink(event)
-        for finding in self._usage.record(event, time.monotonic()):
-            self._emit(finding)
+    def _emit(self, raw: Event) -> None:
+        for event in self._reducer.apply(raw):
+            for sink in self._sinks:
+                sink(event)
+            for finding in self._usage.record(event, time.monotonic()):
+                self._emit(finding)

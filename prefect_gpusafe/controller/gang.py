@@ -149,9 +149,9 @@ class Gang:
         events = list(self._end(waiter, stacks=False)) if self._storing else []
         return next((event.error for event in events if isinstance(event, messages.CheckFailed)), None)
 
-    def fetch_result(self, waiter: Waiter) -> bytes:
-        first = self._members[0]
-        return self._answer(first, first.node.fetch_result(), waiter.saying("the result"))
+    def fetch_result(self, waiter: Waiter, *, of_all: bool) -> bytes:
+        replies = {member: member.node.fetch_result() for member in (self._members if of_all else self._members[:1])}
+        return b"".join(self._answer(*reply, waiter.saying("the result")) for reply in replies.items())
 
     def _address(self, member: _Member) -> str | None:
         """None in a gang of one node, which stays on loopback."""

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..checkpoints import storage
+from ..checkpoints import credentials, storage
 from ..checkpoints.manager import AttemptCheckpoints, CheckpointManager
 from ..messages import SCRIPT_FOLDER, Attempt, Job, Launch
+from ..metrics import Value
 from ..options import TaskOptions
 from ..targets import TaskTarget
 from .resources import ResourceRequest
@@ -23,16 +24,21 @@ class Training:
     pack_arguments: Callable[[], bytes]
     import_paths: tuple[str, ...]
     source_digest: str | None = None
-    flow_has_module: bool = False
+    module_in_flow: str | None = None
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
     call_id: str | None = None  # if it is to outlast the task run
     cwd: str | None = None
+    flow_run_id: str | None = None
+    parameters: dict[str, Value] = field(default_factory=dict)
+    imports_prefect: bool = False  # the target's file does
+    borrows_cpus: bool = False  # from an ordinary task that waits for it
 
     def request(self, gpus: float) -> ResourceRequest:
         """`gpus` is gpus_per_worker, with "auto" resolved."""
         options = self.options
         default_cpus = 0.0 if gpus else 1.0
         cpus = default_cpus if options.cpus_per_worker is None else options.cpus_per_worker
+        cpus = 0.0 if self.borrows_cpus else cpus  # or such tasks could hold all CPUs, and wait for ever
         return ResourceRequest(
             options.most_workers,
             options.workers_per_node,
@@ -43,7 +49,7 @@ class Training:
             options.least_workers if options.least_workers < options.most_workers else None,
         )
 
-    def launch(self, request: ResourceRequest, checkpoints: CheckpointManager) -> Launch:
+    def launch(self, checkpoints: CheckpointManager) -> Launch:
         options = self.options
         job = Job(
             self.target,
@@ -51,7 +57,7 @@ class Training:
             checkpoints.folder,
             checkpoints.lease.uri,
             self.source_digest,
-            self.flow_has_module,
+            self.module_in_flow,
             self._preload(),
             self.call,
             self.call_id or self.run_id,
@@ -60,11 +66,15 @@ class Training:
             self.cwd,
             options.grace_seconds,
             options.workers if isinstance(options.workers, tuple) else None,
+            options.results == "all",
+            self.flow_run_id,
+            self.parameters,
         )
         secrets = options.secret_env()
         alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
-        threads = None if alone else max(1, int(request.cpus))
-        return Launch(job, os.getcwd(), threads, options.plain_env() | secrets, tuple(secrets.values()))
+        threads = None if alone else max(1, int(options.cpus_per_worker or 1))
+        env = options.plain_env() | secrets | credentials.KNOWN.as_environment()
+        return Launch(job, os.getcwd(), threads, env, (*secrets.values(), *credentials.KNOWN.secrets()))
 
     def attempt(self, number: int, request: ResourceRequest, checkpoints: AttemptCheckpoints) -> Attempt:
         return Attempt(
@@ -87,5 +97,7 @@ class Training:
     def _preload(self) -> tuple[str, ...]:
         if self.options.preload is not None:
             return self.options.preload
-        forks_often = self.target.can_fork and (self.options.most_workers > 1 or self.retries)
-        return ("torch._dynamo",) if forks_often else ()  # every optimizer imports it, which takes seconds
+        if not (self.target.can_fork and (self.options.most_workers > 1 or self.retries)):
+            return ()
+        dynamo = "torch._dynamo"  # every optimizer imports it, which takes seconds
+        return (dynamo, "prefect.main", "prefect_gpusafe.flow.tasks") if self.imports_prefect else (dynamo,)

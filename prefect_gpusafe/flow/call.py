@@ -2,17 +2,28 @@
 
 import inspect
 import keyword
+import re
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from inspect import Parameter
+from numbers import Real
+from pathlib import Path
 from typing import Any, NoReturn, cast
+
+import numpy
 
 from ..checkpoints.manager import CheckpointManager
 from ..errors import GPUSafeError
+from ..metrics import Value, snapshot
 from ..options import TaskOptions
-from ..payload import Arguments, read_result
+from ..payload import Arguments, read_results
+from ..redaction import named_as_secrets
 from ..targets import FunctionTarget, TaskTarget
 from .source import Computed, Source, read_source
+
+SHORT_TEXT = 200  # characters
+_URL_WITH_SECRET = re.compile(r"://([^/]*@|.*\?)")  # a password, or a signature in its query
 
 train: ContextVar[Callable[[Arguments], Any]] = ContextVar("train")  # set by the engine, for one task run
 
@@ -73,7 +84,25 @@ class Call:
             cast(FunctionTarget, self.target).check_call(source.signature, *arguments)
 
     def result(self, packed: bytes, checkpoints: CheckpointManager) -> Any:
-        return read_result(packed)
+        results = read_results(packed)
+        return results if self.options.results == "all" else results[0]
+
+    def plain_arguments(self, arguments: Arguments) -> dict[str, Value]:
+        """Those that a checkpoint records: numbers, booleans, and short text that is not named like a secret."""
+        named = dict(zip(self._positions, arguments[0], strict=True)) | arguments[1]
+        numeric = snapshot({name: one for name, one in named.items() if isinstance(one, Real | numpy.bool_)})
+        texts = {name: str.__str__(one) for name, one in named.items() if isinstance(one, str)}
+        hidden = named_as_secrets(texts)
+        short = {name: text for name, text in texts.items() if len(text) <= SHORT_TEXT and text not in hidden}
+        return numeric | {name: text for name, text in short.items() if not _URL_WITH_SECRET.search(text)}
+
+    def module_in_flow(self) -> str | None:
+        """The name under which this process has imported the target's file, if it has."""
+        name = self.target.flow_module or self.target.module
+        if self.target.flow_module:  # on a Ray worker, __main__ is another file
+            file = getattr(sys.modules.get(self.target.flow_module), "__file__", None)
+            return name if file and Path(file).absolute() == self.source.file else None
+        return name if name in sys.modules else None
 
     def _for_ranks(self, arguments: Arguments) -> Arguments:
         return arguments
@@ -81,6 +110,6 @@ class Call:
 
 def not_here(*args: Any, **kwargs: Any) -> NoReturn:
     raise GPUSafeError(
-        "A GPU task has no function in this process, so .fn, .delay() and .serve() cannot run it. Call the "
-        "task or .submit() it. To test its target without Ray, import that function and call it."
+        "A GPU task runs its function on ranks, so .delay(), .serve() and the .fn of a text target cannot run it. "
+        "Call the task or .submit() it. To test its target without Ray, import that function and call it."
     )

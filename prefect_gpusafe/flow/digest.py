@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..checkpoints import Checkpoint
+from ..targets import is_flow_module
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 
@@ -50,10 +51,15 @@ class _Digester:
         if kind is bytearray or kind is pickle.PickleBuffer:
             return _hash("buffer", [pickle.PickleBuffer(value).raw()])
         if isinstance(value, type | types.FunctionType):
-            return _hash("name", [_without_memo((value.__module__, value.__qualname__))])
+            return _hash("name", [_without_memo((_module_of(value), value.__qualname__))])
         if isinstance(value, Checkpoint):
             return _hash("checkpoint", [_without_memo((value.step, value.uri))])
         return _hash("object", [self.digest(_array_content(value) or _reduced(value))])
+
+
+def _module_of(value: Any) -> str:
+    """Prefect's name for a deployed flow's file depends on the folder that it was cloned to."""
+    return "__main__" if is_flow_module(value.__module__ or "") else value.__module__
 
 
 def _hash(kind: str, parts: Iterable[bytes | memoryview]) -> bytes:

@@ -20,6 +20,8 @@ from ..controller.waiter import Stopped
 from . import call
 from .run import Run
 
+STOPPED_EARLY = "stop() was called before its ranks were launched."
+
 
 @dataclass
 class Engine(SyncTaskRunEngine[..., Any]):
@@ -58,7 +60,8 @@ class Engine(SyncTaskRunEngine[..., Any]):
 
     def handle_crash(self, exc: BaseException) -> None:
         if isinstance(exc, Stopped):
-            self.set_state(Cancelled(message="Its flow run was cancelled, interrupted or timed out."), force=True)
+            message = "Its flow run was cancelled, interrupted or timed out." if self.stop.is_set() else STOPPED_EARLY
+            self.set_state(Cancelled(message=message), force=True)
             self._raised = exc
         else:
             super().handle_crash(exc)

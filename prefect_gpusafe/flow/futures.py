@@ -4,10 +4,12 @@ import concurrent.futures
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 from uuid import UUID
 
 import ray
+from prefect.client.schemas.objects import State
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture
 from prefect.states import Crashed
 from prefect.utilities.annotations import quote
@@ -20,10 +22,19 @@ from ..controller.waiter import SLICE_SECONDS
 from ..errors import PlacementError
 from .handle import Handle
 
+_LOST = "The connection to Ray was lost, and with it this task."
+_DEATHS = (
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.LocalRayletDiedError,
+)
+
+R = TypeVar("R")
 F = TypeVar("F", bound=PrefectFuture[Any])
 
 
-class ThreadFuture(PrefectConcurrentFuture[Any]):
+class ThreadFuture(PrefectConcurrentFuture[R]):
     """Waits in short slices, since a flow's timeout cannot always interrupt a thread that is blocked."""
 
     def wait(self, timeout: float | None = None) -> None:
@@ -31,22 +42,36 @@ class ThreadFuture(PrefectConcurrentFuture[Any]):
             pass
         super().wait(timeout)
 
-    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> Any:
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> R:
         if timeout is None:
             self.wait()
         return super().result(timeout, raise_on_failure)
 
 
-class GPUFuture(ThreadFuture):
-    """What a GPU task's `submit` gives."""
+class GPUFuture(ThreadFuture[R]):
+    """What a GPU task's `submit` gives: a Prefect future that can also watch and stop the training.
+
+    Example:
+        future = train.submit(lr=0.1)
+        future.wait(60)
+        if future.metrics()["loss"][-1][1] > 2:
+            future.stop()
+    """
 
     def __init__(self, task_run_id: UUID, wrapped: concurrent.futures.Future[Any], handle: Handle) -> None:
         super().__init__(task_run_id, wrapped)
         self._handle = handle
 
     def stop(self) -> None:
-        """Asks the ranks to save and stop at their next step. It does not wait, and their result is a success."""
+        """Asks the ranks to save and stop at their next step, and their result is a success. It does not wait.
+
+        A task whose ranks have not been launched yet gives up its place, and ends as Cancelled.
+        """
         self._handle.finish.set()
+
+    def metrics(self) -> dict[str, list[tuple[int, Any]]]:
+        """What the ranks have reported so far: for each name, a list of (step, value). It does not wait."""
+        return self._handle.metrics.read()
 
     def usage(self) -> Usage:
         """Where the GPU time has gone so far. It does not wait."""
@@ -54,26 +79,46 @@ class GPUFuture(ThreadFuture):
 
 
 class RayFuture(PrefectRayFuture[Any]):
-    """An ordinary task's. If the connection to Ray breaks before its state has been fetched, it has crashed."""
+    """An ordinary task's. It has crashed if its worker dies, or if the connection breaks before it is fetched."""
 
-    def __init__(self, task_run_id: UUID, wrapped: Any) -> None:
+    def __init__(self, task_run_id: UUID, wrapped: Any, lasted: Any, on_crash: Callable[[State[Any]], None]) -> None:
+        """Fetching `lasted` raises if the worker has died."""
         super().__init__(task_run_id, wrapped)
-        self._generation = LINK.generation
+        self._generation, self._lasted, self._on_crash = LINK.generation, lasted, on_crash
+        self._unchecked = threading.Lock()  # taken once, and for good
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PrefectRayFuture, (self.task_run_id, self.wrapped_future)
 
     @property
     def lost(self) -> bool:
         return not LINK.holds(self._generation)
 
+    def has_ended(self, seconds: float) -> bool:
+        if self._final_state:
+            return True
+        try:
+            if not (self.lost or ray.wait([self._lasted], timeout=seconds, fetch_local=False)[0]):
+                return False
+            if not self.lost and self._unchecked.acquire(blocking=False):
+                ray.get(self._lasted)
+        except _DEATHS as error:
+            self._final_state = Crashed(message=f"Its Ray worker died. {error}", data=error)
+            self._on_crash(self._final_state)
+        except Exception as error:
+            if not (self.lost or isinstance(error, ray.exceptions.RayError)):
+                raise
+        return True
+
     def wait(self, timeout: float | None = None) -> None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not (self._final_state or finished(self, max(0, min(SLICE_SECONDS, deadline - time.monotonic())))):
+        while not self.has_ended(max(0, min(SLICE_SECONDS, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 return
         if not (self._final_state or self.lost):
             super().wait()
         if not self._final_state and self.lost:
-            error = PlacementError("The connection to Ray was lost, and with it this task.")
-            self._final_state = Crashed(message=str(error), data=error)
+            self._final_state = Crashed(message=_LOST, data=PlacementError(_LOST))
 
     def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> Any:
         self.wait(timeout)
@@ -117,13 +162,10 @@ def local_to_states(value: object) -> Any:
 def finished(future: PrefectFuture[Any], seconds: float) -> bool:
     """Waits without fetching the result, which may be large."""
     wrapped = getattr(future, "wrapped_future", None)
+    if isinstance(future, RayFuture):
+        return future.has_ended(seconds)
     if isinstance(future, PrefectRayFuture):
-        try:
-            return is_local(future) or bool(ray.wait([wrapped], timeout=seconds, fetch_local=False)[0])
-        except Exception:
-            if is_local(future):  # the connection has just broken
-                return True
-            raise
+        return bool(ray.wait([wrapped], timeout=seconds, fetch_local=False)[0])
     if isinstance(wrapped, concurrent.futures.Future):
         return bool(concurrent.futures.wait([wrapped], seconds).done)
     future.wait(seconds)

@@ -6,11 +6,13 @@ from typing import Self
 
 from ..controller.usage.monitor import UsageMonitor
 from .call import Call
+from .metric_log import MetricLog
 
 
 @dataclass
 class Handle:
     usage: UsageMonitor
+    metrics: MetricLog = field(default_factory=MetricLog)
     finish: threading.Event = field(default_factory=threading.Event)
 
     @classmethod

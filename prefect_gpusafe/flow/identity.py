@@ -42,7 +42,8 @@ class Identity:
 def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Callable[[str], None]) -> Identity:
     """Task run ids do not survive a flow retry, and a count alone would swap calls that come in another order."""
     options, (args, kwargs) = call.options, arguments
-    pickled = payload.fingerprint((name, str(call.target), _former_identity(options), args, sorted(kwargs.items())))
+    former_call = name, str(call.target), _former_identity(options), args, sorted(kwargs.items())
+    pickled = payload.fingerprint(former_call, call.target.flow_module)
     keyed = options.checkpoint_key and f"{root}/{key_folder(options.checkpoint_key)}"
     flow, task = FlowRunContext.get(), TaskRunContext.get()
     assert task

@@ -1,6 +1,7 @@
 """Sends an ordinary task to Ray as prefect-ray does, but under a given run id and with the GPUs hidden."""
 
 import contextlib
+import contextvars
 import copyreg
 import os
 from typing import Any
@@ -8,13 +9,17 @@ from uuid import UUID
 
 import ray
 from prefect import Task
+from prefect.client.schemas.objects import State, TaskRun
 from prefect.context import FlowRunContext, serialize_context
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.states import Running
 from prefect.utilities.annotations import allow_failure, opaque, quote, unmapped
-from prefect.utilities.engine import collect_task_run_inputs_sync
+from prefect.utilities.engine import collect_task_run_inputs_sync, emit_task_run_state_change_event
 from prefect_ray.context import RemoteOptionsContext
 from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 
+from ..checkpoints import credentials
+from ..cluster.connection import EMBEDDED_VARIABLE
 from ..cluster.project import import_paths
 from ..devices.gpu import NO_GPUS
 from ..scratch import process_scratch
@@ -26,9 +31,11 @@ for _kind in (allow_failure, opaque, quote, unmapped):
     copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
 
 
-def _run_on_worker(*upstream: Any, scratch: str | None, **arguments: Any) -> Any:
+def _run_on_worker(*upstream: Any, scratch: str | None, known: credentials.Credentials, **arguments: Any) -> Any:
+    """The second result tells whether the worker has lasted, and is cheap to fetch."""
+    credentials.KNOWN.update(known)
     with delivered_later(scratch) if scratch else contextlib.nullcontext():
-        return RayTaskRunner._run_prefect_task(*upstream, **arguments)
+        return RayTaskRunner._run_prefect_task(*upstream, **arguments), None
 
 
 _run: Any = _run_on_worker
@@ -49,8 +56,10 @@ def submit(
     parameters, upstream = runner._exchange_prefect_for_ray_futures(parameters)
     upstream += [future.wrapped_future for future in futures.within(wait_for)]  # type: ignore[attr-defined]
 
-    options: dict[str, Any] = {"name": task.name} | RemoteOptionsContext.get().current_remote_options
-    variables = {"PYTHONPATH": os.pathsep.join(map(str, import_paths()))} if embedded else {}
+    retries = 0 if task.retry_condition_fn else task.retries  # Ray could not ask the condition
+    options: dict[str, Any] = {"name": task.name, "max_retries": retries}
+    options |= RemoteOptionsContext.get().current_remote_options | {"num_returns": 2}
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, import_paths())), EMBEDDED_VARIABLE: "1"} if embedded else {}
     if not options.get("num_gpus"):
         # As a runtime_env, the mask holds from the worker's start, and no task with a GPU gets that worker.
         variables |= NO_GPUS
@@ -62,8 +71,9 @@ def submit(
         remote = _run_task.options(**options)
     with _sharing_the_api(embedded):
         context = serialize_context(asset_ctx_kwargs=assets)
-    ref = remote.remote(
+    state, lasted = remote.remote(
         *upstream,
+        known=credentials.KNOWN,
         scratch=process_scratch() if embedded else None,
         task=task,
         task_run_id=run_id,
@@ -72,7 +82,27 @@ def submit(
         dependencies=dependencies,
         context=context,
     )
-    return futures.RayFuture(run_id, ref)
+    in_flow = contextvars.copy_context()
+    return futures.RayFuture(run_id, state, lasted, lambda end: in_flow.run(_report_crash, task, run_id, inputs, end))
+
+
+def _report_crash(task: Task[Any, Any], run_id: UUID, inputs: dict[str, Any], state: State[Any]) -> None:
+    """Says what the killed engine could not. The API may not even have heard that the run began."""
+    flow_run = getattr(FlowRunContext.get(), "flow_run", None)
+    if not flow_run:
+        return
+    run = TaskRun(
+        id=run_id,
+        name=f"{task.name}-{run_id.hex[:3]}",
+        flow_run_id=flow_run.id,
+        flow_run_run_count=flow_run.run_count,
+        task_key=task.task_key,
+        dynamic_key=str(run_id),
+        tags=list(task.tags),
+        task_inputs={name: list(sources) for name, sources in inputs.items()},
+    ).model_copy(update={"end_time": state.timestamp})
+    state.state_details.task_run_id, state.state_details.flow_run_id = run_id, flow_run.id
+    emit_task_run_state_change_event(run, Running(), state)
 
 
 def _sharing_the_api(embedded: bool) -> contextlib.AbstractContextManager[object]:

@@ -5,7 +5,6 @@ import contextvars
 import functools
 import logging
 import os
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -130,6 +129,7 @@ class Run:
         usage = self._handle.usage
         artifacts, notifications = ArtifactSink(name, checkpoints.kept, usage, logger), EventSink(name)
         sinks: list[Sink] = [LogSink(logger, logs_are_backed_up), ResumeLogSink(logger), artifacts, notifications]
+        sinks.append(self._handle.metrics)
         cluster = RayCluster(PlacementConfig(options.runtime_env, config.connection.embedded, config.wait_for_nodes))
         controller = Controller(training, cluster, checkpoints, sinks, self._requests, config.faulty_places, usage)
         return _Session(controller, checkpoints, artifacts, notifications, logger)
@@ -140,15 +140,20 @@ class Run:
         if target.file and source.file:
             as_written = source.file == Path(target.file).absolute() and connection.project.root is None
             target = target if as_written else replace(target, file=connection.project.on_node(source.file))
+        run = cast(TaskRunContext, TaskRunContext.get()).task_run
         return Training(
-            run_id=str(cast(TaskRunContext, TaskRunContext.get()).task_run.id),
+            run_id=str(run.id),
+            flow_run_id=str(run.flow_run_id) if run.flow_run_id else None,
+            parameters=self._call.plain_arguments(arguments),
+            imports_prefect=source.imports_prefect,
+            borrows_cpus=connection.in_ray_task,
             options=options,
             retries=self._task.retries,
             target=target,
-            pack_arguments=functools.partial(payload.pack_arguments, arguments),
+            pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
             import_paths=tuple(map(connection.project.on_node, import_paths())),
             source_digest=None if connection.embedded or options.runtime_env else source.digest,
-            flow_has_module=target.module in sys.modules,
+            module_in_flow=self._call.module_in_flow(),
             call=identity.parts,
             call_id=identity.call_id,
             cwd=connection.project.on_node(Path(options.cwd))

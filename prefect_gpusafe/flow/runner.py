@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import functools
 import math
-import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self, cast
@@ -20,17 +19,17 @@ from prefect.states import Cancelled
 from prefect.task_runners import TaskRunner
 from prefect_ray.task_runners import RayTaskRunner
 
-from ..checkpoints.storage import normalize
 from ..cluster.connection import connect
 from ..cluster.link import LINK
 from ..controller.requests import Stop
 from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..scratch import process_scratch
 from ..settings import Settings, choose_storage
+from ..storage_blocks import Storage, is_block, resolve
 from ..timeouts import TIMEOUTS
 from . import delivery, futures, ordinary
 from .call import Call
-from .engine import Engine
+from .engine import STOPPED_EARLY, Engine
 from .handle import Handle
 from .run import Run, RunnerConfig
 from .signals import saving_on_sigusr1, stopping
@@ -44,7 +43,13 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
     Args:
         address: The Ray cluster to join. Without one, a Ray is embedded for the length of the flow run.
         init_kwargs: Passed to `ray.init`.
-        storage: A folder or an fsspec URL for checkpoints, which the flow process and all nodes reach.
+        storage: Where checkpoints go: a folder, an fsspec URL, a Prefect storage block or its slug. The flow
+            process and all nodes must reach it.
+
+    Example:
+        @flow(task_runner=GPUSafeTaskRunner("ray://head:10001", storage="s3-bucket/models"))
+        def retrain():
+            return train.submit(lr=0.1).result()
     """
 
     def __init__(
@@ -52,10 +57,11 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         address: str | None = None,
         init_kwargs: dict[str, Any] | None = None,
         *,
-        storage: str | os.PathLike[str] | None = None,
+        storage: Storage | None = None,
     ) -> None:
         super().__init__(address, init_kwargs)
-        self.storage = storage and normalize(storage)
+        # A block is read when a task needs it, since ranks too may import the line that makes this runner.
+        self.storage = storage if not storage or is_block(storage) else resolve(storage)
 
     def duplicate(self) -> Self:
         return type(self)(self.address, self.init_kwargs, storage=self.storage)
@@ -144,7 +150,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         if isinstance(task.fn, Call):
             self._longest_grace = max(self._longest_grace, task.fn.options.grace_seconds)
             handle = Handle.for_call(task.fn)
-            running = self._after(upstream, functools.partial(run_engine, handle))
+            running = self._after(upstream, functools.partial(run_engine, handle), handle.finish.is_set)
             return self._unfinished.add(futures.GPUFuture(run_id, running, handle))
         if any(map(futures.is_local, upstream)):  # Ray cannot wait for a future of this process, so a thread does
             return self._unfinished.add(futures.ThreadFuture(run_id, self._after(upstream, forward)))
@@ -164,15 +170,20 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop.requested)
 
     def _after(
-        self, upstream: list[PrefectFuture[Any]], work: Callable[[], State[Any]]
+        self,
+        upstream: list[PrefectFuture[Any]],
+        work: Callable[[], State[Any]],
+        unwanted: Callable[[], bool] = lambda: False,
     ) -> concurrent.futures.Future[State[Any]]:
         """The pool takes work in the order of submission, so what a thread waits for is never behind it."""
         stop = self._stop.requested
 
         def when_ready() -> State[Any]:
             for future in upstream:
-                while not stop.is_set() and not futures.finished(future, SLICE_SECONDS):
+                while not (stop.is_set() or unwanted() or futures.finished(future, SLICE_SECONDS)):
                     pass
+            if unwanted():
+                return Cancelled(message=STOPPED_EARLY)
             return Cancelled(message="Its flow run ended before it began.") if stop.is_set() else work()
 
         return self._pool.submit(contextvars.copy_context().run, when_ready)

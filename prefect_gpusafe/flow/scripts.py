@@ -10,6 +10,7 @@ from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.manager import CheckpointManager
 from ..errors import PayloadError
 from ..messages import SCRIPT_FOLDER
+from ..metrics import Value
 from ..payload import Arguments
 from ..targets import FOLDER
 from .call import Call
@@ -18,6 +19,8 @@ from .source import Source, read_source
 
 @dataclass(frozen=True)
 class ScriptResult:
+    """The result of a `gpu_script` task."""
+
     folder: str  # the path or URL of what the script left in $PREFECT_GPUSAFE_FOLDER
     checkpoint: Checkpoint | None  # the newest, if it saved any through current_rank()
 
@@ -38,6 +41,9 @@ class ScriptCall(Call):
     def result(self, packed: bytes, checkpoints: CheckpointManager) -> ScriptResult:
         newest = next(map(reference_to, checkpoints.kept()), None)
         return ScriptResult(f"{checkpoints.folder}/{SCRIPT_FOLDER}", newest)
+
+    def plain_arguments(self, arguments: Arguments) -> dict[str, Value]:
+        return {}  # the words of an argv have no names by which a secret could be told
 
     def labels(self, args: tuple[Any, ...]) -> list[str]:
         return [str(number) for number in range(1, len(args) + 1)]

@@ -6,12 +6,12 @@ import functools
 import hashlib
 import inspect
 import symtable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter
 from pathlib import Path
 
 from ..errors import PayloadError
-from ..targets import ScriptTarget, TaskTarget
+from ..targets import ScriptTarget, TaskTarget, missing_guard
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Source:
     signature: inspect.Signature | None = None
     exact: bool = False  # no decorator can have changed the signature
     problem: PayloadError | None = None
+    imports_prefect: bool = False
 
 
 class Computed:
@@ -56,12 +57,33 @@ def _parse(target: TaskTarget, file: Path, text: bytes) -> Source:
     words = ast.dump(tree)
     if name not in bound and not any(trick in words for trick in ("name='*'", "__getattr__", "globals", "exec")):
         return Source(file, digest, problem=target.missing_function(name, bound))
+    source = Source(file, digest, imports_prefect=any(map(_imports_prefect, tree.body)))
+    if target.flow_module == "__main__" and not _may_have_guard(tree, words):
+        return replace(source, problem=missing_guard(file))
     named = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     named = [node for node in named if node.name == target.function]
     if not (definitions := [node for node in named if node in tree.body]):
-        return Source(file, digest)
+        return source
     rebound = f"Name(id={name!r}, ctx=Store())" in words or len(named) > 1
-    return Source(file, digest, _signature(definitions[-1].args), not (definitions[-1].decorator_list or rebound))
+    decorated = not all(map(_is_gpu_task, definitions[-1].decorator_list))
+    return replace(source, signature=_signature(definitions[-1].args), exact=not (decorated or rebound))
+
+
+def _imports_prefect(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ImportFrom) and statement.module == "prefect_gpusafe":
+        return any(alias.name in ("gpu_task", "gpu_script", "GPUSafeTaskRunner") for alias in statement.names)
+    if isinstance(statement, ast.ImportFrom):
+        return (statement.module or "").partition(".")[0] == "prefect"
+    return isinstance(statement, ast.Import) and any(alias.name == "prefect" for alias in statement.names)
+
+
+def _may_have_guard(tree: ast.Module, words: str) -> bool:
+    """A running script without any would run again on import. Where this is in doubt, the rank finds out."""
+    return "'__main__'" in words or any(isinstance(statement, ast.If) for statement in tree.body)
+
+
+def _is_gpu_task(decorator: ast.expr) -> bool:
+    return ast.unparse(getattr(decorator, "func", decorator)).rpartition(".")[2] == "gpu_task"
 
 
 def _signature(arguments: ast.arguments) -> inspect.Signature:

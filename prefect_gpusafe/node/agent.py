@@ -118,7 +118,8 @@ class Agent:
         (self._link().scratch / ARGUMENTS_FILE).write_bytes(arguments)
 
     def fetch_result(self) -> bytes:
-        return (self._link().scratch / RESULT_FILE).read_bytes()
+        """The pickles of those ranks that have written one, in their order."""
+        return b"".join(file.read_bytes() for file in sorted(self._link().scratch.glob(f"{RESULT_FILE}-*")))
 
     def send(self, command: Command) -> None:
         self._link().send(command)

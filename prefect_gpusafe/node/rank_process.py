@@ -201,7 +201,7 @@ class RankProcess:
         """The events that may wait for a poll, and may be dropped: output, reports and the heartbeat."""
         events: list[Event] = [Output(self.rank, line) for line in self._log.take(time.monotonic(), final=final)]
         if self._reports:
-            items = [(step, total, self._redact.metrics(metrics)) for step, total, metrics in self._reports]
+            items: list[Report] = [(step, total, self._redact.metrics(one)) for step, total, one in self._reports]
             events.append(Reports(self.rank, items, self._reported - len(items)))
         if self._heartbeat:
             events.append(self._heartbeat)

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import importlib
 import inspect
-import logging
 import os
 import pickle
 import signal
@@ -44,6 +43,7 @@ from . import context
 from .after_import import after_import
 from .channel import Channel
 from .device import require_gpu_build, verify_device
+from .flow_file import no_flow_may_start, show_logging
 from .group import join_group
 from .lines import Lines
 from .saving import Saver
@@ -130,11 +130,11 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
     # The mask is locked and the device is proved. Only from here on may the user's code load.
     sys.path[:0] = map(os.path.abspath, job.import_paths)
     sys.argv = [target.file or target.module or ""]
-    _show_logging()
+    show_logging()
     _check_source(job.target, job.source_digest)
     _attach_integration(job)
-    with _naming_missing_modules():
-        module = target.import_module()
+    with _naming_missing_modules(), no_flow_may_start(target):
+        module = sys.modules[payload.TARGET_MODULE] = target.import_module()
         args, kwargs = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
     function = target.find_function(module)
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
@@ -145,9 +145,10 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
         result = function(*args, **kwargs)
         if inspect.iscoroutine(result):
             result = asyncio.run(result)
-    if info.rank == 0:
-        with open(assignment.scratch / RESULT_FILE, "wb") as file:
-            payload.write_result(result, file, by_value=None if job.flow_has_module else module)
+    writers = info.local_world_size * info.num_nodes if job.all_results else 1
+    if info.rank < writers:
+        with open(assignment.scratch / f"{RESULT_FILE}-{info.rank:06}", "wb") as file:
+            payload.write_result(result, file, module, job.module_in_flow, writers)
 
 
 def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) -> None:
@@ -258,11 +259,14 @@ def _connect(assignment: Assignment) -> Channel:
         Lines(channel, attempt.offered, attempt.snapshot),
         Redactor(os.environ[name] for name in assignment.secret_variables),
         job.call,
+        job.parameters,
     )
     setting = Setting(
         info=info,
         attempt=attempt.number,
         call_id=job.call_id,
+        task_run_id=attempt.run_id,
+        flow_run_id=job.flow_run_id,
         first_launch=attempt.first_launch,
         seconds_between_failures=attempt.seconds_between_failures,
         save_every_seconds=job.save_every_seconds,
@@ -284,13 +288,6 @@ def _reseed() -> None:
     torch.seed()
 
 
-def _show_logging() -> None:
-    """Lets INFO records out without a root handler, which would turn the user's basicConfig off."""
-    logging.lastResort = logging.StreamHandler()
-    logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
-    logging.getLogger().setLevel(logging.INFO)
-
-
 def _check_source(target: Target, digest: str | None) -> None:
     file = target.locate()
     if digest and file and hashlib.sha256(file.read_bytes()).hexdigest() != digest:
@@ -306,7 +303,8 @@ def _read_arguments(file: Path) -> Any:
             return pickle.load(packed)
         except (AttributeError, pickle.UnpicklingError) as error:
             raise PayloadError(
-                f"The arguments cannot be unpickled. Install the same packages as beside the flow.\n\n{_trace(error)}"
+                "The arguments cannot be unpickled. Install the same packages as beside the flow, and define their "
+                f"classes outside any `if __name__` block.\n\n{_trace(error)}"
             ) from error
 
 

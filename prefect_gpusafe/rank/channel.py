@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 
 from ..messages import (
@@ -25,7 +25,7 @@ from ..messages import (
     Reports,
     Terminated,
 )
-from ..metrics import Report, Value
+from ..metrics import Report, Share, Value
 from ..wire import Wire
 from . import collectives
 from .stopwatch import Activity, Stopwatch
@@ -65,7 +65,7 @@ class Channel:
     def training_has_begun(self) -> None:
         self.stopwatch.training_has_begun(all_was_start=not self._reported)
 
-    def report(self, step: int | None, total: int | None, metrics: dict[str, Value]) -> None:
+    def report(self, step: int | None, total: int | None, metrics: Mapping[str, Value | Share]) -> None:
         self._reports.append((step, total, metrics))
         self._reported += 1
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint
 from ..messages import RankInfo
-from ..metrics import snapshot
+from ..metrics import Reduction, Shares, snapshot
 from ..scratch import process_scratch
 from .adopting import copy_own_share
 from .channel import Channel
@@ -26,7 +26,13 @@ if TYPE_CHECKING:
 
 
 class Rank:
-    """One process of a gang. Get it from `current_rank()`."""
+    """One process of a GPU task. Get it from `current_rank()`.
+
+    Attributes:
+        rank, local_rank, node_rank, world_size, local_world_size, num_nodes: As under torchrun.
+        attempt: The number of this launch of the ranks, from 1.
+        task_run_id, flow_run_id: Prefect's ids, the same in every attempt. None outside a task or a flow.
+    """
 
     def __init__(self, setting: Setting, saver: Saver) -> None:
         info = setting.info
@@ -37,6 +43,8 @@ class Rank:
         self.num_nodes = info.num_nodes
         self.world_size = saver.world_size
         self.attempt = setting.attempt
+        self.task_run_id, self.flow_run_id = setting.task_run_id, setting.flow_run_id
+        self._shares = Shares()
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
         self._setting, self._began = setting, time.time()
 
@@ -56,12 +64,28 @@ class Rank:
         return [torch.device("cuda", ordinal) for ordinal, _ in self._gpus] or [torch.device("cpu")]
 
     def report(
-        self, metrics: Mapping[str, Any] | None = None, *, step: int | None = None, total: int | None = None
+        self,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        step: int | None = None,
+        total: int | None = None,
+        reduce: Reduction | None = None,
     ) -> None:
-        """Shows metrics and progress on the task run, and resets the stall clock. Never waits for others."""
-        self._channel.report(
-            self._channel.step if step is None else int(step), None if total is None else int(total), snapshot(metrics)
-        )
+        """Shows metrics and progress on the task run, and resets the stall clock. It never waits for other ranks.
+
+        Args:
+            metrics: Numbers, one-element tensors or text, by name.
+            step: By default, the step of the loop that is under way.
+            total: The last step, for the progress bar.
+            reduce: "mean", "sum", "min" or "max" combines the values that all ranks report for this step.
+                Without it, the lowest rank's value is shown.
+
+        Example:
+            me.report({"loss": loss}, reduce="mean")
+        """
+        step, values = self._channel.step if step is None else int(step), snapshot(metrics)
+        shares = None if reduce is None else self._shares.of(values, reduce, step)
+        self._channel.report(step, None if total is None else int(total), shares or values)
 
     def should_stop(self) -> bool:
         """Whether to save and return, as the ranks were asked to stop. Call it equally often on all ranks."""
@@ -118,7 +142,12 @@ launched: Rank | None = None
 
 
 def current_rank() -> Rank:
-    """This process's rank. Outside a GPU task: a single rank, with checkpoints in a temporary folder."""
+    """This process's rank. Outside a GPU task: a single rank, with checkpoints in a temporary folder.
+
+    Example:
+        me = current_rank()
+        model = DistributedDataParallel(Net().to(me.device))
+    """
     if not launched:
         return _standalone()
     launched._channel.take_sigterm()

@@ -69,7 +69,7 @@ class _Held(Checkpoint):
         return hash(self._plain)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self.step, self._plain.uri, self.metrics)
+        return Checkpoint, (self.step, self._plain.uri, self.metrics, self.parameters)
 
 
 class _Offered(_Held):

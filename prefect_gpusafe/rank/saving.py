@@ -16,7 +16,7 @@ from ..checkpoints import Checkpoint, storage, writing
 from ..checkpoints.format import Part, checkpoint_name
 from ..errors import StorageError
 from ..messages import Saved, Staged
-from ..metrics import snapshot
+from ..metrics import Value, snapshot
 from ..redaction import Redactor
 from .channel import Channel
 from .later import LaterCommits, as_future, wait_for
@@ -38,6 +38,7 @@ class Saver:
     lines: Lines
     redact: Redactor = field(default_factory=lambda: Redactor(()))
     call: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, Value] = field(default_factory=dict)
     _saves: Counter[tuple[int, bool]] = field(default_factory=Counter)
     _sequence: int = 0
     _with_service: list[Path] = field(default_factory=list)
@@ -94,7 +95,8 @@ class Saver:
 
     def note_saved(self, part: Part) -> Callable[[], None]:
         """Makes it the latest checkpoint. Returns what undoes that."""
-        return self.lines.add(part.line, Checkpoint(part.step, part.uri, part.metrics), self._wait_until_committed)
+        checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.redact.metrics(self.parameters))
+        return self.lines.add(part.line, checkpoint, self._wait_until_committed)
 
     def finish(self) -> None:
         """Waits for the commits that are still to come, and raises if the last save has failed."""
@@ -145,6 +147,7 @@ class Saver:
             metrics=self.redact.metrics(snapshot(metrics), limit=sys.maxsize),
             line=line,
             call=self.call if self.rank == 0 else {},
+            parameters=self.redact.metrics(self.parameters) if self.rank == 0 else {},
         )
 
     def _wait_for_service(self, unfinished: int) -> None:

@@ -14,6 +14,8 @@ class Setting:
     info: RankInfo = field(default_factory=RankInfo)
     attempt: int = 1
     call_id: str = ""
+    task_run_id: str | None = None
+    flow_run_id: str | None = None
     first_launch: float = math.inf  # Unix time, of the task run's first attempt
     seconds_between_failures: float = math.inf
     save_every_seconds: float | None = None

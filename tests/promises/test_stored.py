@@ -20,6 +20,7 @@ def test_a_result_that_prefect_pickled_loads_whole(name, expected):
     loaded = ResultRecord.deserialize((STORED / "3ed3ae5" / "results" / f"{name}.json").read_bytes()).result["value"]
     assert type(loaded) is type(expected)
     assert (repr(loaded), vars(loaded)) == (repr(expected), vars(expected))
+    assert getattr(loaded, "parameters", {}) == {}
 
 
 def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(cpus, tmp_path):

@@ -38,7 +38,7 @@ class Ran:
     def result(self):
         if self.failure:
             raise self.failure
-        return payload.read_result(self.packed) if self.packed else None
+        return payload.read_results(self.packed)[0] if self.packed else None
 
     @property
     def error(self):

@@ -7,7 +7,7 @@ from ...checkpoints.stored import StoredCheckpoint
 from ...controller import events
 from ...errors import plural
 from ...messages import Event, Reports, Resumed
-from ...metrics import format_metrics
+from ...metrics import format_metrics, values_of
 from .chart import PANELS, chart, image
 from .markdown import block, table, text
 from .series import Series
@@ -72,7 +72,7 @@ class ArtifactState:
         self._dropped += reports.dropped
         for step, total, metrics in reports.items:
             self.step, self.total = self.step if step is None else step, total or self.total
-            for name, value in metrics.items():
+            for name, value in values_of(metrics).items():
                 series = self._series.get(name)
                 if series is None and len(self._series) >= METRICS:
                     self._too_many = True
