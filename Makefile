@@ -1,17 +1,18 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 # These start neither Ray nor Prefect.
 FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts devices/test_masks.py)
 
-.PHONY: install demo test test-fast test-long test-gpu benchmark chaos lint
+.PHONY: install demo test test-fast test-long test-oldest test-gpu benchmark chaos lint
 
-install: .venv/installed
+install: $(VENV)/installed
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -W ignore -m compileall -qq -j0 -x '$(UNUSED)' .venv/lib prefect_gpusafe || true # on all cores, unlike pip
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' $(addprefix --constraint=,$(CONSTRAINTS))
+	$(BIN)/python -W ignore -m compileall -qq -j0 -x '$(UNUSED)' $(VENV)/lib prefect_gpusafe || true # on all cores, unlike pip
 	touch $@
 
 # The demo contacts no other host, unless your Prefect profile or PREFECT_GPUSAFE_ADDRESS names one.
@@ -27,18 +28,21 @@ test-fast: install
 test-long: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)
 
+test-oldest:
+	$(MAKE) test VENV=build/oldest CONSTRAINTS=tests/oldest.txt
+
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)
 
-.venv/peers: .venv/installed
+$(VENV)/peers: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[benchmark]'
 	touch $@
 
-benchmark: .venv/peers
+benchmark: $(VENV)/peers
 	tests/loopback tests/simgpu/simgpu --gpus 8 -- $(BIN)/python benchmarks/run.py $(ARGS)
 
 chaos: install
-	tests/loopback tests/simgpu/simgpu --gpus 2 -- $(BIN)/python benchmarks/chaos.py $(ARGS)
+	tests/loopback tests/simgpu/simgpu --gpus 3 -- $(BIN)/python benchmarks/chaos.py $(ARGS)
 	tests/loopback $(BIN)/pytest --numprocesses 2 -m chaos
 
 lint: install

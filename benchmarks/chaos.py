@@ -1,6 +1,6 @@
-"""Injects seeded random faults into a deterministic training, and compares it with an undisturbed run.
+"""Injects seeded random faults into deterministic trainings, and compares them with undisturbed runs.
 
-tests/loopback tests/simgpu/simgpu --gpus 2 -- .venv/bin/python benchmarks/chaos.py
+tests/loopback tests/simgpu/simgpu --gpus 3 -- .venv/bin/python benchmarks/chaos.py
 """
 
 import argparse
@@ -19,81 +19,92 @@ from prefect import flow
 
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
-KINDS = {"kill_rank": 10, "sigterm": 6, "hang": 3, "kill_launcher": 1.5, "kill_agent": 1.5}
+# Each kind's weight in the draw. A rank's own fault must be blamed on it, a preemption must give no error, and a loss
+# is no rank's fault.
+OF_A_RANK = {"kill_rank": 35, "exception": 15, "segfault": 8, "hang": 2, "hang_beside_a_writer": 1}
+PREEMPTIONS = {"sigterm": 16, "sigterm_under_asyncio": 8, "sigterm_and_failed_save": 6, "sigterm_to_the_node": 5}
+LOSSES = {"kill_launcher": 1.5, "kill_agent": 1.5, "kill_ray": 1}
+KINDS = OF_A_RANK | PREEMPTIONS | LOSSES
+HARMS = ("wrong_weights", "torn_resumes", "wrong_blames", "leaked_processes", "leaked_gpus", "faults_not_injected")
 
 
-def make_plan(count, seed):
-    draw = random.Random(seed)
+def make_plan(count, draw):
     kinds = [*KINDS, *draw.choices(list(KINDS), list(KINDS.values()), k=count)][:count]
     draw.shuffle(kinds)
-    # A hang within a save is borne ten times as long, so fewer of those are drawn.
-    odds = [0.15 if kind == "hang" else 0.4 for kind in kinds]
+    odds = [0.05 if kind.startswith("hang") else 0.4 for kind in kinds]  # in a save, it is borne ten times as long
     return [
         {"kind": kind, "rank": draw.randrange(2), "after": draw.randrange(8), "in_save": draw.random() < chance}
         for kind, chance in zip(kinds, odds, strict=True)
     ]
 
 
-def chaos(plan, folder):
-    errors = []
+def is_right(fault, error):
+    if fault["kind"] in OF_A_RANK:
+        return getattr(error, "rank", None) == fault["rank"]
+    return error is None or (fault["kind"] in LOSSES and getattr(error, "rank", None) is None)
+
+
+def leaks(folder):
+    processes = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("CHAOS_RUN") == folder]
+    deadline = time.monotonic() + 10
+    while (
+        held := ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
+    ) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return {"leaked_processes": len(processes), "leaked_gpus": held}
+
+
+def chaos(way, plan, folder):
+    steps, journal, errors = 25 * (len(plan) + 8), Path(folder, "journal"), []
+
+    def note_error(task, run, state):
+        errors.append((int(journal.read_text().split()[-2]), state.data))
+        return True
+
     train = gpu_task(
-        "chaos_job:train",
+        f"chaos_job:{way}",
         workers=2,
         gpus_per_worker="auto",
         backend="gloo",
         env={"CHAOS_RUN": folder},
         retries=len(plan),
-        retry_condition_fn=lambda task, run, state: errors.append(state.data) is None,
+        retry_condition_fn=note_error,
         max_preemptions=len(plan),
         stall_timeout_seconds=3,
         keep_checkpoints=2,
     )
-    steps, journal = 16 * len(plan) + 200, Path(folder, "journal")
 
     @flow(task_runner=GPUSafeTaskRunner(storage=folder))
     def both():
         calm = train(steps, [], os.getpid(), journal)
         began = time.monotonic()
         disturbed = train(steps, plan, os.getpid(), journal)
-        seconds = time.monotonic() - began
-        processes = [
-            p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("CHAOS_RUN") == folder
-        ]
-        deadline = time.monotonic() + 10
-        while (
-            held := ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
-        ) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return calm == disturbed, seconds, len(processes), held
+        return {"seconds": round(time.monotonic() - began), "wrong_weights": int(calm != disturbed)} | leaks(folder)
 
-    identical, seconds, processes, gpus = both()
+    figures = both()
     notes = [line.split() for line in journal.read_text().splitlines()]
-    injected = [plan[int(attempt) - 1] for attempt, text in notes if text == "injected"]
-    # SIGTERM uses no retry, so it gives no error. A lost launcher or agent is no rank's fault.
-    expected = [
-        fault["rank"] if fault["kind"] in ("kill_rank", "hang") else None
-        for fault in injected
-        if fault["kind"] != "sigterm"
-    ]
-    blamed = [error.rank for error in errors]
-    return {
-        "faults": Counter(fault["kind"] + " in a save" * fault["in_save"] for fault in injected),
-        "identical_weights": identical,
+    injected = {int(attempt): plan[int(attempt) - 1] for attempt, text in notes if text == "injected"}
+    by_attempt = dict(errors)
+    wrong = [attempt for attempt, fault in injected.items() if not is_right(fault, by_attempt.get(attempt))]
+    for attempt in wrong:
+        print(f"Wrong blame in attempt {attempt}, for {injected[attempt]}: {by_attempt.get(attempt)}", file=sys.stderr)
+    return figures | {
+        "faults": Counter(fault["kind"] for fault in injected.values()),
+        "in_a_save": sum(fault["in_save"] for fault in injected.values()),
+        "faults_not_injected": len(plan) - len(injected),
         "torn_resumes": sum(text == "torn" for _, text in notes),
-        "wrong_blames": sum(a != b for a, b in zip(expected, blamed, strict=False)) + abs(len(expected) - len(blamed)),
-        "leaked_processes": processes,
-        "leaked_gpus": gpus,
-        "seconds": round(seconds),
+        "wrong_blames": len(wrong) + len(errors) - len(by_attempt),
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=1000, help="half of them in each training")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        figures = chaos(make_plan(options.faults, options.seed), scratch)
-    print(json.dumps(figures))
-    harm = [figures[name] for name in ("torn_resumes", "wrong_blames", "leaked_processes", "leaked_gpus")]
-    sys.exit(any(harm) or not figures["identical_weights"] or figures["faults"].total() != options.faults)
+    draw, results = random.Random(options.seed), {}
+    for way in ("with_loop", "by_hand"):
+        with tempfile.TemporaryDirectory() as scratch:
+            results[way] = chaos(way, make_plan(options.faults // 2, draw), scratch)
+        print(json.dumps(results), flush=True)
+    sys.exit(any(figures[harm] for figures in results.values() for harm in HARMS))

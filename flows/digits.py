@@ -35,6 +35,7 @@ def train(
     lr: float = 3e-3,
     start_from: Path | Checkpoint | None = None,
     crash_at_epoch: int | None = None,
+    validation: dict[str, np.ndarray] | None = None,
 ) -> Checkpoint | None:
     """Runs once on each rank, and returns the last checkpoint. `start_from` holds earlier weights."""
     me = current_rank()
@@ -67,9 +68,17 @@ def train(
 
             dist.all_reduce(of_all := totals.clone())
             metrics = {"loss": of_all[0] / of_all[2], "accuracy": of_all[1] / of_all[2]}
+            if validation:
+                metrics["val_loss"] = loss_on(validation, model.module, me.device)
             me.report(metrics)
             loop.save(metrics)
     return me.latest_checkpoint()
+
+
+@torch.no_grad()
+def loss_on(data: dict[str, np.ndarray], model: nn.Module, device: torch.device) -> torch.Tensor:
+    images, labels = (torch.tensor(data[name], device=device) for name in ("images", "labels"))
+    return nn.functional.cross_entropy(model(images), labels)
 
 
 def weights_of(source: Path | Checkpoint) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""The names and markers of the stored format, which docs/checkpoints.md defines. Pure."""
+"""The names and markers of the stored format, which docs/formats.md defines. Pure."""
 
 import json
 import math

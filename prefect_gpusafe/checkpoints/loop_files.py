@@ -1,4 +1,4 @@
-"""The files of a loop's checkpoint, which docs/loop.md defines. Importing this imports torch."""
+"""The files of a loop's checkpoint, which docs/formats.md defines. Importing this imports torch."""
 
 import functools
 import io

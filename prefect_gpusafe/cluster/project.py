@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import PayloadError
 from . import ray_private
 
+LEFT_OUT = (".git", ".venv", "venv", "__pycache__", ".env")
 LIMIT_BYTES = 256 << 20
 
 
@@ -41,7 +42,7 @@ def ship(runtime_env: dict[str, Any]) -> tuple[Project, dict[str, Any]]:
         project = Project(given if given.is_dir() else Path.cwd())
     else:
         root = _root()
-        excludes = [*runtime_env.get("excludes", ()), ".env"]
+        excludes = [*runtime_env.get("excludes", ()), *LEFT_OUT]
         _check_size(root, excludes)
         project, runtime_env = Project(root), runtime_env | {"working_dir": str(root), "excludes": excludes}
     variables = dict(runtime_env.get("env_vars", {}))

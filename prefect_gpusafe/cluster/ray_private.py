@@ -19,17 +19,20 @@ import ray
 def loopback_only(dashboard: bool) -> Iterator[None]:
     """For the life of an embedded Ray: keeps it on loopback, off the network and out of the home folder."""
     from ray._private import node, ray_constants
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     tokens = AuthenticationTokenLoader.instance()
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")  # not every release's default
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
         stack.callback(tokens.reset_cache)
+        stack.callback(Config.initialize, "")  # which reads the variables again
         for name, value in variables.items():
             stack.callback(_put_variable, name, os.environ.get(name))
             _put_variable(name, value)
+        Config.initialize("")
         tokens.reset_cache()
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         if not dashboard:  # even when it is switched off, it asks the cloud metadata addresses where it is
@@ -126,8 +129,6 @@ class SharedValues:
 
 def walk_shipped(folder: Path, excludes: Sequence[str], visit: Callable[[Path], None]) -> None:
     """Visits what Ray would upload. Ray itself reads and zips all of it before it looks at the size."""
-    from ray._private import ray_constants
     from ray._private.runtime_env import packaging
 
-    patterns = [*ray_constants.get_runtime_env_default_excludes(), *excludes]
-    packaging._dir_travel(folder, [packaging._get_excludes(folder, patterns)], visit, True, logger=mock.Mock())
+    packaging._dir_travel(folder, [packaging._get_excludes(folder, list(excludes))], visit, True, logger=mock.Mock())

@@ -4,8 +4,8 @@ Python's types cannot say "each argument, or a future of it". So a call that has
 or has `wait_for` or `return_state`, keeps only the type of its result. `map` checks its first two arguments.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar, overload
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from prefect import Task
 from prefect.client.schemas.objects import State
@@ -18,10 +18,20 @@ P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A")
 B = TypeVar("B")
+First = TypeVar("First", contravariant=True)
+Second = TypeVar("Second", contravariant=True)
 
 if TYPE_CHECKING:
     _Future = PrefectFuture[Any]
     _Mapped: TypeAlias = Iterable[A | PrefectFuture[A]] | A | PrefectFuture[Any] | unmapped
+
+    class _TakesOne(Protocol[First]):
+        @property
+        def _signature(self) -> Callable[Concatenate[First, ...], Any]: ...
+
+    class _TakesTwo(Protocol[First, Second]):
+        @property
+        def _signature(self) -> Callable[Concatenate[First, Second, ...], Any]: ...
 
 
 class GPUFutureList(PrefectFutureList[R]):
@@ -35,6 +45,9 @@ class GPUFutureList(PrefectFutureList[R]):
 
 class TaskSignatures(Task[P, R]):
     if TYPE_CHECKING:
+
+        @property
+        def _signature(self) -> Callable[P, R]: ...  # mypy cannot take the first argument's type from P itself
 
         @overload  # type: ignore[override, no-overload-impl]
         def __call__(self, *args: Any, return_state: Literal[True], **kwargs: Any) -> State[R]: ...
@@ -65,12 +78,10 @@ class TaskSignatures(Task[P, R]):
         @overload
         def map(self, **kwargs: Any) -> GPUFutureList[R]: ...
         @overload
-        def map(
-            self: "TaskSignatures[Concatenate[A, ...], R]", first: _Mapped[A], /, **kwargs: Any
-        ) -> GPUFutureList[R]: ...
+        def map(self: "_TakesOne[A]", first: _Mapped[A], /, **kwargs: Any) -> GPUFutureList[R]: ...
         @overload
         def map(
-            self: "TaskSignatures[Concatenate[A, B, ...], R]",
+            self: "_TakesTwo[A, B]",
             first: _Mapped[A],
             second: _Mapped[B],
             /,

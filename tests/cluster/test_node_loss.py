@@ -84,12 +84,13 @@ def test_a_draining_node_gets_a_last_save_and_the_gang_moves_without_a_retry(clu
     assert nodes_of(ran) == [cluster.address(8)] * 2
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize(("version", "busy"), [("1", False), ("2", False), ("1", True), ("2", True)])
 @pytest.mark.long
-def test_a_cluster_that_can_autoscale_is_waited_for(api, tmp_path, version):
+def test_a_cluster_that_is_too_small_or_busy_is_grown_by_its_autoscaler(api, tmp_path, version, busy):
     """Ray's own fake provider starts the new node, within the namespaces of the head."""
+    of_head = {"special": 1} if busy else {}
     kinds = {
-        "ray.head.default": {"resources": {"CPU": 4}, "node_config": {}, "max_workers": 0},
+        "ray.head.default": {"resources": {"CPU": 4} | of_head, "node_config": {}, "max_workers": 0},
         "special": {
             "resources": {"CPU": 2, "special": 1, "object_store_memory": 10**8},
             "node_config": {},
@@ -117,12 +118,16 @@ def test_a_cluster_that_can_autoscale_is_waited_for(api, tmp_path, version):
         env |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head}
     (tmp_path / "config.json").write_text(json.dumps(config))
     code = """if True:
-        import sys, flows, prefect_gpusafe
+        import sys, flows, prefect_gpusafe, ray
         with prefect_gpusafe.GPUSafeTaskRunner(sys.argv[1], {"runtime_env": {"working_dir": None}}):
+            if "special" in ray.cluster_resources():
+                assert ray.util.placement_group([{"special": 1}]).wait(30)
             print(flows.train("jobs:scale", 4, resources={"special": 1}).result)
     """
     with Cluster(tmp_path, 80) as scaling:
-        scaling.start(1, 0, f"--autoscaling-config={tmp_path}/config.json", env=env)
+        scaling.start(
+            1, 0, f"--autoscaling-config={tmp_path}/config.json", f"--resources={json.dumps(of_head)}", env=env
+        )
         variables = {
             "PYTHONPATH": f"{SUPPORT}:{TARGETS}",
             "PREFECT_API_URL": f"http://{scaling.address(254)}:{api.port}/api",

@@ -9,11 +9,12 @@ from sim import Machine, needs_sim
 
 @needs_sim
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_random_faults_change_no_weight_blame_no_wrong_rank_and_leak_nothing(api, tmp_path):
-    done = python(ROOT / "benchmarks" / "chaos.py", "--faults", 9, "--seed", 1, prefix=Machine(tmp_path, 2).prefix)
-    figures = json.loads(done.stdout.splitlines()[-1])
-    assert sum(figures["faults"].values()) == 9
-    assert len(figures["faults"]) >= 5
-    assert figures["identical_weights"]
-    assert figures["torn_resumes"] == figures["wrong_blames"] == figures["leaked_processes"] == 0
-    assert figures["leaked_gpus"] == 0
+    done = python(ROOT / "benchmarks" / "chaos.py", "--faults", 24, prefix=Machine(tmp_path, 3).prefix, timeout=800)
+    results = json.loads(done.stdout.splitlines()[-1])
+    assert list(results) == ["with_loop", "by_hand"]
+    for figures in results.values():
+        assert len(figures["faults"]) == 12
+        assert figures["wrong_weights"] == figures["torn_resumes"] == figures["wrong_blames"] == 0
+        assert figures["leaked_processes"] == figures["leaked_gpus"] == 0

@@ -15,6 +15,11 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 
 
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+    return [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, cpus, project):
     files = [project(re.match(r"# (\S+\.py)\n", example)[1], example) for example in examples(page)]
@@ -25,9 +30,10 @@ def test_the_examples_of_a_page_run(page, cpus, project):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / path).exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / path if path else page
+        assert file.exists()
+        assert not anchor or anchor in anchors(file)
 
 
 def test_the_reference_has_every_option():

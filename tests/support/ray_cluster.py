@@ -90,5 +90,13 @@ class Cluster(contextlib.ExitStack):
     def unplug(self, number):
         sh("ip", "link", "set", self.nodes[number][1], "nomaster")
 
+    @contextlib.contextmanager
+    def cut_off_from_here(self):
+        """The nodes still reach each other, and this process reaches none of them."""
+        route = "blackhole", f"{self.address(0)}/25"
+        sh("ip", "route", "add", *route)
+        yield
+        sh("ip", "route", "del", *route)
+
     def plug(self, number):
         sh("ip", "link", "set", self.nodes[number][1], "master", self.bridge)

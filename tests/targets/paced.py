@@ -1,0 +1,73 @@
+"""Trainings whose time and reports are known beforehand."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from prefect_gpusafe import current_rank
+
+
+def steps(seconds_by_rank, count):
+    """A plain DDP loop that only reports. A sleep stands for the GPU's work."""
+    me, model = current_rank(), DistributedDataParallel(torch.nn.Linear(4, 1))
+    for step in range(1, count + 1):
+        time.sleep(seconds_by_rank[me.rank])
+        model(torch.ones(4)).sum().backward()
+        me.report({"loss": 1 / step}, step=step)
+
+
+def computes(seconds):
+    """All ranks do the same work, and compete for the cores."""
+    model, count, began = DistributedDataParallel(torch.nn.Linear(256, 256)), 0, time.monotonic()
+    while True:
+        model(torch.ones(2048, 256)).sum().backward()
+        current_rank().report({}, step=(count := count + 1))
+        dist.all_reduce(over := torch.tensor(float(time.monotonic() > began + seconds)))
+        if over:
+            return count
+
+
+class SlowData(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        time.sleep(0.05)
+        return index
+
+
+def starved_and_killed():
+    me = current_rank()
+    with me.resumable(total=torch.zeros(())) as loop:
+        for _ in loop.batches(SlowData(), me.world_size):
+            time.sleep(0.05)
+            if (loop.step, me.attempt, me.rank) == (15, 1, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def trial(lr, name="", token="", table=()):
+    """Goes on until it is stopped."""
+    me = current_rank()
+    with me.resumable(total=torch.zeros(())) as loop:
+        for _ in loop.steps(10**6):
+            me.report({"sum": me.rank + 1}, reduce="sum")
+            me.report({"own": me.rank})
+            time.sleep(0.05)
+    return me.rank, me.task_run_id, me.flow_run_id, me.latest_checkpoint()
+
+
+def says_and_fails(text, journal):
+    """Its second attempt is preempted, and its third succeeds."""
+    me = current_rank()
+    Path(journal).write_text(me.task_run_id)
+    if me.attempt == 1:
+        raise ValueError(f"{text} {os.environ.get('HF_TOKEN')}")
+    if me.attempt == 2:
+        os.kill(os.getpid(), signal.SIGTERM)
+        while not me.should_stop():
+            time.sleep(0.01)
