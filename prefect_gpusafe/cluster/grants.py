@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -32,6 +33,7 @@ class Grants:
         self._generation = LINK.generation
         self._nodes: dict[str, RayNode] = {}
         self._granted: set[str] = set()  # the ids of placement groups
+        self._met_claims = False
         self.broken: defaultdict[str, dict[int, Gpu]] = defaultdict(dict)  # by host and slot
         self.claimed: set[str] = set()  # the places of GPUs that other flows on this machine hold
         self.silent: set[str] = set()  # the hosts whose agent has died
@@ -43,10 +45,31 @@ class Grants:
     def try_shape(
         self, request: ResourceRequest, shape: Shape, without: Collection[str], ticket: Ticket, seconds: float
     ) -> RayReservation | None:
-        """Holds either everything or, when it returns, nothing."""
+        """Holds either everything or, when it returns, nothing.
+
+        A bundle keeps each GPU that Ray put in it, even one that another flow holds and may soon give up. So once such
+        a GPU has been met, the bundles have none, and each share is asked for by itself.
+        """
+        if not self._met_claims:
+            reservation = self._try(request, shape, without, ticket, seconds, gpus_in_bundles=True)
+            if reservation or not self._met_claims:
+                return reservation
+        return self._try(request, shape, without, ticket, seconds, gpus_in_bundles=False)
+
+    def _try(
+        self,
+        request: ResourceRequest,
+        shape: Shape,
+        without: Collection[str],
+        ticket: Ticket,
+        seconds: float,
+        *,
+        gpus_in_bundles: bool,
+    ) -> RayReservation | None:
         ranks = shape.ranks_per_node
         with contextlib.ExitStack() as held:
-            bundles = [bundle_for(request, ranks)] * (request.workers // ranks)
+            bundle = bundle_for(request if gpus_in_bundles else replace(request, gpus=0), ranks)
+            bundles = [bundle] * (request.workers // ranks)
             group = self.ask(held, bundles, shape.hosts, ticket)
             if not self.granted(group, seconds):
                 return None
@@ -55,13 +78,16 @@ class Grants:
             hosts = [host for host in shape.hosts if host.id in indices]
             if len(hosts) < len(placed):  # a node has just died
                 return None
-            probes = [_probe(group, indices[host.id], bundles[0]["GPU"]) for host in hosts if request.gpus]
+            probes = [_probe(group, indices[host.id], bundle["GPU"]) if "GPU" in bundle else None for host in hosts]
             nodes = [self._node(host) for host in hosts]
             try:
                 for index, node in enumerate(nodes):
                     node.wait_until_up(self._waiter.saying(f"the agent to start on {node.host.name}"))
                     count, unwanted = request.gpu_count(ranks), node.host.slots_among(without)
-                    if count and not self._collect(node, probes[index], count, request.share, unwanted, held, ticket):
+                    found = not count or self._collect(
+                        node, probes[index], count, request.share, unwanted, held, ticket
+                    )
+                    if not found or (gpus_in_bundles and self._met_claims):
                         if self._embedded:
                             node.release_claims(waiting=bool(self.claimed)).wait(self._waiter, TIMEOUTS.examination)
                         return None
@@ -106,8 +132,7 @@ class Grants:
         """If this process was frozen meanwhile, another has removed its groups. From now on, none may."""
         groups, ticket.groups = ticket.groups, []
         QUEUE.sync(now=True)
-        tables = (placement_group_table(PlacementGroup(ray.PlacementGroupID.from_hex(group))) for group in groups)
-        return all(table["state"] == "CREATED" for table in tables)
+        return _all_created(groups)
 
     def _collect(
         self,
@@ -129,7 +154,8 @@ class Grants:
             keep = contextlib.ExitStack()
             while True:
                 known = {gpu.slot for gpu in node.gpus} | unwanted
-                slots = node.reply(probe).wait(self._waiter.saying("a Ray worker to start"), TIMEOUTS.first_answer)
+                if (slots := self._slots(node, probe, ticket) if probe else []) is None:
+                    return False
                 for gpu in self._examine(node, [slot for slot in slots if slot not in known], share):
                     if gpu.fault:
                         unwanted.add(gpu.slot)
@@ -147,6 +173,17 @@ class Grants:
                     return False
                 probe = _probe(group, 0, share)
 
+    def _slots(self, node: RayNode, probe: Any, ticket: Ticket) -> list[int] | None:
+        """None if the probe's group was removed, in which case it would never answer."""
+
+        def answered_or_removed(seconds: float) -> bool:
+            return is_ready(probe, seconds) or not _all_created(ticket.groups)
+
+        waiter = self._waiter.saying("a Ray worker to start")
+        if not waiter.until(answered_or_removed, TIMEOUTS.first_answer):
+            raise NodeLostError(f"No Ray worker has started within {TIMEOUTS.first_answer:g} s.")
+        return node.reply(probe).result() if _all_created(ticket.groups) else None
+
     def _examine(self, node: RayNode, slots: list[int], share: float) -> list[Gpu]:
         if not slots:
             return []
@@ -156,6 +193,7 @@ class Grants:
         for gpu in gpus:
             if gpu.fault == CLAIMED:
                 self.claimed.add(node.host.place(gpu.slot))
+                self._met_claims = True
             elif gpu.fault:
                 self.broken[node.host.id][gpu.slot] = gpu
                 self._emit(GpuPassedOver(node.host.name, gpu.id, gpu.fault.text))
@@ -174,6 +212,11 @@ _granted_slots = ray.remote(num_cpus=0, max_calls=0)(ray_private.granted_slots)
 def _probe(group: PlacementGroup, bundle: int, gpus: float) -> Any:
     strategy = PlacementGroupSchedulingStrategy(group, bundle)
     return _granted_slots.options(num_gpus=gpus, scheduling_strategy=strategy).remote()
+
+
+def _all_created(groups: Sequence[str]) -> bool:
+    tables = (placement_group_table(PlacementGroup(ray.PlacementGroupID.from_hex(group))) for group in groups)
+    return all(table["state"] == "CREATED" for table in tables)
 
 
 def _refresh(hosts: Sequence[Host]) -> None:

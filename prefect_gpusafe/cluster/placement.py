@@ -106,11 +106,14 @@ class Placement:
         seconds = TIMEOUTS.placement_round if only_one else TIMEOUTS.short_placement_round
         self._waiter.reason = self._waiter.reason if grants.claimed else f"{self._smallest} to be free"
         grants.claimed.clear()
+        unusable = self._unusable(())
         for size, without in self._choices(taken):
             for shape in self._shapes(size, without | grants.claimed):
                 if reservation := grants.try_shape(size, shape, without, ticket, seconds):
                     return reservation
                 self._waiter.check()
+                if self._unusable(()) != unusable:  # so the largest size that fits is now another
+                    return None
         return None
 
     def _wait_for_turn(self, ticket: Ticket, taken: set[str]) -> None:

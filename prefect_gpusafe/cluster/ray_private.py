@@ -94,6 +94,28 @@ def embedded_processes() -> list[subprocess.Popen[bytes]]:
     return [info.process for name in ("raylet", "gcs_server") for info in processes[name]]
 
 
+class _ClosingWorker:
+    """Stands in for the core worker, and fails with an AttributeError from the moment that it is shut down."""
+
+    def __init__(self, core_worker: Any) -> None:
+        self._core_worker = core_worker
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._core_worker, name)
+
+    def shutdown_driver(self) -> None:
+        core_worker, self._core_worker = self._core_worker, None
+        core_worker.shutdown_driver()
+
+
+def shutdown() -> None:
+    """Within `ray.shutdown()`, Ray ends the whole process if another thread so much as drops an ObjectRef."""
+    worker: Any = ray._private.worker.global_worker
+    if hasattr(worker, "core_worker"):
+        worker.core_worker = _ClosingWorker(worker.core_worker)
+    ray.shutdown()
+
+
 def client_has_given_up() -> Callable[[], bool]:
     """Over ray://, Ray mends short breaks itself. After a longer one, every call fails."""
     worker = ray.util.client.ray.get_context().client_worker

@@ -15,6 +15,7 @@ def cli(*arguments, prefix=()):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=240)
 
 
+@pytest.mark.long
 def test_doctor_works_without_a_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = cli("doctor")
@@ -90,6 +91,7 @@ def test_with_a_driver_audit_catches_native_code_and_still_passes_counting(proje
     assert f"through native code:\n\n  {file}:3: ctypes.CDLL('./start.so')\n" in done.stdout
 
 
+@pytest.mark.long
 def test_an_import_that_fails_is_no_pass(project):
     project("broken.py", "raise KeyError('no config')")
     with pytest.raises(PayloadError, match="KeyError: 'no config'"):

@@ -113,6 +113,7 @@ class TestOnFourGpus:
         assert isinstance(error, DeviceError)
         assert "is a CPU build" in str(error)
 
+    @pytest.mark.long
     def test_an_ordinary_task_sees_a_gpu_only_if_it_asks(self, machine):
         @task
         def count():
@@ -185,6 +186,7 @@ def test_a_node_that_declares_more_gpus_than_it_has_is_named(api, tmp_path):
     assert not ran.errors
 
 
+@pytest.mark.long
 def test_an_inherited_mask_is_a_boundary_even_where_cuda_counts_backwards(api, tmp_path):
     """Ray counts four entries, but for CUDA the list ends at -1. Here Ray finds the GPUs for itself."""
     machine = Machine(tmp_path, 4, "--reverse-order")

@@ -60,6 +60,7 @@ class TestThroughRayClient:
         assert {rank["env"]["MASTER_ADDR"] for rank in ranks} == {client.address(1)}
         assert [client.machines[1 + rank["node_rank"]].used_by(rank["pid"]) for rank in ranks] == [{0}, {1}] * 2
 
+    @pytest.mark.long
     def test_a_gang_goes_elsewhere_when_a_node_cannot_give_what_it_declares(self, client):
         client.machines[2].set("0.lost=1")  # and its third GPU does not exist
         try:
@@ -80,6 +81,7 @@ class TestThroughRayClient:
         assert {row["Node"] for row in rows(ran.artifacts["devices"])} == {client.address(1)}
         assert f"of node {client.address(2)}: The GPU is lost" in ran.logs
 
+    @pytest.mark.long
     def test_a_gpu_that_is_lost_in_mid_run_is_replaced_by_the_spare_and_the_retry_resumes(self, client, tmp_path):
         (crash := tmp_path / "crash").touch()
 
@@ -96,6 +98,7 @@ class TestThroughRayClient:
         assert ran.result == (1, "name")
         assert [row["UUID"] for row in rows(ran.artifacts["devices"])] == [uuid(0), uuid(1)]
 
+    @pytest.mark.long
     def test_a_package_that_one_node_lacks_is_named_with_the_node(self, client):
         error = train("needy:work", workers=2, workers_per_node=1).error
         assert isinstance(error, PayloadError)

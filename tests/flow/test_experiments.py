@@ -56,7 +56,8 @@ class TestOnCpu:
         assert task_runs(run_id, 2)["large"]["state_type"] == "CANCELLED"
         assert eventually(all_free)
 
-    @pytest.mark.parametrize(("by_id", "runs"), [(True, 1), pytest.param(False, 2, marks=pytest.mark.long)])
+    @pytest.mark.parametrize(("by_id", "runs"), [(True, 1), (False, 2)])
+    @pytest.mark.long
     def test_one_task_run_stays_one_mlflow_run_across_its_attempts(self, project, tmp_path, monkeypatch, by_id, runs):
         """It runs the manual's example. Without the id, each attempt has a run of its own."""
         [example] = re.findall(r"```python\n(# tracked.py\n.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)

@@ -42,6 +42,7 @@ def test_two_live_runs_with_one_key_do_not_damage_each_other(keyed, tmp_path):
 
 
 @pytest.mark.skipif(not ISOLATED, reason="needs namespaces, to mount a small disk")
+@pytest.mark.long
 def test_a_full_or_read_only_disk_is_a_clear_error_that_leaves_older_checkpoints_whole(api, tmp_path):
     code = """if True:
         import subprocess, sys, flows, prefect_gpusafe as safe

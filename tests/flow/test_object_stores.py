@@ -107,6 +107,7 @@ def test_a_save_just_before_a_crash_is_uploaded_resumed_from_and_pruned(name, re
     assert not denied.errors
 
 
+@pytest.mark.long
 def test_uploads_overlap_training_with_a_bounded_backlog_and_outlast_passing_errors(moto, tmp_path):
     gate, failures = threading.Event(), iter([(500, "InternalError")] * 3)
     moto.intercept = lambda method, path: path.endswith("held.bin") and gate.wait(120) and next(failures, None)
@@ -142,6 +143,7 @@ def test_a_node_downloads_a_checkpoint_once_for_all_ranks_and_attempts(moto, pro
     assert sum(method == "GET" and path.endswith("large.bin") for method, path in moto.requests) == 1
 
 
+@pytest.mark.long
 def test_a_scripts_folder_lasts_across_flow_runs_with_a_key(moto, project):
     project(
         "notes.py",

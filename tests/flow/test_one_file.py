@@ -90,6 +90,7 @@ class TestOnCpu:
         with pytest.raises(PayloadError, match=r'unguarded.py, and that would start.*if __name__ == "__main__"'):
             flow(task_runner=GPUSafeTaskRunner())(lambda: gpu_task(f"{file}:train", gpus_per_worker=0)(None))()
 
+    @pytest.mark.long
     def test_a_script_with_no_guard_at_all_is_refused_before_it_waits_for_gpus(self, project):
         text = ONE_FILE.replace('if __name__ == "__main__":\n    ', "").replace("workers=2", "workers=99")
         done = run(project("unguarded.py", text), check=False)

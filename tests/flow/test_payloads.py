@@ -107,6 +107,7 @@ def test_a_bad_call_fails_without_a_retry_or_a_reservation(target, arguments, me
     assert not ran.artifacts
 
 
+@pytest.mark.long
 def test_a_gigabyte_array_reaches_every_rank():
     array = np.arange(2**27, dtype=np.int64)
     assert (

@@ -128,3 +128,23 @@ def test_concurrent_and_nested_flows_share_one_ray_that_ends_with_the_last(tmp_p
 def test_unusable_storage_is_refused_at_once():
     with pytest.raises(StorageError, match="Protocol not known"):
         GPUSafeTaskRunner(storage="nope://x")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("shutdown", "survives"), [("ray_private.shutdown", True), ("ray.shutdown", False)])
+def test_a_thread_that_drops_object_refs_while_ray_shuts_down_does_not_end_the_process(shutdown, survives):
+    code = f"""if True:
+        import threading, time, ray
+        from prefect_gpusafe.cluster import ray_private
+
+        def drop():
+            while refs:
+                refs.pop(), time.sleep(0.005)
+
+        ray.init("local", include_dashboard=False)
+        refs = [ray.put(number) for number in range(2000)]
+        threading.Thread(target=drop, daemon=True).start()
+        {shutdown}()
+        print("alive")
+    """
+    assert ("alive" in python("-c", code, check=False).stdout) == survives

@@ -7,6 +7,7 @@ from local import run_script, train
 from processes import TARGETS
 
 from prefect_gpusafe import FOLDER
+from prefect_gpusafe.controller.events import Launching
 from prefect_gpusafe.controller.requests import Requests
 
 
@@ -20,6 +21,7 @@ def test_a_trainer_script_resumes(tmp_path):
     assert "Attempt 2 starts from the checkpoint of step 4" in killed.logs
 
 
+@pytest.mark.long
 def test_a_lightning_function_uses_all_ranks_and_resumes(tmp_path):
     options = {
         "integration": "lightning",
@@ -35,6 +37,10 @@ def test_a_lightning_function_uses_all_ranks_and_resumes(tmp_path):
 @pytest.mark.parametrize("framework", ["trainer_fits", "lightning_fits"])
 def test_a_fit_that_is_asked_to_finish_returns_and_has_saved_its_last_step(tmp_path, framework):
     requests = Requests()
-    requests.finish.set()
-    ran = train(f"{framework}:train", tmp_path, [], [0], requests=requests)
+
+    def stop_at_launch(event, controller):
+        if isinstance(event, Launching):
+            requests.finish.set()
+
+    ran = train(f"{framework}:train", tmp_path, [], [0], requests=requests, sink=stop_at_launch)
     assert ran.result[0][0][1] == ran.kept[0].step == 1

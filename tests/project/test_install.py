@@ -57,7 +57,8 @@ def test_installed_elsewhere_it_runs_a_users_flow(source, tmp_path, project):
 
 
 @pytest.mark.timeout(900)  # real training, on cores that other tests share
-@pytest.mark.parametrize("then_warm", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("then_warm", [False, True])
+@pytest.mark.long
 def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_path, then_warm):
     env = {"CUDA_VISIBLE_DEVICES": "", "PREFECT_GPUSAFE_STORAGE": str(tmp_path / "storage")}
 

@@ -76,6 +76,7 @@ class TestOnThreeGpus:
         assert isinstance(error, DeviceError)
         assert "NVML has not answered for 1 s" in str(error)
 
+    @pytest.mark.long
     def test_a_gang_leaves_a_gpu_on_which_cuda_hangs(self, machine, shorten):
         shorten(device_probe=8)
         machine.set("0.context_hang=1")
@@ -83,6 +84,7 @@ class TestOnThreeGpus:
         assert (type(ran.errors[0]), ran.result) == (DeviceError, 1)
         assert "CUDA did not start on GPU 0 of node 127.0.0.1, so the gang moves." in ran.logs
 
+    @pytest.mark.long
     def test_an_elastic_gang_takes_what_is_free_grows_and_goes_on_without_a_lost_gpu(self, machine, tmp_path, shorten):
         shorten(growth_check=0.5)
         theirs = ray.util.placement_group([{"GPU": 2}])
@@ -101,6 +103,7 @@ class TestOnThreeGpus:
         assert [row["Outcome"] for row in rows(ran.artifacts["attempts"])] == ["resized", "failed", "succeeded"]
         assert "The gang shrinks from 3 ranks to 2." in ran.logs
 
+    @pytest.mark.long
     def test_a_frozen_flow_loses_its_place_in_the_queue(self, machine, other_flow, tmp_path, shorten):
         shorten(frozen_flow=2)
         theirs, address = ray.util.placement_group([{"GPU": 1}]), ray.get_runtime_context().gcs_address
@@ -140,7 +143,8 @@ def test_flows_that_each_embed_a_ray_share_no_gpu_and_a_killed_one_frees_its_sha
         assert second(first) == [0, 1]
 
 
-@pytest.mark.parametrize("victim", ["raylet", pytest.param("gcs_server", marks=pytest.mark.long)])
+@pytest.mark.parametrize("victim", ["raylet", "gcs_server"])
+@pytest.mark.long
 def test_when_the_embedded_ray_dies_another_is_started_and_the_loop_goes_on_from_its_snapshot(api, tmp_path, victim):
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path / "storage"))
     def night():

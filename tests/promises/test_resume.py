@@ -33,6 +33,7 @@ def test_training_that_is_killed_even_within_saves_ends_with_the_same_weights(tm
     assert sorted(int(folder.name[:8]) for folder in folders) == [5, 10, 15, 20, 25, 30]  # nothing torn is left
 
 
+@pytest.mark.long
 def test_a_downstream_task_opens_a_returned_checkpoint():
     @task
     def publish(both):
@@ -104,6 +105,7 @@ def test_a_flow_retry_resumes_each_call_in_any_order_and_a_new_run_starts_afresh
     assert len(list(tmp_path.glob("*/count-up-*"))) == 4
 
 
+@pytest.mark.long
 def test_equal_arguments_name_the_same_folder_in_any_process():
     code = """if True:
         import numpy, torch

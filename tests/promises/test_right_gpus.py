@@ -58,6 +58,7 @@ class TestImports:
         assert names == ("Config", "Config")
         assert_on_2_and_3(machine, pids)
 
+    @pytest.mark.long
     def test_ranks_are_exec_ed_when_python_itself_starts_cuda(self, machine, project, tmp_path):
         project("site/sitecustomize.py", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
         ran = train("eager:pid", workers=2, env={"PYTHONPATH": tmp_path / "site"})
