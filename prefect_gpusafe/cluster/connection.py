@@ -155,6 +155,7 @@ def _not_about_threads(record: logging.LogRecord) -> bool:
 
 def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> None:
     logging.getLogger("ray._private.worker").addFilter(_not_about_threads)
+    stack.enter_context(ray_private.outliving_the_raylet())
     stack.callback(ray_private.shutdown)
     for tries_left in (2, 1, 0):
         try:

@@ -40,6 +40,20 @@ def loopback_only(dashboard: bool) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def outliving_the_raylet() -> Iterator[None]:
+    """Ray ends a driver whose raylet is dead, which it takes to be so if its parent is process 1, as under systemd.
+
+    Told a raylet's id, it looks at that process instead.
+    """
+    before = os.environ.get("RAY_RAYLET_PID")
+    os.environ["RAY_RAYLET_PID"] = str(os.getpid())
+    try:
+        yield
+    finally:
+        _put_variable("RAY_RAYLET_PID", before)
+
+
 def _put_variable(name: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(name, None)

@@ -19,7 +19,7 @@ from prefect_ray.context import RemoteOptionsContext
 from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 
 from ..checkpoints import credentials
-from ..cluster.connection import EMBEDDED_VARIABLE
+from ..cluster.connection import EMBEDDED_VARIABLE, Connection
 from ..cluster.project import import_paths
 from ..devices.gpu import NO_GPUS
 from ..scratch import process_scratch
@@ -49,8 +49,9 @@ def submit(
     parameters: dict[str, Any],
     wait_for: Any,
     dependencies: Any,
-    embedded: bool,
+    connection: Connection,
 ) -> PrefectRayFuture[Any]:
+    embedded = connection.embedded
     inputs = {name: collect_task_run_inputs_sync(value) for name, value in parameters.items()}
     assets = {"task": task, "task_run_id": run_id, "task_inputs": inputs, "copy_to_child_ctx": True}
     parameters, upstream = runner._exchange_prefect_for_ray_futures(parameters)
@@ -58,6 +59,8 @@ def submit(
 
     retries = 0 if task.retry_condition_fn else task.retries  # Ray could not ask the condition
     options: dict[str, Any] = {"name": task.name, "max_retries": retries}
+    if connection.in_ray_task:  # the tasks that wait for this one may hold every CPU
+        options["num_cpus"] = 0
     options |= RemoteOptionsContext.get().current_remote_options | {"num_returns": 2}
     variables = {"PYTHONPATH": os.pathsep.join(map(str, import_paths())), EMBEDDED_VARIABLE: "1"} if embedded else {}
     if not options.get("num_gpus"):

@@ -5,6 +5,8 @@ import contextlib
 import contextvars
 import functools
 import math
+import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self, cast
@@ -35,6 +37,7 @@ from .run import Run, RunnerConfig
 from .signals import saving_on_sigusr1, stopping
 
 THREADS = 64
+_FLOW_ENDED = "Its flow run ended before it began."
 
 
 class GPUSafeTaskRunner(RayTaskRunner[Any]):
@@ -79,6 +82,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             stack.callback(self._pool.shutdown, wait=False, cancel_futures=True)
             stack.enter_context(saving_on_sigusr1())
             self._stop = Stop()
+            self._nested_turns = threading.Semaphore(os.cpu_count() or 1)
             self._faulty_places: set[str] = set()
             self._unfinished = futures.Unfinished()
             self._longest_grace = 0.0
@@ -134,8 +138,8 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
                 )
             )
             known, waited = futures.local_to_states([parameters, wait_for])
-            embedded = self._connection.embedded
-            return self._unfinished.add(ordinary.submit(self, task, run_id, known, waited, dependencies, embedded))
+            future = ordinary.submit(self, task, run_id, known, waited, dependencies, self._connection)
+            return self._unfinished.add(future)
 
         def run_engine(handle: Handle) -> State[Any]:
             engine = self._engine(task, parameters, wait_for, handle)
@@ -147,11 +151,17 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             future.wait()
             return future.state
 
+        def forward_in_turn() -> State[Any]:
+            with self._nested_turns:
+                return Cancelled(message=_FLOW_ENDED) if self._stop.requested.is_set() else forward()
+
         if isinstance(task.fn, Call):
             self._longest_grace = max(self._longest_grace, task.fn.options.grace_seconds)
             handle = Handle.for_call(task.fn)
             running = self._after(upstream, functools.partial(run_engine, handle), handle.finish.is_set)
             return self._unfinished.add(futures.GPUFuture(run_id, running, handle))
+        if self._connection.in_ray_task:  # it asks for no CPU, so Ray would start any number at once
+            return self._unfinished.add(futures.ThreadFuture(run_id, self._after(upstream, forward_in_turn)))
         if any(map(futures.is_local, upstream)):  # Ray cannot wait for a future of this process, so a thread does
             return self._unfinished.add(futures.ThreadFuture(run_id, self._after(upstream, forward)))
         return to_ray()
@@ -184,6 +194,6 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
                     pass
             if unwanted():
                 return Cancelled(message=STOPPED_EARLY)
-            return Cancelled(message="Its flow run ended before it began.") if stop.is_set() else work()
+            return Cancelled(message=_FLOW_ENDED) if stop.is_set() else work()
 
         return self._pool.submit(contextvars.copy_context().run, when_ready)

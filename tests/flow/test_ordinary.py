@@ -43,7 +43,7 @@ def test_a_task_whose_worker_is_killed_runs_again_only_if_it_has_retries(tmp_pat
 @pytest.mark.timeout(420)
 @pytest.mark.long
 def test_tasks_that_hold_every_cpu_can_map_and_submit():
-    """A gang that reserved CPUs of its own would wait for ever for those that its parents hold."""
+    """A task that reserved CPUs of its own would wait for ever for those that its parents hold."""
     scale = gpu_task("jobs:scale", gpus_per_worker=0, preload=[], placement_timeout_seconds=120)
     add_one = task(lambda x: x + 1)
 

@@ -148,3 +148,22 @@ def test_a_thread_that_drops_object_refs_while_ray_shuts_down_does_not_end_the_p
         print("alive")
     """
     assert ("alive" in python("-c", code, check=False).stdout) == survives
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not ISOLATED, reason="needs a process namespace")
+@pytest.mark.parametrize(
+    ("start", "survives"), [("GPUSafeTaskRunner()", True), ("ray.init('local', include_dashboard=False)", False)]
+)
+def test_a_flow_process_that_is_a_child_of_process_1_outlives_its_raylet(start, survives):
+    code = f"""if True:
+        import psutil, ray
+        from prefect_gpusafe import GPUSafeTaskRunner
+
+        with {start}:
+            [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
+            raylet.kill(), raylet.wait()
+        print("alive")
+    """
+    as_service = ["unshare", "-pf", "--mount-proc", "sh", "-c", '"$@"; true', "sh"]
+    assert ("alive" in python("-c", code, prefix=as_service).stdout) == survives

@@ -3,8 +3,8 @@
 import json
 import secrets
 
+import httpx
 import pytest
-import s3fs
 from moto.server import ThreadedMotoServer
 from prefect.blocks.system import Secret
 from prefect.filesystems import LocalFileSystem, RemoteFileSystem
@@ -26,13 +26,17 @@ def work():
 """
 
 
-@pytest.fixture
-def endpoint(monkeypatch):
+@pytest.fixture(autouse=True)
+def no_metadata_service(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(scope="module")
+def endpoint():
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    s3fs.S3FileSystem(key="tester", secret="unused", endpoint_url=url).mkdir("models")
+    httpx.put(f"{url}/models").raise_for_status()
     yield url
     server.stop()
 
