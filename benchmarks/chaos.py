@@ -21,9 +21,9 @@ from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
 # Each kind's weight in the draw. A rank's own fault must be blamed on it, a preemption must give no error, and a loss
 # is no rank's fault.
-OF_A_RANK = {"kill_rank": 35, "exception": 15, "segfault": 8, "hang": 2, "hang_beside_a_writer": 1}
+OF_A_RANK = {"kill_rank": 35, "exception": 15, "segfault": 8, "hang": 2, "hang_beside_a_writer": 0.2}
 PREEMPTIONS = {"sigterm": 16, "sigterm_under_asyncio": 8, "sigterm_and_failed_save": 6, "sigterm_to_the_node": 5}
-LOSSES = {"kill_launcher": 1.5, "kill_agent": 1.5, "kill_ray": 1}
+LOSSES = {"kill_launcher": 1, "kill_agent": 1, "kill_ray": 0.5}
 KINDS = OF_A_RANK | PREEMPTIONS | LOSSES
 HARMS = ("wrong_weights", "torn_resumes", "wrong_blames", "leaked_processes", "leaked_gpus", "faults_not_injected")
 

@@ -25,7 +25,7 @@ def server(tmp_path_factory):
         for service in ("TRIGGERS", "EVENT_PERSISTER"):
             patch.setenv(f"PREFECT_SERVER_SERVICES_{service}_ENABLED", "true")
         patch.setenv("PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL", "1")
-        patch.setenv("PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY", "1")
+        patch.setenv("PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY", "PT1S")
         with (
             Server(port, tmp_path_factory.mktemp("server")) as server,
             temporary_settings({PREFECT_API_URL: server.url}),

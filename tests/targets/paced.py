@@ -34,7 +34,7 @@ def computes(seconds):
 
 class SlowData(torch.utils.data.Dataset):
     def __len__(self):
-        return 40
+        return 120
 
     def __getitem__(self, index):
         time.sleep(0.05)
@@ -46,7 +46,7 @@ def starved_and_killed():
     with me.resumable(total=torch.zeros(())) as loop:
         for _ in loop.batches(SlowData(), me.world_size):
             time.sleep(0.05)
-            if (loop.step, me.attempt, me.rank) == (15, 1, 1):
+            if (loop.step, me.attempt, me.rank) == (25, 1, 1):
                 os.kill(os.getpid(), signal.SIGKILL)
 
 

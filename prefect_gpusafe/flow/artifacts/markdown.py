@@ -1,9 +1,12 @@
 """Markdown in which the user's text stays text."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from ...metrics import Value, format_value
+
+LONG_LINE, WRAP_AT = 200, 70  # characters
 
 
 def text(value: Value | None) -> str:
@@ -21,7 +24,9 @@ def _fence(content: str, least: int) -> str:
 
 
 def block(content: str) -> str:
-    return f"{_fence(content, 3)}text\n{content}\n{_fence(content, 3)}"
+    """The UIs do not wrap code, so a very long line is wrapped here."""
+    lines = [textwrap.fill(line, WRAP_AT) if len(line) > LONG_LINE else line for line in content.split("\n")]
+    return "\n".join([f"{_fence(content, 3)}text", *lines, _fence(content, 3)])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Value | None]]) -> str:

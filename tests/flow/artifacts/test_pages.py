@@ -42,6 +42,12 @@ def test_an_attempts_duration_comes_from_the_times_of_its_events():
     ]
 
 
+def test_a_long_error_is_whole_in_lines_that_fit_the_page():
+    shown = rendered(events.AttemptEnded("failed", "word " * 300))["attempts"].partition("####")[2]
+    assert shown.count("word") == 300
+    assert max(map(len, shown.splitlines())) <= 80
+
+
 def test_the_lowest_rank_that_reports_a_metric_is_shown():
     reports = [Reports(rank, [(1, 4, {"loss": float(rank)})], 0) for rank in (2, 1, 3)]
     page = rendered(*reports)
