@@ -31,10 +31,10 @@ def install(slug: str) -> None:
             trigger=EventTrigger(expect={"prefect-gpusafe.attempt.failed"}),
             actions=[SendNotification(block_document_id=block.id, subject=SUBJECT, body=BODY)],
         )
-        if existing := client.read_automations_by_name(NAME):
-            client.update_automation(existing[0].id, automation)
-        else:
-            client.create_automation(automation)
+        earlier = client.read_automations_by_name(NAME)
+        client.create_automation(automation)
+        for old in earlier:
+            client.delete_automation(old.id)
     print(f"The automation {NAME} now notifies {slug}.")
 
 

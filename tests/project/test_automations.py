@@ -67,7 +67,7 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
     assert ran.result is None
     [message] = eventually(lambda: received)
     assert "says_and_fails" in message["subject"]
-    assert "rank 0 on node 127.0.0.1 raised ValueError: {{ bad }} batch ***" in message["text"]
+    assert "Rank 0 on node 127.0.0.1 raised ValueError: {{ bad }} batch ***" in message["text"]
     assert str(ran.state.state_details.flow_run_id) in message["text"]
 
     def emitted():
