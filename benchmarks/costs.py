@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import ray
 from figures import show, table
 from launchers import QUIET_RAY, gpusafe, in_a_flow, trial
 from ray.cluster_utils import Cluster
 
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
+from prefect_gpusafe.devices import vendor_here
+from prefect_gpusafe.node.sampler import Sampler
 
 
 @contextlib.contextmanager
@@ -107,3 +110,16 @@ def cold_start(options):
         with trial(gpusafe) as run:
             seconds["gpusafe"].append(run.first_step_after(began))
     show("Cold start, from calling the flow, with its embedded Ray, to the first step", "s", seconds, [])
+
+
+def sampling(options):
+    """The agent's sampler alone, at its highest rate."""
+    vendor = vendor_here(os.environ)
+    gpus = vendor.inventory(int(ray.cluster_resources()["GPU"]))
+    sampler = Sampler("node", vendor.readings(gpus))
+    (thread,) = (each for each in threading.enumerate() if each.name == "gpusafe-sampler")
+    time.sleep(30)
+    seconds = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    readings = sum(len(sample.gpus) for sample in sampler.take())
+    sampler.close()
+    print(f"\nSampling {len(gpus)} GPUs took {seconds / 30:.3%} of a core, for {readings} readings in 30 s", flush=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 os.environ |= {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PYTHONPATH": str(Path(__file__).parent)}
 
-from costs import cold_start, growth, nodes, overhead
+from costs import cold_start, growth, nodes, overhead, sampling
 from kept_work import WAYS, kills, loop_cost, snapshots
 from launchers import QUIET_RAY
 from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
@@ -27,6 +27,7 @@ PARTS = [
     loop_cost,
     snapshots,
     overhead,
+    sampling,
     growth,
 ]
 WITH_THEIR_OWN_RAY = [cold_start, nodes]
