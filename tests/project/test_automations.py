@@ -19,6 +19,7 @@ from prefect_gpusafe import GPUSafeTaskRunner
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    EventsWorker.drain_all()  # it keeps to the server that it first talked to
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with pytest.MonkeyPatch.context() as patch:
