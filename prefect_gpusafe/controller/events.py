@@ -111,8 +111,6 @@ class Asking(Event):
 class NotListening(Event):
     """No rank has ever looked for such a request."""
 
-    action: Action
-
 
 @dataclass(frozen=True)
 class AttemptEnded(Event):

@@ -56,7 +56,7 @@ class RequestRelay:
                 commands += monitor.stop_to_grow(size, now)
         while monitor.ignored:
             if (action := monitor.ignored.pop()) == "finish" or (action == "save" and self._save_by_hand):
-                self._emit(events.NotListening(action))
+                self._emit(events.NotListening())
         return commands
 
     def _begins_to_finish(self, now: float) -> bool:

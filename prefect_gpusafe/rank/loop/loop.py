@@ -27,14 +27,13 @@ REPORT_SECONDS = 0.2
 @contextlib.contextmanager
 def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, device: torch.device) -> Iterator["Loop"]:
     state, line = State(parts), saver.lines.begin_fit()
-    with contextlib.ExitStack() as stack:
+    with saver.channel.saving_on_request(), contextlib.ExitStack() as stack:
         checkpointer = stack.enter_context(contextlib.closing(Checkpointer(state, saver, setting, line)))
         resume = find_resume(state, saver, setting, line, device)
         if resume and setting.snapshot:
             checkpointer.adopt_costs(resume.costs)
         state.watch_optimizers(stack)
         saver.channel.note_sigterm_first()
-        stack.enter_context(saver.channel.saving_on_request())
         loop = Loop(state, checkpointer, resume, saver, setting)
         yield loop
         loop._leave()
