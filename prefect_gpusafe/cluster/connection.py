@@ -161,9 +161,15 @@ def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) ->
         try:
             ray.init(address, **copy.deepcopy(options))  # Ray writes into runtime_env
             return
-        except ConnectionAbortedError:  # the server behind ray:// now and then fails to start a client's process
-            if not tries_left:
+        except Exception as error:
+            if not (tries_left and _is_passing(error)):
                 raise
+            logger.warning("Ray did not start, and is tried again: %s", str(error).partition("\n")[0])
+
+
+def _is_passing(error: Exception) -> bool:
+    """On a busy machine a raylet gives up on its own agents, and the server behind ray:// on a client's process."""
+    return isinstance(error, ConnectionAbortedError) or "timed out during startup" in str(error)
 
 
 def _embed(options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:

@@ -11,7 +11,7 @@ import ray
 from prefect import flow, task
 from prefect.logging import get_run_logger
 from prefect.runtime import flow_run
-from processes import ISOLATED, TARGETS, eventually, python
+from processes import ISOLATED, TARGETS, eventually, marked, python
 
 from flows import read, task_runs
 from prefect_gpusafe import GPUSafeTaskRunner, PlacementError, StorageError, gpu_task
@@ -167,3 +167,27 @@ def test_a_flow_process_that_is_a_child_of_process_1_outlives_its_raylet(start, 
     """
     as_service = ["unshare", "-pf", "--mount-proc", "sh", "-c", '"$@"; true', "sh"]
     assert ("alive" in python("-c", code, prefix=as_service).stdout) == survives
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("start", "starts"), [("GPUSafeTaskRunner()", True), ("ray.init('local', include_dashboard=False)", False)]
+)
+def test_an_embedded_ray_whose_raylet_dies_at_its_start_is_started_again(start, starts, tmp_path):
+    code = f"""if True:
+        import threading, time, psutil, ray
+        from prefect_gpusafe import GPUSafeTaskRunner
+
+        def kill_the_first_raylet():
+            while not (found := [child for child in psutil.Process().children() if child.name() == "raylet"]):
+                time.sleep(0.01)
+            found[0].kill()
+
+        threading.Thread(target=kill_the_first_raylet).start()
+        with {start}:
+            print(ray.get(ray.remote(lambda: "works").remote()))
+    """
+    ran = python("-c", code, check=False, env={"MARK": str(tmp_path)})
+    assert "timed out during startup" in ran.stderr
+    assert ("works" in ran.stdout) == starts
+    assert eventually(lambda: not marked(tmp_path))
