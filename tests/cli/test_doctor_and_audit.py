@@ -46,6 +46,7 @@ def test_doctor_says_when_it_cannot_reach_the_cluster():
     assert done.stderr.startswith("Cannot join Ray")
 
 
+@pytest.mark.long
 def test_audit_prints_the_chain_of_imports_down_to_the_line(project):
     top = project("mine/train.py", "import os\nfrom . import util\ndef main(): pass")
     util = project("mine/util.py", "import torch\ndef pick():\n    return torch.cuda.is_available()\nGPU = pick()")

@@ -107,6 +107,7 @@ class TestOnFourGpus:
         assert message.format(pid=os.getpid()) in str(ran.error)
         assert bool(ran.errors) == retried
 
+    @pytest.mark.long
     def test_a_cpu_build_of_torch_gets_its_own_message(self, machine, project, tmp_path):
         project("site/sitecustomize.py", "import torch; torch._C._has_cuda = False")  # what makes a build say so
         error = train("jobs:describe", env={"PYTHONPATH": tmp_path / "site"}).error
@@ -153,9 +154,8 @@ class TestOnFourGpus:
                 assert len({stay["run"] for stay in present}) == len(present)
 
 
-@pytest.mark.parametrize(
-    "variables", [{}, pytest.param({"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("variables", [{}, {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}])
+@pytest.mark.long
 def test_fractions_spread_over_gpus_and_two_such_tasks_share_them(api, tmp_path, variables):
     meeting = tmp_path / "meeting"
     meeting.mkdir()
@@ -177,6 +177,7 @@ def test_fractions_spread_over_gpus_and_two_such_tasks_share_them(api, tmp_path,
         assert eventually(all_free)
 
 
+@pytest.mark.long
 def test_a_node_that_declares_more_gpus_than_it_has_is_named(api, tmp_path):
     with Machine(tmp_path, 1).ray(num_gpus=2):
         ran = train("jobs:describe", workers=2, retries=1)

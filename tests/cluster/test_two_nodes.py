@@ -111,6 +111,7 @@ class TestThroughRayClient:
         assert "This node does not see what the flow process wrote" in str(error)
         assert not (tmp_path / "ran").exists()
 
+    @pytest.mark.long
     def test_what_git_ignores_and_dotenv_stay_behind(self, client):
         assert set(train("listing.py:work").result) - {"__pycache__"} == {".gitignore", "lib", "listing.py", "needy.py"}
 
@@ -135,6 +136,7 @@ def test_a_project_over_the_limit_is_refused_before_it_is_read(cluster, project,
         pass
 
 
+@pytest.mark.long
 def test_doctor_lists_each_node_and_finds_the_wrong_declaration(cluster):
     command = "-m", "prefect_gpusafe.cli", "doctor", "--address", cluster.head, "--json"
     done = python(*command, prefix=cluster.inside(1), env={"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}, check=False)

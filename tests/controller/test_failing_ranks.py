@@ -44,6 +44,7 @@ def test_a_hang_is_traced_to_its_rank_or_said_to_be_unknown():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_preparing_downloading_saving_and_silent_collectives_are_no_stall(tmp_path):
     options = {"workers": 2, "stall_timeout_seconds": 3, "collective_timeout_seconds": 777}
     assert train("faults:slow_but_sound", 5, tmp_path, **options).result == (1, 777)
@@ -59,6 +60,7 @@ def test_however_a_rank_meets_sigterm_the_attempt_is_no_success_and_uses_no_retr
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_all_ranks_stop_at_the_same_step_and_resume_from_it(tmp_path):
     (tmp_path / "finish").touch()
     ran = train("faults:obedient", tmp_path, range(1, 7), workers=3, max_preemptions=6)

@@ -84,6 +84,7 @@ def test_a_process_that_cannot_be_killed_does_not_keep_the_attempt_from_ending(t
     assert eventually(lambda: not marked(tmp_path), 10)
 
 
+@pytest.mark.long
 def test_an_elastic_gang_shrinks_and_grows_without_a_retry_to_the_weights_of_an_undisturbed_run(tmp_path, shorten):
     shorten(growth_check=0.5)
     cluster = LocalCluster(nodes=2, cpus=3)

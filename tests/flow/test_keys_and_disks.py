@@ -20,6 +20,7 @@ def steps(tmp_path):
     return [checkpoint.step for checkpoint in list_checkpoints(tmp_path / "storage", key="../night ly/é")]
 
 
+@pytest.mark.long
 def test_two_live_runs_with_one_key_do_not_damage_each_other(keyed, tmp_path):
     def save(name, *numbers):
         for step in numbers:

@@ -1,4 +1,4 @@
-"""Checkpoints on S3 servers on loopback: moto, and SeaweedFS where `weed` is on the PATH, as in CI."""
+"""Checkpoints on S3 servers on loopback: moto, and SeaweedFS where `weed` is on the PATH."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ from prefect_gpusafe.checkpoints.format import Part
 from prefect_gpusafe.checkpoints.writing import Writer, files_in
 from prefect_gpusafe.node.mirror import Mirror
 
-SERVERS = ["moto", "seaweedfs"] if shutil.which("weed") or os.environ.get("CI") else ["moto"]
+SERVERS = ["moto", pytest.param("seaweedfs", marks=pytest.mark.long)] if shutil.which("weed") else ["moto"]
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": secrets.token_hex(12)}
 
 pytestmark = pytest.mark.usefixtures("cpus")
@@ -123,6 +123,7 @@ def test_uploads_overlap_training_with_a_bounded_backlog_and_outlast_passing_err
     assert (last.path / "held.bin").stat().st_size == 40 << 20
 
 
+@pytest.mark.long
 def test_a_node_downloads_a_checkpoint_once_for_all_ranks_and_attempts(moto, project):
     project(
         "reader.py",
@@ -187,6 +188,7 @@ def test_downloads_overlap_and_are_verified(moto, tmp_path):
         Checkpoint(2, bad.part.uri).path  # noqa: B018
 
 
+@pytest.mark.long
 def test_a_loop_goes_on_in_another_run_from_the_snapshot_that_a_failed_one_uploaded(moto, tmp_path):
     options = {"workers": 2, "checkpoint_key": "loop", "save_every_seconds": 0.1} | moto.options
     assert train("loops:count", tmp_path, 10**6, 1, False, 20, **options).error

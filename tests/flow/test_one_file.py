@@ -81,6 +81,7 @@ class TestOnCpu:
         project("my flows/night-1.py", ONE_FILE), project("package/night.py", ONE_FILE)
         assert run(*command).stdout.splitlines()[-1] == SCORES
 
+    @pytest.mark.long
     def test_a_deployments_entry_point_does_too(self, project, monkeypatch):
         monkeypatch.setattr(sys, "path", list(sys.path))
         assert repr(load_flow_from_entrypoint(f"{project('entry/deployed.py', ONE_FILE)}:nightly")()) == SCORES

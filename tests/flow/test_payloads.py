@@ -41,6 +41,7 @@ def test_only_ranks_import_a_target_even_when_its_classes_come_back(project, tmp
     assert "shy" not in sys.modules
 
 
+@pytest.mark.long
 def test_no_ray_worker_imports_a_function_target_or_unpickles_its_arguments(project, tmp_path):
     source = "class Config: pass\nasync def work(config): return config"
     project("given.py", WITNESS.format(log=str(tmp_path / "imports")) + source)
@@ -70,6 +71,7 @@ def closure():
     return inner
 
 
+@pytest.mark.long
 def test_a_function_of_main_is_refused():
     done = python("-c", "from prefect_gpusafe import gpu_task\ndef fit(): pass\ngpu_task(fit)", check=False)
     assert "PayloadError: fit is defined in __main__" in done.stderr
@@ -116,6 +118,7 @@ def test_a_gigabyte_array_reaches_every_rank():
     )
 
 
+@pytest.mark.long
 def test_a_tasks_runtime_env_reaches_its_ranks_and_a_node_without_this_package_is_named(project, tmp_path):
     project("elsewhere/only_there.py", "def work(): return 7")
     runtime_env = {"env_vars": {"PYTHONPATH": str(tmp_path / "elsewhere")}}

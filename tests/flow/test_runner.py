@@ -49,6 +49,7 @@ nft list ruleset > counted
 
 
 @pytest.mark.skipif(not (ISOLATED and shutil.which("nft")), reason="needs a network namespace and nftables")
+@pytest.mark.long
 def test_an_embedded_ray_listens_on_loopback_and_sends_nothing_out(tmp_path):
     (tmp_path / "flow.py").write_text(EMBEDDED)
     home = tmp_path / "home"
@@ -79,6 +80,7 @@ def test_auto_with_no_cluster_does_not_start_one(tmp_path):
     assert "PlacementError: Cannot join Ray at 'auto'" in done.stderr
 
 
+@pytest.mark.long
 def test_concurrent_and_nested_flows_share_one_ray_that_ends_with_the_last(tmp_path):
     first_in, second_in, first_out = (tmp_path / name for name in "abc")
     before, variables = set(psutil.Process().children()), dict(os.environ)

@@ -53,7 +53,9 @@ def run(script, *args, kwargs=None, **options):
     return Ran(states[0], errors)
 
 
-@pytest.mark.parametrize("launch", [["code/observe.py"], ["-m", "package.observe"]])
+@pytest.mark.parametrize(
+    "launch", [["code/observe.py"], pytest.param(["-m", "package.observe"], marks=pytest.mark.long)]
+)
 def test_a_script_sees_what_it_would_under_torchrun(machine, project, launch):
     def collect():
         return [json.loads(Path(f"seen-{rank}.json").read_text()) for rank in (0, 1)]

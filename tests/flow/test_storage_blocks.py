@@ -48,6 +48,7 @@ def test_a_local_block_serves_as_an_object_and_by_its_slug(tmp_path):
     assert list_checkpoints(block) == list_checkpoints("local-file-system/runs") == list_checkpoints(tmp_path)
 
 
+@pytest.mark.long
 def test_the_credentials_of_an_s3_block_reach_the_nodes_and_no_log(endpoint, project):
     secret, project_file = secrets.token_hex(12), project("leaks.py", LEAKS)
     client = {"endpoint_url": endpoint}

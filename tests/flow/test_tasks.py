@@ -54,6 +54,7 @@ def test_futures_pass_both_ways_and_draw_their_edges():
     }
 
 
+@pytest.mark.long
 def test_map_makes_a_run_of_each_item_with_names_tags_and_hooks():
     seen = []
     named = scale.with_options(task_run_name="x{x} by {factor}", tags=["own"])
@@ -70,6 +71,7 @@ def test_map_makes_a_run_of_each_item_with_names_tags_and_hooks():
     assert sorted(seen) == [("x1 by 10", ["outer", "own"]), ("x2 by 10", ["outer", "own"])]
 
 
+@pytest.mark.long
 def test_arguments_arrive_as_written_in_an_async_flow():
     echo = gpu_task("jobs.echo", gpus_per_worker=0)
 
@@ -109,6 +111,7 @@ def test_futures_that_nobody_waits_for_finish_before_the_flow_ends(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"gpu", "ordinary"}
 
 
+@pytest.mark.long
 def test_the_cache_tells_targets_and_versions_of_their_source_apart(project, tmp_path):
     project("cached.py", "def one(x): return 1\ndef two(x): return 2")
     options = {"gpus_per_worker": 0, "cache_policy": INPUTS + TASK_SOURCE, "result_storage": tmp_path / "results"}
@@ -124,6 +127,7 @@ def test_the_cache_tells_targets_and_versions_of_their_source_apart(project, tmp
     assert pipeline(1) == ("Completed", 111)
 
 
+@pytest.mark.long
 def test_a_direct_call_works_outside_a_flow_and_within_an_ordinary_task():
     assert scale(2, factor=4) == 8
 

@@ -52,7 +52,7 @@ def run(framework, plan, fits, **options):
 undisturbed = functools.cache(lambda framework, fits: run(framework, [], fits))
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["trainer_fits", pytest.param("lightning_fits", marks=pytest.mark.long)])
 def test_fits_that_are_disturbed_at_a_few_moments_end_the_same(framework):
     calm, _, exported = undisturbed(framework, (0, 1))
     (_, stopped_at, *_), (_, second_steps, *_) = calm[0]
@@ -62,7 +62,7 @@ def test_fits_that_are_disturbed_at_a_few_moments_end_the_same(framework):
     assert run(framework, plan, (0, 1)) == (calm, [moment for _, moment, _, _ in plan], exported)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["trainer_fits", pytest.param("lightning_fits", marks=pytest.mark.long)])
 def test_with_the_frameworks_own_checkpoints_alone_a_fit_that_had_stopped_ends_otherwise(framework):
     weights, steps, *_ = undisturbed(framework, (0, 1))[0][0][0]
     other_weights, other_steps, *_ = run(framework, [(0, "export", 0, SIGKILL)], (0,), safe=False)[0][0][0]

@@ -13,6 +13,7 @@ from prefect_gpusafe.messages import Began
 
 @pytest.mark.parametrize(("code", "imports"), [("", 1), ("threading.Timer(600, print).start()", 5)])
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_preloaded_module_is_imported_once_for_all_ranks_and_attempts_unless_it_starts_a_thread(
     project, code, imports
 ):

@@ -86,6 +86,7 @@ def test_all_kinds_of_output_reach_the_logs_and_a_progress_bar_does_not_flood_th
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_floods_take_no_more_memory_than_a_quiet_run_and_say_what_was_dropped():
     quiet, ran = train("faults:launcher_peak_kb"), train("faults:flood")
     assert ran.result - quiet.result < 50_000  # the flood is 200,000 kB of output and a million reports

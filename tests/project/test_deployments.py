@@ -78,6 +78,7 @@ def worker(api, tmp_path_factory):
 
 
 @pytest.mark.timeout(420)
+@pytest.mark.long
 def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it(worker, tmp_path):
     clone = tmp_path / "a clone"
     for folder in ("flows", "deployments"):

@@ -20,7 +20,13 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in ("README.md", "loop.md") else pytest.mark.long)
+        for page in filter(examples, PAGES)
+    ],
+)
 def test_the_examples_of_a_page_run(page, cpus, project):
     files = [project(re.match(r"# (\S+\.py)\n", example)[1], example) for example in examples(page)]
     [flow] = [file for file in files if "__main__" in file.read_text()]

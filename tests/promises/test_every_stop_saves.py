@@ -90,7 +90,8 @@ def test_sigusr1_saves_and_sigterm_saves_the_last_step_and_runs_nothing_behind_t
     assert process.returncode
 
 
-@pytest.mark.parametrize("how", ["submit", pytest.param("call", marks=pytest.mark.long)])
+@pytest.mark.parametrize("how", ["submit", "call"])
+@pytest.mark.long
 def test_a_second_ctrl_c_ends_all_at_once(night, tmp_path, how):
     with night("loops:slow_to_stop", how) as process:
         eventually((tmp_path / "step").exists, 180)

@@ -60,7 +60,9 @@ def test_when_a_process_of_the_node_is_killed_the_ranks_go_and_the_retry_is_plac
     assert eventually(all_free, 10)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [*(pytest.param(one, marks=pytest.mark.long) for one in (signal.SIGINT, signal.SIGTERM)), signal.SIGKILL]
+)
 def test_when_the_flow_process_is_stopped_a_standing_cluster_is_left_clean(number, tmp_path):
     (tmp_path / "flow.py").write_text(FLOW)
     command = sys.executable, "flow.py", ray.get_runtime_context().gcs_address

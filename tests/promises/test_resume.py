@@ -86,6 +86,7 @@ def test_a_long_retry_delay_gives_the_reservation_back_and_can_be_interrupted():
     assert futures[0].state.is_cancelled()
 
 
+@pytest.mark.long
 def test_a_flow_retry_resumes_each_call_in_any_order_and_a_new_run_starts_afresh(tmp_path):
     tries = []
 

@@ -47,6 +47,7 @@ class TestImports:
         assert_on_2_and_3(machine, ran.result)
         assert "ranks start afresh" not in ran.logs
 
+    @pytest.mark.long
     def test_when_a_preloaded_module_starts_cuda(self, machine):
         ran = train("eager:pid", workers=2, preload="eager")
         assert_on_2_and_3(machine, ran.result)
@@ -75,6 +76,7 @@ class TestImports:
         assert not (tmp_path / "imported").exists()
 
 
+@pytest.mark.long
 def test_when_a_setup_hook_starts_cuda_where_prefect_ray_silently_takes_gpu_0(api, tmp_path):
     @task
     def unsafe():

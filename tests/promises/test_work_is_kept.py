@@ -33,6 +33,7 @@ def test_neither_a_task_retry_nor_a_flow_retry_starts_again_when_the_storage_has
     assert [(type(error), "none is there now" in str(error)) for error in errors] == [(StorageError, True)] * 2
 
 
+@pytest.mark.long
 def test_a_variable_that_is_named_like_a_secret_still_tells_two_trainings_apart():
     options = ON_CPU | {"persist_result": True, "cache_policy": INPUTS + TASK_SOURCE}
 
