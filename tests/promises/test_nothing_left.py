@@ -80,7 +80,9 @@ def test_when_the_flow_process_is_stopped_a_standing_cluster_is_left_clean(numbe
         run_id = (tmp_path / "run").read_text().strip()
         run = task_runs(run_id, 1)["stay"]
         assert (run["state_type"], run["run_count"]) == ("CANCELLED", 1)
-        assert read("flow_runs", flow_runs={"id": {"any_": [run_id]}})[0]["state_type"] == "CRASHED"
+        state = read("flow_runs", flow_runs={"id": {"any_": [run_id]}})[0]["state_type"]
+        # Older releases of Prefect die of SIGTERM before they set any flow's state.
+        assert state == "CRASHED" or (state, process.returncode) == ("RUNNING", -signal.SIGTERM)
 
 
 @pytest.mark.long
