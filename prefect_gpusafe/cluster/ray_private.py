@@ -127,7 +127,12 @@ def shutdown() -> None:
     worker: Any = ray._private.worker.global_worker
     if hasattr(worker, "core_worker"):
         worker.core_worker = _ClosingWorker(worker.core_worker)
+    node = worker.node
+    started = [info.process for infos in node.all_processes.values() for info in infos] if node else []
     ray.shutdown()
+    for process in started:  # which older releases kill, and leave as zombies
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1)
 
 
 def client_has_given_up() -> Callable[[], bool]:
