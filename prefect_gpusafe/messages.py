@@ -295,6 +295,7 @@ class Heartbeat(RankEvent):
     can_stop: bool = False  # it would save, if it were asked to stop
     spent: Spent = Spent()
     step: int | None = None  # of a loop that is under way
+    gathering: bool = False  # that loop is waiting for the other ranks
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ class Timeouts:
     node_silence: float = 30  # a node that does not answer for this long is lost
     first_answer: float = 900  # importing torch from a cold network disk can take minutes
     examination: float = 240  # for a node's answer about its GPUs, which its own deadlines precede
+    gather_after_exit: float = 2  # a loop that still waits then is waiting for the rank that has gone
     collateral: float = 10  # how long the real cause may lag behind the errors that it causes
     exit_handlers: float = 30  # once every rank has returned
     missed_heartbeat: float = 1.5

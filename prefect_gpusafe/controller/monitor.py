@@ -38,6 +38,7 @@ class AttemptMonitor:
         self._start_up = StartUp(self._timeouts.device_probe, group_seconds)
         self._can_stop: set[int] = set()
         self._heartbeat_at = [now] * len(nodes)
+        self._gathering_at = [-math.inf] * len(nodes)
         self._began: set[int] = set()
         self._busy: set[int] = set()
         self._returned_at: float | None = None
@@ -59,8 +60,9 @@ class AttemptMonitor:
         """Returns what every node must be told in consequence."""
         self.progress.record(event, now)
         match event:
-            case messages.Heartbeat(rank, collectives, can_stop):
+            case messages.Heartbeat(rank, collectives, can_stop, gathering=gathering):
                 self._heartbeat_at[rank] = now
+                self._gathering_at[rank] = now if gathering else -math.inf
                 self._alive.add(rank)
                 (self._can_stop.add if can_stop else self._can_stop.discard)(rank)
                 if collectives not in (None, self._ranks[rank].collectives):
@@ -221,7 +223,7 @@ class AttemptMonitor:
         if self._failed_check or self._lost or all(status.exited for status in ranks):
             return True
         if self._preemption:
-            return now > self._grace_ends
+            return now > self._grace_ends or self._last_save_cannot_end()
         if self._returned_at is not None:
             return now > self._returned_at + self._timeouts.exit_handlers
         if first_cause(ranks):
@@ -241,6 +243,14 @@ class AttemptMonitor:
                 silent=not status.exited and now > self._heartbeat_at[status.rank] + self._timeouts.missed_heartbeat,
             )
         return True
+
+    def _last_save_cannot_end(self) -> bool:
+        """The rest of the grace is then better spent on storing the snapshot before it."""
+        gone_at = min(
+            (one.failed_at for one in self._ranks if one.exited and one.failed_at is not None), default=math.inf
+        )
+        waiting_at = min(self._gathering_at[one.rank] for one in self._ranks if not one.exited)
+        return waiting_at > gone_at + self._timeouts.gather_after_exit
 
     def _stall_limit(self) -> float | None:
         if self._settings.stall_seconds is None:

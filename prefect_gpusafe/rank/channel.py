@@ -53,6 +53,7 @@ class Channel:
         self._preemption_is_known = False  # to the controller
         self.told_to_stop = False  # should_stop() has been true
         self.own_collectives = 0  # beside those of the process group
+        self.gathering = False  # within one of those
         self.step: int | None = None  # of a loop that is under way
         self.stopwatch = Stopwatch()
         if wire:
@@ -142,7 +143,7 @@ class Channel:
         counts = collectives.count()
         counts = counts and counts | {"loop": Collectives(self.own_collectives)}
         can_stop = bool(self._calls or self._saves_on_request)
-        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step)
+        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering)
 
     def _wait_for_answers(self) -> None:
         # A rank that has told its counts goes no further until the controller has heard from all, and

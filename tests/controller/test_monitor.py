@@ -105,6 +105,16 @@ def test_ranks_that_return_after_a_notice_are_never_a_success(rest):
     assert monitor.outcome().preemption.node == "node b"
 
 
+@pytest.mark.parametrize(
+    ("gone", "gathering", "at", "over"),
+    [(True, True, 3, True), (True, True, 1, False), (True, False, 3, False), (False, True, 3, False)],
+)
+def test_the_grace_ends_early_only_for_a_loop_that_waits_for_a_rank_that_has_gone(gone, gathering, at, over):
+    monitor = monitor_after(*BEGAN, m.Terminated(0), *[RAISED, m.Exited(1, 1)] * gone)
+    monitor.record(m.Heartbeat(0, None, gathering=gathering), at)
+    assert monitor.over(10) == over
+
+
 @pytest.mark.parametrize(("listens", "seconds_left", "ends"), [(True, 99, 20), (True, 5, 5), (False, 99, 0)])
 def test_cancelled_ranks_get_their_grace_within_the_time_that_is_left_if_they_can_use_it(listens, seconds_left, ends):
     monitor = monitor_after(*BEGAN)

@@ -99,6 +99,11 @@ def test_a_snapshot_follows_when_steps_become_much_slower(tmp_path):
     assert train("loops:slow_down", tmp_path, retries=1).result >= int((tmp_path / "slow").read_text())
 
 
+def test_a_rank_that_dies_within_the_last_save_does_not_keep_the_others_waiting_for_their_grace():
+    ran = train("paced:dies_in_the_last_save", workers=2, grace_seconds=3600)
+    assert ran.result == 3
+
+
 def test_a_time_budget_spans_retries_and_ends_in_success(tmp_path):
     ran = train(
         "loops:count",

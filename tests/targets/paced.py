@@ -71,3 +71,28 @@ def says_and_fails(text, journal):
         os.kill(os.getpid(), signal.SIGTERM)
         while not me.should_stop():
             time.sleep(0.01)
+
+
+def dies_in_the_last_save():
+    """Returns the step that the second attempt resumes from."""
+    me, doomed = current_rank(), False
+
+    class Part:
+        def state_dict(self):
+            if doomed:
+                raise OSError("the last save fails")
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    with me.resumable(part=Part()) as loop:
+        if me.attempt > 1:
+            return loop.step
+        for step in loop.steps(10**6):
+            dist.barrier()
+            if step == 3:
+                loop.save()
+            elif step == 4 and me.rank == 1:
+                doomed = True
+                os.kill(os.getpid(), signal.SIGTERM)

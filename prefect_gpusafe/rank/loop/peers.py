@@ -29,8 +29,15 @@ class Peers:
         """Every rank's value. It is a barrier too."""
         if self._world_size == 1:
             return [value]
-        self._round += 1
         self._channel.own_collectives += 1
+        self._channel.gathering = True
+        try:
+            return self._exchange(value)
+        finally:
+            self._channel.gathering = False
+
+    def _exchange(self, value: T) -> list[T]:
+        self._round += 1
         self._store.set(f"{self._round}/{self._rank}", pickle.dumps(value))
         if self._rank == 0:
             values = self._store.multi_get([f"{self._round}/{rank}" for rank in range(self._world_size)])
