@@ -79,8 +79,9 @@ def output(*command):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
 
 
+@pytest.mark.timeout(900)  # without the cache of `make lint`, mypy reads all of torch
 def test_mypy_rejects_the_wrong_lines_and_no_other(project):
-    found = output(BIN / "mypy", project("program.py", PROGRAM))  # with the cache of `make lint`
+    found = output(BIN / "mypy", project("program.py", PROGRAM))
     assert set(map(int, re.findall(r"program\.py:(\d+): error", found))) == WRONG, re.sub(".*: note: .*\n", "", found)
 
 
