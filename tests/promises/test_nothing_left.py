@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import psutil
 import pytest
 import ray
+from packaging.version import Version
 from prefect import flow
 from processes import TARGETS, background, eventually, marked, node_process
 
@@ -82,7 +84,8 @@ def test_when_the_flow_process_is_stopped_a_standing_cluster_is_left_clean(numbe
         assert (run["state_type"], run["run_count"]) == ("CANCELLED", 1)
         state = read("flow_runs", flow_runs={"id": {"any_": [run_id]}})[0]["state_type"]
         # Older releases of Prefect die of SIGTERM before they set any flow's state.
-        assert state == "CRASHED" or (state, process.returncode) == ("RUNNING", -signal.SIGTERM)
+        died_first = Version(version("prefect")) < Version("3.8.4") and process.returncode == -signal.SIGTERM
+        assert state == "CRASHED" or (died_first and state == "RUNNING")
 
 
 @pytest.mark.long
