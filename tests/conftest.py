@@ -54,13 +54,16 @@ def api():
         yield server
 
 
-@pytest.fixture(scope="module")
-def cpus(api):
-    """An embedded Ray without GPUs, which a module's flows share."""
+def ray_without_gpus(api):
+    """An embedded Ray, which the flows of a module or of a class share."""
     from prefect_gpusafe import GPUSafeTaskRunner
 
     with GPUSafeTaskRunner(init_kwargs={"num_cpus": 8, "num_gpus": 0}):
         yield
+
+
+cpus = pytest.fixture(ray_without_gpus, scope="module", name="cpus")
+class_cpus = pytest.fixture(ray_without_gpus, scope="class", name="class_cpus")  # where other tests start their own
 
 
 @pytest.fixture

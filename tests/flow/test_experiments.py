@@ -16,12 +16,8 @@ from flows import all_free, artifacts_of, task_runs, train
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task, list_checkpoints
 
 
+@pytest.mark.usefixtures("class_cpus")
 class TestOnCpu:
-    @pytest.fixture(scope="class", autouse=True)
-    def _cpus(self, api):
-        with GPUSafeTaskRunner(init_kwargs={"num_cpus": 8, "num_gpus": 0}):
-            yield
-
     def test_a_flow_watches_a_trial_stops_it_and_gets_every_ranks_result(self):
         trial = gpu_task("paced:trial", workers=2, gpus_per_worker=0, results="all", preload=[])
 

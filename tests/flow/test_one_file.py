@@ -72,7 +72,7 @@ def run(*arguments, **options):
     return python(*arguments, env={"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address}, **options)
 
 
-@pytest.mark.usefixtures("cpus")
+@pytest.mark.usefixtures("class_cpus")
 class TestOnCpu:
     @pytest.mark.parametrize(
         "command", [["my flows/night-1.py"], pytest.param(["-m", "package.night"], marks=pytest.mark.long)]
