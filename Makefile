@@ -23,7 +23,7 @@ test: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-fast: install
-	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos' --ignore-glob '*/test_loop*' $(FAST) $(ARGS)
+	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos and not long' --ignore-glob '*/test_loop*' $(FAST) $(ARGS)
 
 test-long: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)
