@@ -8,6 +8,7 @@ import sys
 import pynvml
 import torch
 import torch._dynamo
+from forks import in_a_fork
 
 from prefect_gpusafe.node.untouched import cuda_is_untouched
 
@@ -16,21 +17,6 @@ COUNT, UUID = pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetUUID(pynvml.nvmlD
 pynvml.nvmlShutdown()
 MASKS = ["", "0", "-1", "{beyond}", "0,{beyond}", "{beyond},0", "0,0", "0,", ",0", "0,x", "0x", " 0", "00", "x"]
 MASKS += ["{uuid}", "{prefix}", "{uuid},{uuid}", "{uuid},0", "0,{uuid}", "GPU-none"]
-
-
-def in_a_fork(question, *args):
-    read, write = os.pipe()
-    if not (pid := os.fork()):
-        try:
-            answer = question(*args)
-        except Exception as error:
-            answer = str(error).splitlines()[0]
-        os.write(write, json.dumps(answer).encode())
-        os._exit(0)
-    os.close(write)
-    os.waitpid(pid, 0)
-    with open(read) as pipe:
-        return json.load(pipe)
 
 
 def mask(text):
