@@ -69,7 +69,7 @@ def _views(file: str, entries: list[Entry]) -> dict[str, torch.Tensor]:
 def _view(memory: mmap.mmap, entry: Entry) -> torch.Tensor:
     dtype = getattr(torch, entry.dtype)
     if not entry.size:
-        return torch.empty(entry.shape, dtype=dtype)
+        return torch.empty(entry.shape, dtype=dtype, device="cpu")
     return torch.frombuffer(memory, dtype=dtype, count=entry.size // dtype.itemsize, offset=entry.offset).view(
         entry.shape
     )
@@ -102,7 +102,7 @@ class LoopCheckpoint:
         for state in self._all_ranks:
             stub = functools.reduce(lambda node, step: node[step], path, state.tree)
             shard = state.tensors[stub[TENSOR]]
-            block = torch.empty(shape, dtype=shard.dtype) if block is None else block
+            block = shard.new_empty(shape) if block is None else block
             starts = [max(ours, theirs) for ours, theirs in zip(offset, stub["offset"], strict=True)]
             ends = [min(a + n, b + m) for a, n, b, m in zip(offset, shape, stub["offset"], shard.shape, strict=True)]
             if all(start < end for start, end in zip(starts, ends, strict=True)):

@@ -16,6 +16,8 @@ _COLLATERAL = re.compile(
     r"|ncclRemoteError|remote process exit|NCCL communicator was aborted|Watchdog caught collective"
     r"|dump signal (due to a collective timeout|from another rank)|Connection closed by remote peer"
 )
+_TIMED_OUT = re.compile(r"Watchdog caught collective|dump signal (due to a collective timeout|from another rank)")
+_WATCHDOG = re.compile(rf"{_TIMED_OUT.pattern}|watchdog (thread terminated with|got stuck)")
 # Running out of memory and a failed assertion in a kernel are the code's doing.
 _DEVICE_FAULT = re.compile(
     r"(CUDA|HIP|[Cc]uda)( driver)? (error|failure):?(?!.*(out of memory|device-side assert|invalid device ordinal))"
@@ -29,6 +31,10 @@ _SIGNAL_HINTS = {
     signal.SIGABRT: "Native code aborted, and its last output should say why.",
 }
 _OOM_HINT = "The kernel's OOM killer struck. Use less memory or fewer data loader workers, or a larger node."
+_HUNG_KERNEL_HINT = (
+    'Most likely a kernel hangs on one GPU: give the task env={"TORCH_NCCL_ENABLE_TIMING": 1} to learn on which. '
+    "Otherwise the ranks called different collectives, or a link between their GPUs failed."
+)
 _HINTS = {
     r"(CUDA|HIP)( error:)? out of memory": (
         "The GPU's memory is used up. Lower the batch size, or raise a fractional gpus_per_worker."
@@ -56,7 +62,16 @@ class RankStatus:
 
     @property
     def failed(self) -> bool:
-        return bool(self.raised or (self.exited and not self.returned))
+        """A crash in an exit handler spoils no result. NCCL's watchdog shows that the GPU's work never ended."""
+        if self.raised or not self.exited:
+            return bool(self.raised)
+        return not self.returned or bool(self.exited.status and _WATCHDOG.search(self.exited.last_output))
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether it failed after NCCL's watchdog had given up on a collective."""
+        end = self.raised or self.exited
+        return bool(self.failed and end and _TIMED_OUT.search(end.last_output))
 
     @property
     def collateral(self) -> bool:
@@ -95,18 +110,43 @@ def blame_failure(ranks: Sequence[RankStatus]) -> RankError:
     if cause := first_cause(ranks):
         return _error(f"{cause.name} {_describe_failure(cause)}", cause, ranks)
     victim = min((status for status in ranks if status.failed), key=lambda status: status.failed_at or 0)
-    others = [status for status in ranks if not status.failed]
-    culprit = others[0] if len(others) == 1 else _straggler(ranks)
-    # With a hung kernel, the culprit's own watchdog aborts it too.
-    timed_out = all(status.exited and "Watchdog caught" in status.exited.last_output for status in ranks)
-    if culprit and (timed_out or not culprit.failed):
-        what = "returned" if culprit.returned else "stopped taking part"
-        return _error(f"{culprit.name} {what} while others were in a collective.", culprit, ranks)
-    headline = "The culprit is unknown: all errors come from the ranks' connections, so check the network."
+    timed_out = all(status.timed_out for status in ranks if status.failed)
+    if culprit := _absent_from_timed_out_collective(ranks) if timed_out else _lost_peer(ranks):
+        return _error(f"{culprit.name} {_describe_absence(culprit, ranks)}", culprit, ranks)
+    if timed_out:
+        headline = f"The culprit is unknown: a collective timed out, and no single rank is behind. {_HUNG_KERNEL_HINT}"
+    else:
+        headline = "The culprit is unknown: all errors come from the ranks' connections, so check the network."
     error = _error(f"{headline} {victim.name} {_describe_failure(victim)}", None, ranks)
     if victim.raised:
         error.remote_type, error.remote_traceback = victim.raised.type_name, victim.raised.traceback
     return error
+
+
+def _lost_peer(ranks: Sequence[RankStatus]) -> RankStatus | None:
+    """The rank whose absence broke the others' connections."""
+    others = [status for status in ranks if not status.failed]
+    culprit = others[0] if len(others) == 1 else _straggler(ranks)
+    return culprit if culprit and not culprit.failed else None
+
+
+def _absent_from_timed_out_collective(ranks: Sequence[RankStatus]) -> RankStatus | None:
+    """Which watchdog strikes first says nothing, and with a hung kernel the culprit's own strikes too."""
+    if len(ranks) == 1:
+        return ranks[0]
+    if any(status.collectives is None for status in ranks):
+        return _lost_peer(ranks)
+    left = [status for status in ranks if status.returned and not status.failed]
+    return _straggler(ranks) or (left[0] if len(left) == 1 else None)
+
+
+def _describe_absence(culprit: RankStatus, ranks: Sequence[RankStatus]) -> str:
+    own = culprit.collectives or {}
+    others = [counts for status in ranks for counts in (status.collectives or {}).items() if counts[0] in own]
+    launched_all = all(own[group].launched >= counts.launched for group, counts in others)
+    if launched_all and (culprit.timed_out or any(one.launched > one.started > 0 for one in own.values())):
+        return "launched a collective that its GPU never started, so a kernel before it hangs."
+    return f"{'returned' if culprit.returned else 'stopped taking part'} while others were in a collective."
 
 
 def failed_save(ranks: Sequence[RankStatus]) -> str:

@@ -35,6 +35,9 @@ class Gpu:
     fault: Fault | None = None
 
 
+POWER_CAP = "power cap"  # A healthy GPU under load gives this reason for its clock all the time.
+
+
 @dataclass(frozen=True)
 class Reading:
     """A GPU's load at one moment. What the driver does not tell is None."""
@@ -45,6 +48,7 @@ class Reading:
     celsius: float | None = None
     throttled: tuple[str, ...] = ()  # the reasons
     processes: int = 0
+    megahertz: float | None = None  # of the multiprocessors
 
 
 class Vendor(Protocol):

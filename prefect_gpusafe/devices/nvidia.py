@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from .gpu import Environment, Fault, Gpu, Reading, ask_runtime, undeclared
+from .gpu import POWER_CAP, Environment, Fault, Gpu, Reading, ask_runtime, undeclared
 
 _MIG = "MIG is not supported, as NCCL cannot join MIG instances. Turn it off, or leave this GPU out of Ray."
 _DRIVER = "Install or reload the NVIDIA driver (reboot after an upgrade), and give containers access to it."
@@ -21,7 +21,7 @@ _FABRIC = (
 _PROBE = "-IS", str(Path(__file__).with_name("cuda_probe.py"))
 _RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older releases of pynvml do not name
 _RECOVERIES = {1: "a reset", 2: "a reboot of the node", 3: "its peer-to-peer traffic to end", 4: "a drain and a reset"}
-_THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
+_THROTTLES = {0x04: POWER_CAP, 0x08: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the inode of the host's
 
 
@@ -138,6 +138,7 @@ def _reading(card: object) -> Reading:
         _optional(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
         tuple(reason for bits, reason in _THROTTLES.items() if reasons & bits),
         len(_optional(pynvml.nvmlDeviceGetComputeRunningProcesses, card) or ()),
+        _optional(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_SM),
     )
 
 

@@ -152,7 +152,7 @@ class Position:
 
 
 def _sum_of(metric: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return metric.value.detach().cpu(), getattr(metric, "cumulated_batch_size", torch.tensor(0)).cpu()
+    return metric.value.detach().cpu(), getattr(metric, "cumulated_batch_size", torch.tensor(0, device="cpu")).cpu()
 
 
 def _own_state(loaded: dict[str, Any], rank: int, world_size: int) -> dict[str, Any]:

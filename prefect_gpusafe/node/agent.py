@@ -149,7 +149,8 @@ class Agent:
 
 def _network_defaults(address: str | None) -> dict[str, str]:
     """Left alone, gloo listens where the host name points, which is often useless to other nodes."""
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    # The watchdog only ends the process. With torchrun's 1 it first aborts the collective, which frees unreduced data.
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
     if address is None:
         return defaults | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     for interface, entries in psutil.net_if_addrs().items():

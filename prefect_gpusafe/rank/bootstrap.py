@@ -39,9 +39,10 @@ from ..redaction import Redactor
 from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
 from ..timeouts import TIMEOUTS, Timeouts
 from ..wire import Wire
-from . import context
+from . import context, gpu_work
 from .after_import import after_import
 from .channel import Channel
+from .ddp import patch_ddp
 from .device import require_gpu_build, verify_device
 from .flow_file import no_flow_may_start, show_logging
 from .group import join_group
@@ -49,7 +50,6 @@ from .lines import Lines
 from .saving import Saver
 from .script import enter_working_folder, run_as_main
 from .setting import Setting
-from .waiting import measure_waiting
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
@@ -73,6 +73,7 @@ class Assignment:
 
 def main(assignment: Assignment) -> NoReturn:
     TIMEOUTS.adopt(assignment.timeouts)
+    gpu_work.granted = tuple(ordinal for ordinal, _ in assignment.info.gpus)
     channel = _connect(assignment)
     rank = assignment.info.rank
     match assignment.job.target:
@@ -141,7 +142,7 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
         target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
 
     _begin(assignment, channel)
-    with _finishing_saves(job):
+    with _finishing_work(job):
         result = function(*args, **kwargs)
         if inspect.iscoroutine(result):
             result = asyncio.run(result)
@@ -172,14 +173,14 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
     _attach_integration(assignment.job)
     arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
     _begin(assignment, channel)
-    with _naming_missing_modules(), _finishing_saves(assignment.job):
+    with _naming_missing_modules(), _finishing_work(assignment.job):
         run_as_main(target, (*arguments, *assignment.attempt.more_arguments))
 
 
 def _begin(assignment: Assignment, channel: Channel) -> None:
     info = assignment.info
     if info.local_world_size * info.num_nodes > 1:
-        after_import("torch", functools.partial(measure_waiting, channel.stopwatch))
+        after_import("torch", functools.partial(patch_ddp, channel.stopwatch))
     channel.send(Began(info.rank))
     channel.stopwatch.target_is_called()
 
@@ -190,15 +191,25 @@ def _attach_integration(job: Job) -> None:
 
 
 @contextlib.contextmanager
-def _finishing_saves(job: Job) -> Iterator[None]:
+def _finishing_work(job: Job) -> Iterator[None]:
+    """A target has succeeded only when its GPUs have finished without an error, and its saves are committed."""
     assert context.launched
     saver = context.launched._saver
+
+    def finish() -> None:
+        gpu_work.finish()
+        saver.channel.stopwatch.catch_up()
+        saver.finish()
+
     try:
         yield
-    except SystemExit:
-        saver.finish()
+    except SystemExit as exit:
+        if exit.code:  # The attempt fails anyway, and a peer may never join the collectives that are queued.
+            saver.finish()
+        else:
+            finish()
         raise
-    saver.finish()
+    finish()
     if job.integration and not saver.lines.fits:
         saver.channel.warn_once(f"integration={job.integration!r} found no Trainer that trained, so nothing was saved.")
 

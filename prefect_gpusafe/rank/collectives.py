@@ -13,18 +13,28 @@ _UNAVAILABLE = (KeyError, AttributeError, RuntimeError)  # no group yet or any m
 
 def count() -> dict[str, Collectives] | None:
     """In every group. It asks the GPU nothing, so it answers while that hangs."""
-    counts = {}
+    counts, backends = {}, _backends()
+    status = _recorded("_dump_nccl_trace_json", entries=False).get("pg_status", {}) if backends else {}
+    for name, backend in backends:
+        with contextlib.suppress(*_UNAVAILABLE):
+            kind, launched = backend.name(), backend._get_sequence_number_for_group()
+            own = status.get(str(backend.uid), {}) if kind == "nccl" else {}
+            reached = (max(0, int(own.get(f"last_{verb}_collective", 0))) for verb in ("started", "completed"))
+            counts[f"{kind} {name}"] = Collectives(launched, *reached)
+    return counts or None
+
+
+def failed_groups() -> list[str]:
+    """The names of the NCCL groups in which the watchdog has seen a timeout or an error."""
+    return [name for name, backend in _backends() if backend.name() == "nccl" and backend.get_error().value]
+
+
+def _backends() -> list[tuple[str, Any]]:
+    """Each backend of each group, with the group's name."""
     with contextlib.suppress(*_UNAVAILABLE):
         groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_names.items())
-        status = _recorded("_dump_nccl_trace_json", entries=False).get("pg_status", {}) if groups else {}
-        for group, name in groups:
-            for backend in map(group._get_backend, group._device_types):
-                with contextlib.suppress(*_UNAVAILABLE):
-                    kind, launched = backend.name(), backend._get_sequence_number_for_group()
-                    own = status.get(str(backend.uid), {}) if kind == "nccl" else {}
-                    reached = (max(0, int(own.get(f"last_{verb}_collective", 0))) for verb in ("started", "completed"))
-                    counts[f"{kind} {name}"] = Collectives(launched, *reached)
-    return counts or None
+        return [(name, group._get_backend(device)) for group, name in groups for device in group._device_types]
+    return []
 
 
 def flight_record() -> str:

@@ -104,7 +104,7 @@ class Rank:
         """
         from .loop.loop import resumable
 
-        return resumable(state, self._saver, self._setting, self.device)
+        return resumable(state, self._saver, self._setting)
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Where this attempt resumes, or the checkpoint that this rank has saved since."""

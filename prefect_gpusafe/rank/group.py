@@ -19,7 +19,8 @@ def join_group(attempt: Attempt, info: RankInfo) -> None:
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if attempt.backend:
         backend = attempt.backend.replace("auto", "nccl" if info.gpus else "gloo")
-        device = torch.device("cuda", info.local_rank) if info.gpus and "nccl" in backend else None
+        # A group that is bound to a device connects at once, but refuses tensors on any other.
+        device = torch.device("cuda", info.local_rank) if len(info.gpus) == 1 and "nccl" in backend else None
         dist.init_process_group(backend, timeout=timeout, device_id=device)
 
 

@@ -18,6 +18,7 @@ from ..errors import StorageError
 from ..messages import Saved, Staged
 from ..metrics import Value, snapshot
 from ..redaction import Redactor
+from . import gpu_work
 from .channel import Channel
 from .later import LaterCommits, as_future, wait_for
 from .lines import Lines
@@ -53,6 +54,7 @@ class Saver:
         name = f"{part.uri.rpartition('/')[2]}.staging-{self.rank}"
         staged = Path(self.folder, name) if direct else self.scratch / "staging" / name
         drops_shards = not sharded and self.world_size > 1
+        gpu_work.finish()
         with self.channel.busy(), contextlib.ExitStack() as cleanup:
             self._later.wait(BACKLOG - 1)
             self._wait_for_service(BACKLOG - 1)
@@ -75,6 +77,7 @@ class Saver:
                 with owned:
                     for future in futures:
                         wait_for(future)
+                    gpu_work.raise_if_aborted()  # The block may have gathered shards.
                     if drops_shards:
                         refuse_distributed_files(staged)
                     if counts and self._commit(part, staged):

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ..messages import Spent
+from . import gpu_work
+from .gpu_work import PendingSpans, Span
 
 Activity = Literal["start", "data", "saving"]
 
@@ -14,9 +16,12 @@ class Stopwatch:
     """The training's thread runs it, and the channel's thread reads it."""
 
     def __init__(self) -> None:
-        self._state: tuple[dict[str, float], Activity | None, float] = {"start": 0, "data": 0, "saving": 0}, None, 0
+        # The totals, the activity that the host's clock is timing, and when that began. They are replaced together.
+        self._state: tuple[dict[str, float], Activity | None, float] = _totals(), None, 0
         self._called_at: float | None = None
-        self.waiting, self.backward_passes = 0.0, 0
+        self._timing = False
+        self._pending = PendingSpans()
+        self._backward_passes = 0
 
     def target_is_called(self) -> None:
         self._called_at = time.monotonic()
@@ -25,23 +30,54 @@ class Stopwatch:
         """Only the first call counts."""
         called_at, self._called_at = self._called_at, None
         if called_at is not None and all_was_start:
-            self._state = {"start": time.monotonic() - called_at, "data": 0, "saving": 0}, None, 0
+            self._state = _totals(start=time.monotonic() - called_at), None, 0
 
     @contextlib.contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
-        """Within another, it does nothing."""
-        totals, outer, _ = self._state
-        if outer:
+        """Within another, it does nothing. While the GPU still has work, only the time that it then idles counts."""
+        if self._timing:
             yield
             return
-        self._state = totals, activity, (began := time.monotonic())
+        self._timing = True
         try:
-            yield
+            with self._on_gpu_clock(activity) if gpu_work.is_busy() else self._on_host_clock(activity):
+                yield
         finally:
-            self._state = totals | {activity: totals[activity] + time.monotonic() - began}, None, 0
+            self._timing = False
+
+    def add(self, label: Activity | Literal["waiting"], span: Span) -> None:
+        """Ends the span, which counts once the GPU has finished it."""
+        self._pending.add(label, span)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        for label, seconds in self._pending.take_finished():
+            totals, activity, began = self._state
+            self._state = totals | {label: totals[label] + seconds}, activity, began
+            self._backward_passes += label == "waiting"
 
     def read(self) -> Spent:
         totals, activity, began = self._state
         if activity:
             totals = totals | {activity: totals[activity] + time.monotonic() - began}
-        return Spent(totals["start"], totals["data"], totals["saving"], self.waiting, self.backward_passes)
+        return Spent(**totals, backward_passes=self._backward_passes)
+
+    @contextlib.contextmanager
+    def _on_gpu_clock(self, activity: Activity) -> Iterator[None]:
+        span = Span(on_gpu=True)
+        yield
+        self.add(activity, span)
+
+    @contextlib.contextmanager
+    def _on_host_clock(self, activity: Activity) -> Iterator[None]:
+        self.catch_up()
+        self._state = self._state[0], activity, (began := time.monotonic())
+        try:
+            yield
+        finally:
+            totals = self._state[0]
+            self._state = totals | {activity: totals[activity] + time.monotonic() - began}, None, 0
+
+
+def _totals(start: float = 0) -> dict[str, float]:
+    return {"start": start, "data": 0, "saving": 0, "waiting": 0}

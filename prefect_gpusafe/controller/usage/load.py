@@ -3,13 +3,15 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ...devices.gpu import Reading
+from ...devices.gpu import POWER_CAP, Reading
 from ...messages import NodeLoad
 from ..events import PlacedRank
 
 POINTS = 100
+THROTTLED_SHARE, THROTTLED_SAMPLES = 0.1, 2  # A reason must be given this often, and at least this many times.
+CAPPED_CLOCK = 0.9  # of the other GPUs' clock, below which a power cap is throttling
 
 
 @dataclass
@@ -53,7 +55,13 @@ class RankLoad:
     celsius: Curve = field(default_factory=lambda: Curve("max"))
     throttled: Curve = field(default_factory=Curve)  # in percent of the samples
     reasons: Counter[str] = field(default_factory=Counter)
+    samples: int = 0
     last: Reading = field(default_factory=Reading)
+
+    @property
+    def throttled_by(self) -> list[str]:
+        least = max(THROTTLED_SAMPLES, THROTTLED_SHARE * self.samples)
+        return [reason for reason, count in self.reasons.items() if count >= least]
 
     def add(self, seconds: float, reading: Reading) -> None:
         gigabytes = None if reading.memory_bytes is None else reading.memory_bytes / 1e9
@@ -63,6 +71,7 @@ class RankLoad:
             if value is not None:
                 curve.add(seconds, value)
         self.reasons.update(reading.throttled)
+        self.samples += 1
         self.last = reading
 
 
@@ -79,4 +88,13 @@ class Load:
         self.hosts[sample.node].add(seconds, sample.available_bytes / 1e9)
         for uuid, reading in sample.gpus.items():
             if (rank := self._rank_of.get((sample.node, uuid))) is not None:
-                self.ranks[rank].add(seconds, reading)
+                self.ranks[rank].add(seconds, self._without_routine_cap(reading, rank))
+
+    def _without_routine_cap(self, reading: Reading, rank: int) -> Reading:
+        """A power cap throttles a GPU only if it holds its clock well below that of the gang's others."""
+        if POWER_CAP not in reading.throttled:
+            return reading
+        clocks = [load.last.megahertz for other, load in self.ranks.items() if other != rank and load.last.megahertz]
+        if clocks and reading.megahertz and reading.megahertz < CAPPED_CLOCK * statistics.median(clocks):
+            return reading
+        return replace(reading, throttled=tuple(reason for reason in reading.throttled if reason != POWER_CAP))

@@ -94,8 +94,8 @@ class UsageMonitor:
     def _cause(self, rank: int) -> str:
         causes, shares = [], self._stragglers.data_shares
         if load := self.load.ranks.get(rank):
-            if load.reasons:
-                causes.append(f"its GPU is throttled ({', '.join(load.reasons)})")
+            if load.throttled_by:
+                causes.append(f"its GPU is throttled ({', '.join(load.throttled_by)})")
             if load.last.processes > 1:
                 causes.append("another process uses its GPU")
         if shares[rank] > statistics.median_low(shares) + 0.05:

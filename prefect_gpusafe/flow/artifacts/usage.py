@@ -69,7 +69,7 @@ def _charts(monitor: UsageMonitor) -> str:
     lines = {
         title: [line(getattr(loads[rank], name), colors.get(rank)) for rank in reversed(ranks)]
         for name, title in _PANELS.items()
-        if name != "throttled" or any(load.reasons for load in loads.values())
+        if name != "throttled" or any(load.throttled_by for load in loads.values())
     }
     hosts = sorted(monitor.load.hosts.values(), key=lambda curve: curve.overall() or 0)[:LINES]
     lines["Free memory of each host, GB"] = [line(curve, "#0f172a") for curve in hosts]
@@ -86,7 +86,7 @@ def _rank_table(monitor: UsageMonitor) -> str:
         curves = load.utilization, load.gigabytes, load.watts, load.celsius
         values = zip((curve.overall() for curve in curves), (".0f", ".1f", ".0f", ".0f"), strict=True)
         notes = [f"{monitor.slow[rank].percent}% slower"] if rank in monitor.slow else []
-        notes += [f"throttled by {', '.join(load.reasons)}"] if load.reasons else []
+        notes += [f"throttled by {', '.join(load.throttled_by)}"] if load.throttled_by else []
         return [
             rank,
             *("-" if value is None else format(value, form) for value, form in values),

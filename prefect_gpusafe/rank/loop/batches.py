@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from ..modes import default_modes
 from ..random_state import get_random_state, set_random_state
 
 _OWNED_OPTIONS = ("sampler", "batch_sampler", "generator", "in_order")
@@ -78,12 +79,13 @@ class Batches:
     def count(self, start: int) -> int | None:
         return None if self._is_stream else self.split.count(len(self._dataset), start)
 
+    @default_modes()  # The samples are fetched later, under the user's modes.
     def load(self, seed: object, start: int) -> Iterator[tuple[Any, int]]:
         # With a generator of its own, the loader leaves the training's random state alone.
         generator = torch.Generator().manual_seed(_number(seed))
         options = {"batch_size": None, "collate_fn": _as_it_is, "generator": generator, **self._options}
         if self._is_stream:
-            return _after(start, DataLoader(_Stream(self._dataset, self._collate, self.split, seed), **options))
+            return _after(start, iter(DataLoader(_Stream(self._dataset, self._collate, self.split, seed), **options)))
         count = len(self._dataset)
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
         requests = (
@@ -149,7 +151,7 @@ class _Stream(_Wrapper, IterableDataset[Any]):
             ahead = ahead[size:]
 
 
-def _after(start: int, loader: DataLoader[Any]) -> Iterator[tuple[Any, int]]:
+def _after(start: int, loader: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
     taken = 0
     for batch, size in loader:
         taken += size

@@ -13,6 +13,8 @@ from ...checkpoints import loop_files
 from ...checkpoints.format import Part
 from ...checkpoints.snapshots import SLOTS
 from ...messages import Overdue, StoreSnapshot
+from .. import gpu_work
+from ..modes import default_modes
 from ..random_state import get_random_state
 from ..saving import Saver
 from ..setting import Setting
@@ -89,8 +91,10 @@ class Checkpointer:
         if cost:
             self._schedule, self._cost = self._schedule.with_cost(cost), 0
         step_seconds, every = elapsed / self._steps, self._setting.save_every_seconds or math.inf
-        met = time.monotonic()
         due = self._writer and (not self._schedule.costs or self._schedule.is_due(since_snapshot, step_seconds))
+        if due:
+            gpu_work.finish()  # The kernels that are still queued are no part of the snapshot's cost.
+        met = time.monotonic()
         if since_stored >= every and not storing:
             self.save(position, None)
             since_snapshot = since_stored = 0
@@ -164,6 +168,7 @@ class Checkpointer:
         more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "costs": self._schedule.costs}
         return captured.tree_bytes(**more, position=asdict(position), random=get_random_state())
 
+    @default_modes()
     def _write_to_storage(self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None) -> None:
         rank, tensors = self._saver.rank, captured.tensors
         common = alike_on_all_ranks(self.peers, captured)

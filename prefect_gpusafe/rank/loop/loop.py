@@ -14,7 +14,6 @@ from ...errors import GPUSafeError
 from ..random_state import get_random_state
 from ..saving import Saver
 from ..setting import Setting
-from . import ddp
 from .batches import Batches
 from .checkpointer import Checkpointer, Position
 from .resuming import Resume, find_resume
@@ -25,11 +24,11 @@ REPORT_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, device: torch.device) -> Iterator["Loop"]:
+def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting) -> Iterator["Loop"]:
     state, line = State(parts), saver.lines.begin_fit()
     with saver.channel.saving_on_request(), contextlib.ExitStack() as stack:
         checkpointer = stack.enter_context(contextlib.closing(Checkpointer(state, saver, setting, line)))
-        resume = find_resume(state, saver, setting, line, device)
+        resume = find_resume(state, saver, setting, line)
         if resume and setting.snapshot:
             checkpointer.adopt_costs(resume.costs)
         state.watch_optimizers(stack)
@@ -201,8 +200,6 @@ class Loop:
             self._saved = self._fingerprint()
 
     def _begin_step(self) -> None:
-        if not self._trained and self._world_size > 2:
-            ddp.fix_bucket_layout()
         self._in_step = self._trained = True
         self._saved = self._metrics = None
         self._state.stepped = set()

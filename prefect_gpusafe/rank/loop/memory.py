@@ -25,8 +25,9 @@ from ...checkpoints.format import Part
 from ...checkpoints.snapshots import DATA_START, Entry, Header, NodeMemory
 from ...host_memory import available_memory
 from ...messages import RankInfo
+from ..modes import default_modes
 from .peers import Peers
-from .state import Captured, sample
+from .state import Captured, sample, version
 
 SHARED_BYTES = 1024  # a smaller tensor is not worth comparing
 ALIGNMENT = 64
@@ -44,6 +45,7 @@ class NoRoom(Exception):
 
 
 class _File:
+    @default_modes()
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDWR)
         self.bytes = torch.empty(0, dtype=torch.uint8)
@@ -82,6 +84,7 @@ class SnapshotWriter:
         for file in (*self._own, *self._shared):
             os.close(file.descriptor)
 
+    @default_modes()
     def prepare(self, captured: Captured, *, wait_seconds: float | None) -> bool:
         """Whether memory for this state is ready on all ranks. If not, a thread is getting it ready."""
         entries = [_entry(key, tensor) for key, tensor in captured.tensors.items()]
@@ -102,6 +105,7 @@ class SnapshotWriter:
             return False
         return True
 
+    @default_modes()
     def write(self, slot: int, captured: Captured, tree: bytes, part: Part, *, step_seconds: float | None) -> None:
         """After `prepare`. Without `step_seconds` it is for the storage, and whole once every rank has returned."""
         own, shared, tensors = self._own[slot], self._shared[slot], captured.tensors
@@ -124,7 +128,7 @@ class SnapshotWriter:
             self._peers.gather(None)
             if self._comparison_seconds < (step_seconds or 0) and self._late_failures < LATE_FAILURES:
                 large = (one for one in slices if one.size >= LARGE_BYTES and tensors[one.key].is_cpu)
-                later = {entry: tensors[entry.key]._version for entry in large}
+                later = {entry: version(tensors[entry.key]) for entry in large}
             began = time.monotonic()
             differing = [entry for entry in slices if entry not in later and differs(entry)]
             if not (later or differing):
@@ -141,7 +145,7 @@ class SnapshotWriter:
         header, end = Header(part, tree, entries, tuple(slices), everywhere), _end([*self._own_entries, *moved])
 
         def finish() -> bool:
-            if any(differs(entry) or tensors[entry.key]._version != version for entry, version in later.items()):
+            if any(differs(entry) or version(tensors[entry.key]) != then for entry, then in later.items()):
                 return False
             snapshots.write_header(own.descriptor, header, end)
             return True

@@ -1,41 +1,110 @@
 """Checks that a saved state fits the loop's objects, and loads it into them."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...checkpoints.loop_files import TENSOR, LoopCheckpoint, RankState, TreePath, fill, is_stub
+from ...checkpoints.loop_files import TENSOR, LoopCheckpoint, RankState, TreePath, fill, is_stub, map_leaves
 from ...errors import StorageError
+from .. import gpu_work
+from ..modes import default_modes
 from .memory import copy_into
 from .state import State, describe, is_dtensor, modules, parameters, shard_offset
 
 
 class Restorer:
-    def __init__(
-        self, state: State, saved: RankState, others: LoopCheckpoint | None, device: torch.device, source: str
-    ) -> None:
+    """It restores in place. So a resume takes no more device memory than the training, and CUDA graphs stay valid."""
+
+    def __init__(self, state: State, saved: RankState, others: LoopCheckpoint | None, source: str) -> None:
         """`others` has the other ranks' shards. A snapshot needs none, as it is from the same gang."""
-        self._state, self._saved, self._others, self._device, self._source = state, saved, others, device, source
+        self._state, self._saved, self._others, self._source = state, saved, others, source
         self.tree = saved.tree
 
-    def restore(self) -> None:
-        live = {name: self._state.state_of(name) for name in self._state.parts}
-        if difference := next(self._differences(live), None):
+    def restore(self, names: Collection[str]) -> None:
+        gpu_work.finish()
+        if difference := next(
+            self._differences({name: self._state.state_of(name) for name in self._state.parts}), None
+        ):
             raise self._misfit(difference)
-        for name, part in self._state.parts.items():
-            tensor_for = functools.partial(self._tensor, part, live[name])
-            state = fill(copy.deepcopy(self.tree["state"][name]), ("state", name), tensor_for)
+        for name in names:
+            part = self._state.parts[name]
             try:
-                self._state.load(name, state)
+                self._restore_part(name, part)
             except (KeyError, ValueError, TypeError, IndexError) as error:
                 raise self._misfit(f"{name}.load_state_dict() raised {error!r}") from error
             for module, training in zip(modules(part), self.tree["training"][name], strict=False):
                 module.training = training
         self._restore_gradients()
+        gpu_work.finish()
+
+    def _restore_part(self, name: str, part: Any) -> None:
+        if isinstance(part, torch.Tensor):
+            if is_stub(saved := self.tree["state"][name]):
+                self._overwrite(part, saved, ("state", name))
+            else:
+                part.detach().copy_(saved)
+        elif isinstance(part, torch.optim.Optimizer):
+            self._restore_optimizer(name, part)
+        elif isinstance(part, nn.Module):
+            self._load(name, functools.partial(self._module_tensor, self._state.state_of(name)))
+        else:
+            self._restore_object(name)
+
+    def _load(self, name: str, tensor_for: Any) -> Any:
+        with default_modes():
+            state = fill(copy.deepcopy(self.tree["state"][name]), ("state", name), tensor_for)
+        self._state.load(name, state)
+        return state
+
+    def _module_tensor(self, live: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
+        template = _at(live, path[2:])
+        if str(path[2]).endswith("_extra_state") or not self._fits(template, stub):
+            return self._like(template, stub, path)
+        return self._overwrite(template, stub, path)
+
+    def _restore_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
+        live, own = self._state.state_of(name), parameters(optimizer)
+        overwritten: set[int] = set()
+
+        def tensor_for(stub: dict[str, Any], path: TreePath) -> torch.Tensor:
+            held = _at(live, path[2:])
+            if (
+                self._fits(held, stub)
+                and not (path[2] == "state" and not is_dtensor(held) and held.is_set_to(own[path[3]]))
+                and id(held) not in overwritten
+            ):
+                overwritten.add(id(held))
+                return self._overwrite(held, stub, path)
+            return self._like(own[path[3]] if path[2] == "state" else held, stub, path)
+
+        loaded = self._load(name, tensor_for)
+        # load_state_dict() copies a rate that is a tensor, and a captured graph would go on reading the old one.
+        for group, given in zip(optimizer.param_groups, loaded.get("param_groups", ()), strict=False):
+            group.update({key: value for key, value in given.items() if isinstance(value, torch.Tensor)})
+
+    def _restore_object(self, name: str) -> None:
+        """Its tensors may be views of anything, so only its own load_state_dict() may overwrite them.
+
+        It first gets the state in host memory. An object that copies is then restored. One that keeps what it is
+        given has let go of its device tensors, which makes room for the new ones.
+        """
+        places = _places(self._state.state_of(name))
+        if any(isinstance(place, torch.device) and place.type != "cpu" for place in places.values()):
+            with contextlib.suppress(RuntimeError):  # It may insist on device tensors.
+                self._load(name, lambda stub, path: self._like(_on_host(places.get(path[2:])), stub, path))
+                if _devices(_places(self._state.state_of(name))) == _devices(places) == self._saved_devices(name):
+                    return
+        self._load(name, lambda stub, path: self._like(places.get(path[2:]), stub, path))
+
+    def _saved_devices(self, name: str) -> dict[TreePath, torch.device]:
+        devices = {}
+        fill(self.tree["state"][name], (), lambda stub, path: devices.update({path: _device_of(stub)}))
+        return devices
 
     def _restore_gradients(self) -> None:
         gradients = self.tree["gradients"]
@@ -43,7 +112,13 @@ class Restorer:
         for name, stubs in gradients.items():
             own = parameters(self._state.optimizers[name])
             for index, stub in stubs.items():
-                own[index].grad = self._like(own[index], stub, ("gradients", name, index)) if is_stub(stub) else stub
+                parameter, path = own[index], ("gradients", name, index)
+                if not is_stub(stub):
+                    parameter.grad = stub.to(parameter.device)
+                elif self._fits(parameter.grad, stub):
+                    self._overwrite(parameter.grad, stub, path)
+                else:
+                    parameter.grad = self._like(parameter, stub, path)
 
     def _misfit(self, difference: str) -> StorageError:
         return StorageError(
@@ -75,39 +150,34 @@ class Restorer:
             if saved.dtype != live.dtype:
                 yield f"{name} was saved as {saved.dtype}, but is {live.dtype} now"
 
-    def _tensor(self, part: Any, live: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-        """Where loading copies it, the live tensor or a view of the saved one. Any other object gets a new tensor."""
-        if isinstance(part, torch.optim.Optimizer) and path[2] == "state":
-            template = parameters(part)[path[3]]  # its own state may not exist before its first step
-        else:
-            template = _at(live, path[2:])
-        copies = isinstance(part, torch.Tensor) or (
-            type(part).load_state_dict is nn.Module.load_state_dict and not str(path[2]).endswith("_extra_state")
-        )
-        if copies and not is_dtensor(template) and "offset" not in stub:
-            saved = self._saved.tensors[stub[TENSOR]]
-            return (
-                copy_into(template, saved) if type(template) is torch.Tensor and not template.requires_grad else saved
-            )
-        return self._like(template, stub, path)
+    def _fits(self, live: Any, stub: dict[str, Any]) -> bool:
+        saved = self._saved.tensors[stub[TENSOR]]
+        if not (is_dtensor(live) or type(live) in (torch.Tensor, nn.Parameter)) or live.is_meta:
+            return False
+        expanded = any(stride == 0 and length > 1 for stride, length in zip(live.stride(), live.shape, strict=True))
+        return (live.shape, live.dtype) == (tuple(stub.get("shape", saved.shape)), saved.dtype) and not expanded
 
+    @default_modes()
+    def _overwrite(self, live: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
+        local = live.to_local() if is_dtensor(live) else live
+        offset = shard_offset(live) if is_dtensor(live) else (0,) * live.dim()
+        with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
+            copy_into(local.detach(), self._block(stub, path, offset, tuple(local.shape)))
+        return live  # type: ignore[no-any-return]
+
+    @default_modes()
     def _like(self, template: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-        """A new tensor, sharded and laid out as the template if that has its shape."""
+        """A new tensor, sharded and laid out as the template if that has its shape. The template may be a device."""
         saved = self._saved.tensors[stub[TENSOR]]
         shape = tuple(stub.get("shape", saved.shape))
-        if not (
+        has_shape = (
             isinstance(template, torch.Tensor) and not nn.parameter.is_lazy(template) and template.shape == shape
-        ) or (not shape and "offset" not in stub):
-            template = None
-        if template is None:
-            device = self._device if stub["device"] == self._device.type else "cpu"
-            return self._block(stub, path, (0,) * len(shape), shape).to(device, copy=True)
-        new = torch.empty_like(template, dtype=saved.dtype, requires_grad=False)
-        if is_dtensor(new):
-            local = new.to_local()  # type: ignore[attr-defined]
-            local.copy_(self._block(stub, path, shard_offset(new), tuple(local.shape)))
-            return new
-        return copy_into(new, self._block(stub, path, (0,) * len(shape), shape))
+        )
+        if has_shape and (shape or "offset" in stub):
+            new = torch.empty_like(template, dtype=saved.dtype, requires_grad=False)
+            return self._overwrite(new, stub, path)
+        device = template if isinstance(template, torch.device) else _device_of(stub)
+        return self._block(stub, path, (0,) * len(shape), shape).to(device, copy=True)
 
     def _block(
         self, stub: dict[str, Any], path: TreePath, offset: tuple[int, ...], shape: tuple[int, ...]
@@ -120,6 +190,34 @@ class Restorer:
         if not self._others:
             raise self._misfit(f"{stub[TENSOR]} is sharded otherwise than in the last attempt")
         return self._others.region(path, offset, shape)
+
+
+def _device_of(stub: dict[str, Any]) -> torch.device:
+    """The same one among this rank's GPUs, which may have other ordinals than those of the rank that saved it."""
+    gpus = gpu_work.own_gpus()
+    if stub["device"] == "cpu" or not gpus:
+        return torch.device("cpu")
+    return torch.device("cuda", gpus[min(stub.get("gpu", 0), len(gpus) - 1)])
+
+
+def _places(state: Any) -> dict[TreePath, Any]:
+    """The device of each tensor, which does not keep it alive. A sharded one stands for itself."""
+    places = {}
+
+    def note(leaf: Any, path: TreePath) -> None:
+        if isinstance(leaf, torch.Tensor):
+            places[path] = leaf if is_dtensor(leaf) else leaf.device
+
+    map_leaves(state, (), note)
+    return places
+
+
+def _devices(places: dict[TreePath, Any]) -> dict[TreePath, torch.device]:
+    return {path: getattr(place, "device", place) for path, place in places.items()}
+
+
+def _on_host(place: Any) -> Any:
+    return place if is_dtensor(place) else torch.device("cpu")
 
 
 def _at(tree: Any, path: TreePath) -> Any:

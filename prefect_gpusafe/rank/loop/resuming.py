@@ -1,7 +1,6 @@
 """Finds what a loop resumes from, in the node's memory or in the storage, and restores it."""
 
 import random
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,13 +23,13 @@ class Resume:
         self._state, self._restorer, self._rank = state, restorer, rank
         self.position = Position(**restorer.tree["position"])
         self.costs: tuple[float, ...] = restorer.tree["costs"]
-        restorer.restore()
+        restorer.restore(list(state.parts))
         self._set_random_state()
-        self._restored: tuple[Any, ...] = state.capture().fingerprint()
+        self._restored = state.fingerprints()
 
     def finish(self) -> None:
-        if self._state.capture().fingerprint() != self._restored:
-            self._restorer.restore()
+        if changed := [name for name, now in self._state.fingerprints().items() if now != self._restored[name]]:
+            self._restorer.restore(changed)
         self._set_random_state()
 
     def _set_random_state(self) -> None:
@@ -42,7 +41,7 @@ class Resume:
             torch.manual_seed(seed)
 
 
-def find_resume(state: State, saver: Saver, setting: Setting, line: int, device: torch.device) -> Resume | None:
+def find_resume(state: State, saver: Saver, setting: Setting, line: int) -> Resume | None:
     if not (last := saver.lines.newest(line)):
         _refuse_other_work(saver, setting, line)
         return None
@@ -53,7 +52,7 @@ def find_resume(state: State, saver: Saver, setting: Setting, line: int, device:
         else:
             files = LoopCheckpoint(last.path)
             saved = files.of_rank(saver.rank % files.world_size)
-        return Resume(state, Restorer(state, saved, files, device, f"The checkpoint of step {last.step}"), saver.rank)
+        return Resume(state, Restorer(state, saved, files, f"The checkpoint of step {last.step}"), saver.rank)
 
 
 def _refuse_other_work(saver: Saver, setting: Setting, line: int) -> None:

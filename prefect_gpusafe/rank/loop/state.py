@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ...checkpoints.loop_files import TENSOR, TreePath, map_leaves
+from .. import gpu_work
+from ..modes import default_modes, without_autograd
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 SAMPLED_ELEMENTS = 2048
@@ -28,15 +30,21 @@ class Captured:
     tree: dict[str, Any]
     tensors: dict[str, torch.Tensor]
 
+    @default_modes()
     def tree_bytes(self, **more: Any) -> bytes:
         buffer = io.BytesIO()
         torch.save(self.tree | more, buffer)
         return buffer.getvalue()
 
+    @default_modes()
     def fingerprint(self) -> tuple[Any, ...]:
         """Changes when the state does, without reading large tensors in full."""
-        marks = [(tensor._version, sample(tensor, SAMPLED_ELEMENTS)) for tensor in self.tensors.values()]
+        marks = [(version(tensor), sample(tensor, SAMPLED_ELEMENTS)) for tensor in self.tensors.values()]
         return pickle.dumps(self.tree), *marks
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def sample(tensor: torch.Tensor, elements: int) -> int:
@@ -63,7 +71,13 @@ class State:
         for name, optimizer in self.optimizers.items():
             hooks.callback(optimizer.register_step_post_hook(functools.partial(self._note_step, name)).remove)
 
-    def capture(self) -> Captured:
+    def fingerprints(self) -> dict[str, tuple[Any, ...]]:
+        return {name: self.capture([name]).fingerprint() for name in self.parts}
+
+    def capture(self, names: Iterable[str] | None = None) -> Captured:
+        """It waits for the GPUs, whose other streams may still be writing the state."""
+        parts = self.parts if names is None else {name: self.parts[name] for name in names}
+        gpus = gpu_work.own_gpus()
         tensors: dict[str, torch.Tensor] = {}
         keys: dict[tuple[Any, ...], str] = {}
 
@@ -78,21 +92,24 @@ class State:
             if local.numel():  # tied weights are stored once
                 key = keys.setdefault((local.device, local.data_ptr(), local.dtype, local.shape, local.stride()), key)
             tensors.setdefault(key, local)
-            stub = {TENSOR: key, "device": local.device.type}
+            stub: dict[str, Any] = {TENSOR: key, "device": local.device.type}
+            if local.is_cuda and local.device.index in gpus[1:]:
+                stub["gpu"] = gpus.index(local.device.index)
             return stub | {"offset": shard_offset(value), "shape": tuple(value.shape)} if sharded else stub
 
         tree = {
-            "state": {name: self.state_of(name) for name in self.parts},
-            "kinds": {name: describe(part) for name, part in self.parts.items()},
-            "training": {name: [one.training for one in modules(part)] for name, part in self.parts.items()},
+            "state": {name: self.state_of(name) for name in parts},
+            "kinds": {name: describe(part) for name, part in parts.items()},
+            "training": {name: [one.training for one in modules(part)] for name, part in parts.items()},
             # Gradients that no step has used yet are being accumulated.
             "gradients": {
                 name: {index: one.grad for index, one in enumerate(parameters(optimizer)) if one.grad is not None}
                 for name, optimizer in self.optimizers.items()
-                if name not in self.stepped
+                if name in parts and name not in self.stepped
             },
         }
-        with torch.no_grad():
+        gpu_work.finish()
+        with default_modes():
             return Captured(map_leaves(tree, (), to_stub), tensors)
 
     def state_of(self, name: str) -> Any:
@@ -104,12 +121,11 @@ class State:
             return dict(zip(plain_keys(part, state), state.values(), strict=True))
         return state
 
+    @without_autograd()
     def load(self, name: str, state: Any) -> None:
+        """For any part but a tensor."""
         part = self.parts[name]
-        if isinstance(part, torch.Tensor):
-            with torch.no_grad():
-                part.copy_(state)
-        elif isinstance(part, nn.Module):
+        if isinstance(part, nn.Module):
             own = copy.copy(part.state_dict())  # which has the wrappers' prefixes, and the layers' versions
             own.update({key: state[plain] for key, plain in zip(own, plain_keys(part, own), strict=True)})
             part.load_state_dict(own)

@@ -1,0 +1,96 @@
+"""The work that a rank has queued on its GPUs, which may lag far behind the host: waiting for it, and timing it.
+
+Nothing here imports torch or starts CUDA, since a script must be free to do both in its own time.
+"""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from . import collectives
+
+PENDING_SPANS = 1024  # that the GPU has not finished. The host is never that many steps ahead.
+
+granted: tuple[int, ...] = ()  # The ordinals of this rank's GPUs, which the bootstrap sets.
+
+
+def own_gpus() -> list[int]:
+    """The ordinals of the granted GPUs, or of one that the code has chosen instead. Empty until CUDA has started."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if not (cuda and cuda.is_initialized()):
+        return []
+    current = cuda.current_device()
+    return list(granted) if current in granted else [current]
+
+
+def _gpus_in_use() -> list[int]:
+    """Any call for another GPU would make a context there, which takes its memory."""
+    return [gpu for gpu in own_gpus() if sys.modules["torch"]._C._cuda_hasPrimaryContext(gpu)]
+
+
+def finish() -> None:
+    """Waits for all streams of this rank's GPUs, and raises if their results cannot be trusted.
+
+    It comes before anything is saved or returned. An aborted collective frees its stream without an error, so the
+    kernels after it run on data that was never reduced.
+    """
+    for gpu in _gpus_in_use():
+        sys.modules["torch"].cuda.synchronize(gpu)
+    raise_if_aborted()
+
+
+def raise_if_aborted() -> None:
+    if failed := collectives.failed_groups():
+        raise RuntimeError(
+            f"An NCCL communicator was aborted after a timeout or an error (process group {', '.join(failed)}). "
+            "What this rank has computed since then may be wrong, so it is neither saved nor returned."
+        )
+
+
+def is_busy() -> bool:
+    """Whether the current stream has work left. A stream that is being captured into a graph must not be asked."""
+    if not (gpus := _gpus_in_use()):
+        return False
+    cuda = sys.modules["torch"].cuda
+    return (
+        cuda.current_device() in gpus and not cuda.is_current_stream_capturing() and not cuda.current_stream().query()
+    )
+
+
+class Span:
+    """A stretch of time that begins now, on the host's clock or on that of the current stream."""
+
+    def __init__(self, *, on_gpu: bool) -> None:
+        self._stream = sys.modules["torch"].cuda.current_stream() if on_gpu else None
+        self._began = self._ended = self._now()
+
+    def end(self) -> "Span":
+        self._ended = self._now()
+        return self
+
+    def seconds(self) -> float | None:
+        """None until the GPU has come to the span's end. It never waits."""
+        if self._stream is None:
+            return float(self._ended - self._began)
+        return self._began.elapsed_time(self._ended) / 1000 if self._ended.query() else None
+
+    def _now(self) -> Any:
+        if self._stream is None:
+            return time.perf_counter()
+        return self._stream.record_event(sys.modules["torch"].cuda.Event(enable_timing=True))
+
+
+class PendingSpans:
+    """Spans that have ended on the host, until the GPU has finished them too."""
+
+    def __init__(self) -> None:
+        self._spans: deque[tuple[str, Span]] = deque(maxlen=PENDING_SPANS)
+
+    def add(self, label: str, span: Span) -> None:
+        self._spans.append((label, span.end()))
+
+    def take_finished(self) -> Iterator[tuple[str, float]]:
+        while self._spans and (seconds := self._spans[0][1].seconds()) is not None:
+            yield self._spans.popleft()[0], seconds
