@@ -5,7 +5,7 @@ UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 # These start neither Ray nor Prefect.
 FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts devices/test_masks.py)
 
-.PHONY: install demo test test-fast test-long test-oldest test-gpu benchmark chaos lint
+.PHONY: install simgpu demo demo-simulated test test-fast test-long test-oldest test-gpu benchmark chaos lint
 
 install: $(VENV)/installed
 
@@ -19,14 +19,22 @@ $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 demo: install
 	PREFECT_HOME="$${PREFECT_HOME:-$$HOME/.prefect}" LOOPBACK_NAMESPACE=0 tests/loopback $(BIN)/python flows/retrain.py $(ARGS)
 
-test: install
+# Building the simulated driver takes half a minute, which no test should have to wait for.
+simgpu: install
+	tests/simgpu/simgpu --python $(BIN)/python --gpus 0 -- true
+
+# The README's example on 2 simulated GPUs, with a kill and a resume.
+demo-simulated: simgpu
+	tests/loopback tests/simgpu/simgpu --python $(BIN)/python --gpus 2 --set all.kernel_us=2000 -- $(BIN)/python tests/simgpu/readme_example.py
+
+test: simgpu
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-fast: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos and not long' --ignore-glob '*/test_loop*' $(FAST) $(ARGS)
 
-test-long: install
-	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)
+test-long: simgpu
+	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not gpu' $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=build/oldest CONSTRAINTS=tests/oldest.txt

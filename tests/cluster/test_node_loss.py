@@ -31,7 +31,6 @@ def nodes_of(ran):
     return [row["Node"] for row in rows(ran.artifacts["devices"])]
 
 
-@pytest.mark.long
 def test_after_a_node_dies_the_retry_waits_for_another_and_resumes(cluster, tmp_path):
     cluster.start(3, 1)
     (tmp_path / "finish-2").touch()

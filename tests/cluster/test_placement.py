@@ -159,7 +159,7 @@ class TestOnFourGpus:
 def test_fractions_spread_over_gpus_and_two_such_tasks_share_them(api, tmp_path, variables):
     meeting = tmp_path / "meeting"
     meeting.mkdir()
-    quarter = gpu_task("jobs:meet", workers=2, gpus_per_worker=0.25, backend="gloo", preload=[])
+    quarter = gpu_task("jobs:meet", workers=2, gpus_per_worker=0.25, preload=[])
 
     @flow(task_runner=GPUSafeTaskRunner())
     def together():

@@ -48,7 +48,7 @@ def test_a_gang_that_waits_for_one_node_holds_up_nobody_on_another(cluster):
 
 def test_after_the_connection_has_broken_another_is_made_and_the_loop_resumes(cluster, tmp_path, shorten):
     shorten(connection_silence=6, reach_cluster=1)
-    count = gpu_task("loops:count", backend="gloo", preload=[], save_every_seconds=1)
+    count = gpu_task("loops:count", preload=[], save_every_seconds=1)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path / "storage"))
     def night():

@@ -53,6 +53,23 @@ def test_a_hung_kernel_is_blamed_on_the_rank_whose_gpu_has_not_started_the_colle
     assert blame_failure([replace(status, exited=aborted, failed_at=1) for status in with_counts(*counts)]).rank == 1
 
 
+WATCHDOG = Exited(0, -signal.SIGABRT, "Watchdog caught collective operation timeout")
+
+
+@pytest.mark.parametrize("dead", [1, 2, 3])
+def test_without_timing_a_hung_kernel_is_explained_and_not_blamed_on_the_rank_whose_watchdog_is_late(dead):
+    ranks = with_counts(*[{"0": (9, 0, 8)}] * 3)
+    error = blame_failure([replace(status, exited=WATCHDOG, failed_at=1) for status in ranks[:dead]] + ranks[dead:])
+    assert error.rank is None
+    assert "TORCH_NCCL_ENABLE_TIMING" in str(error)
+    assert "check the network" not in str(error)
+
+
+@pytest.mark.parametrize(("end", "failed"), [(WATCHDOG, True), (Exited(0, -signal.SIGSEGV, "in a library"), False)])
+def test_a_rank_that_has_returned_still_fails_by_the_watchdog_but_by_no_other_crash(end, failed):
+    assert RankStatus(0, "node", returned=True, exited=end).failed == failed
+
+
 @pytest.mark.parametrize("text", ["No backend type associated with device type cpu", "A CPU backend must be enabled"])
 def test_a_group_with_only_nccl_gets_its_remedy(text):
     error = blame_failure([RankStatus(0, "node", raised=Raised(0, "RuntimeError", text, text), failed_at=1)])

@@ -7,8 +7,8 @@ import threading
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from local import train
-from processes import SUPPORT, TARGETS, eventually, python
+from local import train, train_on_gpus
+from processes import eventually
 from sim import Machine, needs_sim
 from tables import rows
 
@@ -154,6 +154,25 @@ def test_the_page_of_a_large_gang_lists_its_throttled_rank_first():
     assert len(page) < 1_000_000
 
 
+@pytest.mark.parametrize(
+    ("reason", "samples", "megahertz", "named"),
+    [
+        ("power cap", 100, 1700, []),
+        ("power cap", 1, 900, []),
+        ("power cap", 100, 900, ["power cap"]),
+        ("heat", 1, 1700, []),
+        ("heat", 30, 1700, ["heat"]),
+    ],
+)
+def test_throttling_must_last_and_a_power_cap_must_lower_the_clock(reason, samples, megahertz, named):
+    def load(now):
+        second = Reading(90, throttled=(reason,) if now >= 100 - samples else (), megahertz=megahertz)
+        return NodeLoad("node", 10**9, {"0": Reading(90, throttled=("power cap",), megahertz=1750), "1": second})
+
+    monitor, _ = follow(*running(2), *((5 + now, load(now)) for now in range(100)))
+    assert [load.throttled_by for load in monitor.load.ranks.values()] == [[], named]
+
+
 def test_a_driver_that_hangs_holds_up_neither_taking_samples_nor_closing(monkeypatch):
     monkeypatch.setattr(sampler, "FIRST_SECONDS", 0.01)
     hanging, released = threading.Event(), threading.Event()
@@ -173,17 +192,13 @@ def test_a_driver_that_hangs_holds_up_neither_taking_samples_nor_closing(monkeyp
 @needs_sim
 @pytest.mark.slow
 def test_in_a_plain_ddp_loop_the_slow_rank_is_named_with_its_throttled_gpu(tmp_path):
-    machine = Machine(tmp_path, 2)
-    machine.set("all.util=80 1.util=40 1.temp=91 1.watts=250 1.throttle=64")
-    code = """if True:
-        import local, prefect_gpusafe.local, prefect_gpusafe.flow.artifacts.usage as page
-        cluster = prefect_gpusafe.local.LocalCluster(gpus=2)
-        ran = local.train("paced:steps", [0.2, 0.25], 50, workers=2, gpus_per_worker=1, backend="gloo", cluster=cluster)
-        print(ran.usage.usage().utilization, ran.usage.usage().slow_ranks, ran.warnings, page.usage_page(ran.usage))
-    """
-    said = python("-c", code, prefix=machine.prefix, env={"PYTHONPATH": f"{SUPPORT}:{TARGETS}"}).stdout
-    assert said.startswith("{0: 80.0, 1: 40.0} [1] Rank 1"), said[:500]
-    assert "its GPU is throttled (heat)" in said
+    with Machine(tmp_path, 2).environment() as machine:
+        machine.set("all.util=80 all.throttle=4 1.util=40 1.temp=91 1.watts=250 1.throttle=68")
+        ran = train_on_gpus("paced:steps", kwargs={"seconds_by_rank": [0.2, 0.25], "count": 50}, workers=2)
+    assert (ran.usage.usage().utilization, ran.usage.usage().slow_ranks) == ({0: 80.0, 1: 40.0}, [1])
+    assert ran.warnings.startswith("Rank 1")
+    assert "its GPU is throttled (heat)" in ran.warnings
+    said = usage_page(ran.usage)
     slow = rows(said[said.index("| Rank") :])[0]
     assert (slow["Rank"], slow["Mean W"], slow["Peak °C"]) == ("1", "250", "91")
 

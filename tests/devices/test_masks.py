@@ -1,11 +1,9 @@
 """Masks and health, against the simulated driver."""
 
-import json
-
+import local
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import SUPPORT, TARGETS, python
 from sim import Machine, needs_sim, uuid
 
 from prefect_gpusafe.devices import nvidia
@@ -54,16 +52,9 @@ def test_a_mig_instance_in_the_inherited_mask_is_refused():
 @needs_sim
 @pytest.mark.slow
 def test_ranks_prove_and_use_the_healthy_gpus_of_a_machine_with_neither_ray_nor_prefect(tmp_path):
-    code = """if True:
-        import json, local
-        cluster = local.LocalCluster(gpus=3)
-        ran = local.train("jobs:describe", workers=2, gpus_per_worker=1, backend="gloo", cluster=cluster)
-        print(json.dumps([ran.result, ran.logs]))
-    """
-    machine = Machine(tmp_path, 3, "--set", "0.ecc=1")
-    ranks, logs = json.loads(
-        python("-c", code, prefix=machine.prefix, env={"PYTHONPATH": f"{SUPPORT}:{TARGETS}"}).stdout
-    )
+    with Machine(tmp_path, 3, "--set", "0.ecc=1").environment() as machine:
+        ran = local.train("jobs:describe", workers=2, gpus_per_worker=1, cluster=local.LocalCluster(gpus=3))
+    ranks, logs = ran.result, ran.logs
     assert [rank["uuids"] for rank in ranks] == [[uuid(1)], [uuid(2)]]
     assert [machine.used_by(rank["pid"]) for rank in ranks] == [{1}, {2}]
     assert "Passing over GPU 0" in logs

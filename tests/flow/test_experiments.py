@@ -82,7 +82,7 @@ class TestOnCpu:
 def test_the_usage_of_a_starved_run_with_a_kill_adds_up_and_is_shown(api, tmp_path):
     machine = Machine(tmp_path, 2)
     machine.set("all.util=30")
-    starved = gpu_task("paced:starved_and_killed", workers=2, backend="gloo", retries=1, preload=[])
+    starved = gpu_task("paced:starved_and_killed", workers=2, retries=1, preload=[])
 
     @flow(task_runner=GPUSafeTaskRunner())
     def night():

@@ -188,7 +188,6 @@ def test_downloads_overlap_and_are_verified(moto, tmp_path):
         Checkpoint(2, bad.part.uri).path  # noqa: B018
 
 
-@pytest.mark.long
 def test_a_loop_goes_on_in_another_run_from_the_snapshot_that_a_failed_one_uploaded(moto, tmp_path):
     options = {"workers": 2, "checkpoint_key": "loop", "save_every_seconds": 0.1} | moto.options
     assert train("loops:count", tmp_path, 10**6, 1, False, 20, **options).error

@@ -61,7 +61,7 @@ def bare():
 
 @flow(task_runner=GPUSafeTaskRunner(init_kwargs={"num_gpus": 2}))
 def nightly():
-    return bare.with_options(backend="gloo").submit().result()
+    return bare.submit().result()
 
 if __name__ == "__main__":
     print(nightly())

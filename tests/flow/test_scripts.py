@@ -73,7 +73,8 @@ def test_a_script_sees_what_it_would_under_torchrun(machine, project, launch):
         set_by_torchrun = {name for name, value in their_env.items() if os.environ.get(name) != value}
         assert {"RANK", "ROLE_NAME", "TORCHELASTIC_RUN_ID"} <= set_by_torchrun <= env.keys()
         different = {name for name in set_by_torchrun if env[name] != their_env[name]}
-        assert different == {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
+        of_this_run = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
+        assert different == of_this_run | {"TORCH_NCCL_ASYNC_ERROR_HANDLING"}
 
 
 def test_a_script_is_blamed_retried_and_preempted_and_keeps_its_folder(machine, project):

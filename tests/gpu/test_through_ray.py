@@ -1,4 +1,4 @@
-"""Real NVIDIA GPUs through Ray and Prefect. The tests use as many GPUs as there are, up to two."""
+"""NVIDIA GPUs through Ray and Prefect: up to two real ones in `make test-gpu`, two simulated ones in `make test`."""
 
 import signal
 import sys
@@ -7,17 +7,17 @@ import pytest
 import ray
 from prefect import flow, task
 from processes import background, eventually
+from sim import REAL, SIMULATED, Machine
 from tables import rows
 
 from flows import train
 from prefect_gpusafe import DeviceError, GPUSafeTaskRunner, gpu_script, gpu_task
 
-pytestmark = pytest.mark.gpu
 
-
-@pytest.fixture(scope="module")
-def gpus(api):
-    with GPUSafeTaskRunner():
+@pytest.fixture(scope="module", params=[REAL, SIMULATED])
+def gpus(request, api, tmp_path_factory):
+    simulated = Machine(tmp_path_factory.mktemp("sim"), 2, "--set", "all.total_mib=2048")  # A test fills them.
+    with simulated.ray() if request.param == "simulated" else GPUSafeTaskRunner():
         count = int(ray.cluster_resources().get("GPU", 0))
         assert count, "Ray finds no GPU on this machine"
         yield min(count, 2)

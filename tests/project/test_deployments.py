@@ -24,7 +24,7 @@ from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
 @flow(task_runner=GPUSafeTaskRunner(), log_prints=True)
 def cloned(target: str, arguments: list, mark: str = ""):
-    train = gpu_task(target, workers=2, backend="gloo", env={"MARK": mark})
+    train = gpu_task(target, workers=2, env={"MARK": mark})
     print("result", train.submit(*arguments).result())
 
 @flow(task_runner=GPUSafeTaskRunner())
@@ -78,7 +78,6 @@ def worker(api, tmp_path_factory):
 
 
 @pytest.mark.timeout(420)
-@pytest.mark.long
 def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it(worker, tmp_path):
     clone = tmp_path / "a clone"
     for folder in ("flows", "deployments"):

@@ -5,6 +5,7 @@ import re
 import pytest
 import ray
 from processes import ROOT, python
+from sim import Machine, needs_sim
 
 from prefect_gpusafe.options import WELL_KNOWN_CREDENTIALS, TaskOptions
 
@@ -32,6 +33,15 @@ def test_the_examples_of_a_page_run(page, cpus, project):
     [flow] = [file for file in files if "__main__" in file.read_text()]
     done = python(flow, env={"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address})
     assert re.match(r"Checkpoint\(step=|/.*/files$", done.stdout.splitlines()[-1])
+
+
+@needs_sim
+def test_the_readmes_example_resumes_after_a_kill_on_two_simulated_gpus(api, tmp_path):
+    machine = Machine(tmp_path, 2, "--set", "all.kernel_us=2000")
+    done = python(ROOT / "tests" / "simgpu" / "readme_example.py", prefix=machine.prefix)
+    assert int(re.search(r"Attempt 2 starts from the \w+ of step (\d+)", done.stdout + done.stderr)[1]) >= 20
+    assert done.stdout.splitlines()[-1].startswith("Checkpoint(step=100,")
+    assert not machine.races.exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

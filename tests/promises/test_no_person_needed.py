@@ -27,7 +27,7 @@ address, storage, target, gpus, *arguments = sys.argv[1:]
 
 @flow(task_runner=GPUSafeTaskRunner(address, storage=storage))
 def night():
-    gpu_task(target, gpus_per_worker=float(gpus), backend="gloo", preload=[]).submit(*arguments).result()
+    gpu_task(target, gpus_per_worker=float(gpus), preload=[]).submit(*arguments).result()
 
 night()
 """
@@ -60,7 +60,7 @@ def machine(shared_machine):
 
 class TestOnThreeGpus:
     def test_a_gang_leaves_a_gpu_that_crashes_it_and_later_tasks_prefer_others(self, machine):
-        crashing = gpu_task("night:crashes_on", retries=2, backend="gloo", preload=[])
+        crashing = gpu_task("night:crashes_on", retries=2, preload=[])
 
         @flow(task_runner=GPUSafeTaskRunner())
         def two_tasks():
@@ -84,13 +84,12 @@ class TestOnThreeGpus:
         assert (type(ran.errors[0]), ran.result) == (DeviceError, 1)
         assert "CUDA did not start on GPU 0 of node 127.0.0.1, so the gang moves." in ran.logs
 
-    @pytest.mark.long
     def test_an_elastic_gang_takes_what_is_free_grows_and_goes_on_without_a_lost_gpu(self, machine, tmp_path, shorten):
         shorten(growth_check=0.5)
         theirs = ray.util.placement_group([{"GPU": 2}])
         assert theirs.wait(30)
         with ThreadPoolExecutor() as pool:
-            options = {"workers": (1, 3), "gpus_per_worker": 1, "backend": "gloo", "env": {"MARK": tmp_path}}
+            options = {"workers": (1, 3), "gpus_per_worker": 1, "env": {"MARK": tmp_path}}
             running = pool.submit(train, "night:regression", tmp_path, True, **options)
             eventually((tmp_path / "running-1").exists, 120)
             ray.util.remove_placement_group(theirs)
@@ -120,7 +119,7 @@ class TestOnThreeGpus:
 def test_flows_that_each_embed_a_ray_share_no_gpu_and_a_killed_one_frees_its_share(other_flow, tmp_path):
     machine, long_name = Machine(tmp_path, 2), tmp_path / ("long" * 20)
     long_name.mkdir()
-    holds = gpu_task("night:holds", gpus_per_worker=0.6, backend="gloo", preload=[])
+    holds = gpu_task("night:holds", gpus_per_worker=0.6, preload=[])
 
     @flow(task_runner=GPUSafeTaskRunner(init_kwargs={"num_gpus": 2}))
     def second(first):

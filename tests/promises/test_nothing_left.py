@@ -63,7 +63,7 @@ def test_when_a_process_of_the_node_is_killed_the_ranks_go_and_the_retry_is_plac
 
 
 @pytest.mark.parametrize(
-    "number", [*(pytest.param(one, marks=pytest.mark.long) for one in (signal.SIGINT, signal.SIGTERM)), signal.SIGKILL]
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long), signal.SIGKILL]
 )
 def test_when_the_flow_process_is_stopped_a_standing_cluster_is_left_clean(number, tmp_path):
     (tmp_path / "flow.py").write_text(FLOW)

@@ -76,7 +76,6 @@ class TestImports:
         assert not (tmp_path / "imported").exists()
 
 
-@pytest.mark.long
 def test_when_a_setup_hook_starts_cuda_where_prefect_ray_silently_takes_gpu_0(api, tmp_path):
     @task
     def unsafe():

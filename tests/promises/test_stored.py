@@ -1,5 +1,6 @@
-"""What the release at commit 3ed3ae5 stored still opens. tests/stored/record.py wrote it."""
+"""What the releases at commits 3ed3ae5 and 864050c stored still opens. tests/stored/record.py wrote it."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -7,32 +8,60 @@ from pathlib import Path
 import pytest
 from prefect import flow, runtime
 from prefect.results import ResultRecord
+from sim import Machine, needs_sim
 
 from flows import train
 from prefect_gpusafe import GPUSafeTaskRunner
 
 STORED = Path(__file__).parents[1] / "stored"
 RECORDED = runpy.run_path(STORED / "record.py")
+RELEASES = "3ed3ae5", "864050c"
+
+pytestmark = needs_sim
 
 
-@pytest.mark.parametrize(("name", "expected"), RECORDED["RESULTS"].items(), ids=RECORDED["RESULTS"])
-def test_a_result_that_prefect_pickled_loads_whole(name, expected):
-    loaded = ResultRecord.deserialize((STORED / "3ed3ae5" / "results" / f"{name}.json").read_bytes()).result["value"]
+@pytest.fixture(scope="module")
+def machine(api, tmp_path_factory):
+    with Machine(tmp_path_factory.mktemp("sim"), 2).ray(num_cpus=8) as machine:
+        yield machine
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, file.stem) for release in RELEASES for file in sorted((STORED / release / "results").iterdir())],
+)
+def test_a_result_that_prefect_pickled_loads_whole(release, name):
+    expected = RECORDED["RESULTS"][name]
+    loaded = ResultRecord.deserialize((STORED / release / "results" / f"{name}.json").read_bytes()).result["value"]
     assert type(loaded) is type(expected)
     assert (repr(loaded), vars(loaded)) == (repr(expected), vars(expected))
-    assert getattr(loaded, "parameters", {}) == {}
 
 
-def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(cpus, tmp_path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(machine, tmp_path, release):
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
     def retried():
-        shutil.copytree(STORED / "3ed3ae5" / "flow-run", tmp_path / runtime.flow_run.id)
+        shutil.copytree(STORED / release / "flow-run", tmp_path / runtime.flow_run.id)
         return RECORDED["call_all"]()
 
     assert retried() == dict.fromkeys(RECORDED["CALLS"], 1)
 
 
-def test_a_stored_checkpoint_of_format_1_opens_whole_and_is_resumed_from(cpus, tmp_path):
+@pytest.mark.parametrize("name", RECORDED["TRAININGS"])
+def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, name):
+    shutil.copytree(STORED / "864050c" / "keys" / name, tmp_path / "keys" / name)
+
+    @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
+    def next_night():
+        return RECORDED["train"](name, key=name).result()
+
+    first_step, weights = next_night()
+    assert first_step == RECORDED["TRAININGS"][name][-1] + 1
+    # Another processor rounds otherwise. One wrong step moves a weight by about the learning rate, which is 0.01.
+    assert weights == pytest.approx(json.loads((STORED / "864050c" / "weights.json").read_text())[name], abs=1e-4)
+
+
+def test_a_stored_checkpoint_of_format_1_opens_whole_and_is_resumed_from(machine, tmp_path):
     shutil.copytree(STORED / "format-1", tmp_path / "moved")
     ran = train("jobs:save_many", [], runner=GPUSafeTaskRunner(storage=tmp_path / "moved"), checkpoint_key="kept")
     last = ran.result[0]

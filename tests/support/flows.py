@@ -124,4 +124,4 @@ def train(target, *args, runner=None, kwargs=None, **options):
     return Ran(states[0], errors)
 
 
-train_on_gpus = functools.partial(train, gpus_per_worker=1, backend="gloo")  # the simulated driver has no NCCL
+train_on_gpus = functools.partial(train, gpus_per_worker=1)

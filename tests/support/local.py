@@ -57,7 +57,7 @@ class Ran:
         return [event for event in self.events if isinstance(event, kind)]
 
 
-def train(target, *args, retries=0, folder=None, cluster=None, sink=None, requests=None, **options):
+def train(target, *args, kwargs=None, retries=0, folder=None, cluster=None, sink=None, requests=None, **options):
     """Runs one task, and retries it as Prefect would. By default it has no GPU and, to save time, no preload."""
     ran, artifacts = Ran(), ArtifactState()
     options = TaskOptions(**{"gpus_per_worker": 0, "preload": []} | options)
@@ -66,7 +66,7 @@ def train(target, *args, retries=0, folder=None, cluster=None, sink=None, reques
         options=options,
         retries=retries,
         target=target if isinstance(target, ScriptTarget) else FunctionTarget.of(target),
-        pack_arguments=functools.partial(payload.pack_arguments, (args, {})),
+        pack_arguments=functools.partial(payload.pack_arguments, (args, kwargs or {})),
         import_paths=tuple(path for path in sys.path if not path.startswith((sys.prefix, sys.base_prefix))),
         cwd=options.cwd,
     )
@@ -101,6 +101,13 @@ def train(target, *args, retries=0, folder=None, cluster=None, sink=None, reques
     ran.kept = checkpoints.kept()
     ran.artifacts = {kind: data for kind, (data, _) in artifacts.render(ran.kept).items()}
     return ran
+
+
+def train_on_gpus(target, *args, **options):
+    """Within `Machine.environment()`. Each rank has a GPU, and the task's defaults hold."""
+    options = {"gpus_per_worker": 1, "preload": None} | options
+    cluster = LocalCluster(gpus=options.get("workers", 1) * options["gpus_per_worker"])
+    return train(target, *args, cluster=cluster, **options)
 
 
 def run_script(script, *args, **options):

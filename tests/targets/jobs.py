@@ -128,7 +128,7 @@ def fake_cuda_tensor():
 
 
 class Wrapper(torch.Tensor):
-    """Says that it is on a GPU, as no simulated tensor can."""
+    """Says that it is on a GPU, on a rank that has none."""
 
     @classmethod
     def __torch_dispatch__(cls, *args, **kwargs):

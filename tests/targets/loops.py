@@ -136,7 +136,7 @@ def count(folder, steps=10**6, megabytes=0, little_memory=False, die_at=None):
     me = current_rank()
     if little_memory:
         memory.available_memory = lambda: 1000
-    counted, large = torch.zeros((), dtype=torch.long), torch.ones(megabytes << 18)
+    counted, large = torch.zeros((), dtype=torch.long, device=me.device), torch.ones(megabytes << 18, device=me.device)
     with me.resumable(counted=counted, large=large) as loop:
         restored = loop.step
         for step in loop.steps(steps):

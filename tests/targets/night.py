@@ -146,13 +146,13 @@ def regression(folder, slow=False):
     me = current_rank()
     torch.manual_seed(0)
     data = torch.utils.data.TensorDataset(torch.randn(30, 4).double(), torch.randn(30, 1).double())
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).double())
-    sizes = torch.zeros(9, dtype=torch.long)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).double().to(me.device))
+    sizes = torch.zeros(9, dtype=torch.long, device=me.device)
     with me.resumable(model=model, sizes=sizes) as loop:
         for _ in loop.epochs(100):
             for x, y in loop.batches(data, 7):
                 model.zero_grad()
-                (model(x) - y).square().mean().backward()
+                (model(x.to(me.device)) - y.to(me.device)).square().mean().backward()
                 for parameter in model.parameters():
                     parameter.data -= 0.01 * parameter.grad
                 sizes[me.world_size] += 1

@@ -1,4 +1,4 @@
-"""Training functions that are meant for a real GPU. Importing this module starts CUDA."""
+"""Training functions that are meant for a GPU. Importing this module starts CUDA."""
 
 import functools
 import os
@@ -65,8 +65,6 @@ def spin_before_a_collective():
 
 
 def spin_in_a_kernel():
-    if current_rank().device.type == "cpu":
-        hang()
     spin_before_a_collective()
     torch.cuda.synchronize()
 

@@ -13,11 +13,12 @@ from prefect_gpusafe import current_rank
 
 
 def steps(seconds_by_rank, count):
-    """A plain DDP loop that only reports. A sleep stands for the GPU's work."""
-    me, model = current_rank(), DistributedDataParallel(torch.nn.Linear(4, 1))
+    """A plain DDP loop that only reports. The host runs ahead of the simulated GPU, whose clock has 1 GHz."""
+    me = current_rank()
+    model = DistributedDataParallel(torch.nn.Linear(4, 1).to(me.device))
     for step in range(1, count + 1):
-        time.sleep(seconds_by_rank[me.rank])
-        model(torch.ones(4)).sum().backward()
+        torch.cuda._sleep(int(seconds_by_rank[me.rank] * 1e9))
+        model(torch.ones(4, device=me.device)).sum().backward()
         me.report({"loss": 1 / step}, step=step)
 
 
