@@ -75,7 +75,11 @@ class Restorer:
             held = _at(live, path[2:])
             if (
                 self._fits(held, stub)
-                and not (path[2] == "state" and not is_dtensor(held) and held.is_set_to(own[path[3]]))
+                and not (
+                    path[2] == "state"
+                    and type(own[path[3]]) is nn.Parameter
+                    and held.data_ptr() == own[path[3]].data_ptr()
+                )
                 and id(held) not in overwritten
             ):
                 overwritten.add(id(held))
