@@ -65,7 +65,6 @@ def chaos(way, plan, folder):
         f"chaos_job:{way}",
         workers=2,
         gpus_per_worker="auto",
-        backend="gloo",
         env={"CHAOS_RUN": folder},
         retries=len(plan),
         retry_condition_fn=note_error,

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from prefect_gpusafe import current_rank
-from prefect_gpusafe.rank.loop import memory, schedule
+from prefect_gpusafe.rank.loop import schedule, staging
+from prefect_gpusafe.rank.random_state import get_random_state, set_random_state
 
 
 class Faults:
@@ -103,33 +104,35 @@ class Faults:
 class Training:
     def __init__(self):
         torch.manual_seed(0)
-        self.data = torch.randn(200, 16)
+        self.data, self.device = torch.randn(200, 16), current_rank().device
         self.model = torch.nn.Sequential(torch.nn.Linear(16, 256), torch.nn.Dropout(0.2), torch.nn.Linear(256, 1))
+        self.model.to(self.device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-3)
         self._parallel = torch.nn.parallel.DistributedDataParallel(self.model)
         torch.manual_seed(current_rank().rank)
 
     def step(self, batch):
+        batch = batch.to(self.device)
         self.optimizer.zero_grad()
         (self._parallel(batch) - batch.sum(1, keepdim=True)).square().mean().backward()
         self.optimizer.step()
 
     def digest(self):
         dist.barrier()
-        return hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in self.model.parameters())).hexdigest()
+        return hashlib.sha256(b"".join(p.detach().cpu().numpy().tobytes() for p in self.model.parameters())).hexdigest()
 
 
 def with_loop(steps, plan, flow_pid, journal):
     """It takes a snapshot after every step, so that faults meet many. A fault "in a save" falls within one."""
     me, training, faults = current_rank(), Training(), Faults(plan, flow_pid, journal)
-    schedule.Schedule.interval, copy, counted = 0, memory._copy, torch.zeros((), dtype=torch.long)
+    schedule.Schedule.interval, copy, counted = 0, staging.Staging.__init__, torch.zeros((), dtype=torch.long)
 
     def copy_with_fault(*arguments):
         copy(*arguments)
         faults.maybe_inject(loop.step, in_save=True)
 
     with me.resumable(model=training.model, optimizer=training.optimizer, counted=counted) as loop:
-        memory._copy = copy_with_fault
+        staging.Staging.__init__ = copy_with_fault
         if counted != loop.step:
             faults.note("torn")
         for _ in loop.epochs(steps // 25):
@@ -145,14 +148,14 @@ def by_hand(steps, plan, flow_pid, journal):
     me, training, faults = current_rank(), Training(), Faults(plan, flow_pid, journal)
     if last := me.latest_checkpoint():
         try:
-            states = [torch.load(last.path / f"{rank}.pt") for rank in range(me.world_size)]
+            states = [torch.load(last.path / f"{rank}.pt", "cpu") for rank in range(me.world_size)]
             assert {state["step"] for state in states} == {last.step}
         except Exception:
             faults.note("torn")
             raise
         training.model.load_state_dict(states[me.rank]["model"])
         training.optimizer.load_state_dict(states[me.rank]["optimizer"])
-        torch.set_rng_state(states[me.rank]["random"])
+        set_random_state(states[me.rank]["random"])
 
     for step in range(last.step + 1 if last else 1, steps + 1):
         me.report({}, step=step, total=steps)
@@ -164,7 +167,7 @@ def by_hand(steps, plan, flow_pid, journal):
                 file.write_bytes(b"half of a file")
                 faults.maybe_inject(step, in_save=True)
                 state = {"model": training.model.state_dict(), "optimizer": training.optimizer.state_dict()}
-                torch.save(state | {"step": step, "random": torch.get_rng_state()}, file)
+                torch.save(state | {"step": step, "random": get_random_state()}, file)
         if stop:
             return None
     return training.digest()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .flow.scripts import ScriptResult
     from .flow.tasks import GPUTask, gpu_script, gpu_task
     from .rank.context import Rank, current_rank
+    from .rank.loop.adapters.modules import trainable
     from .rank.loop.loop import Loop
     from .targets import FOLDER
 
@@ -44,6 +45,7 @@ __all__ = [
     "gpu_script",
     "gpu_task",
     "list_checkpoints",
+    "trainable",
 ]
 
 _MODULES = {
@@ -61,6 +63,7 @@ _MODULES = {
     "gpu_script": ".flow.tasks",
     "gpu_task": ".flow.tasks",
     "list_checkpoints": ".flow.listing",
+    "trainable": ".rank.loop.adapters.modules",
 }
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from .checkpoints import Checkpoint
 from .checkpoints.format import Marker, Part
-from .checkpoints.snapshots import SlotFiles
+from .checkpoints.resume import Offer
+from .checkpoints.snapshots import RankFiles
 from .checkpoints.stored import StoredCheckpoint
 from .devices.gpu import Reading
 from .errors import GPUSafeError
@@ -100,14 +100,13 @@ class Attempt:
     run_id: str
     token: str
     generation: int
-    offered: dict[int, Checkpoint]  # the newest whole checkpoint of each line, newest first
+    offered: dict[int, Offer]  # by line, newest first
     max_restarts: int
     backend: str | None
     collective_timeout_seconds: float
     gpu_share: float
     first_launch: float = 0  # Unix time, of the task run's first attempt
     seconds_between_failures: float = math.inf  # so far
-    snapshot: str | None = None  # the URI of an offered checkpoint that the nodes' memory holds
     finishing: bool = False  # the ranks were asked to finish before this attempt began
     more_arguments: tuple[str, ...] = ()  # for a script
 
@@ -165,6 +164,7 @@ class End:
     """Kills what is left of the attempt."""
 
     stacks: bool = False
+    waits_for_snapshots: bool = True  # A restart on the same nodes needs only the memory, and not the storage.
 
 
 @dataclass(frozen=True)
@@ -213,6 +213,13 @@ class Saved(Event):
 
 
 @dataclass(frozen=True)
+class PositionSaved(Event):
+    """Rank 0's marker now says where a loop resumes from this checkpoint."""
+
+    part: Part
+
+
+@dataclass(frozen=True)
 class Verified(Event):
     damage: str | None
 
@@ -241,6 +248,7 @@ class Ended(Event):
 
     snapshots: tuple[Part, ...] = ()  # those that are whole in its memory
     unkillable: bool = False  # a process is left after all, and may hold a GPU
+    is_storing: bool = False  # Snapshots are still on their way to the storage.
 
 
 @dataclass(frozen=True)
@@ -306,22 +314,31 @@ class Busy(RankEvent):
 
 
 @dataclass(frozen=True)
-class Staged(RankEvent):
-    """For the node's checkpoint service, which commits the folder `files` and then removes it."""
+class Commit(RankEvent):
+    """A job for the node's checkpoint service, which does a rank's jobs in order and removes each one's ticket."""
 
     part: Part
-    files: str
+    ticket: Path
+
+
+@dataclass(frozen=True)
+class CommitFiles(Commit):
+    """The ticket is the folder that holds the files."""
+
     marker: Marker | None = None  # if the rank has committed the files itself, and only checksums are missing
 
 
 @dataclass(frozen=True)
-class StoreSnapshot(RankEvent):
-    """For the node's checkpoint service, which commits this rank's share of a slot and removes the pin."""
+class CommitSnapshot(Commit):
+    """The ticket is the pin on the slot that holds this rank's share."""
 
-    part: Part
-    files: SlotFiles
-    local_rank: int
-    pin: Path
+    files: RankFiles
+    is_late: bool = False  # The flow has lost this node, so a later attempt may have saved meanwhile.
+
+
+@dataclass(frozen=True)
+class CommitPosition(Commit):
+    """Writes the part's position into its marker."""
 
 
 @dataclass(frozen=True)

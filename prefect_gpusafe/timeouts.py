@@ -45,6 +45,7 @@ class Timeouts:
     cleanup_helpers: float = 3  # for torch's and multiprocessing's helpers to remove shared memory
     transient_gpu_fault: float = 2  # for a GPU's last user to leave
     stack_dump: float = 0.3
+    work_at_risk: float = 30  # less is never worth a warning
 
     # The storage
     storage_retry_delays: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15)

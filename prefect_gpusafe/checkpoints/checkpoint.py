@@ -46,7 +46,7 @@ class Checkpoint:
         """One part of a loop's state, whole and on CPU. Of a part that differs by rank, it gives rank 0's."""
         from .loop_files import LoopCheckpoint
 
-        return LoopCheckpoint(self.path).state_dict(name)
+        return LoopCheckpoint.in_folder(self.path).state_dict(name)
 
 
 def reference_to(stored: StoredCheckpoint) -> Checkpoint:

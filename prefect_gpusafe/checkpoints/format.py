@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
@@ -28,9 +28,16 @@ class Part:
     generation: int  # of the attempt: a later attempt's is higher
     sequence: int  # of this save within the attempt
     metrics: dict[str, Value]
-    line: int = 0  # of checkpoints: N for the task's Nth fit, and 0 for saves outside a fit
+    line: int = 0  # of checkpoints: each fit has its own, and 0 is for saves outside a fit
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
     parameters: dict[str, Value] = field(default_factory=dict)  # the arguments that are numbers or short text
+    resumable: bool = True  # A loop's save is not, until a safe boundary has found the state unchanged since.
+    position: dict[str, Any] | None = None  # where a loop goes on from it. Rank 0's part counts for both.
+
+    @property
+    def age_order(self) -> tuple[int, int]:
+        """Within one task run, a later save has a higher one."""
+        return self.generation, self.sequence
 
     @property
     def marker_uri(self) -> str:
@@ -118,6 +125,7 @@ def decode(content: bytes, uri: str) -> Marker | None:
     files = {name: File(file["size"], file["crc32"]) for name, file in fields["files"].items()}
     line, call, order = int(fields.get("line", 0)), dict(fields.get("call", {})), fields.get("order")
     part = Part(uri, step, rank, writers, generation, sequence, metrics, line, call, parameters)
+    part = replace(part, resumable=bool(fields.get("resumable", True)), position=fields.get("position"))
     return Marker(part, float(fields["created"]), files, None if order is None else float(order))
 
 

@@ -5,7 +5,7 @@ import io
 import mmap
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,124 +13,208 @@ from typing import Any
 import torch
 
 from ..errors import StorageError, suggestion
-from .snapshots import Entry, Header, SlotFiles
+from . import opening
+from .snapshots import Entry, Header, RankFiles, read_header
 
-LAYOUT = 1
-TENSOR = "__tensor__"  # a dict with this key stands for a tensor, and holds that tensor's key
+LAYOUT = 2
+TENSOR = "__tensor__"  # A dict with this key stands for a tensor. It holds that tensor's key, or None if it has parts.
+LEAST_SHARED_FILE = 64 << 20  # What all ranks have in common is spread over their files, once there is this much.
 
 TreePath = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class RankState:
+class Reference:
+    """Stands for one of the loop's own objects within another, such as the optimizer within a scheduler."""
+
+    key: tuple[Any, ...]  # the part's name, and for a module's parameter its index
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        """A restore copies the tree with the live objects in the memo."""
+        return memo.get("live objects", {}).get(self.key, self)
+
+
+@dataclass(frozen=True)
+class SavedRank:
     """What one rank saved. The tensors may be views of a file or of snapshot memory, so they are only to be read."""
 
     tree: dict[str, Any]
     tensors: Mapping[str, torch.Tensor]
+    checkpoint: "LoopCheckpoint | None" = None  # A snapshot needs no other rank's state, as it is from the same gang.
+
+    def block(
+        self, stub: dict[str, Any], path: TreePath, offset: tuple[int, ...], size: tuple[int, ...]
+    ) -> torch.Tensor:
+        """A block of the whole tensor, which may have been sharded otherwise."""
+        saved = self.tensors[stub[TENSOR]]
+        if "offset" not in stub:
+            return saved[tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))]
+        if (stub["offset"], tuple(saved.shape)) == (offset, size):
+            return saved
+        if not self.checkpoint:
+            raise StorageError(f"{stub[TENSOR]} is sharded otherwise than in the last attempt. Shard it the same way.")
+        return self.checkpoint.region(path, offset, saved.new_empty(size))
+
+    def all_ranks(self) -> list["SavedRank"]:
+        assert self.checkpoint
+        return [self.checkpoint.of_rank(rank) for rank in range(self.checkpoint.world_size)]
 
 
-def write_rank(folder: Path, rank: int, tree: bytes, own: dict[str, torch.Tensor], elsewhere: dict[str, int]) -> None:
-    """`elsewhere` gives, for each other key, the rank whose shared file has it."""
+def write_rank(
+    folder: Path, rank: int, world_size: int, tree: bytes, tensors: Mapping[str, torch.Tensor], common: Collection[str]
+) -> None:
+    """One rank's files. The tensors of the `common` keys are the same on all ranks, and each is written by one."""
+    total = sum(tensors[key].nbytes for key in common)
+    share, written, writers = max(LEAST_SHARED_FILE, total // world_size + 1), 0, {}
+    for key in sorted(common):
+        writers[key] = written // share
+        written += tensors[key].nbytes
     (folder / f"state-{rank}.pt").write_bytes(tree)
-    files = {key: f"shared-{writer}.pt" for key, writer in elsewhere.items()}
+    own = {key: tensor for key, tensor in tensors.items() if key not in writers}
+    files = {key: f"shared-{writer}.pt" for key, writer in writers.items()}
     torch.save({"tensors": own, "shared": files}, folder / f"tensors-{rank}.pt")
+    if shared := {key: tensors[key] for key, writer in writers.items() if writer == rank}:
+        torch.save(shared, folder / f"shared-{rank}.pt")
 
 
-def write_shared(folder: Path, rank: int, tensors: dict[str, torch.Tensor]) -> None:
-    if tensors:
-        torch.save(tensors, folder / f"shared-{rank}.pt")
+def write_snapshot(folder: Path, files: RankFiles, header: Header) -> None:
+    common = [entry.key for entry in header.entries if entry.shared]
+    write_rank(folder, header.part.rank, header.part.writers, header.tree, _snapshot_tensors(files, header), common)
 
 
-def write_snapshot(folder: Path, files: SlotFiles, local_rank: int, header: Header) -> None:
-    """One rank's files. A node's first rank also writes what the node shares."""
-    first = header.part.rank - local_rank
-    own = [entry for entry in header.entries if not entry.shared]
-    elsewhere = {one.key: 0 if one.key in header.on_first_node else first for one in header.entries if one.shared}
-    write_rank(folder, header.part.rank, header.tree, _views(files.ranks[local_rank], own), elsewhere)
-    if local_rank == 0:
-        shared = [entry for entry in header.shared if first == 0 or entry.key not in header.on_first_node]
-        write_shared(folder, first, _views(files.shared, shared))
+def read_snapshot(files: RankFiles, map_location: Any) -> SavedRank:
+    header = read_header(files.header)
+    assert header
+    tree = torch.load(io.BytesIO(header.tree), map_location=map_location, weights_only=False)
+    return SavedRank(tree, _snapshot_tensors(files, header))
 
 
-def read_snapshot(files: SlotFiles, local_rank: int, header: Header) -> RankState:
-    own = _views(files.ranks[local_rank], [entry for entry in header.entries if not entry.shared])
-    shared = _views(files.shared, [entry for entry in header.entries if entry.shared])
-    return RankState(torch.load(io.BytesIO(header.tree), map_location="cpu", weights_only=False), own | shared)
+def _snapshot_tensors(files: RankFiles, header: Header) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for file, shared in ((files.own, False), (files.shared, True)):
+        entries = [entry for entry in header.entries if entry.shared == shared]
+        memory = None
+        if end := max((entry.offset + entry.size for entry in entries if entry.size), default=0):
+            with open(file, "r+b") as opened:
+                memory = mmap.mmap(opened.fileno(), end)
+        tensors |= {entry.key: _view(memory, entry) for entry in entries}
+    return tensors
 
 
-def _views(file: str, entries: list[Entry]) -> dict[str, torch.Tensor]:
-    if not entries:
-        return {}
-    with open(file, "r+b") as opened:
-        memory = mmap.mmap(opened.fileno(), max(entry.offset + entry.size for entry in entries))
-    return {entry.key: _view(memory, entry) for entry in entries}
-
-
-def _view(memory: mmap.mmap, entry: Entry) -> torch.Tensor:
+def _view(memory: mmap.mmap | None, entry: Entry) -> torch.Tensor:
     dtype = getattr(torch, entry.dtype)
     if not entry.size:
         return torch.empty(entry.shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(memory, dtype=dtype, count=entry.size // dtype.itemsize, offset=entry.offset).view(
-        entry.shape
-    )
+    count = entry.size // dtype.itemsize
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=entry.offset).view(entry.shape)
 
 
 class LoopCheckpoint:
-    """Reads a checkpoint's folder, each file at most once and only as far as needed."""
+    """Reads a checkpoint, each file at most once and only when it is needed."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._load = functools.cache(self._load_file)
+    def __init__(self, local_file: Callable[[str], Path]) -> None:
+        self._local_file = local_file
+        self._loaded: dict[str, Any] = {}
+        self.world_size: int = self._tree(0)["world_size"]
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "LoopCheckpoint":
         if not (folder / "state-0.pt").exists():
             raise StorageError(
                 f"The checkpoint in {folder} was not saved by me.resumable(). It holds "
                 f"{', '.join(sorted(os.listdir(folder))[:5])}. Load its files yourself, from .path."
             )
-        first = self._load("state-0.pt")
-        if first["layout"] != LAYOUT:
-            raise StorageError(f"The checkpoint in {folder} is from a later release. Upgrade prefect-gpusafe.")
-        self.world_size: int = first["world_size"]
+        return cls(folder.joinpath)
 
-    def of_rank(self, rank: int) -> RankState:
-        index = self._load(f"tensors-{rank}.pt")
-        shared = {key: self._load(file)[key] for key, file in index["shared"].items()}
-        return RankState(self._load(f"state-{rank}.pt"), index["tensors"] | shared)
+    @classmethod
+    def offered_at(cls, uri: str) -> "LoopCheckpoint":
+        """One that the nodes have verified. From an object store, only the files that are read get downloaded."""
+        if opening.is_fetched_by_file(uri):
+            return cls(functools.partial(opening.downloaded_file, uri))
+        return cls.in_folder(opening.local_folder(uri, verified=True))
 
-    def region(self, path: TreePath, offset: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
-        """A block of the sharded tensor at this place in the ranks' trees, put together from their shards."""
-        block = None
-        for state in self._all_ranks:
-            stub = functools.reduce(lambda node, step: node[step], path, state.tree)
-            shard = state.tensors[stub[TENSOR]]
-            block = shard.new_empty(shape) if block is None else block
+    def of_rank(self, rank: int, map_location: Any = "cpu") -> SavedRank:
+        """`map_location` places the tensors that were pickled within other objects."""
+        return SavedRank(self._tree(rank, map_location), self._tensors(rank), self)
+
+    def region(self, path: TreePath, offset: tuple[int, ...], block: torch.Tensor) -> torch.Tensor:
+        """Fills a block of the sharded tensor at this place in the ranks' trees, from the shards that overlap it."""
+        for rank in range(self.world_size):
+            stub = functools.reduce(lambda node, step: node[step], path, self._tree(rank))
+            size = stub["size"] if "size" in stub else self._tensor(rank, stub[TENSOR]).shape
             starts = [max(ours, theirs) for ours, theirs in zip(offset, stub["offset"], strict=True)]
-            ends = [min(a + n, b + m) for a, n, b, m in zip(offset, shape, stub["offset"], shard.shape, strict=True)]
+            ends = [min(a + n, b + m) for a, n, b, m in zip(offset, block.shape, stub["offset"], size, strict=True)]
             if all(start < end for start, end in zip(starts, ends, strict=True)):
+                shard = self._tensor(rank, stub[TENSOR])
                 block[_slices(starts, ends, offset)] = shard[_slices(starts, ends, stub["offset"])]
-        assert block is not None
         return block
 
     def state_dict(self, name: str) -> Any:
-        first = self.of_rank(0)
-        if name not in (parts := first.tree["state"]):
+        if name not in (parts := self._tree(0)["state"]):
             raise KeyError(
                 f"The checkpoint has {', '.join(map(repr, parts))}, but no {name!r}.{suggestion(name, parts)}"
             )
+        if problem := self._tree(0)["kinds"][name].get("problem"):
+            raise StorageError(f"The checkpoint does not hold {name!r}: {problem}")
+        state = self._whole_state(name, 0)
+        for rank in range(1, self.world_size) if self._tree(0)["kinds"][name].get("partitioned") else ():
+            state["state"] = dict(sorted((state["state"] | self._whole_state(name, rank)["state"]).items()))
+        return state
 
+    def _whole_state(self, name: str, rank: int) -> Any:
         def whole(stub: dict[str, Any], path: TreePath) -> torch.Tensor:
+            if stub.get("lazy"):
+                return torch.nn.UninitializedBuffer()
+            if "parts" in stub:
+                parts = {name: whole(part, (*path, "parts", name)) for name, part in stub["parts"].items()}
+                return rebuild(stub, parts, stub["shape"])
+            saved = self._tensor(rank, stub[TENSOR])
             if "offset" in stub:
-                return self.region(path, (0,) * len(stub["shape"]), stub["shape"])
-            return first.tensors[stub[TENSOR]].clone()
+                saved = self.region(path, (0,) * len(stub["shape"]), saved.new_empty(stub["shape"]))
+            return rebuild(stub, saved if "offset" in stub else saved.clone(), tuple(saved.shape))
 
-        return fill(parts[name], ("state", name), whole)
+        return fill(self._tree(rank)["state"][name], ("state", name), whole)
 
-    @functools.cached_property
-    def _all_ranks(self) -> list[RankState]:
-        return [self.of_rank(rank) for rank in range(self.world_size)]
+    def _tree(self, rank: int, map_location: Any = "cpu") -> dict[str, Any]:
+        name = f"state-{rank}.pt"
+        if map_location == "cpu" and name in self._loaded:
+            return self._loaded[name]  # type: ignore[no-any-return]
+        tree = _migrated(torch.load(self._local_file(name), map_location, weights_only=False))
+        if map_location == "cpu":
+            self._loaded[name] = tree
+        return tree
 
-    def _load_file(self, name: str) -> Any:
-        holds_objects = name.startswith("state-")
-        return torch.load(self._folder / name, "cpu", weights_only=not holds_objects, mmap=not holds_objects)
+    def _tensors(self, rank: int) -> dict[str, torch.Tensor]:
+        index = self._mapped(f"tensors-{rank}.pt")
+        return {key: self._tensor(rank, key) for key in (*index["tensors"], *index["shared"])}
+
+    def _tensor(self, rank: int, key: str) -> torch.Tensor:
+        index = self._mapped(f"tensors-{rank}.pt")
+        return index["tensors"][key] if key in index["tensors"] else self._mapped(index["shared"][key])[key]  # type: ignore[no-any-return]
+
+    def _mapped(self, name: str) -> Any:
+        if name not in self._loaded:
+            self._loaded[name] = torch.load(self._local_file(name), "cpu", weights_only=True, mmap=True)
+        return self._loaded[name]
+
+
+def _migrated(tree: dict[str, Any]) -> dict[str, Any]:
+    if tree["layout"] > LAYOUT:
+        raise StorageError("The checkpoint is from a later release. Upgrade prefect-gpusafe.")
+    for name, flags in tree.pop("training").items() if tree["layout"] == 1 else ():
+        tree["kinds"][name]["training"] = flags
+    return tree
+
+
+def rebuild(stub: dict[str, Any], content: Any, size: tuple[int, ...]) -> torch.Tensor:
+    """A tensor of the class that the stub names, from a plain one, or for a wrapper subclass from its parts."""
+    if "parts" in stub:
+        stride = torch.empty(size, device="meta").stride()
+        return stub["class"].__tensor_unflatten__(content, stub["context"], torch.Size(size), stride)  # type: ignore[no-any-return]
+    if "class" in stub:
+        content = content.as_subclass(stub["class"])
+        vars(content).update(stub["attributes"])
+    return content  # type: ignore[no-any-return]
 
 
 def _slices(starts: list[int], ends: list[int], origin: tuple[int, ...]) -> tuple[slice, ...]:
@@ -146,8 +230,14 @@ def fill(tree: Any, path: TreePath, tensor_for: Callable[[dict[str, Any], TreePa
     return map_leaves(tree, path, lambda leaf, where: tensor_for(leaf, where) if is_stub(leaf) else leaf)
 
 
+def leaves(tree: Any) -> dict[TreePath, Any]:
+    found: dict[TreePath, Any] = {}
+    map_leaves(tree, (), lambda leaf, path: found.update({path: leaf}))
+    return found
+
+
 def map_leaves(tree: Any, path: TreePath, change: Callable[[Any, TreePath], Any]) -> Any:
-    """Goes into dicts, lists and tuples, but not into objects of other classes."""
+    """Goes into dicts, lists and tuples, but not into objects of other classes. A list of numbers is one leaf."""
     kind = type(tree)
     if kind in (dict, OrderedDict) and not is_stub(tree):
         return kind((key, map_leaves(value, (*path, key), change)) for key, value in tree.items())

@@ -11,19 +11,19 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..errors import StorageError
 from ..timeouts import TIMEOUTS
 from . import damage, storage
-from .checkpoint import Checkpoint, reference_to
+from .checkpoint import Checkpoint
 from .format import Marker, Part, is_key_folder
 from .leases import Lease, live_leases
-from .resume import from_newest_whole
+from .resume import Offer, plan_resume, worth_storing
 from .retention import surplus
 from .stored import StoredCheckpoint, refuse_unknown_format, scan
-from .writing import empty_save
+from .writing import empty_save, with_position
 
 SHRINK_WARNING = 0.5  # of the size of the checkpoint before
 
@@ -32,13 +32,12 @@ SHRINK_WARNING = 0.5  # of the size of the checkpoint before
 class AttemptCheckpoints:
     token: str  # in the name of each checkpoint that the attempt saves
     generation: int
-    offered: dict[int, Checkpoint]  # the newest whole one of each line, newest first
-    snapshot: str | None = None  # the URI of the one among them that the nodes' memory holds
+    offered: dict[int, Offer]  # by line, newest first
     passed_over: tuple[tuple[str, str], ...] = ()  # the URI and the reason, of each that is new
 
     @property
     def resume(self) -> Checkpoint | None:
-        return next(iter(self.offered.values()), None)
+        return next((offer.checkpoint for offer in self.offered.values()), None)
 
 
 class CheckpointManager:
@@ -61,7 +60,7 @@ class CheckpointManager:
         self._inherited: set[str] | None = None
         self._whole: dict[str, StoredCheckpoint] = {}
         self._verified: set[str] = set()
-        self._parts: defaultdict[str, list[Marker]] = defaultdict(list)
+        self._parts: defaultdict[str, dict[int, Marker]] = defaultdict(dict)
         self._generation = 0
         self._failing: str | None = None  # the checkpoint that the next attempt is to pass over, if it can
         self._passed_over: set[str] = set()
@@ -77,13 +76,8 @@ class CheckpointManager:
         self._thread = threading.Thread(target=self._maintain, name="gpusafe-prune", daemon=True)
         self._thread.start()
 
-    def begin_attempt(self, verify: damage.Check = damage.full, snapshot: Part | None = None) -> AttemptCheckpoints:
-        """A new token and generation, and the newest checkpoints that pass `verify`.
-
-        `snapshot` is whole in the nodes' memory. It is offered instead, unless its line has a newer checkpoint.
-        """
-        if snapshot and self._has_newer(snapshot):
-            snapshot = None
+    def begin_attempt(self, verify: damage.Check = damage.full, snapshots: Sequence[Part] = ()) -> AttemptCheckpoints:
+        """A new token and generation, and what to resume from. The `snapshots` are whole in the nodes' memory."""
         self._late_saves, passed_over = False, []
         with self._deleting:
             listing = scan(self.folder)
@@ -93,37 +87,23 @@ class CheckpointManager:
             if self._inherited is None:
                 self._inherited = {stored.uri for stored in listing.stored}
             ours = self._newest_first(one for one in listing.stored if one.complete and self._is_ours(one))
-            if self.has_saved and not (ours or listing.unreadable or snapshot):
+            if self.has_saved and not (ours or listing.unreadable or snapshots):
                 raise self._vanished()
-            passed_over += self._choose_other(ours, snapshot, verify)
-            if snapshot and snapshot.uri in self._passed_over:
-                snapshot = None
-            ours = [one for one in ours if one.uri not in self._passed_over]
-            usable, damaged = from_newest_whole(ours, verify, {snapshot.line} if snapshot else set())
-            for uri, problem in damaged:
+            passed_over += self._choose_other(ours, snapshots, verify)
+            plan = plan_resume(ours, snapshots, verify, self._passed_over)
+            for uri, problem in plan.damaged:
                 self._warn(f"Passing over the damaged checkpoint {uri}: {problem}.")
-            passed_over += damaged
+            passed_over += plan.damaged
             with self._lock:
-                self._whole = {stored.uri: stored for stored in usable}
+                self._whole = {stored.uri: stored for stored in plan.usable}
             # The clock sets attempts apart that left nothing to count from, and the count outlasts a wrong clock.
             seen = [self._generation, *(stored.markers[0].part.generation for stored in listing.stored)]
             self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
-        newest: dict[int, StoredCheckpoint] = {}
-        for stored in usable:
-            newest.setdefault(stored.line, stored)
-        self.has_saved = self.has_saved or bool(usable)
-        self._verified |= {one.uri for one in newest.values() if not (snapshot and one.line == snapshot.line)}
-        self._sizes, self._warned_of_size = {line: stored.size for line, stored in newest.items()}, False
+        self.has_saved = self.has_saved or bool(plan.usable)
+        self._verified |= {offer.checkpoint.uri for offer in plan.offers.values() if not offer.in_memory}
+        self._sizes, self._warned_of_size = {stored.line: stored.size for stored in reversed(plan.usable)}, False
         self._tokens.append(secrets.token_hex(6))
-        offered = {line: reference_to(stored) for line, stored in newest.items()}
-        if snapshot:
-            offered.pop(snapshot.line, None)
-            offered = {
-                snapshot.line: Checkpoint(snapshot.step, snapshot.uri, snapshot.metrics, snapshot.parameters),
-                **offered,
-            }
-        in_memory = snapshot.uri if snapshot else None
-        return AttemptCheckpoints(self._tokens[-1], self._generation, offered, in_memory, tuple(passed_over))
+        return AttemptCheckpoints(self._tokens[-1], self._generation, plan.offers, tuple(passed_over))
 
     def pass_over(self, uri: str) -> None:
         """The next attempt gets the whole checkpoint before this one, if there is one."""
@@ -133,16 +113,15 @@ class CheckpointManager:
         """A node that has lost its agent stores its last snapshot by itself, so what is unfinished must stay."""
         self._late_saves = True
 
-    def lacks(self, snapshot: Part) -> bool:
-        """Whether the storage has neither this snapshot nor anything newer of its line."""
-        return not self._has_newer(snapshot) and all(stored.uri != snapshot.uri for stored in self.kept())
+    def lacking(self, snapshots: Sequence[Part]) -> list[Part]:
+        return worth_storing(self.kept(), snapshots)
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
-        self._parts[uri].append(marker)
+        self._parts[uri][marker.part.rank] = marker  # A service that was started again may repeat one.
         if len(self._parts[uri]) < marker.part.writers:
             return
-        stored = StoredCheckpoint.of(self._parts.pop(uri))
+        stored = StoredCheckpoint.of(self._parts.pop(uri).values())
         if name := stored.clash():
             raise StorageError(
                 f"Several ranks wrote {name!r} into the sharded checkpoint of step {stored.step}, where "
@@ -156,6 +135,15 @@ class CheckpointManager:
         with self._lock:
             self._whole[uri] = stored
         self.has_saved = True
+        self._wake.set()
+
+    def record_position(self, part: Part) -> None:
+        """Rank 0's marker has been replaced. Other ranks' markers may still be missing."""
+        if first := self._parts.get(part.uri, {}).get(0):
+            self._parts[part.uri][0] = with_position(first, part)
+        with self._lock:
+            if stored := self._whole.get(part.uri):
+                self._whole[part.uri] = StoredCheckpoint((with_position(stored.markers[0], part), *stored.markers[1:]))
         self._wake.set()
 
     def kept(self) -> list[StoredCheckpoint]:
@@ -175,25 +163,29 @@ class CheckpointManager:
         self._thread.join(seconds)
 
     def _choose_other(
-        self, ours: list[StoredCheckpoint], snapshot: Part | None, verify: damage.Check
+        self, ours: list[StoredCheckpoint], snapshots: Sequence[Part], verify: damage.Check
     ) -> list[tuple[str, str]]:
         """Where the oldest has failed too, the checkpoints are not the cause, and the newest counts again."""
         uri, self._failing = self._failing, None
-        failing = snapshot if snapshot and snapshot.uri == uri else next((one for one in ours if one.uri == uri), None)
+        parts = [*snapshots, *(one.markers[0].part for one in ours)]
+        failing = next((part for part in parts if part.uri == uri), None)
         if not failing:
             return []
-        left = [one for one in ours if one.line == failing.line and one.uri not in (*self._passed_over, uri)]
-        older, _ = from_newest_whole([one for one in left if one.step < failing.step], verify, set())
-        if not older:
+        no_older = {part.uri for part in parts if part.line == failing.line and part.step >= failing.step}
+        own_line = [one for one in ours if one.line == failing.line]
+        offer = plan_resume(own_line, (), verify, self._passed_over | no_older).offers.get(failing.line)
+        if not offer:
             if self._passed_over:
                 self._warn("The older checkpoints fail as well, so the next attempt gets the newest again.")
             self._passed_over.clear()
             return []
-        self._passed_over |= {failing.uri, *(one.uri for one in left if one.step >= failing.step)}
-        self._protected |= self._passed_over | {older[0].uri}
+        older = offer.checkpoint
+        # A snapshot from just before it would most likely fail too.
+        self._passed_over |= no_older | {part.uri for part in snapshots if part.line == failing.line} - {older.uri}
+        self._protected |= self._passed_over | {older.uri}
         reason = "every attempt has failed on it before any progress"
         self._warn(
-            f"Passing over the checkpoint of step {failing.step} for that of step {older[0].step}: {reason}. "
+            f"Passing over the checkpoint of step {failing.step} for that of step {older.step}: {reason}. "
             f"Neither is deleted. It is {failing.uri}."
         )
         return [(failing.uri, reason)]
@@ -205,10 +197,6 @@ class CheckpointManager:
             key=lambda one: (math.inf, *one.order[1:]) if self._wrote(one.name) else one.order,
             reverse=True,
         )
-
-    def _has_newer(self, snapshot: Part) -> bool:
-        own = (one for one in self.kept() if one.line == snapshot.line and self._wrote(one.name))
-        return any(one.order[1:] > (snapshot.generation, snapshot.sequence) for one in own)
 
     def _is_ours(self, stored: StoredCheckpoint) -> bool:
         return stored.uri in (self._inherited or ()) or self._wrote(stored.name)

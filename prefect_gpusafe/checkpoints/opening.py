@@ -4,14 +4,17 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..errors import StorageError
 from ..scratch import process_scratch
 from . import damage, storage
 from .stored import StoredCheckpoint, find
+
+_OF_ONE_RANK = re.compile(r"(?:state|tensors)-(\d+)\.pt")
 
 
 def local_folder(uri: str, *, verified: bool = False) -> Path:
@@ -29,9 +32,40 @@ def local_folder(uri: str, *, verified: bool = False) -> Path:
 
 def verify_share(stored: StoredCheckpoint, node: int, nodes: int) -> str | None:
     """A node's part in verifying a checkpoint before a resume. A download that has room is kept for the ranks."""
-    if not storage.is_local(stored.uri) and stored.size < shutil.disk_usage(process_scratch()).free:
-        return _download(stored.uri)
-    return damage.by_checksums(stored, sorted(stored.files())[node::nodes])
+    files = stored.files()
+    wanted = files_of_node(files, node, nodes)
+    size = sum(files[name].size for name in wanted)
+    if not storage.is_local(stored.uri) and size < shutil.disk_usage(process_scratch()).free:
+        return _download(stored.uri, wanted)
+    own = set(wanted) - set(files_of_node(files, nodes, nodes))  # No other node would read these.
+    return damage.by_checksums(stored, sorted({*own, *sorted(set(wanted) - own)[node::nodes]}))
+
+
+def files_of_node(names: Collection[str], node: int, nodes: int) -> list[str]:
+    """What a node's ranks read, if the gang has kept its size. Only a loop's files say which rank they are for. Pure."""
+    if not _is_of_a_loop(names):
+        return list(names)
+    ranks = {name: int(match[1]) for name in names if (match := _OF_ONE_RANK.fullmatch(name))}
+    world_size = max(ranks.values()) + 1
+    return [
+        name for name in names if name == "state-0.pt" or name not in ranks or ranks[name] * nodes // world_size == node
+    ]
+
+
+def is_fetched_by_file(uri: str) -> bool:
+    return not storage.is_local(uri) and (
+        (download_folder(uri) / "files" / "state-0.pt").exists() or _is_of_a_loop(find(uri).files())
+    )
+
+
+def downloaded_file(uri: str, name: str) -> Path:
+    if problem := _download(uri, [name]):
+        raise StorageError(f"The checkpoint {uri} is not whole: {problem}. Open an earlier one.")
+    return download_folder(uri) / "files" / name
+
+
+def _is_of_a_loop(names: Collection[str]) -> bool:
+    return "state-0.pt" in names and "tensors-0.pt" in names
 
 
 def download_folder(uri: str) -> Path:
@@ -48,19 +82,26 @@ def _locked(uri: str) -> Iterator[Path]:
         yield folder
 
 
-def _download(uri: str) -> str | None:
+def _download(uri: str, names: Collection[str] | None = None) -> str | None:
+    """These files, or all. Each is moved among the others only when it has passed its checksum."""
     with _locked(uri) as folder:
-        if (folder / "done").exists():
+        copy, draft = folder / "files", folder / "draft"
+        if (folder / "done").exists() or (names is not None and all((copy / name).exists() for name in names)):
             return None
-        stored, copy = find(uri), folder / "files"
+        stored = find(uri)
         if problem := damage.by_sizes(stored):
             return problem
-        copy.mkdir(exist_ok=True)
-        storage.download(uri, stored.files(), copy)
-        if problem := damage.by_checksums(stored, stored.files(), str(copy)):
-            shutil.rmtree(copy)
-            return problem
-        (folder / "done").touch()
+        missing = [name for name in (stored.files() if names is None else names) if not (copy / name).exists()]
+        try:
+            storage.download(uri, missing, draft)
+            if problem := damage.by_checksums(stored, missing, str(draft)):
+                return problem
+            for name in missing:
+                os.renames(draft / name, copy / name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        if all((copy / name).exists() for name in stored.files()):
+            (folder / "done").touch()
         return None
 
 

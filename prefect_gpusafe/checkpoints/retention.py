@@ -20,7 +20,7 @@ def surplus(
     keep_best: tuple[str, str] | None,
     is_good: Callable[[StoredCheckpoint], bool] = lambda stored: True,
 ) -> list[StoredCheckpoint]:
-    """What may go, line by line. With `keep_best` alone, the newest stays too, since a retry resumes from it.
+    """What may go, line by line. With `keep_best` alone the newest stays, and so does always the newest resumable one.
 
     Nothing goes in favour of a checkpoint that fails `is_good`. That one stays, and does not count.
     """
@@ -42,8 +42,9 @@ def _surplus_of_line(
     good = set()
     while True:
         winner = best(candidates, *keep_best) if keep_best else None
-        unwanted = [one for one in candidates[last:] if one is not winner]
-        unchecked = [one for one in (*candidates[:last], winner) if one and one.uri not in good]
+        resumable = next((one for one in candidates if one.resumable), None)
+        unwanted = [one for one in candidates[last:] if one is not winner and one is not resumable]
+        unchecked = [one for one in (*candidates[:last], winner, resumable) if one and one.uri not in good]
         if not (unwanted and unchecked):
             return unwanted
         if is_good(unchecked[0]):

@@ -1,21 +1,23 @@
 """A node's snapshot memory, as its launcher, its ranks and its checkpoint service all see it.
 
-There are two slots. Each has one file for what the node's ranks have in common, and one for each rank. A rank's file
-begins with the place of its header, which is written last. A slot is whole when all its headers name one snapshot.
+The tensors lie in one file for what all ranks have in common, and in one file for each rank. A snapshot is a header
+from each rank that says where, so two snapshots share the tensors that have not changed between them. The headers have
+three slots: for the newest snapshot, for the next, and for one that is on its way to the storage. A rank writes its
+header last, and a slot is whole when all its headers name one snapshot.
 """
 
-import mmap
 import os
 import pickle
+import secrets
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from .format import Part
 
-SLOTS = (0, 1)
-DATA_START = mmap.PAGESIZE
-_POINTER = struct.Struct("QQ")  # the header's offset and length
+SLOTS = (0, 1, 2)
+_LENGTH = struct.Struct("Q")  # It begins a header's file, and is 0 while there is no header.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Entry:
     size: int  # in bytes
     offset: int
     shared: bool  # in the node's file, and not the rank's
+    digest: int  # of the key and the content
 
 
 @dataclass(frozen=True)
@@ -37,70 +40,76 @@ class Header:
     part: Part  # under which it goes to the storage
     tree: bytes  # all but the tensors, as torch.save wrote it
     entries: tuple[Entry, ...]
-    shared: tuple[Entry, ...]  # all that the node's file holds
-    on_first_node: frozenset[str] = frozenset()  # the shared keys that every node has the same
 
 
 @dataclass(frozen=True)
-class SlotFiles:
+class RankFiles:
+    """Those that hold one rank's part of one snapshot."""
+
+    header: str
+    own: str
     shared: str
-    ranks: tuple[str, ...]  # by local rank
 
 
 @dataclass(frozen=True)
 class NodeMemory:
-    slots: tuple[SlotFiles, ...]
-    pins: Path  # a file here keeps the ranks from overwriting a slot that is on its way to the storage
+    shared: str
+    own: tuple[str, ...]  # by local rank
+    header_files: tuple[tuple[str, ...], ...]  # by slot and local rank
+    pins: Path  # A file here keeps the ranks from overwriting a slot that is still being read.
 
     @classmethod
     def create(cls, ranks: int, scratch: Path) -> "NodeMemory":
         """The files start empty, and their memory is freed when the last process that has them open ends."""
 
-        def new_file() -> str:
-            return f"/proc/{os.getpid()}/fd/{os.memfd_create('gpusafe-snapshot')}"
+        def new_files(name: str, count: int) -> tuple[str, ...]:
+            return tuple(f"/proc/{os.getpid()}/fd/{os.memfd_create(f'gpusafe-{name}')}" for _ in range(count))
 
         (scratch / "pins").mkdir()
-        return cls(
-            tuple(SlotFiles(new_file(), tuple(new_file() for _ in range(ranks))) for _ in SLOTS), scratch / "pins"
-        )
+        shared, *own = new_files("tensors", 1 + ranks)
+        return cls(shared, tuple(own), tuple(new_files("snapshot", ranks) for _ in SLOTS), scratch / "pins")
+
+    def files(self, slot: int, local_rank: int) -> RankFiles:
+        return RankFiles(self.header_files[slot][local_rank], self.own[local_rank], self.shared)
 
     def headers(self, slot: int) -> list[Header]:
         """By local rank, or none unless the slot is whole."""
-        headers = [header for header in map(read_header, self.slots[slot].ranks) if header]
-        whole = len(headers) == len(self.slots[slot].ranks) and len({one.part.uri for one in headers}) == 1
+        headers = [header for header in map(read_header, self.header_files[slot]) if header]
+        whole = len(headers) == len(self.own) and len({one.part.uri for one in headers}) == 1
         return headers if whole else []
 
-    def find(self, uri: str | None) -> int | None:
-        """The slot that holds this snapshot."""
-        return next((slot for slot in SLOTS if any(header.part.uri == uri for header in self.headers(slot))), None)
+    def find(self, uri: str | None, local_rank: int = 0) -> int | None:
+        """The slot in which this rank has its header of a snapshot that is known to be whole."""
+        headers = (read_header(files[local_rank]) for files in self.header_files) if uri else ()
+        return next((slot for slot, header in enumerate(headers) if header and header.part.uri == uri), None)
 
-    def pin(self, slot: int, part: Part) -> Path:
-        pin = self.pins / f"{slot}-{part.rank}-{part.uri.rpartition('/')[2]}"
-        pin.touch()
+    def pin(self, slot: int) -> Path:
+        (pin := self.pins / f"{slot}-{secrets.token_hex(6)}").touch()
         return pin
 
     def pinned(self) -> set[int]:
         return {int(name.partition("-")[0]) for name in os.listdir(self.pins)}
 
-    def unpin_all(self) -> None:
-        for pin in self.pins.iterdir():
-            pin.unlink()
+    def unpin_all(self, *, but: Collection[Path]) -> None:
+        for pin in set(self.pins.iterdir()) - set(but):
+            pin.unlink(missing_ok=True)
 
 
 def read_header(file: str) -> Header | None:
     with open(file, "rb") as opened:
-        offset, length = _POINTER.unpack(opened.read(_POINTER.size).ljust(_POINTER.size, b"\0"))
-        return pickle.loads(os.pread(opened.fileno(), length, offset)) if length else None
+        [length] = _LENGTH.unpack(opened.read(_LENGTH.size).ljust(_LENGTH.size, b"\0"))
+        return pickle.loads(opened.read(length)) if length else None
 
 
-def write_header(descriptor: int, header: Header, offset: int) -> None:
-    """A kill leaves the pointer as it was, or complete."""
+def write_header(file: str, header: Header) -> None:
+    """Into a file that has none. A kill leaves it without one, or complete."""
     content = pickle.dumps(header)
-    with open(descriptor, "r+b", closefd=False) as file:
-        file.seek(offset)
-        file.write(content)
-    os.pwrite(descriptor, _POINTER.pack(offset, len(content)), 0)
+    with open(file, "r+b") as opened:
+        opened.write(_LENGTH.pack(0) + content)
+        opened.flush()
+        os.pwrite(opened.fileno(), _LENGTH.pack(len(content)), 0)
 
 
-def erase_header(descriptor: int) -> None:
-    os.pwrite(descriptor, _POINTER.pack(0, 0), 0)
+def erase_header(file: str) -> None:
+    with open(file, "r+b") as opened:
+        opened.write(_LENGTH.pack(0))

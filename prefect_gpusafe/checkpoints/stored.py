@@ -36,6 +36,10 @@ class StoredCheckpoint:
         return self.markers[0].part.line
 
     @property
+    def resumable(self) -> bool:
+        return self.markers[0].part.resumable
+
+    @property
     def name(self) -> str:
         return self.uri.rpartition("/")[2]
 

@@ -13,6 +13,7 @@ from ..errors import StorageError
 from . import storage
 from .failures import explain
 from .format import MARKER_NAME, UNREADABLE, File, Marker, Part, decode, encode, is_key_folder, smallest
+from .stored import scan
 
 
 class Writer:
@@ -23,10 +24,11 @@ class Writer:
         self._seen: set[str] = set()  # the markers that `_highest_order` covers
         self._highest_order = 0.0
 
-    def commit(self, part: Part, staged: Path, *, defer_checksums: bool = False) -> Marker:
+    def commit(self, part: Part, staged: Path, *, defer_checksums: bool = False, is_late: bool = False) -> Marker:
         """Stores the files of a local folder, which is on the same disk if the storage is local, then the marker.
 
-        With `defer_checksums`, large files get theirs later, from `add_checksums`.
+        With `defer_checksums`, large files get theirs later, from `add_checksums`. With `is_late`, it is ordered
+        before whatever later attempts have saved.
         """
         files = {name: File(path.stat().st_size, None) for name, path in files_in(staged).items()}
         for name in smallest(files) if defer_checksums else files:
@@ -37,9 +39,14 @@ class Writer:
             for name in files:
                 storage.upload(f"{part.uri}/{name}", staged / name)
         ordered = part.rank == 0 and is_key_folder(self._folder)
-        marker = Marker(part, time.time(), files, self._next_order() if ordered else None)
+        order = ((is_late and self._order_before_later_attempts(part)) or self._next_order()) if ordered else None
+        marker = Marker(part, time.time(), files, order)
         storage.write(marker.uri, encode(marker))
         return marker
+
+    def _order_before_later_attempts(self, part: Part) -> float | None:
+        later = [one for one in scan(self._folder).stored if one.markers[0].part.generation > part.generation]
+        return min((one.order[0] - 0.0001 for one in later), default=None)
 
     def _next_order(self) -> float:
         """The time, or just past the highest order in the folder if another machine's clock was ahead."""
@@ -62,6 +69,23 @@ def add_checksums(marker: Marker) -> Marker:
     if all(file.crc32 is not None for file in files.values()):  # or the folder has gone, and must stay so
         storage.write(marker.uri, encode(marker))
     return marker
+
+
+def read_marker(part: Part) -> Marker | None:
+    content = storage.read(part.marker_uri)
+    return decode(content, part.uri) if content else None
+
+
+def set_position(part: Part) -> bool:
+    """Gives a stored marker this part's position. Returns whether there is one, since its save may have failed."""
+    if not (marker := read_marker(part)):
+        return False
+    storage.write(marker.uri, encode(with_position(marker, part)))
+    return True
+
+
+def with_position(marker: Marker, part: Part) -> Marker:
+    return replace(marker, part=replace(marker.part, resumable=part.resumable, position=part.position))
 
 
 def empty_save(step: int) -> StorageError:

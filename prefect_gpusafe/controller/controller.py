@@ -18,7 +18,7 @@ from .growth import Growth
 from .launch import Training
 from .monitor import MonitorSettings
 from .outcome import Outcome
-from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry
+from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry, may_finish_after
 from .protocol import Cluster
 from .reducer import Reducer
 from .relay import RequestRelay
@@ -54,6 +54,9 @@ class Controller:
         save_seconds = options.save_every_seconds if options.integration else None  # a loop keeps its own time
         self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._growth, self._emit)
         self._usage, self._reducer = usage or UsageMonitor(), Reducer()
+        self._failure: Exception | None = None  # of the last attempt, if it was still training
+        self._has_snapshot = False
+        self.gives_up = False  # No retry may follow, whatever the error.
         self.state: states.State = states.Idle()
 
     def run(self) -> bytes:
@@ -61,6 +64,7 @@ class Controller:
 
         Raises Stopped after a stop was requested, once the ranks have had their grace.
         """
+        self._refuse_empty_retry()
         waiter = Waiter(self._is_unwanted, lambda reason: self._emit(events.Waiting(reason)))
         while True:
             outcome, preemptions = self._attempt(waiter), self._history.preemptions
@@ -72,7 +76,16 @@ class Controller:
                     counted = self._history.preemptions if self._history.preemptions > preemptions else None
                     self._emit(events.Restarting(decision.cause, counted, self._policy.max_preemptions))
                 case Retry(error) | GiveUp(error):
+                    self._failure = None if self.was_cut_short else error
                     raise error
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the ranks were asked to finish, by stop() or by the time budget."""
+        return self._relay.finishing
+
+    def must_finish(self) -> bool:
+        return self._relay.finish_is_due(time.monotonic())
 
     def before_retry_delay(self, seconds: float) -> None:
         if not self._policy.holds_reservation_over(seconds):
@@ -87,6 +100,13 @@ class Controller:
                 stack.callback(lambda: self._emit(events.Released()))
                 stack.callback(state.gang.close)
                 self._finish_storing(state.gang)
+
+    def _refuse_empty_retry(self) -> None:
+        has_checkpoint = self._checkpoints.has_saved or self._has_snapshot
+        if self._failure and self.must_finish() and not may_finish_after(self._failure, has_checkpoint=has_checkpoint):
+            self.gives_up = True
+            self._emit(Notice(0, "The task is asked to stop, so its last failure is final. A retry would not train."))
+            raise self._failure
 
     def _is_unwanted(self) -> bool:
         """Ranks that have never been launched have nothing to finish."""
@@ -103,7 +123,7 @@ class Controller:
             problem = None
             self._checkpoints.expect_late_saves()
         if problem:
-            self._emit(Notice(0, f"The last snapshot did not reach the storage: {problem}"))
+            self._emit(Notice(0, f"The last snapshot of attempt {self._attempts} did not reach the storage: {problem}"))
 
     def _last_waiter(self, deadline: float = math.inf) -> Waiter:
         """For work that goes on after a stop was requested, as long as there is time."""
@@ -118,7 +138,7 @@ class Controller:
         failed_save = ""
         try:
             outcome = self._try_attempt(waiter)
-            failed_save = outcome.preemption.failed_save if outcome.preemption else ""
+            failed_save = outcome.interruption.failed_save if outcome.interruption else ""
             waiter.check()
             return outcome
         except BaseException as error:
@@ -134,7 +154,7 @@ class Controller:
             gang = self.state.gang
             outcome = self._run_ranks(gang, waiter)
             self.state = states.Holding(gang)
-            if outcome.error and not outcome.preemption and self._request.least:
+            if outcome.error and not outcome.interruption and self._request.least:
                 gone = gang.has_lost_a_node or not gang.healthy(self._request.share, waiter)
                 outcome = replace(outcome, lost_capacity=gone)
         except Exception as error:
@@ -183,7 +203,7 @@ class Controller:
 
     def _run_ranks(self, gang: Gang, waiter: Waiter) -> Outcome:
         options, target = self._training.options, self._training.target
-        checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter), gang.snapshot)
+        checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter), gang.snapshots)
         for uri, reason in checkpoints.passed_over:
             self._emit(events.CheckpointPassedOver(uri, reason))
         waiter.check()
@@ -205,8 +225,9 @@ class Controller:
             options.collective_timeout_seconds,
         )
         outcome = gang.run(attempt, settings, self._relay, self._last_waiter())
-        if gang.snapshot and not outcome.succeeded and self._checkpoints.lacks(gang.snapshot):
-            gang.keep_snapshot(gang.snapshot)
+        for snapshot in () if outcome.succeeded else self._checkpoints.lacking(gang.snapshots):
+            gang.keep_snapshot(snapshot)
+            self._has_snapshot = True
         if outcome.succeeded and target.has_result:
             return replace(outcome, result=gang.fetch_result(waiter, of_all=options.results == "all"))
         return outcome
@@ -219,8 +240,8 @@ class Controller:
         decision = self._policy.decide(outcome, self._history, other_hosts=other_hosts, room_elsewhere=room)
         self._history = decision.history
         self._faulty_places |= decision.history.faulty
-        failed_save = outcome.preemption.failed_save if outcome.preemption else ""
-        rank = getattr(outcome.preemption.error if outcome.preemption else outcome.error, "rank", None)
+        failed_save = outcome.interruption.failed_save if outcome.interruption else ""
+        rank = getattr(outcome.interruption.error if outcome.interruption else outcome.error, "rank", None)
         self._emit(
             events.AttemptEnded(decision.result, decision.cause, outcome.stacks, failed_save, rank, outcome.stalled)
         )

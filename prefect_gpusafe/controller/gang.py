@@ -45,7 +45,7 @@ class Gang:
         self._members = [_member(reservation, index) for index in range(len(reservation.nodes))]
         self._polls: dict[Reply[list[Event] | None], _Member] = {}
         self._storing = False
-        self.snapshot: Part | None = None  # the newest that the last attempt left whole on all nodes
+        self.snapshots: list[Part] = []  # those that the last attempt left whole on all nodes
 
     @property
     def size(self) -> int:
@@ -115,21 +115,22 @@ class Gang:
             self._broadcast(*relay.commands(monitor, time.monotonic()))
 
         in_memory: list[Part] = []
-        for event in self._end(waiter, stacks=monitor.wants_stacks):
+        for event in self._end(waiter, messages.End(monitor.wants_stacks, waits_for_snapshots=monitor.all_returned)):
             monitor.record(event, time.monotonic())
             if isinstance(event, messages.Ended):
                 in_memory += event.snapshots
-        self.snapshot = newest_on_all(in_memory, len(self._members))
+        self.snapshots = whole_on_all(in_memory, len(self._members))
         return self._outcome(monitor, attempt)
 
     def _outcome(self, monitor: AttemptMonitor, attempt: Attempt) -> Outcome:
         outcome = monitor.outcome()
-        preempted = outcome.preemption.node if outcome.preemption else None
+        preempted = outcome.interruption.node if outcome.interruption else None
         suspects = (m.node.host.id for m in self._members if m.lost or m.unkillable or m.node.host.name == preempted)
         rank, step = monitor.suspect_rank(outcome.error), monitor.stuck_at()
         culprit = None if rank is None else self._culprit(rank, certain=monitor.hung_device is not None)
-        advanced = self.snapshot and self.snapshot.generation == attempt.generation
-        opened = next((one for one in attempt.offered.values() if one.step == step and not advanced), None)
+        advanced = any(snapshot.generation == attempt.generation for snapshot in self.snapshots)
+        offered = (offer.checkpoint for offer in attempt.offered.values())
+        opened = next((one for one in offered if one.step == step and not advanced), None)
         return replace(outcome, suspects=frozenset(suspects), culprit=culprit, failed_resume=opened)
 
     def _culprit(self, rank: int, *, certain: bool) -> Culprit:
@@ -145,8 +146,8 @@ class Gang:
         self._storing = True
 
     def finish_storing(self, waiter: Waiter) -> GPUSafeError | None:
-        """Waits until that snapshot is in the storage, or gives the reason why it is not."""
-        events = list(self._end(waiter, stacks=False)) if self._storing else []
+        """Waits until all snapshots that are to be kept are in the storage, or gives the reason why one is not."""
+        events = list(self._end(waiter, messages.End())) if self._storing else []
         return next((event.error for event in events if isinstance(event, messages.CheckFailed)), None)
 
     def fetch_result(self, waiter: Waiter, *, of_all: bool) -> bytes:
@@ -182,10 +183,10 @@ class Gang:
             if not member.lost:
                 member.node.send(command)
 
-    def _end(self, waiter: Waiter, *, stacks: bool) -> Iterator[Event]:
+    def _end(self, waiter: Waiter, end: messages.End) -> Iterator[Event]:
         """What the nodes say until their ranks are gone and their uploads are done."""
         self._storing = False
-        self._broadcast(messages.End(stacks))
+        self._broadcast(end)
         ending, waiter = set(self._members), waiter.saying("the nodes to end their ranks and finish their uploads")
         while any(not member.lost for member in ending):
             for member, event in self._receive(waiter):
@@ -193,6 +194,7 @@ class Gang:
                 if isinstance(event, messages.Ended):
                     ending.remove(member)
                     member.unkillable = event.unkillable
+                    self._storing |= event.is_storing
 
     def _expect(self, kind: type[E], count: int, waiter: Waiter) -> Sequence[E]:
         answers: list[E] = []
@@ -230,10 +232,9 @@ class Gang:
         return received
 
 
-def newest_on_all(in_memory: Sequence[Part], nodes: int) -> Part | None:
+def whole_on_all(in_memory: Sequence[Part], nodes: int) -> list[Part]:
     holders = Counter(part.uri for part in in_memory)
-    whole = [part for part in in_memory if part.rank == 0 and holders[part.uri] == nodes]
-    return max(whole, key=lambda part: (part.generation, part.sequence), default=None)
+    return [part for part in in_memory if part.rank == 0 and holders[part.uri] == nodes]
 
 
 def _member(reservation: Reservation, index: int) -> _Member:

@@ -87,7 +87,6 @@ class Training:
             backend=self.options.backend,
             collective_timeout_seconds=self.options.collective_timeout_seconds,
             gpu_share=request.share,
-            snapshot=checkpoints.snapshot,
         )
 
     def more_arguments(self, folder: str) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from ..errors import GPUSafeError, RankError
 from ..messages import Action, Command, Event
 from ..timeouts import Timeouts
 from .blame import RankStatus, blame_failure, blame_stall, failed_save, first_cause, waits
-from .outcome import Outcome, Preemption
+from .outcome import Interruption, Outcome, Reason
 from .progress import Progress
 from .startup import StartUp
 
@@ -46,7 +46,7 @@ class AttemptMonitor:
         self._failed_start: GPUSafeError | None = None
         self._lost: messages.NodeLost | None = None
         self._stalled_for: float | None = None
-        self._preemption: Preemption | None = None
+        self._interruption: Interruption | None = None
         self._grace_ends = math.inf
         self._cancelled = False
         self._agreements = Agreements(len(nodes))
@@ -88,7 +88,7 @@ class AttemptMonitor:
             case messages.Terminated(rank):
                 self._terminated(rank, now)
             case messages.Draining(node):
-                self._preempt(Preemption(node, RankError(f"Ray is draining {node}."), draining=True), now)
+                self._interrupt(Interruption(Reason.DRAINING, RankError(f"Ray is draining {node}."), node), now)
             case messages.Ack():
                 self._agreements.record(event)
             case messages.Overdue():
@@ -111,7 +111,7 @@ class AttemptMonitor:
     def cancel(self, now: float, seconds_left: float) -> list[Command]:
         """Interrupts the ranks. They get their grace, or the time that is left if that is shorter."""
         self._cancelled = True
-        self._preempt(Preemption("", RankError("The task was cancelled or timed out."), draining=False), now)
+        self._interrupt(Interruption(Reason.CANCELLED, RankError("The task was cancelled or timed out.")), now)
         started = len(self._began) == len(self._ranks)
         self._grace_ends = min(self._grace_ends, now + seconds_left if started else -math.inf)
         return self._commands(now)
@@ -119,13 +119,13 @@ class AttemptMonitor:
     @property
     def can_restart(self) -> bool:
         """Whether all ranks train, and would save if they were asked to stop."""
-        disturbed = self._preemption or any(status.failed or status.returned for status in self._ranks)
+        disturbed = self._interruption or any(status.failed or status.returned for status in self._ranks)
         return len(self._can_stop) == len(self._ranks) and not disturbed
 
     def stop_to_grow(self, size: int, now: float) -> list[Command]:
         """No machine is going, so the ranks get all the time that their step and their save need."""
         error = RankError(f"There is room for {size} ranks, so the {len(self._ranks)} were stopped to grow.")
-        self._preempt(Preemption("", error, draining=False, to_grow=True), now)
+        self._interrupt(Interruption(Reason.GROWING, error), now)
         self._grace_ends = now + max(self._settings.grace_seconds, self._timeouts.checkpoint_whole)
         return self._commands(now)
 
@@ -136,7 +136,7 @@ class AttemptMonitor:
     @property
     def wants_stacks(self) -> bool:
         return not (
-            self._all_returned or self._failed_check or self._lost or self._preemption or first_cause(self._ranks)
+            self.all_returned or self._failed_check or self._lost or self._interruption or first_cause(self._ranks)
         )
 
     @property
@@ -146,7 +146,7 @@ class AttemptMonitor:
     def suspect_rank(self, error: Exception | None) -> int | None:
         """The first cause, if its GPU or its node could be to blame."""
         rank = error.rank if isinstance(error, RankError) else self.hung_device
-        if rank is None or self._preemption:
+        if rank is None or self._interruption:
             return None
         status = self._ranks[rank]
         return rank if status.could_be_hardware or not (status.failed or status.returned) else None
@@ -155,19 +155,19 @@ class AttemptMonitor:
         """The step of a checkpoint after whose opening the ranks failed by themselves, before any progress."""
         cause = first_cause(self._ranks)
         by_themselves = not cause.killed_from_outside if cause else self._stalled_for is not None
-        return self.progress.stuck_at if by_themselves and not (self._preemption or self._failed_check) else None
+        return self.progress.stuck_at if by_themselves and not (self._interruption or self._failed_check) else None
 
     def outcome(self) -> Outcome:
         stacks = tuple((status.rank, status.stack) for status in self._ranks if status.stack)
         after_notice = str(self._failed_check or "") or failed_save(self._ranks)
-        preemption = self._preemption and replace(self._preemption, failed_save=after_notice)
+        interruption = self._interruption and replace(self._interruption, failed_save=after_notice)
         stalled = self._stalled_for is not None and not first_cause(self._ranks)
-        outcome = Outcome(self._error(), preemption, stacks, stalled=stalled)
-        assert self._all_returned or not outcome.succeeded, "only every rank's word makes a success"
+        outcome = Outcome(self._error(), interruption, stacks, stalled=stalled)
+        assert self.all_returned or not outcome.succeeded, "only every rank's word makes a success"
         return outcome
 
     @property
-    def _all_returned(self) -> bool:
+    def all_returned(self) -> bool:
         return self._returned_at is not None
 
     def _error(self) -> GPUSafeError | None:
@@ -185,15 +185,15 @@ class AttemptMonitor:
     def _note(self, rank: int, **facts: Any) -> None:
         self._ranks[rank] = replace(self._ranks[rank], **facts)
 
-    def _preempt(self, preemption: Preemption, now: float) -> None:
-        if not (self._preemption or self._over or self._all_returned or first_cause(self._ranks)):
-            self._preemption, self._grace_ends = preemption, now + self._settings.grace_seconds
+    def _interrupt(self, interruption: Interruption, now: float) -> None:
+        if not (self._interruption or self._over or self.all_returned or first_cause(self._ranks)):
+            self._interruption, self._grace_ends = interruption, now + self._settings.grace_seconds
             self._wanted.insert(0, "interrupt")
 
     def _terminated(self, rank: int, now: float) -> None:
         if not (status := self._ranks[rank]).returned:
             error = RankError(f"{status.name} received SIGTERM.", rank=rank)
-            self._preempt(Preemption(status.node, error, draining=False), now)
+            self._interrupt(Interruption(Reason.SIGTERM, error, status.node), now)
 
     def _commands(self, now: float) -> list[Command]:
         if not (self._wanted or self._agreements.any_open):
@@ -216,13 +216,13 @@ class AttemptMonitor:
             self.ignored.add(action)
         elif action == "save" and self._stop_to_save and not all(ack.saves_on_request for ack in acks):
             error = RankError("The ranks were stopped, so that they would save.")
-            self._preempt(Preemption("", error, draining=False, to_save=True), now)
+            self._interrupt(Interruption(Reason.SAVING, error), now)
 
     def _is_over(self, now: float) -> bool:
         ranks = self._ranks
         if self._failed_check or self._lost or all(status.exited for status in ranks):
             return True
-        if self._preemption:
+        if self._interruption:
             return now > self._grace_ends or self._last_save_cannot_end()
         if self._returned_at is not None:
             return now > self._returned_at + self._timeouts.exit_handlers

@@ -1,19 +1,32 @@
 """The facts of an attempt that has ended. The policy says what follows from them."""
 
+import enum
 from dataclasses import dataclass, field
 
 from ..checkpoints import Checkpoint
 from ..errors import RankError
 
 
+class Reason(enum.Enum):
+    """Why the ranks were told to save and end."""
+
+    SIGTERM = enum.auto()  # A rank received it, which is a preemption.
+    DRAINING = enum.auto()  # Ray is taking a node away, which is a preemption too.
+    CANCELLED = enum.auto()  # The task was cancelled or has timed out.
+    GROWING = enum.auto()  # There is room for more ranks.
+    SAVING = enum.auto()  # A save was asked for, and the code saves only when it stops.
+
+
 @dataclass(frozen=True)
-class Preemption:
-    node: str  # the name of the one on which the notice arrived first
+class Interruption:
+    reason: Reason
     error: RankError
-    draining: bool  # the notice came from the cluster, and not to a rank
-    to_save: bool = False  # no machine is going: a save was asked for, and the code saves only when it stops
-    to_grow: bool = False  # no machine is going: there is room for more ranks
+    node: str | None = None  # the name of the one on which a preemption's notice arrived first
     failed_save: str = ""  # what went wrong after the notice
+
+    @property
+    def is_preemption(self) -> bool:
+        return self.reason in (Reason.SIGTERM, Reason.DRAINING)
 
 
 @dataclass(frozen=True)
@@ -28,7 +41,7 @@ class Culprit:
 @dataclass(frozen=True)
 class Outcome:
     error: Exception | None = None  # the first cause
-    preemption: Preemption | None = None
+    interruption: Interruption | None = None
     stacks: tuple[tuple[int, str], ...] = ()  # by rank
     suspects: frozenset[str] = frozenset()  # the ids of the hosts that were lost or preempted
     culprit: Culprit | None = None
@@ -40,4 +53,4 @@ class Outcome:
 
     @property
     def succeeded(self) -> bool:
-        return self.error is None and self.preemption is None
+        return self.error is None and self.interruption is None

@@ -9,7 +9,7 @@ from ..checkpoints import Checkpoint
 from ..errors import GPUSafeError, RankError
 from ..timeouts import Timeouts
 from .events import AttemptResult
-from .outcome import Outcome, Preemption
+from .outcome import Interruption, Outcome, Reason
 
 FAILED_RESUMES = 2  # in a row, after which a checkpoint is passed over
 
@@ -74,15 +74,15 @@ class Policy:
 
         `room_elsewhere` says whether the gang could be placed now without what `faulty_after` gives.
         """
-        error, preemption = outcome.error, outcome.preemption
+        error, interruption = outcome.error, outcome.interruption
         if outcome.succeeded:
             return Decision(Finish(), history, "succeeded")
         if error and not may_retry(error):
             return Decision(GiveUp(error), history, "failed", str(error))
         history = replace(history, avoid=history.avoid | outcome.suspects)
-        move = bool(outcome.suspects) and (other_hosts or bool(preemption and preemption.draining))
-        if preemption:  # however the ranks ended, they were interrupted
-            return self._after_preemption(preemption, replace(history, failed_resumes=()), move)
+        move = bool(outcome.suspects) and (other_hosts or bool(interruption and interruption.reason is Reason.DRAINING))
+        if interruption:  # however the ranks ended, they were interrupted
+            return self._after_interruption(interruption, replace(history, failed_resumes=()), move)
         assert error
         if (outcome.disconnected or outcome.lost_capacity) and history.losses < self.max_losses:
             return Decision(Restart(), replace(history, losses=history.losses + 1), "failed", str(error), move=True)
@@ -103,17 +103,17 @@ class Policy:
     def holds_reservation_over(self, retry_delay: float) -> bool:
         return retry_delay <= self.timeouts.hold_reservation
 
-    def _after_preemption(self, preemption: Preemption, history: History, move: bool) -> Decision:
-        notice = preemption.error
-        cause = f"{notice}\n\n{preemption.failed_save}".strip()
-        if preemption.to_grow:  # a host that has room again is back
+    def _after_interruption(self, interruption: Interruption, history: History, move: bool) -> Decision:
+        notice = interruption.error
+        cause = f"{notice}\n\n{interruption.failed_save}".strip()
+        if interruption.reason is Reason.GROWING:  # a host that has room again is back
             return Decision(Restart(), replace(history, avoid=frozenset()), "resized", cause, move=True)
-        if not preemption.to_save:
+        if interruption.is_preemption:
             history = replace(history, preemptions=history.preemptions + 1)
-        if preemption.to_save or history.preemptions <= self.max_preemptions:
+        if not interruption.is_preemption or history.preemptions <= self.max_preemptions:
             return Decision(Restart(), history, "preempted", cause, move)
         message = f"{notice} The attempt was interrupted, and max_preemptions={self.max_preemptions} is used up."
-        error = RankError(f"{message}\n\n{preemption.failed_save}".strip(), rank=notice.rank)
+        error = RankError(f"{message}\n\n{interruption.failed_save}".strip(), rank=notice.rank)
         return Decision(Retry(error), history, "preempted", cause, move)
 
     def _after_failure(self, outcome: Outcome, retry: Decision, room_elsewhere: bool) -> Decision:
@@ -132,6 +132,14 @@ class Policy:
         if len(in_a_row) >= FAILED_RESUMES:
             return replace(retry, history=replace(history, failed_resumes=()), pass_over=checkpoint)
         return replace(retry, history=replace(history, failed_resumes=in_a_row))
+
+
+def may_finish_after(error: Exception, *, has_checkpoint: bool) -> bool:
+    """Whether a retry that is to stop at once may turn this failure into a success.
+
+    It would train nothing. So it could not show that an exception has passed, and without a checkpoint it has no result.
+    """
+    return has_checkpoint and not (isinstance(error, RankError) and error.remote_type)
 
 
 def may_retry(error: object) -> bool:

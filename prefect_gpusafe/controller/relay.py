@@ -27,7 +27,7 @@ class RequestRelay:
         self._budget_ends: float | None = None
         self._save_due = math.inf
         self._saves_seen = SaveRequests.count
-        self._finishing = self._cancelled = self._save_by_hand = False
+        self.finishing = self._cancelled = self._save_by_hand = False
 
     def begin_attempt(self, now: float) -> bool:
         """Whether the ranks are to finish at once."""
@@ -35,7 +35,7 @@ class RequestRelay:
         self._save_due, self._cancelled = now + self._save_seconds, False
         self._growth.begin_attempt()
         self._begins_to_finish(now)
-        return self._finishing
+        return self.finishing
 
     def commands(self, monitor: AttemptMonitor, now: float) -> list[Command]:
         commands = []
@@ -50,7 +50,7 @@ class RequestRelay:
             if by_hand:
                 self._emit(events.Asking("save", "The flow received SIGUSR1"))
             commands += monitor.request("save", now, stop_to_save=by_hand)
-        if monitor.can_restart and not self._finishing:
+        if monitor.can_restart and not self.finishing:
             budget = (self._budget_ends or math.inf) - now
             if size := self._growth.new_size(now, monitor.progress.seconds_left(), budget):
                 commands += monitor.stop_to_grow(size, now)
@@ -59,11 +59,13 @@ class RequestRelay:
                 self._emit(events.NotListening())
         return commands
 
+    def finish_is_due(self, now: float) -> bool:
+        return self._requests.finish.is_set() or now >= (self._budget_ends or math.inf)
+
     def _begins_to_finish(self, now: float) -> bool:
-        spent = self._budget_ends is not None and now >= self._budget_ends
-        if self._finishing or not (spent or self._requests.finish.is_set()):
+        if self.finishing or not self.finish_is_due(now):
             return False
-        self._finishing = True
+        self.finishing, spent = True, not self._requests.finish.is_set()
         reason = f"The time budget of {self._budget_seconds:g} s is used up" if spent else "stop() was called"
         self._emit(events.Asking("finish", reason))
         return True

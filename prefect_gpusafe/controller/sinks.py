@@ -105,3 +105,5 @@ class CheckpointSink:
     def __call__(self, event: Event) -> None:
         if isinstance(event, messages.Saved):
             self._checkpoints.record(event.marker)
+        elif isinstance(event, messages.PositionSaved):
+            self._checkpoints.record_position(event.part)

@@ -10,13 +10,13 @@ import threading
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from prefect.states import Cancelled
 from prefect.task_engine import SyncTaskRunEngine
 
 from ..controller.policy import may_retry
-from ..controller.waiter import Stopped
+from ..controller.waiter import SLICE_SECONDS, Stopped
 from . import call
 from .run import Run
 
@@ -43,7 +43,17 @@ class Engine(SyncTaskRunEngine[..., Any]):
             call.train.reset(token)
 
     def can_retry(self, exc_or_state: Any) -> bool:
-        return may_retry(exc_or_state) and super().can_retry(exc_or_state)
+        return self.run.may_retry and may_retry(exc_or_state) and super().can_retry(exc_or_state)
+
+    def handle_success(self, result: Any, transaction: Any) -> Any:
+        """A result that a stop has cut short is persisted under a key of its own, so that no later call finds it."""
+        cache_key = transaction.key
+        if cache_key and self.run.was_cut_short:
+            transaction.key = uuid4().hex
+        try:
+            return super().handle_success(result, transaction)
+        finally:
+            transaction.key = cache_key  # Its lock, if it has one, is released under this key.
 
     def handle_retry(self, exc_or_state: Any) -> bool:
         if not (again := super().handle_retry(exc_or_state)):
@@ -53,7 +63,10 @@ class Engine(SyncTaskRunEngine[..., Any]):
     def wait_until_ready(self) -> None:
         if due := self.state.state_details.scheduled_time:
             self.run.before_retry_delay((due - datetime.now(UTC)).total_seconds())
-            self.stop.wait((due - datetime.now(UTC)).total_seconds())
+            while (left := (due - datetime.now(UTC)).total_seconds()) > 0 and not self.run.must_finish():
+                if self.stop.wait(min(left, SLICE_SECONDS)):
+                    break
+            self.state.state_details.scheduled_time = min(due, datetime.now(UTC))  # type: ignore[assignment]
         if self.stop.is_set():
             raise Stopped
         super().wait_until_ready()

@@ -65,6 +65,7 @@ class Run:
         self._requests = Requests((stop,), handle.finish)
         self._identity: Identity | None = None
         self._session: _Session | None = None
+        self.was_cut_short = False  # The result came from ranks that had been asked to finish.
 
     def train(self, arguments: Arguments) -> Any:
         # A timeout or Ctrl-C is raised in this thread at any instruction, so another one holds the resources.
@@ -80,8 +81,17 @@ class Run:
                     _wait_for(running)
                 raise
         packed, checkpoints = running.result()
+        self.was_cut_short = bool(self._session and self._session.controller.was_cut_short)
         self.close()
         return self._call.result(packed, checkpoints)
+
+    @property
+    def may_retry(self) -> bool:
+        return not (self._session and self._session.controller.gives_up)
+
+    def must_finish(self) -> bool:
+        """Whether stop() was called or the time budget is used up, which ends a retry delay."""
+        return self._session.controller.must_finish() if self._session else self._handle.finish.is_set()
 
     def before_retry_delay(self, seconds: float) -> None:
         if self._session:

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
 from ..errors import PayloadError
-from ..rank.adopting import copy_own_share, gather
-from ..rank.context import Rank, current_rank
+from ..rank.adopting import copy_own_share
+from ..rank.context import Rank, current_rank, internals_of
+from ..rank.fit import Decision, Fit, StopReason
 
 T = TypeVar("T")
 
@@ -23,8 +24,8 @@ _meant_for: dict[Path, int] = {}  # the line for which `resume_folder` gave each
 
 def resume_folder(telltale: str) -> Path | None:
     """For the next fit. The first also takes a checkpoint from outside any fit, if it has the file `telltale`."""
-    lines = current_rank()._saver.lines
-    line = lines.fits + 1
+    lines = internals_of(current_rank())[0].lines
+    line = lines.next_line()
     last = lines.newest(line) or (lines.newest(0) if line == 1 else None)
     folder = last.path if last else None
     if not (folder and (folder / telltale).exists()):
@@ -33,54 +34,52 @@ def resume_folder(telltale: str) -> Path | None:
     return folder
 
 
-class Fit:
-    """One call of a framework's `fit` or `train`."""
+class FrameworkFit(Fit):
+    """One call of a framework's `fit` or `train`. The framework writes the files, and they are copied from there."""
 
     def __init__(self, me: Rank, resumed_folder: Path | None) -> None:
-        self._me, self._saver = me, me._saver
-        self._line = self._saver.lines.begin_fit()
-        if resumed_folder and _meant_for.get(resumed_folder, self._line) != self._line:
+        super().__init__(internals_of(me)[0])
+        self._me = me
+        if resumed_folder and _meant_for.get(resumed_folder, self.line) != self.line:
             raise PayloadError(
-                f"Fit {self._line} of this task was given the checkpoint of fit {_meant_for[resumed_folder]}, and "
+                f"Fit {self.line} of this task was given the checkpoint of fit {_meant_for[resumed_folder]}, and "
                 "would train nothing. Call resume_path() anew just before each fit."
             )
 
     @property
     def newest(self) -> Checkpoint | None:
-        return self._saver.lines.newest(self._line)
+        return self.saver.lines.newest(self.line)
 
-    def poll(self) -> tuple[bool, bool]:
-        """Between two steps: whether to stop, and whether a save is asked for."""
-        stop = self._me._channel.poll()
-        return stop, self._me._channel.take("save") or stop
-
+    @property
     def must_finish(self) -> bool:
         """Before the first step: whether the ranks had been asked to finish already."""
-        return self._me._channel.is_due("finish")
+        return self.stop_reason is StopReason.FINISH
 
-    def exit_if_interrupted(self) -> None:
-        """After the last save. The lines behind the fit must not see a half-trained model."""
-        if self._me._channel.is_due("interrupt"):
-            raise SystemExit("Interrupted, after a last checkpoint.")
-
-    def exit_if_sigterm_came(self) -> None:
-        """Collective, where a fit ends early. A handler may be what ended it, so this must not count as the end."""
-        if any(self.gather(self._me._channel.preempted)):
-            raise SystemExit("Interrupted.")
+    def at_boundary(self, commit: Callable[[], None], *, is_due: bool, ends_early: bool) -> None:
+        """Calls `commit` if the framework has a save due or one is asked for, and stops if that is asked for."""
+        if self.has_stopped:
+            return
+        decision = self.decide()
+        if ends_early:
+            self.exit_if_ended_by_sigterm()
+        if is_due or decision in (Decision.SAVE, Decision.STOP):
+            commit()
+        if decision is Decision.STOP:
+            self.stop()
 
     def gather(self, value: T) -> list[T]:
-        return gather(value, self._me.world_size)
+        return self.saver.peers.gather(value)
 
     def private_name(self) -> str:
         """For a temporary folder that all ranks share."""
-        return f"saving-{self._saver.token}"
+        return f"saving-{self.saver.token}"
 
     def save(self, step: int, metrics: Mapping[str, Any]) -> AbstractContextManager[Path]:
-        return self._saver.save(step, True, metrics, self._line)
+        return self.saver.save(step, True, metrics, self.line)
 
     def copy_in(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Collective, within `save`."""
-        copy_own_share(source, folder, self._me.rank, self._me.world_size, self._me._began, skip=skip)
+        copy_own_share(source, folder, self.saver, skip=skip)
 
     def copy_out(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Collective. Puts a checkpoint's files on each node, whether or not the nodes share `folder`."""

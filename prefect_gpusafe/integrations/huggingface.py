@@ -17,7 +17,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ..errors import PayloadError
 from ..rank.context import Rank, current_rank
 from . import huggingface_state
-from .fit import Fit, hooked, replaced, resume_folder
+from .fit import FrameworkFit, hooked, replaced, resume_folder
 
 __all__ = ["GPUSafeCallback", "resume_path"]
 
@@ -44,7 +44,7 @@ class GPUSafeCallback(TrainerCallback):
         trainer, resumed = _calling_trainer()
         unfinished = self._end_training()
         same_fit = unfinished and args.auto_find_batch_size  # which begins again with a smaller batch
-        fit = unfinished.fit if unfinished and same_fit else Fit(self._me, resumed)
+        fit = unfinished.fit if unfinished and same_fit else FrameworkFit(self._me, resumed)
         self._training = _Training(self._me, fit, trainer, resumed)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -89,27 +89,29 @@ class GPUSafeCallback(TrainerCallback):
 class _Training:
     """One `train`. It commits only where the Trainer resumes: after all that follows a step, or an epoch."""
 
-    def __init__(self, me: Rank, fit: Fit, trainer: Any, resumed: Path | None) -> None:
+    def __init__(self, me: Rank, fit: FrameworkFit, trainer: Any, resumed: Path | None) -> None:
         self._me, self.fit, self._trainer = me, fit, trainer
         self.output = Path(trainer._get_output_dir(trainer._trial))
         self.metrics: dict[str, Any] = {}
         self.due = False  # the Trainer has saved since the last commit
         self.written: Path | None = None  # its folder, while that holds the present state
-        self.epoch_ended = self._stopped = False
+        self.epoch_ended = False
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(hooked(trainer, "_maybe_log_save_evaluate", after=self._between_steps))
-        self.hooks.enter_context(me._channel.saving_on_request())
         if trainer.args.enable_jit_checkpoint:  # its handler saves within a step, and lets `train` return
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            me._channel.take_sigterm()
-        me._channel.note_sigterm_first()
+            fit.saver.channel.take_sigterm()
+        self.hooks.enter_context(fit.listening())
         if resumed:
             self._resume(resumed)
 
     def _resume(self, folder: Path) -> None:
         trainer = self._trainer
         self.hooks.enter_context(replaced(trainer.args, "eval_on_start", False))
-        if huggingface_state.restore(trainer, self.fit, folder, self.output) or self.fit.must_finish():
+        has_ended = huggingface_state.restore(trainer, self.fit, folder, self.output)
+        if self.fit.must_finish and not has_ended:
+            self.fit.stop()
+        if has_ended or self.fit.has_stopped:
             trainer.control.should_training_stop = True  # which the Trainer reads only after one more step
             self.hooks.enter_context(replaced(trainer, "_run_epoch", lambda *args, **kwargs: None))
 
@@ -118,15 +120,10 @@ class _Training:
         ending = control.should_training_stop
         if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
             return  # the end of the epoch comes next, and a resume from here would skip its evaluation
-        if self._stopped:
-            return
-        self._stopped, asked = self.fit.poll()
-        if early := ending and state.global_step < state.max_steps:
-            self.fit.exit_if_sigterm_came()
-        if self.due or asked or (ending and args.save_strategy != "no"):
-            self._commit(stopped_early=early)
-        if self._stopped:
-            self.fit.exit_if_interrupted()
+        early = ending and state.global_step < state.max_steps
+        is_due = self.due or (ending and args.save_strategy != "no")
+        self.fit.at_boundary(lambda: self._commit(stopped_early=early), is_due=is_due, ends_early=early)
+        if self.fit.has_stopped:
             control.should_training_stop = True
 
     def _commit(self, *, stopped_early: bool) -> None:

@@ -10,16 +10,15 @@ from transformers.trainer_callback import ExportableState
 
 from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.stored import scan
-from ..rank.context import current_rank
 from ..rank.random_state import get_random_state, set_random_state
-from .fit import OWN_FOLDER, Fit
+from .fit import OWN_FOLDER, FrameworkFit
 
 _STATE = f"{OWN_FOLDER}/state.pt"
 _BEST = f"{OWN_FOLDER}/best"  # two levels down, since the Trainer takes a folder on the first for an adapter
 _NOT_WEIGHTS = ("optimizer", f"{OWN_FOLDER}/")
 
 
-def add(trainer: Any, fit: Fit, source: Path, folder: Path, output: Path, *, stopped_early: bool) -> None:
+def add(trainer: Any, fit: FrameworkFit, source: Path, folder: Path, output: Path, *, stopped_early: bool) -> None:
     """Collective. `folder` is the checkpoint, and already holds the files of `source`."""
     best_paths, random_states = zip(*fit.gather((trainer.state.best_model_checkpoint, get_random_state())), strict=True)
     best = Path(best_paths[0]).name if best_paths[0] else None
@@ -30,7 +29,7 @@ def add(trainer: Any, fit: Fit, source: Path, folder: Path, output: Path, *, sto
         torch.save({"best": best, "stopped_early": stopped_early, "random": random_states}, folder / _STATE)
 
 
-def restore(trainer: Any, fit: Fit, folder: Path, output: Path) -> bool:
+def restore(trainer: Any, fit: FrameworkFit, folder: Path, output: Path) -> bool:
     """Collective. Returns whether the training had ended."""
     args, state = trainer.args, trainer.state
     if not args.restore_callback_states_from_checkpoint:
@@ -61,12 +60,12 @@ def _restore_callbacks(trainer: Any) -> None:
             vars(callback).update(state.get("attributes", {}))
 
 
-def _find_best_among_checkpoints(trainer: Any, fit: Fit, output: Path) -> None:
+def _find_best_among_checkpoints(trainer: Any, fit: FrameworkFit, output: Path) -> None:
     """For a checkpoint that holds only the Trainer's own files."""
     state = trainer.state
     if not state.best_global_step or all(fit.gather(state.best_model_checkpoint)):
         return
-    for stored in scan(current_rank()._saver.folder).stored:
+    for stored in scan(fit.saver.folder).stored:
         if stored.complete and stored.step == state.best_global_step and "trainer_state.json" in stored.files():
             state.best_model_checkpoint = str(output / f"checkpoint-{stored.step}")
             fit.copy_out(reference_to(stored).path, Path(state.best_model_checkpoint), skip=_NOT_WEIGHTS)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .fit import OWN_FOLDER, Fit
+from .fit import OWN_FOLDER, FrameworkFit
 
 Kept = list[tuple[str, str, str, bool]]  # a callback's key, a path, that path within its dirpath, and if it is a file
 
@@ -20,7 +20,7 @@ def files_to_keep(trainer: Any) -> Kept:
     return kept
 
 
-def add(fit: Fit, folder: Path, kept: Kept) -> None:
+def add(fit: FrameworkFit, folder: Path, kept: Kept) -> None:
     """Collective."""
     for index, (_, path, _, _) in enumerate(kept):
         fit.copy_in(Path(path), folder / OWN_FOLDER / f"kept-{index}")
@@ -37,7 +37,7 @@ def point_to_new_folders(trainer: Any, states: dict[str, Any], kept: Kept) -> No
                 state[field] = moved.get(state[field], state[field])
 
 
-def restore(trainer: Any, fit: Fit, folder: Path, kept: Kept) -> None:
+def restore(trainer: Any, fit: FrameworkFit, folder: Path, kept: Kept) -> None:
     """Collective."""
     callbacks = _model_checkpoints(trainer)
     for index, (key, _, name, is_file) in enumerate(kept):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..rank.context import current_rank
 from . import lightning_best
-from .fit import Fit, hooked, replaced, resume_folder
+from .fit import FrameworkFit, hooked, replaced, resume_folder
 from .lightning_position import Position
 
 _FILE = "lightning.ckpt"
@@ -42,11 +42,11 @@ class CallbackHooks:
         self._every_n_steps = every_n_steps
         self._sigterm = signal.getsignal(signal.SIGTERM)
         self._hooks = contextlib.ExitStack()
-        self._fit: Fit | None = None
+        self._fit: FrameworkFit | None = None
         self._loaded: dict[str, Any] = {}
         self._saving: dict[str, Any] = {}
         self._saved_step = -1
-        self._stopped = False
+        self._is_finishing = False
 
     @property
     def best_model_path(self) -> str:
@@ -66,13 +66,15 @@ class CallbackHooks:
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         resumed = Path(trainer.ckpt_path).parent if trainer.ckpt_path else None
-        fit = self._fit = Fit(self._me, resumed)
+        fit = self._fit = FrameworkFit(self._me, resumed)
         if resumed:
             lightning_best.restore(trainer, fit, resumed, self._loaded.get("kept", []))
         position = Position(trainer, fit, self._me.rank, self._loaded, self._hooks)
-        self._hooks.enter_context(self._me._channel.saving_on_request())
-        self._stopped = bool(resumed) and fit.must_finish()
-        if self._stopped:
+        self._hooks.enter_context(fit.listening())
+        self._is_finishing = False
+        if resumed and fit.must_finish and not fit.has_stopped:
+            fit.stop()
+        if resumed and fit.has_stopped:
             self._finish(trainer)
         loop = trainer.fit_loop
         self._hooks.enter_context(
@@ -84,7 +86,8 @@ class CallbackHooks:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         signal.signal(signal.SIGTERM, self._sigterm)  # Lightning's own handler exits without a save
-        self._me._channel.note_sigterm_first()
+        if self._fit:
+            self._fit.saver.channel.note_sigterm_first()
         self._saved_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -109,33 +112,29 @@ class CallbackHooks:
     def state_dict(self) -> dict[str, Any]:
         return self._saving
 
-    def _after_batch(self, trainer: Any, fit: Fit, position: Position) -> None:
+    def _after_batch(self, trainer: Any, fit: FrameworkFit, position: Position) -> None:
         loop, step = trainer.fit_loop, trainer.global_step
         if loop.epoch_loop._is_training_done or (trainer.should_stop and loop._can_stop_early):
             return  # the end of the epoch comes next
         if step != self._saved_step and not loop._should_accumulate():
+            was_finishing = self._is_finishing
             self._save_if(trainer, fit, position, due=bool(self._every_n_steps and step % self._every_n_steps == 0))
-            if self._stopped:  # as for any early stop, Lightning then validates before the epoch's end
+            if (
+                self._is_finishing and not was_finishing
+            ):  # as for any early stop, Lightning then validates before the epoch's end
                 loop.epoch_loop.on_advance_end(loop._data_fetcher)
 
-    def _save_if(self, trainer: Any, fit: Fit, position: Position, *, due: bool) -> None:
-        if self._stopped:
-            return
-        self._stopped, asked = fit.poll()
-        if asked or due:
-            if trainer.should_stop:
-                fit.exit_if_sigterm_came()
-            self._commit(trainer, fit, position)
-        if self._stopped:
-            fit.exit_if_interrupted()
+    def _save_if(self, trainer: Any, fit: FrameworkFit, position: Position, *, due: bool) -> None:
+        fit.at_boundary(lambda: self._commit(trainer, fit, position), is_due=due, ends_early=trainer.should_stop)
+        if fit.has_stopped and not self._is_finishing:
             self._finish(trainer)
 
     def _finish(self, trainer: Any) -> None:
-        trainer.should_stop = True
+        trainer.should_stop = self._is_finishing = True
         self._hooks.enter_context(replaced(trainer.fit_loop, "min_epochs", None))
         self._hooks.enter_context(replaced(trainer.fit_loop.epoch_loop, "min_steps", None))
 
-    def _commit(self, trainer: Any, fit: Fit, position: Position) -> None:
+    def _commit(self, trainer: Any, fit: FrameworkFit, position: Position) -> None:
         # Sharding strategies write from every rank to rank 0's path, so it cannot be the checkpoint's own folder.
         shared = Path(trainer.strategy.broadcast(f"{trainer.default_root_dir}/{fit.private_name()}"))
         kept = fit.gather(lightning_best.files_to_keep(trainer))[0]

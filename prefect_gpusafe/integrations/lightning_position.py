@@ -11,11 +11,13 @@ import torch
 
 from ..rank.context import current_rank
 from ..rank.random_state import get_random_state, set_random_state
-from .fit import Fit, hooked
+from .fit import FrameworkFit, hooked
 
 
 class Position:
-    def __init__(self, trainer: Any, fit: Fit, rank: int, loaded: dict[str, Any], hooks: contextlib.ExitStack) -> None:
+    def __init__(
+        self, trainer: Any, fit: FrameworkFit, rank: int, loaded: dict[str, Any], hooks: contextlib.ExitStack
+    ) -> None:
         """`loaded` is an earlier `state()`, or empty. The hooks into the fit's loops are left on the stack."""
         self._trainer, self._fit = trainer, fit
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop

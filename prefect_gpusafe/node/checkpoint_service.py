@@ -4,41 +4,67 @@ import contextlib
 import os
 import shutil
 import time
+import traceback
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NoReturn
 
 from ..checkpoints import opening, snapshots, storage, writing
 from ..checkpoints.failures import explain
 from ..errors import StorageError
-from ..messages import CheckFailed, Event, Saved, Setup, Staged, StoreSnapshot, Verified, Verify
+from ..messages import (
+    CheckFailed,
+    Commit,
+    CommitFiles,
+    CommitPosition,
+    CommitSnapshot,
+    Event,
+    PositionSaved,
+    Saved,
+    Setup,
+    Verified,
+    Verify,
+)
 from ..timeouts import TIMEOUTS
 from ..wire import Wire
 from .mirror import Mirror
 
 NICENESS = 10  # the ranks come first
 
-StorageJob = Staged | StoreSnapshot | Verify | Literal["check", "pull", "push"]
+StorageJob = Commit | Verify | Literal["check", "pull", "push"]
 
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:
-    """Gives one answer for each job."""
+    """Gives one answer for each job, under the job's number. Each rank's jobs run in order, beside those of the others."""
     os.nice(NICENESS)
     mirror, writer = Mirror(setup), writing.Writer(setup.job.checkpoint_folder)
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    lanes: defaultdict[int | None, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
+
+    def work(number: int, job: StorageJob, is_repeated: bool) -> None:
+        try:
+            wire.send((number, _answer(setup, mirror, writer, job, is_repeated)))
+        except BaseException:  # The launcher starts another service.
+            traceback.print_exc()
+            os._exit(1)
+
+    with contextlib.suppress(EOFError):
         while True:
-            for job in wire.receive():
-                wire.send(_answer(setup, mirror, writer, job))
+            for number, job, is_repeated in wire.receive():
+                lanes[job.rank if isinstance(job, Commit) else None].submit(work, number, job, is_repeated)
     os._exit(0)
 
 
-def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJob) -> Event | None:
+def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJob, is_repeated: bool) -> Event | None:
     try:
+        if is_repeated and isinstance(job, CommitFiles | CommitSnapshot) and (marker := writing.read_marker(job.part)):
+            return Saved(writing.add_checksums(marker))  # The last service died before it could answer.
         match job:
-            case Staged():
-                return Saved(
-                    writing.add_checksums(job.marker) if job.marker else writer.commit(job.part, Path(job.files))
-                )
-            case StoreSnapshot():
+            case CommitFiles():
+                return Saved(writing.add_checksums(job.marker) if job.marker else writer.commit(job.part, job.ticket))
+            case CommitPosition():
+                return PositionSaved(job.part) if writing.set_position(job.part) else None
+            case CommitSnapshot():
                 return _store_snapshot(setup, writer, job)
             case Verify():
                 return Verified(opening.verify_share(job.stored, job.node, job.nodes))
@@ -53,11 +79,19 @@ def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJo
         problem = error if isinstance(error, StorageError) else explain(error, setup.scratch)
         return CheckFailed(StorageError(f"On {setup.node}: {problem}", retryable=problem.retryable))
     finally:
-        if isinstance(job, Staged):
-            shutil.rmtree(job.files, ignore_errors=True)  # which tells the rank that its backlog has room
+        if isinstance(job, Commit):
+            remove_ticket(job)
 
 
-def _store_snapshot(setup: Setup, writer: writing.Writer, job: StoreSnapshot) -> Saved | None:
+def remove_ticket(job: Commit) -> None:
+    """This is how a rank learns that a job is done."""
+    if isinstance(job, CommitFiles):
+        shutil.rmtree(job.ticket, ignore_errors=True)
+    else:
+        job.ticket.unlink(missing_ok=True)
+
+
+def _store_snapshot(setup: Setup, writer: writing.Writer, job: CommitSnapshot) -> Saved | None:
     from ..checkpoints.loop_files import write_snapshot
 
     part = job.part
@@ -66,15 +100,15 @@ def _store_snapshot(setup: Setup, writer: writing.Writer, job: StoreSnapshot) ->
     try:
         if storage.read(part.marker_uri):  # the rank had asked for it before it died
             return None
-        header = snapshots.read_header(job.files.ranks[job.local_rank])
+        header = snapshots.read_header(job.files.header)
         assert header
         with writing.explained(staged, ours=True):
+            shutil.rmtree(staged, ignore_errors=True)  # which a service that has died may have left
             staged.mkdir(parents=True)
-            write_snapshot(staged, job.files, job.local_rank, header)
-        return Saved(writer.commit(part, staged))
+            write_snapshot(staged, job.files, header)
+        return Saved(writer.commit(part, staged, is_late=job.is_late))
     finally:
         shutil.rmtree(staged, ignore_errors=True)
-        job.pin.unlink(missing_ok=True)
 
 
 def _check(setup: Setup) -> None:

@@ -3,7 +3,6 @@
 It has one thread, since it forks. It speaks only when polled, so a slow listener never holds up a rank.
 """
 
-import contextlib
 import functools
 import gc
 import importlib
@@ -63,12 +62,15 @@ class Launcher:
         self._after_jobs: Event | Start | None = None  # what waits until the checkpoint service is idle
         self._target = setup.job.target
         self._memory: NodeMemory | None = None
+        self._placed: dict[str, Part] = {}  # the saves that have got a position, by URI
+        self._waits_for_snapshots = True
         self._whole_gang = False  # is on this node
 
         gc.disable()
         self._threads = psutil.Process().num_threads()
         self._import(("torch.distributed", "numpy.random"))  # the service needs torch too
-        self._start_service()
+        self._service = ServiceLink(setup, self._fork)
+        self._service.start()
         self._service.submit("check")
         self._preload()
         self._signals = processes.signal_pipe(signal.SIGCHLD, signal.SIGTERM)
@@ -82,15 +84,16 @@ class Launcher:
                 self._answer()
                 commands = self._listen()
         except (EOFError, ConnectionError):
-            with contextlib.suppress(EOFError, OSError):  # the checkpoint service is gone too
-                self._save_without_agent(reaper)
+            self._save_without_agent(reaper)
             return
-        print(
-            f"No word from the flow for {TIMEOUTS.orphaned_ranks} s." if self._orphaned() else "The reaper was killed."
-        )
+        if os.getppid() == reaper:
+            print(f"No word from the flow for {TIMEOUTS.orphaned_ranks} s.")
+            self._save_without_agent(reaper)
+        else:
+            print("The reaper was killed.")
 
     def _save_without_agent(self, reaper: int) -> None:
-        """Ray has died, or has been stopped along with the ranks. No retry will find this node's memory."""
+        """The flow or Ray has died, cannot be reached, or was stopped with the ranks. No retry will find this memory."""
         os.kill(reaper, LAST_SAVE_SIGNAL)
         self._agent_is_gone, self._answer_by, had_ranks = True, None, bool(self._ranks)
         if had_ranks and self._whole_gang:
@@ -101,9 +104,9 @@ class Launcher:
         self._end(stacks=False)
         self._finish_jobs()
         if had_ranks and self._memory:  # which of the two the other nodes have is not known
-            whole = sorted(self._whole_snapshots(), key=lambda part: (part.generation, part.sequence))
+            whole = sorted((one for one in self._whole_snapshots() if one.resumable), key=lambda one: one.age_order)
             for part in whole[-1:] if self._whole_gang else whole:
-                self._keep_snapshot(self._memory, part.uri)
+                self._keep_snapshot(self._memory, part.uri, is_late=True)
             self._finish_jobs()
 
     def _interrupt_alone(self) -> None:
@@ -126,10 +129,6 @@ class Launcher:
     def _finish_jobs(self) -> None:
         while self._service.jobs:
             self._listen()
-
-    def _start_service(self) -> None:
-        self._service = ServiceLink(self._setup)
-        self._service.start(self._fork)
 
     def _orphaned(self) -> bool:
         """Across a partition, the flow has long moved on, and Ray may take many minutes to give the node up."""
@@ -171,12 +170,9 @@ class Launcher:
                 rank.read(descriptor)
         if self._signals in ready:
             self._ranks.reap()
-        if self._service.wire.socket.fileno() in ready:
-            for answer in self._service.receive():
-                self._emit(answer)
-        elif self._service.hangs():
-            self._emit(self._service.abandon())
-            self._start_service()
+        has_answered = self._service.wire.socket.fileno() in ready
+        for event in self._service.receive() if has_answered else self._service.check():
+            self._emit(event)
         return self._agent.receive() if self._agent.socket.fileno() in ready else []
 
     def _handle(self, command: Command) -> None:
@@ -200,11 +196,12 @@ class Launcher:
             case messages.KeepSnapshot(uri) if self._memory:
                 self._keep_snapshot(self._memory, uri)
             case messages.End():
+                self._waits_for_snapshots = command.waits_for_snapshots
                 self._end(command.stacks)
 
     def _start(self, start: Start) -> None:
         scratch = Path(self._setup.scratch)
-        offered = {download_folder(checkpoint.uri) for checkpoint in start.attempt.offered.values()}
+        offered = {download_folder(offer.checkpoint.uri) for offer in start.attempt.offered.values()}
         shutil.rmtree(scratch / "staging", ignore_errors=True)
         for download in scratch.glob("downloads/*"):
             if download not in offered:
@@ -223,25 +220,30 @@ class Launcher:
             self._service.submit("push")
         self._after_jobs = messages.Ended()
 
-    def _keep_snapshot(self, memory: NodeMemory, uri: str) -> None:
+    def _keep_snapshot(self, memory: NodeMemory, uri: str, *, is_late: bool = False) -> None:
         if (slot := memory.find(uri)) is None:
             return
         for local_rank, header in enumerate(memory.headers(slot)):
-            part = header.part
-            self._service.submit(
-                messages.StoreSnapshot(part.rank, part, memory.slots[slot], local_rank, memory.pin(slot, part))
-            )
+            part, files = header.part, memory.files(slot, local_rank)
+            self._service.submit(messages.CommitSnapshot(part.rank, part, memory.pin(slot), files, is_late))
 
     def _whole_snapshots(self) -> tuple[Part, ...]:
-        """With no rank left, and the service idle."""
+        """With no rank left. A save's position is in no header, and may not have reached its marker yet."""
         if not self._memory:
             return ()
-        self._memory.unpin_all()
-        return tuple(headers[0].part for headers in map(self._memory.headers, SLOTS) if headers)
+        self._memory.unpin_all(but=[job.ticket for job in self._service.jobs if isinstance(job, messages.Commit)])
+        parts = [headers[0].part for headers in map(self._memory.headers, SLOTS) if headers]
+        return tuple(self._placed.get(part.uri, part) for part in parts)
+
+    def _is_waiting_for_service(self) -> bool:
+        background = () if self._waits_for_snapshots else (messages.CommitSnapshot, messages.CommitPosition)
+        return any(not isinstance(job, background) for job in self._service.jobs)
 
     def _emit(self, event: Event) -> None:
         match event:
-            case messages.Staged() | messages.StoreSnapshot():
+            case messages.Commit():
+                if isinstance(event, messages.CommitPosition):
+                    self._placed = dict([*self._placed.items(), (event.part.uri, event.part)][-2 * len(SLOTS) :])
                 self._service.submit(event)
                 return
             case messages.CheckFailed():
@@ -256,10 +258,10 @@ class Launcher:
             if "pull" not in self._service.jobs:  # the last attempt's snapshot may still be on its way to the storage
                 self._after_jobs = None
                 self._start(due)
-        elif due and not self._service.jobs:
+        elif due and not self._is_waiting_for_service():
             self._after_jobs = None
             if isinstance(due, messages.Ended):
-                due = messages.Ended(self._whole_snapshots(), self._ranks.unkillable)
+                due = messages.Ended(self._whole_snapshots(), self._ranks.unkillable, bool(self._service.jobs))
             self._events.append(due)
         now = time.monotonic()
         if self._answer_by is None or not (self._events or now >= self._answer_by):

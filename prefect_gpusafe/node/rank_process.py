@@ -18,6 +18,7 @@ from ..checkpoints.snapshots import NodeMemory
 from ..messages import (
     CheckFailed,
     Command,
+    Commit,
     DumpCollectives,
     Event,
     Exited,
@@ -31,9 +32,7 @@ from ..messages import (
     Returned,
     Saved,
     Setup,
-    Staged,
     Start,
-    StoreSnapshot,
     Terminated,
 )
 from ..metrics import Report
@@ -189,7 +188,7 @@ class RankProcess:
     def kill_unless_exiting(self) -> None:
         """Keeps what the rank prints and saves, but not its complaints about peers that were killed first."""
         emit = self._emit
-        self._emit = lambda event: emit(event) if isinstance(event, Saved | Staged | StoreSnapshot | Resumed) else None
+        self._emit = lambda event: emit(event) if isinstance(event, Saved | Commit | Resumed) else None
         if self.pid and not self.raised:
             os.kill(self.pid, signal.SIGKILL)
 

@@ -4,12 +4,11 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..checkpoints.writing import files_in
 from ..errors import StorageError
-
-T = TypeVar("T")
+from .saving import Saver
 
 CLOCK_TICK_SECONDS = 0.02  # a file's times come from a coarser clock than time.time()
 
@@ -21,23 +20,13 @@ class Seen(NamedTuple):
     fresh: bool  # it was written in this attempt
 
 
-def gather(value: T, world_size: int) -> list[T]:
-    import torch.distributed as dist
-
-    values = [value] * world_size
-    if world_size > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def copy_own_share(
-    source: Path, folder: Path, rank: int, world_size: int, began: float, *, skip: tuple[str, ...] = ()
-) -> None:
-    """Collective. `began` is when this attempt began, on this node. Names that start with `skip` are left out."""
-    gather([], world_size)  # a barrier: until all ranks are here, some may still be writing
+def copy_own_share(source: Path, folder: Path, saver: Saver, *, skip: tuple[str, ...] = ()) -> None:
+    """Collective. Names that start with `skip` are left out."""
+    rank, began = saver.rank, saver.began
+    saver.peers.barrier()  # Until all ranks are here, some may still be writing.
     files = {source.name: source} if source.is_file() else files_in(source)
     seen = {name: _seen(file, began) for name, file in files.items() if not name.startswith(skip)}
-    listings = gather(seen, world_size)
+    listings = saver.peers.gather(seen)
     copiers = assign(listings)
     if not copiers:
         raise StorageError(
@@ -49,7 +38,7 @@ def copy_own_share(
         if copier == rank:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(files[name], folder / name)
-    gather([], world_size)  # until all have copied, the framework must not touch the source
+    saver.peers.barrier()  # Until all have copied, the framework must not touch the source.
 
 
 def assign(listings: Sequence[Mapping[str, Seen]]) -> dict[str, int]:

@@ -181,8 +181,15 @@ def _begin(assignment: Assignment, channel: Channel) -> None:
     info = assignment.info
     if info.local_world_size * info.num_nodes > 1:
         after_import("torch", functools.partial(patch_ddp, channel.stopwatch))
+    after_import("torch", _protect_loader_workers)
     channel.send(Began(info.rank))
     channel.stopwatch.target_is_called()
+
+
+def _protect_loader_workers() -> None:
+    from .loader_workers import protect_workers
+
+    protect_workers()
 
 
 def _attach_integration(job: Job) -> None:
@@ -194,23 +201,28 @@ def _attach_integration(job: Job) -> None:
 def _finishing_work(job: Job) -> Iterator[None]:
     """A target has succeeded only when its GPUs have finished without an error, and its saves are committed."""
     assert context.launched
-    saver = context.launched._saver
+    saver, reports = context.launched._saver, context.launched._reports
 
     def finish() -> None:
         gpu_work.finish()
+        reports.deliver_finished()
         saver.channel.stopwatch.catch_up()
-        saver.finish()
+        saver.commits.finish()
 
     try:
         yield
     except SystemExit as exit:
         if exit.code:  # The attempt fails anyway, and a peer may never join the collectives that are queued.
-            saver.finish()
+            saver.commits.finish()
         else:
             finish()
         raise
+    except Exception:
+        with contextlib.suppress(RuntimeError):  # CUDA's own error may be the cause.
+            reports.deliver_finished()
+        raise
     finish()
-    if job.integration and not saver.lines.fits:
+    if job.integration and not saver.lines.any_fit_has_begun:
         saver.channel.warn_once(f"integration={job.integration!r} found no Trainer that trained, so nothing was saved.")
 
 
@@ -267,10 +279,11 @@ def _connect(assignment: Assignment) -> Channel:
         attempt.generation,
         info.rank,
         info.local_world_size * info.num_nodes,
-        Lines(channel, attempt.offered, attempt.snapshot),
+        Lines(channel, attempt.offered),
         Redactor(os.environ[name] for name in assignment.secret_variables),
         job.call,
         job.parameters,
+        attempt.collective_timeout_seconds,
     )
     setting = Setting(
         info=info,
@@ -281,10 +294,8 @@ def _connect(assignment: Assignment) -> Channel:
         first_launch=attempt.first_launch,
         seconds_between_failures=attempt.seconds_between_failures,
         save_every_seconds=job.save_every_seconds,
-        collective_timeout_seconds=attempt.collective_timeout_seconds,
         memory=assignment.memory,
         elastic=job.elastic,
-        snapshot=attempt.snapshot,
     )
     context.launched = context.Rank(setting, saver)
     return channel

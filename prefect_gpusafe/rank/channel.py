@@ -45,15 +45,16 @@ class Channel:
         self._reported = self._accounted = 0
         self._sending = threading.RLock()
         self._agreement = threading.Condition()
-        self._polls = self._calls = self._busy = 0
+        self._polls = self._busy = 0
+        self.calls = 0  # of should_stop()
         self._asked: set[Action] = set()
         self._actions = [ActAt("finish", 0)] if finishing else []
-        self._saves_on_request = False
+        self._fits = 0  # that are under way, and that save when they are asked to
         self.preempted = False  # SIGTERM has come, and the ranks may not have agreed on a step yet
         self._preemption_is_known = False  # to the controller
         self.told_to_stop = False  # should_stop() has been true
         self.own_collectives = 0  # beside those of the process group
-        self.gathering = False  # within one of those
+        self.gathering = False  # A fit is waiting for the other ranks.
         self.step: int | None = None  # of a loop that is under way
         self.stopwatch = Stopwatch()
         if wire:
@@ -62,6 +63,10 @@ class Channel:
     @property
     def connected(self) -> bool:
         return self._wire is not None
+
+    @property
+    def code_saw_sigterm(self) -> bool:
+        return self.preempted and self._has_own_handler()
 
     def training_has_begun(self) -> None:
         self.stopwatch.training_has_begun(all_was_start=not self._reported)
@@ -108,15 +113,15 @@ class Channel:
         """The user's calls are counted apart, so that uneven ones cannot put the ranks' loops out of step."""
         with self._agreement:
             self._wait_for_answers()
-            self._calls += 1
-            self.told_to_stop = any(one.action in _STOPS and one.call <= self._calls for one in self._actions)
+            self.calls += 1
+            self.told_to_stop = any(one.action in _STOPS and one.call <= self.calls for one in self._actions)
             return self.told_to_stop
 
     def is_due(self, action: Action) -> bool:
         """Which kind of stop it is, once either of those has been true."""
         with self._agreement:
             actions = [one for one in self._actions if one.action == action]
-            return any(one.poll <= self._polls or (self.told_to_stop and one.call <= self._calls) for one in actions)
+            return any(one.poll <= self._polls or (self.told_to_stop and one.call <= self.calls) for one in actions)
 
     def take(self, action: Action) -> bool:
         """Whether the action is due, which it then no longer is."""
@@ -127,11 +132,20 @@ class Channel:
 
     @contextlib.contextmanager
     def saving_on_request(self) -> Iterator[None]:
-        self._saves_on_request = True
+        step = self.step
+        self._fits += 1
         try:
             yield
         finally:
-            self._saves_on_request, self.step = False, None
+            self._fits, self.step = self._fits - 1, step
+
+    @contextlib.contextmanager
+    def waiting_for_peers(self) -> Iterator[None]:
+        self.gathering = True
+        try:
+            yield
+        finally:
+            self.gathering = False
 
     def warn_once(self, text: str) -> None:
         if self._wire:
@@ -142,8 +156,12 @@ class Channel:
     def heartbeat(self) -> Heartbeat:
         counts = collectives.count()
         counts = counts and counts | {"loop": Collectives(self.own_collectives)}
-        can_stop = bool(self._calls or self._saves_on_request)
+        can_stop = bool(self.calls or self._fits)
         return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering)
+
+    def _has_own_handler(self) -> bool:
+        handler = signal.getsignal(signal.SIGTERM)
+        return callable(handler) and handler != self.note_preemption
 
     def _wait_for_answers(self) -> None:
         # A rank that has told its counts goes no further until the controller has heard from all, and
@@ -204,7 +222,5 @@ class Channel:
                 return
             self._asked.add(command.action)
             self.preempted = self.preempted or command.action == "interrupt"
-            handler = signal.getsignal(signal.SIGTERM)
-            own_handler = callable(handler) and handler != self.note_preemption
-            listens = bool(self._calls or self._busy or self._saves_on_request or own_handler)
-            self.send(Ack(self.rank, command.action, self._polls, self._calls, self._saves_on_request, listens))
+            listens = bool(self.calls or self._busy or self._fits or self._has_own_handler())
+            self.send(Ack(self.rank, command.action, self._polls, self.calls, bool(self._fits), listens))

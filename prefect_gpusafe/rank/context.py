@@ -2,8 +2,8 @@
 
 import os
 import secrets
+import sys
 import tempfile
-import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint
 from ..messages import RankInfo
-from ..metrics import Reduction, Shares, snapshot
+from ..metrics import Reduction
 from ..scratch import process_scratch
 from .adopting import copy_own_share
 from .channel import Channel
 from .lines import Lines
+from .reports import Reports
 from .saving import Saver
 from .setting import Setting
 
@@ -44,9 +45,9 @@ class Rank:
         self.world_size = saver.world_size
         self.attempt = setting.attempt
         self.task_run_id, self.flow_run_id = setting.task_run_id, setting.flow_run_id
-        self._shares = Shares()
+        self._reports = Reports(saver.channel)
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
-        self._setting, self._began = setting, time.time()
+        self._setting = setting
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.world_size}, attempt {self.attempt}>"
@@ -71,7 +72,7 @@ class Rank:
         total: int | None = None,
         reduce: Reduction | None = None,
     ) -> None:
-        """Shows metrics and progress on the task run, and resets the stall clock. It never waits for other ranks.
+        """Shows metrics and progress on the task run, and resets the stall clock. It waits for no rank and no GPU.
 
         Args:
             metrics: Numbers, one-element tensors or text, by name.
@@ -83,9 +84,8 @@ class Rank:
         Example:
             me.report({"loss": loss}, reduce="mean")
         """
-        step, values = self._channel.step if step is None else int(step), snapshot(metrics)
-        shares = None if reduce is None else self._shares.of(values, reduce, step)
-        self._channel.report(step, None if total is None else int(total), shares or values)
+        step = self._channel.step if step is None else int(step)
+        self._reports.add(metrics, step, None if total is None else int(total), reduce)
 
     def should_stop(self) -> bool:
         """Whether to save and return, as the ranks were asked to stop. Call it equally often on all ranks."""
@@ -104,7 +104,7 @@ class Rank:
         """
         from .loop.loop import resumable
 
-        return resumable(state, self._saver, self._setting)
+        return resumable(state, self._saver, self._setting, sys._getframe(1))
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Where this attempt resumes, or the checkpoint that this rank has saved since."""
@@ -135,7 +135,7 @@ class Rank:
         Every rank calls it once it has written its own, and it waits for the others.
         """
         with self.save_checkpoint(step, sharded=True, metrics=metrics) as folder:
-            copy_own_share(Path(source), folder, self.rank, self.world_size, self._began)
+            copy_own_share(Path(source), folder, self._saver)
 
 
 launched: Rank | None = None
@@ -152,6 +152,11 @@ def current_rank() -> Rank:
         return _standalone()
     launched._channel.take_sigterm()
     return launched
+
+
+def internals_of(me: Rank) -> tuple[Saver, Setting]:
+    """What the integrations need of a rank, and its users do not."""
+    return me._saver, me._setting
 
 
 def _standalone() -> Rank:

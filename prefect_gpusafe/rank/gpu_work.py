@@ -3,6 +3,8 @@
 Nothing here imports torch or starts CUDA, since a script must be free to do both in its own time.
 """
 
+import ctypes
+import functools
 import sys
 import time
 from collections import deque
@@ -12,6 +14,8 @@ from typing import Any
 from . import collectives
 
 PENDING_SPANS = 1024  # that the GPU has not finished. The host is never that many steps ahead.
+STREAMS_PER_POOL = 32
+RELAXED_CAPTURE_MODE = 2
 
 granted: tuple[int, ...] = ()  # The ordinals of this rank's GPUs, which the bootstrap sets.
 
@@ -28,6 +32,10 @@ def own_gpus() -> list[int]:
 def _gpus_in_use() -> list[int]:
     """Any call for another GPU would make a context there, which takes its memory."""
     return [gpu for gpu in own_gpus() if sys.modules["torch"]._C._cuda_hasPrimaryContext(gpu)]
+
+
+def first_gpu() -> int | None:
+    return next(iter(_gpus_in_use()), None)
 
 
 def finish() -> None:
@@ -49,14 +57,48 @@ def raise_if_aborted() -> None:
         )
 
 
-def is_busy() -> bool:
-    """Whether the current stream has work left. A stream that is being captured into a graph must not be asked."""
-    if not (gpus := _gpus_in_use()):
-        return False
+def order_after_other_streams() -> None:
+    """Makes the current stream of each GPU wait for all of torch's other streams there. The host does not wait."""
+    for gpu in _gpus_in_use():
+        current = sys.modules["torch"].cuda.current_stream(gpu)
+        for stream in _all_streams(gpu):
+            if stream != current and not stream.query():
+                current.wait_stream(stream)
+
+
+@functools.cache
+def _all_streams(gpu: int) -> set[Any]:
+    """Torch hands out its streams in turn, from a pool for each priority."""
     cuda = sys.modules["torch"].cuda
-    return (
-        cuda.current_device() in gpus and not cuda.is_current_stream_capturing() and not cuda.current_stream().query()
-    )
+    least, greatest = cuda.Stream.priority_range()
+    pooled = {cuda.Stream(gpu, priority) for priority in range(greatest, least + 1) for _ in range(STREAMS_PER_POOL)}
+    return pooled | {cuda.default_stream(gpu)}
+
+
+def set_up_thread(gpu: int | None) -> None:
+    """For a thread of this package. It would start on GPU 0, and its calls would break the capture of a CUDA graph."""
+    if gpu is not None:
+        torch = sys.modules["torch"]
+        torch.cuda.set_device(gpu)
+        if torch.version.cuda:
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(
+                ctypes.byref(ctypes.c_int(RELAXED_CAPTURE_MODE))
+            )
+
+
+def is_capturing() -> bool:
+    return bool(_gpus_in_use()) and bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+
+
+def can_time() -> bool:
+    """Whether an event may be recorded on the current stream."""
+    gpus = _gpus_in_use()
+    return bool(gpus) and sys.modules["torch"].cuda.current_device() in gpus and not is_capturing()
+
+
+def is_busy() -> bool:
+    """Whether the current stream has work left."""
+    return can_time() and not sys.modules["torch"].cuda.current_stream().query()
 
 
 class Span:

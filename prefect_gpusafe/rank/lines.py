@@ -1,33 +1,60 @@
 """The checkpoints that a rank knows: those that its attempt was offered, and those that it has saved since.
 
-Each fit of a task, which is a loop or a framework's training, has a line of checkpoints of its own.
-They are numbered from 1, in the order in which the fits begin. Line 0 holds what is saved outside a fit.
+Each fit of a task, which is a loop or a framework's training, has a line of checkpoints of its own. They are numbered
+from 1, in the order in which the fits begin. Line 0 holds what is saved outside a fit. A fit within a loop's iterator
+has a large number, which is a digest of its place in that loop, since a resume skips the steps before it.
 """
 
+import contextlib
+import hashlib
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.opening import local_folder
+from ..checkpoints.resume import Offer
 from ..errors import StorageError
 from ..messages import Resumed
 from ..timeouts import TIMEOUTS
 from .channel import Channel
 
 
+class _Enclosing(NamedTuple):
+    """A loop that is under way."""
+
+    line: int
+    place: Callable[[], object]  # It gives None before the loop's first iterator.
+    hand_over: Callable[[], None]  # It is called before an inner fit takes the snapshot memory.
+
+
 class Lines:
-    def __init__(self, channel: Channel, offered: dict[int, Checkpoint], in_memory: str | None = None) -> None:
-        """The offered checkpoint at the URI `in_memory` may not have reached the storage yet."""
-        self._channel = channel
-        self._offered = {line: _Offered(one, channel, in_memory) for line, one in offered.items()}
+    def __init__(self, channel: Channel, offers: dict[int, Offer]) -> None:
+        self._channel, self.offers = channel, offers
+        self._offered = {line: _Offered(offer, channel) for line, offer in offers.items()}
         self._known: list[tuple[int, Checkpoint]] = list(reversed(self._offered.items()))  # the latest comes last
-        self.fits = 0  # that have begun
+        self._enclosing: list[_Enclosing] = []
+        self._begun: Counter[object] = Counter()  # fits, by the place at which they began
+        self.cut_short = False  # A stop has ended a fit early.
 
     @property
     def latest(self) -> Checkpoint | None:
         return self._known[-1][1] if self._known else None
+
+    @property
+    def any_fit_has_begun(self) -> bool:
+        return bool(self._begun)
+
+    @property
+    def newest_in_memory(self) -> str | None:
+        return next((offer.checkpoint.uri for offer in self.offers.values() if offer.in_memory), None)
+
+    @property
+    def has_unfinished_fit(self) -> bool:
+        """Whether the offers are from a call that did not come to its end."""
+        return any(line and not (offer.position or {}).get("ended_by") for line, offer in self.offers.items())
 
     def newest(self, line: int) -> Checkpoint | None:
         return next((checkpoint for own, checkpoint in reversed(self._known) if own == line), None)
@@ -36,18 +63,39 @@ class Lines:
         offered = self._offered.get(line)
         return offered if offered and not offered.opened else None
 
+    def next_line(self) -> int:
+        place = self._place()
+        number = self._begun[place] + 1
+        return number if place is None else int.from_bytes(hashlib.sha256(repr((place, number)).encode()).digest()[:6])
+
     def begin_fit(self) -> int:
         """Returns its line."""
-        self.fits += 1
-        if newest := self.newest(self.fits):
-            self._known.append((self.fits, newest))
-        return self.fits
+        if self._enclosing:
+            self._enclosing[-1].hand_over()
+        line = self.next_line()
+        self._begun[self._place()] += 1
+        if newest := self.newest(line):
+            self._known.append((line, newest))
+        return line
+
+    @contextlib.contextmanager
+    def around(self, line: int, place: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
+        """Fits that begin within it are within this loop."""
+        self._enclosing.append(own := _Enclosing(line, place, hand_over))
+        try:
+            yield
+        finally:
+            self._enclosing.remove(own)
 
     def add(self, line: int, checkpoint: Checkpoint, wait_until_committed: Callable[[], None]) -> Callable[[], None]:
-        """Returns what takes it back."""
+        """Returns a function that removes the checkpoint again."""
         added = line, _Own(checkpoint, self._channel, wait_until_committed)
         self._known.append(added)
         return lambda: self._known.remove(added)
+
+    def _place(self) -> object:
+        places = ((loop.line, loop.place()) for loop in reversed(self._enclosing))
+        return next((place for place in places if place[1] is not None), None)
 
 
 class _Held(Checkpoint):
@@ -78,9 +126,9 @@ class _Offered(_Held):
     opened = False
     _in_memory: bool
 
-    def __init__(self, plain: Checkpoint, channel: Channel, in_memory: str | None) -> None:
-        super().__init__(plain, channel)
-        vars(self)["_in_memory"] = plain.uri == in_memory
+    def __init__(self, offer: Offer, channel: Channel) -> None:
+        super().__init__(offer.checkpoint, channel)
+        vars(self)["_in_memory"] = offer.in_memory
 
     @property
     def uri(self) -> str:

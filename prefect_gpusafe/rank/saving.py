@@ -1,4 +1,4 @@
-"""Saves a rank's checkpoints: at once to a disk, or by way of the node's checkpoint service to an object store."""
+"""Names a rank's checkpoints, and gives each save a folder, which the commit queue then takes to the storage."""
 
 import contextlib
 import functools
@@ -15,19 +15,17 @@ from typing import Any
 from ..checkpoints import Checkpoint, storage, writing
 from ..checkpoints.format import Part, checkpoint_name
 from ..errors import StorageError
-from ..messages import Saved, Staged
 from ..metrics import Value, snapshot
 from ..redaction import Redactor
 from . import gpu_work
 from .channel import Channel
-from .later import LaterCommits, as_future, wait_for
+from .commits import CommitQueue, as_future, wait_for
 from .lines import Lines
+from .peers import Peers
 from .shards import refuse_distributed_files, refusing_dtensors
 
-BACKLOG = 2  # of saves that the checkpoint service has not finished
 
-
-@dataclass
+@dataclass(eq=False)
 class Saver:
     channel: Channel
     folder: str
@@ -40,24 +38,36 @@ class Saver:
     redact: Redactor = field(default_factory=lambda: Redactor(()))
     call: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, Value] = field(default_factory=dict)
+    collective_timeout_seconds: float = 1800
+    began: float = field(default_factory=time.time)  # this attempt, on this node
     _saves: Counter[tuple[int, bool]] = field(default_factory=Counter)
     _sequence: int = 0
-    _with_service: list[Path] = field(default_factory=list)
     _futures: list[Any] | None = None  # of the save under way
-    _later: LaterCommits = field(default_factory=LaterCommits)
+
+    @functools.cached_property
+    def commits(self) -> CommitQueue:
+        return CommitQueue(self.channel, self.folder, self.scratch)
+
+    @functools.cached_property
+    def peers(self) -> Peers:
+        """For the training's thread."""
+        return Peers(self.rank, self.world_size, self.collective_timeout_seconds, self.channel)
 
     @contextlib.contextmanager
     def save(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, line: int = 0) -> Iterator[Path]:
-        part = self.next_part(step, sharded, metrics, line)
-        counts = sharded or self.rank == 0
+        with self.save_part(self.next_part(step, sharded, metrics, line)) as folder:
+            yield folder
+
+    @contextlib.contextmanager
+    def save_part(self, part: Part) -> Iterator[Path]:
+        counts = part.writers > 1 or self.rank == 0
         direct = counts and storage.is_local(self.folder)
         name = f"{part.uri.rpartition('/')[2]}.staging-{self.rank}"
         staged = Path(self.folder, name) if direct else self.scratch / "staging" / name
-        drops_shards = not sharded and self.world_size > 1
+        drops_shards = part.writers < self.world_size
         gpu_work.finish()
         with self.channel.busy(), contextlib.ExitStack() as cleanup:
-            self._later.wait(BACKLOG - 1)
-            self._wait_for_service(BACKLOG - 1)
+            self.commits.wait_for_room()
             cleanup.callback(shutil.rmtree, staged, ignore_errors=True)
             with writing.explained(staged, ours=True):
                 staged.mkdir(parents=True)
@@ -80,15 +90,13 @@ class Saver:
                     gpu_work.raise_if_aborted()  # The block may have gathered shards.
                     if drops_shards:
                         refuse_distributed_files(staged)
-                    if counts and self._commit(part, staged):
+                    if counts and self.commits.commit_files(part, staged):
                         owned.pop_all()
 
             if futures:
-                self._later.submit(part.step, commit, if_failed=self.note_saved(part))
+                self.commits.run_later(part.step, commit, if_failed=self.note_saved(part))
             else:
-                self._later.wait(0)
-                commit()
-                self._later.forget_failure()
+                self.commits.run_now(commit)
                 self.note_saved(part)
 
     def commit_after(self, future: Any) -> None:
@@ -99,39 +107,7 @@ class Saver:
     def note_saved(self, part: Part) -> Callable[[], None]:
         """Makes it the latest checkpoint. Returns what undoes that."""
         checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.redact.metrics(self.parameters))
-        return self.lines.add(part.line, checkpoint, self._wait_until_committed)
-
-    def finish(self) -> None:
-        """Waits for the commits that are still to come, and raises if the last save has failed."""
-        if self._later.used:
-            with self.channel.busy():
-                self._later.wait(0)
-            self._later.raise_last_failure()
-
-    def _wait_until_committed(self) -> None:
-        self._later.wait(0)
-        self._wait_for_service(0)
-
-    @functools.cached_property
-    def _writer(self) -> writing.Writer:
-        return writing.Writer(self.folder)
-
-    def _commit(self, part: Part, staged: Path) -> bool:
-        """Returns whether the checkpoint service has taken over the folder."""
-        if part.writers == 1 and not writing.files_in(staged):
-            raise writing.empty_save(part.step)
-        marker = None
-        if storage.is_local(self.folder):
-            with writing.explained(staged, ours=True):
-                marker = self._writer.commit(part, staged, defer_checksums=self.channel.connected)
-            self._wait_for_service(BACKLOG)
-            # Behind an unfinished save, this one goes the same way, so that they are recorded in order.
-            if not self._with_service and all(file.crc32 is not None for file in marker.files.values()):
-                self.channel.send(Saved(marker))
-                return False
-        self._with_service.append(staged)
-        self.channel.send(Staged(self.rank, part, str(staged), marker))
-        return True
+        return self.lines.add(part.line, checkpoint, self.commits.wait_until_done)
 
     def next_part(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, line: int) -> Part:
         if (step := operator.index(step)) < 0:
@@ -152,12 +128,3 @@ class Saver:
             call=self.call if self.rank == 0 else {},
             parameters=self.redact.metrics(self.parameters) if self.rank == 0 else {},
         )
-
-    def _wait_for_service(self, unfinished: int) -> None:
-        while True:
-            for staged in [staged for staged in self._with_service if not staged.exists()]:
-                with contextlib.suppress(ValueError):  # the thread that commits later may have removed it
-                    self._with_service.remove(staged)
-            if len(self._with_service) <= unfinished:
-                return
-            time.sleep(0.02)

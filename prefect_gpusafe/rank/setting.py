@@ -19,7 +19,5 @@ class Setting:
     first_launch: float = math.inf  # Unix time, of the task run's first attempt
     seconds_between_failures: float = math.inf
     save_every_seconds: float | None = None
-    collective_timeout_seconds: float = 1800
     elastic: tuple[int, int] | None = None  # the least and the most ranks
     memory: NodeMemory | None = None
-    snapshot: str | None = None  # the URI of the offered checkpoint that the memory holds

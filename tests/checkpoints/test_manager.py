@@ -102,7 +102,10 @@ def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
 
 @given(st.lists(st.floats() | st.just("text")), st.none() | st.integers(1, 4), st.sampled_from([None, "min", "max"]))
 def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
-    checkpoints = [SimpleNamespace(uri=f"/{age}", line=0, metrics={"score": score}) for age, score in enumerate(scores)]
+    checkpoints = [
+        SimpleNamespace(resumable=True, uri=f"/{age}", line=0, metrics={"score": score})
+        for age, score in enumerate(scores)
+    ]
     unwanted = surplus(checkpoints, last, mode and ("score", mode))
     kept = [one for one in checkpoints if one not in unwanted]
     assert kept[: last or 1] == checkpoints[: last or 1]
@@ -179,7 +182,7 @@ def test_each_line_is_resumed_and_pruned_by_itself(folder):
         for line, step in ((1, 4), (1, 8), (2, 2), (2, 3)):
             run.save(step, line=line)
         run.begin()
-        assert [(line, one.step) for line, one in run.attempt.offered.items()] == [(2, 3), (1, 8)]
+        assert [(line, one.checkpoint.step) for line, one in run.attempt.offered.items()] == [(2, 3), (1, 8)]
     assert steps_in(folder) == [3, 8]
 
 

@@ -94,7 +94,7 @@ def test_ranks_are_told_to_stop_at_a_call_that_none_has_made():
 
 
 def test_sigterm_after_a_failure_or_after_all_have_returned_is_no_preemption():
-    assert monitor_after(*BEGAN, RAISED, m.Terminated(0)).outcome().preemption is None
+    assert monitor_after(*BEGAN, RAISED, m.Terminated(0)).outcome().interruption is None
     assert monitor_after(*BEGAN, m.Returned(0), m.Returned(1), m.Draining("node a")).outcome().succeeded
 
 
@@ -102,7 +102,7 @@ def test_sigterm_after_a_failure_or_after_all_have_returned_is_no_preemption():
 def test_ranks_that_return_after_a_notice_are_never_a_success(rest):
     monitor = monitor_after(*BEGAN, m.Terminated(1), *rest)
     assert monitor.over(0)
-    assert monitor.outcome().preemption.node == "node b"
+    assert monitor.outcome().interruption.node == "node b"
 
 
 @pytest.mark.parametrize(

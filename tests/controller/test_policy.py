@@ -4,13 +4,13 @@ import pytest
 
 from prefect_gpusafe import Checkpoint, DeviceError, PayloadError, PlacementError, RankError, StorageError
 from prefect_gpusafe.controller.growth import Growth
-from prefect_gpusafe.controller.outcome import Culprit, Outcome, Preemption
+from prefect_gpusafe.controller.outcome import Culprit, Interruption, Outcome, Reason
 from prefect_gpusafe.controller.policy import Finish, GiveUp, History, Policy, Restart, Retry
 from prefect_gpusafe.timeouts import Timeouts
 
 POLICY = Policy(max_preemptions=2, timeouts=Timeouts())
-SIGTERM = Preemption("node a", RankError("Rank 1 received SIGTERM.", rank=1), draining=False)
-DRAIN = Preemption("node a", RankError("Ray is draining node a."), draining=True)
+SIGTERM = Interruption(Reason.SIGTERM, RankError("Rank 1 received SIGTERM.", rank=1), "node a")
+DRAIN = Interruption(Reason.DRAINING, RankError("Ray is draining node a."), "node a")
 
 
 def decide(outcome, preemptions=0, other_hosts=False):

@@ -83,7 +83,12 @@ def test_every_schedule_of_faults_ends_and_keeps_the_promises(seeds, clock):
     [
         (blame.RankStatus, "collateral", False, "wrong blame"),
         (gang.Gang, "close", lambda self: None, "reservation"),
-        (policy.Policy, "_after_preemption", lambda *a: policy.Decision(policy.Finish(), a[2], "succeeded"), "success"),
+        (
+            policy.Policy,
+            "_after_interruption",
+            lambda *a: policy.Decision(policy.Finish(), a[2], "succeeded"),
+            "success",
+        ),
     ],
 )
 def test_the_schedules_catch_a_controller_that_is_unsafe(owner, name, unsafe, finding, clock, monkeypatch):

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import local
 import pytest
 import s3fs
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
@@ -21,6 +22,7 @@ from flows import train
 from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, StorageError, gpu_script, list_checkpoints
 from prefect_gpusafe.checkpoints.format import Part
 from prefect_gpusafe.checkpoints.writing import Writer, files_in
+from prefect_gpusafe.local import LocalCluster
 from prefect_gpusafe.node.mirror import Mirror
 
 SERVERS = ["moto", pytest.param("seaweedfs", marks=pytest.mark.long)] if shutil.which("weed") else ["moto"]
@@ -194,3 +196,13 @@ def test_a_loop_goes_on_in_another_run_from_the_snapshot_that_a_failed_one_uploa
     result = train("loops:count", tmp_path, 30, 1, **options).result
     assert result["restored"] > 0
     assert result["counted"] == result["last"].state_dict("counted") == 30
+
+
+def test_on_a_resume_each_node_downloads_only_what_its_ranks_read(moto):
+    options = {"workers": 2, "workers_per_node": 1, "env": moto.options["env"]}
+    options |= {"folder": f"{moto.options['runner'].storage}keys/sharded", "cluster": LocalCluster(nodes=2)}
+    assert local.train("snapshots:sharded_by_rank", True, **options).kept
+    assert local.train("snapshots:sharded_by_rank", False, **options).result == [
+        (0, ["shared-0.pt", "state-0.pt", "tensors-0.pt"]),
+        (1, ["shared-0.pt", "state-0.pt", "state-1.pt", "tensors-1.pt"]),
+    ]

@@ -74,7 +74,7 @@ def test_a_loop_that_is_killed_and_preempted_ends_with_the_same_weights(driver, 
     rough = train("loops:learn", [(3, "step", SIGKILL), (7, "step", SIGTERM)], kind, ranks=ranks, retries=1)
     print(rough.artifacts["attempts"].partition("####")[0])
     assert [row["Outcome"] for row in rows(rough.artifacts["attempts"])] == ["failed", "preempted", "succeeded"]
-    assert (rough.result["restored"], rough.result["ranks"]) == (7, calm["ranks"])
+    assert (rough.result["restored"], rough.result["ranks"]) == (9, calm["ranks"])
 
 
 @gangs

@@ -16,7 +16,9 @@ from prefect_gpusafe import DeviceError, GPUSafeTaskRunner, gpu_script, gpu_task
 
 @pytest.fixture(scope="module", params=[REAL, SIMULATED])
 def gpus(request, api, tmp_path_factory):
-    simulated = Machine(tmp_path_factory.mktemp("sim"), 2, "--set", "all.total_mib=2048")  # A test fills them.
+    # A test fills the GPUs. Lightning builds DDP on a side stream, for which its first step does not wait.
+    lightnings = "aten::addmm does not wait for aten::copy_"
+    simulated = Machine(tmp_path_factory.mktemp("sim"), 2, "--set", "all.total_mib=2048", expected_race=lightnings)
     with simulated.ray() if request.param == "simulated" else GPUSafeTaskRunner():
         count = int(ray.cluster_resources().get("GPU", 0))
         assert count, "Ray finds no GPU on this machine"
@@ -77,7 +79,9 @@ def test_a_script_makes_its_own_nccl_group(gpus, project):
     assert float(script.with_name("total").read_text()) == gpus
 
 
-@pytest.mark.parametrize("target", ["with_huggingface:trainer", "with_lightning:fit"])
+@pytest.mark.parametrize(
+    "target", ["with_huggingface:trainer", pytest.param("with_lightning:fit", marks=pytest.mark.long)]
+)
 def test_a_framework_that_is_killed_and_preempted_ends_with_the_same_weights(gpus, tmp_path, target):
     options = {"workers": gpus, "gpus_per_worker": 1, "retries": 1}
     calm = train(target, tmp_path / "calm", {}, **options)

@@ -8,6 +8,7 @@ import time
 import pytest
 import ray
 from prefect import flow
+from prefect.cache_policies import INPUTS
 from processes import TARGETS, background, eventually, marked
 
 from flows import train
@@ -101,3 +102,39 @@ def test_a_second_ctrl_c_ends_all_at_once(night, tmp_path, how):
         process.send_signal(signal.SIGINT)
         assert process.wait(60)
         assert eventually(lambda: not marked(tmp_path), 10)
+
+
+def test_a_result_that_a_stop_cut_short_is_not_cached_so_the_next_night_goes_on(tmp_path):
+    options = {"checkpoint_key": "nightly", "persist_result": True, "cache_policy": INPUTS}
+    nightly = gpu_task("stops:until_stopped_or", **options, **ON_CPU)
+
+    @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path / "storage"))
+    def night():
+        future = nightly.submit(10, str(tmp_path))
+        if (tmp_path / "slow").exists():
+            eventually((tmp_path / "waiting").exists, 120)
+            future.stop()
+        return future.result(), future.state.name
+
+    (tmp_path / "slow").touch()
+    assert night() == ((3, True), "Completed")
+    (tmp_path / "slow").unlink()
+    assert [night(), night()] == [((10, False), "Completed"), ((10, False), "Cached")]
+
+
+def test_stop_ends_a_retry_delay_and_a_task_whose_training_raised_stays_failed():
+    failures = []
+
+    def note(task, run, state):
+        return not failures.append(state.data)
+
+    @flow(task_runner=GPUSafeTaskRunner())
+    def night():
+        options = {"retries": 3, "retry_delay_seconds": 3600, "retry_condition_fn": note}
+        future = gpu_task("stops:always_raises", **options, **ON_CPU).submit()
+        eventually(lambda: failures, 120)
+        future.stop()
+        error = future.result(raise_on_failure=False)
+        return future.state.name, error.remote_type
+
+    assert night() == ("Failed", "ValueError")

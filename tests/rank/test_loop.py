@@ -23,11 +23,11 @@ def resumed(ran):
 
 def test_killed_at_any_step_three_ranks_end_bit_for_bit_the_same():
     calm = train("loops:learn", (), "ddp", 1, workers=3, **OPTIMIZERS).result
-    plan = [(1, "step", SIGKILL), (3, "step", SIGKILL), (4, "epoch", SIGKILL), (5, "step", SIGKILL)]
-    plan += [(6, "snapshot", SIGKILL), (7, "step", SIGTERM), (9, "step", SIGKILL), (12, "export", SIGKILL)]
+    plan = [(2, "step", SIGKILL), (4, "epoch", SIGKILL), (6, "snapshot", SIGKILL), (7, "step", SIGTERM)]
+    plan += [(11, "step", SIGKILL), (12, "export", SIGKILL)]
     ran = train("loops:learn", plan, "ddp", 1, workers=3, preload=None, retries=len(plan))
     assert ran.result["ranks"] == calm["ranks"]
-    assert resumed(ran) == ["-", "-", "2", "3", "4", "5", "7", "8", "12"]
+    assert resumed(ran) == ["-", "-", "3", "3", "9", "9", "12"], "The optimizer steps in every third step."
     assert all("SIGKILL" in str(error) for error in ran.errors)
     assert not ran.warnings.count("loop.save()") + ran.warnings.count("did not open")
     assert sorted(pair for _, seen, _ in calm["ranks"] for pair in seen) == [
@@ -70,7 +70,7 @@ def test_fsdp_resumes_exactly_and_with_more_ranks_and_takes_each_sample_once(tmp
 
 def test_what_all_ranks_have_is_held_once_on_each_node_and_stored_once(tmp_path):
     result = train("loops:count", tmp_path, 3, 20, workers=4, workers_per_node=2, cluster=LocalCluster(nodes=2)).result
-    assert 40 << 20 < result["held"] < 41 << 20, "two slots"
+    assert 20 << 20 < result["held"] < 21 << 20, "It never changes, so all snapshots share it."
     assert 20 << 20 < sum(file.stat().st_size for file in result["last"].path.iterdir()) < 21 << 20
     assert result["last"].state_dict("large").sum() == 20 << 18
 
@@ -85,8 +85,8 @@ def test_with_too_little_memory_it_says_so_once_and_resumes_from_the_storage(tmp
 
 def test_the_last_snapshot_of_a_failed_task_reaches_the_storage_and_another_state_does_not_fit_it(tmp_path):
     folder = tmp_path / "keys" / "failed"
-    failed = train("loops:learn", [(3, "step", SIGKILL)], folder=folder, preload=None)
-    assert [stored.step for stored in failed.kept] == [2]
+    failed = train("loops:learn", [(4, "step", SIGKILL)], folder=folder, preload=None)
+    assert [stored.step for stored in failed.kept] == [3]
     before = {file: file.stat().st_mtime for file in folder.rglob("*")}
     ran = train("loops:count", tmp_path, folder=folder, retries=1, keep_checkpoints=1)
     assert isinstance(ran.error, StorageError)
@@ -158,7 +158,7 @@ def test_an_async_save_commits_when_it_is_done_and_a_failed_one_commits_nothing(
 
 
 @pytest.mark.parametrize("die_at", [7, pytest.param(10, marks=pytest.mark.long)])
-def test_a_snapshot_that_is_compared_during_the_next_step_never_hides_a_difference(die_at):
+def test_a_tensor_that_was_the_same_on_all_ranks_never_hides_a_later_difference(die_at):
     (step, first), (_, second) = train("loops:diverge_late", die_at, workers=2, retries=1).result
     assert (first, second) == (0, max(0, step - 5))
     assert step > 0

@@ -1,36 +1,27 @@
 """The loop's decisions in a plain Python call, where every save goes straight to a folder."""
 
 import itertools
-import secrets
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import next_attempt
 from torch import nn
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.messages import ActAt
-from prefect_gpusafe.rank.channel import Channel
-from prefect_gpusafe.rank.context import Rank
-from prefect_gpusafe.rank.lines import Lines
 from prefect_gpusafe.rank.loop.batches import Batches, Split
-from prefect_gpusafe.rank.loop.schedule import Schedule
-from prefect_gpusafe.rank.saving import Saver
-from prefect_gpusafe.rank.setting import Setting
+from prefect_gpusafe.rank.loop.schedule import Schedule, slowdown
 
 
 @pytest.fixture
 def rank(tmp_path):
-    """Makes the one rank of an attempt, which is offered a checkpoint."""
+    """Makes the one rank of a first attempt, or of the attempt after that of another rank."""
+    folders = (tmp_path / str(number) for number in itertools.count())
 
-    def make(last=None, *, call="a", **actions):
-        channel = Channel(0, None)
-        channel._actions = [ActAt(action, poll, poll) for action, poll in actions.items()]
-        lines = Lines(channel, {1: last} if last else {})
-        return Rank(
-            Setting(call_id=call), Saver(channel, str(tmp_path), tmp_path, secrets.token_hex(6), 0, 0, 1, lines)
-        )
+    def make(after=None, **options):
+        return next_attempt(after._saver.folder if after else next(folders), **options)
 
     return make
 
@@ -102,19 +93,19 @@ def run(program, me):
 @pytest.mark.parametrize("program", [in_phases, with_two_datasets, with_breaks, with_its_own_loader])
 def test_interrupted_between_any_two_steps_or_after_the_end_it_ends_the_same(rank, program):
     calm = run(program, first := rank())
-    assert run(program, rank(first.latest_checkpoint())) == calm
+    assert run(program, rank(first)) == calm
     assert first._channel._polls >= 5
     for poll in range(1, first._channel._polls + 1):
         with pytest.raises(SystemExit):
             run(program, interrupted := rank(interrupt=poll))
-        assert run(program, rank(interrupted.latest_checkpoint())) == calm
+        assert run(program, rank(interrupted)) == calm
 
 
 def test_after_a_request_to_finish_the_code_behind_runs_and_a_later_call_goes_on_exactly(rank):
     calm = run(with_two_datasets, rank())
     done, step, _ = run(with_two_datasets, stopped := rank(finish=2))
     assert (step, done[-1][0]) == (1, "after batches")
-    assert run(with_two_datasets, rank(stopped.latest_checkpoint(), call="b")) == calm
+    assert run(with_two_datasets, rank(stopped, call="b")) == calm
 
 
 def test_a_break_ends_this_call_for_good_but_another_call_goes_on(rank):
@@ -127,8 +118,8 @@ def test_a_break_ends_this_call_for_good_but_another_call_goes_on(rank):
         return program
 
     assert run(until(4), first := rank())[1] == 4
-    assert run(until(4), rank(first.latest_checkpoint()))[1] == 4
-    assert run(until(6), rank(first.latest_checkpoint(), call="b"))[1] == 6
+    assert run(until(4), rank(first))[1] == 4
+    assert run(until(6), rank(first, call="b"))[1] == 6
 
 
 def test_code_that_leaves_on_should_stop_before_its_step_has_that_step_redone(rank):
@@ -148,7 +139,7 @@ def test_code_that_leaves_on_should_stop_before_its_step_has_that_step_redone(ra
     interrupted._channel._actions = [ActAt("interrupt", poll=99, call=3)]
     with pytest.raises(SystemExit):
         train(interrupted)
-    train(rank(interrupted.latest_checkpoint()))
+    train(rank(interrupted))
     assert weights == -4
 
 
@@ -184,7 +175,7 @@ def test_a_state_that_does_not_fit_is_named_and_left_alone(rank, model, optimize
         pass
     before = next(model.parameters()).clone()
     with pytest.raises(StorageError, match=difference):
-        rank(first.latest_checkpoint()).resumable(model=model, optimizer=optimizer(model.parameters())).__enter__()
+        rank(first).resumable(model=model, optimizer=optimizer(model.parameters())).__enter__()
     assert torch.equal(next(model.parameters()), before)
 
 
@@ -201,7 +192,7 @@ def test_wrappers_tied_weights_and_odd_tensors_come_back(rank):
         pass
     last = first.latest_checkpoint()
     assert list(last.state_dict("model")) == list(model.state_dict())
-    with rank(last).resumable(model=other, **other_odd):
+    with rank(first).resumable(model=other, **other_odd):
         torch.testing.assert_close((other.state_dict(), other_odd), (model.state_dict(), odd), rtol=0, atol=0)
     assert not other[1].training
     with pytest.raises(KeyError, match="Did you mean 'model'"):
@@ -248,9 +239,23 @@ def test_ranks_split_one_stream_between_them():
     assert sorted(sample for part in parts for batch in part for sample in batch) == list(range(7))
 
 
+def measured(*costs, **more):
+    return Schedule(costs=costs, **more).interval
+
+
 def test_the_interval_follows_the_cost_and_shortens_after_failures():
-    assert Schedule().with_cost(0.001).interval == 1
-    assert Schedule().with_cost(0.24).interval == pytest.approx(10)
-    assert Schedule(seconds_between_failures=40).with_cost(0.2).interval == pytest.approx(4)
-    assert Schedule(seconds_between_failures=0.1).with_cost(0.2).interval == pytest.approx(2)
-    assert Schedule().with_cost(0.24).with_cost(5).with_cost(0.24).interval == pytest.approx(10)
+    assert measured(0.001, 0.001, 0.001) == 0.5
+    assert measured(0.09, 0.09, 0.09) == pytest.approx(10)
+    assert measured(0.2, 0.2, 0.2, seconds_between_failures=40) == pytest.approx(4)
+    assert measured(0.2, 0.2, 0.2, seconds_between_failures=0.1) == pytest.approx(2)
+    assert measured(0.09, 5, 0.09) == pytest.approx(10)
+
+
+def test_one_slow_first_measurement_sets_no_long_interval():
+    assert (measured(3), measured(3, 0.009), measured(3, 0.009, 0.009)) == pytest.approx((3, 0.5, 1))
+
+
+def test_the_interval_follows_a_slowdown_of_the_steps_but_not_their_noise():
+    assert slowdown([0.70, 0.69, 0.72], alone=[0.6, 0.61, 0.6]) == pytest.approx(0.09)
+    assert slowdown([0.70, 0.55, 0.72], alone=[0.6, 0.71, 0.56]) == 0
+    assert measured(0.001, 0.001, 0.001, slowdown=0.09) == pytest.approx(10)

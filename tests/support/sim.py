@@ -55,7 +55,9 @@ def counting():
 
 
 class Machine:
-    def __init__(self, folder, gpus, *flags):
+    def __init__(self, folder, gpus, *flags, expected_race=None):
+        """`expected_race` is text that is in the report of each race that the test allows."""
+        self._expected_race = expected_race
         folder.mkdir(exist_ok=True)
         self.log, self._state = folder / "driver.jsonl", folder / "state"
         self.races = folder / "races"
@@ -87,7 +89,8 @@ class Machine:
             for name, value in (rig | variables).items():
                 patch.setitem(os.environ, name, value)
             yield self
-        assert not self.races.exists(), self.races.read_text()
+        races = self.races.read_text().splitlines() if self.races.exists() else []
+        assert not [race for race in races if not (self._expected_race and self._expected_race in race)], races
 
     @contextlib.contextmanager
     def ray(self, variables=None, **init_kwargs):

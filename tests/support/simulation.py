@@ -14,6 +14,7 @@ from prefect_gpusafe import Checkpoint, StorageError
 from prefect_gpusafe import messages as m
 from prefect_gpusafe.checkpoints.format import Marker, Part
 from prefect_gpusafe.checkpoints.manager import AttemptCheckpoints
+from prefect_gpusafe.checkpoints.resume import Offer
 from prefect_gpusafe.controller.protocol import NodeLostError
 from prefect_gpusafe.controller.requests import Requests, Stop
 from prefect_gpusafe.controller.resources import Host
@@ -62,22 +63,26 @@ class Storage:
 
     folder, lease = "folder", SimpleNamespace(uri="lease")
 
+    @property
+    def has_saved(self):
+        return bool(self.steps)
+
     def __init__(self):
         self.steps, self.passed_over, self._generation = set(), set(), 0
 
     def newest(self):
         return max(self.steps - self.passed_over, default=0)
 
-    def begin_attempt(self, verify, snapshot):
+    def begin_attempt(self, verify, snapshots):
         self._generation += 1
-        step = max(self.newest(), snapshot.step if snapshot and snapshot.step not in self.passed_over else 0)
-        return AttemptCheckpoints("token", self._generation, {1: Checkpoint(step, str(step))} if step else {})
+        step = max([self.newest(), *({snapshot.step for snapshot in snapshots} - self.passed_over)])
+        return AttemptCheckpoints("token", self._generation, {1: Offer(Checkpoint(step, str(step)))} if step else {})
 
     def record(self, marker):
         self.steps.add(marker.part.step)
 
-    def lacks(self, snapshot):
-        return snapshot.step not in self.steps
+    def lacking(self, snapshots):
+        return [snapshot for snapshot in snapshots if snapshot.step not in self.steps]
 
     def pass_over(self, uri):
         if any(step < int(uri) for step in self.steps - self.passed_over):
@@ -125,7 +130,7 @@ class Run:
 
     def __init__(self, attempt, fault, draw):
         self.attempt, self.fault, self.nodes = attempt, fault, []
-        self.step = self.first = attempt.offered[1].step if attempt.offered else 0
+        self.step = self.first = attempt.offered[1].checkpoint.step if attempt.offered else 0
         self.strikes_at, self.victim = self.step + draw.randrange(6), draw.randrange(8)
         self.state, self.later, self.acts = "starting", [], []
         self.struck, self.interrupted, self.returned, self.snapshot = None, False, False, None

@@ -1,7 +1,9 @@
 """Trainings that use the resumable loop."""
 
+import contextlib
 import hashlib
 import os
+import pickle
 import random
 import signal
 import time
@@ -15,11 +17,25 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from prefect_gpusafe import current_rank
-from prefect_gpusafe.rank.loop import memory, schedule
+from prefect_gpusafe.checkpoints.snapshots import SLOTS
+from prefect_gpusafe.rank.loop import schedule, snapshotter, staging
 
 
 def snapshot_every_step():
     schedule.Schedule.interval = 0
+
+
+def whole_snapshots():
+    """Their steps, on this node."""
+    memory = current_rank()._setting.memory
+    with contextlib.suppress(pickle.UnpicklingError, EOFError):  # A header is being rewritten.
+        return [headers[0].part.step for headers in map(memory.headers, SLOTS) if headers]
+    return []
+
+
+def held_memory():
+    memory = current_rank()._setting.memory
+    return sum(os.stat(file).st_blocks * 512 for file in (memory.shared, *memory.own))
 
 
 def digest(*values):
@@ -93,7 +109,7 @@ def learn(plan=(), kind="ddp", workers=0, leave_at=None, forget=False, journal=N
                 x = x.to(me.device)
                 loss = (model(x) - x.sum(1, keepdim=True)).square().mean() * (1 + random.random() + np.random.rand())
                 scaler.scale(loss).backward()
-                if loop.step % 3 == 0:  # so a snapshot may fall between two steps of the optimizer
+                if loop.step % 3 == 0:  # At the other boundaries, gradients are pending.
                     scaler.step(optimizer)
                     scaler.update()
                     optimizer.zero_grad()
@@ -120,22 +136,27 @@ def learn(plan=(), kind="ddp", workers=0, leave_at=None, forget=False, journal=N
 
 
 def kill_within_snapshot(plan, loop):
-    copy = memory._copy
+    """The rank that is struck first fills its share of the snapshot with rubbish."""
+    copy = staging.Staging.copy
 
-    def copy_or_die(tensor, into, entry, start, end):
-        if entry.shared:
-            into[entry.offset + start : entry.offset + end] = 255
-            strike(plan, loop.step, "snapshot")
-        copy(tensor, into, entry, start, end)
+    def spoil_and_copy(self, transfers):
+        for transfer in transfers:
+            transfer.arena.view(transfer.offset, self.pieces[transfer.key][transfer.piece].size).fill_(255)
+        strike(plan, self.step, "snapshot")
+        return copy(self, transfers)
 
-    memory._copy = copy_or_die
+    def note_step(self, *args):
+        construct(self, *args)
+        self.step = loop.step
+
+    construct, staging.Staging.copy, staging.Staging.__init__ = staging.Staging.__init__, spoil_and_copy, note_step
 
 
 def count(folder, steps=10**6, megabytes=0, little_memory=False, die_at=None):
     """Counts its steps in a tensor, until it is stopped."""
     me = current_rank()
     if little_memory:
-        memory.available_memory = lambda: 1000
+        snapshotter.available_memory = lambda: 1000
     counted, large = torch.zeros((), dtype=torch.long, device=me.device), torch.ones(megabytes << 18, device=me.device)
     with me.resumable(counted=counted, large=large) as loop:
         restored = loop.step
@@ -147,20 +168,17 @@ def count(folder, steps=10**6, megabytes=0, little_memory=False, die_at=None):
             if me.rank == 0:
                 Path(folder, "step.new").write_text(str(step))
                 Path(folder, "step.new").replace(Path(folder, "step"))
-            if me.attempt == 1 and Path(folder, "die").exists() and me._setting.memory.headers(0):
+            if me.attempt == 1 and Path(folder, "die").exists() and whole_snapshots():
                 os.kill(os.getpid(), signal.SIGKILL)
             if step == die_at and me.attempt == 1:
                 wait_for(lambda: me.latest_checkpoint().path)
                 os.kill(os.getpid(), signal.SIGKILL)
     Path(folder, "behind").touch()
-    held = sum(
-        os.stat(file).st_blocks * 512 for slot in me._setting.memory.slots for file in (slot.shared, *slot.ranks)
-    )
     return {
         "restored": restored,
         "step": loop.step,
         "counted": int(counted),
-        "held": held,
+        "held": held_memory(),
         "last": me.latest_checkpoint(),
     }
 
@@ -178,7 +196,7 @@ def slow_down(folder):
                 slow_from = slow_from or step
                 Path(folder, "slow").write_text(str(slow_from))
                 time.sleep(0.1)
-                if any(one.part.step >= slow_from for slot in (0, 1) for one in me._setting.memory.headers(slot)):
+                if any(step >= slow_from for step in whole_snapshots()):
                     os.kill(os.getpid(), signal.SIGKILL)
 
 

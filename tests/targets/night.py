@@ -129,13 +129,13 @@ def uploads_for_ever(folder):
     """A frozen checkpoint service is like one whose storage never answers."""
     me = current_rank()
     if me.attempt == 1:
-        from prefect_gpusafe.messages import Staged
+        from prefect_gpusafe.messages import CommitFiles
 
         part = me._saver.next_part(1, False, None, 0)
         Path(folder, "state").write_text("weights")
         service = min(psutil.Process().parent().children(), key=psutil.Process.create_time)
         service.suspend()
-        me._channel.send(Staged(0, part, str(folder)))
+        me._channel.send(CommitFiles(0, part, Path(folder)))
         return None
     save(2)
     return me.latest_checkpoint().step

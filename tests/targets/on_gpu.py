@@ -1,6 +1,5 @@
 """Training functions that are meant for a GPU. Importing this module starts CUDA."""
 
-import functools
 import os
 import signal
 import statistics
@@ -8,7 +7,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from jobs import gather, wait_for
+from jobs import gather
 
 from prefect_gpusafe import current_rank
 
@@ -88,11 +87,7 @@ def costs():
     found["a report of a tensor"] = timed(lambda: me.report({"loss": state[0]}))
     found["a copy of 64 MiB to the host"] = timed(lambda: copy.copy_(state))
     with me.resumable(state=state) as loop:
-        loop.save()
-        wait_for(lambda: not me._setting.memory.pinned())
-        keeper = loop._checkpointer
-        snapshot = functools.partial(keeper._snapshot, keeper._state.capture(), loop._at, None, step_seconds=1e-9)
-        found["a snapshot of 64 MiB"] = timed(snapshot)
+        found["a save of 64 MiB"] = timed(lambda: (state.add_(1), loop.save()))
     return found
 
 

@@ -11,6 +11,7 @@ from uuid import UUID
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import TaskRunContext
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from ...checkpoints.format import slug
 from ...checkpoints.stored import StoredCheckpoint
@@ -63,6 +64,11 @@ class ArtifactSink:
             self._logger.warning("The Prefect API does not answer, so the artifacts may lack their last update.")
 
     def _serve(self) -> None:
+        # The client's own retries back off for a minute, and would sleep through the last chance to publish.
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+            self._publish_until_closed()
+
+    def _publish_until_closed(self) -> None:
         warned, began = False, time.monotonic()
         while time.monotonic() < self._give_up_at:
             closing = self._closing.wait(min(SLOWEST_SECONDS, UPDATE_SECONDS + (time.monotonic() - began) / 4))
@@ -74,7 +80,7 @@ class ArtifactSink:
                     self._logger.warning("Artifacts cannot be written for now, and training goes on: %r", error)
                 warned = True
                 status = getattr(getattr(error, "response", None), "status_code", 503)
-                if closing and status < 500:  # refused, and not merely away
+                if closing and status < 500 and status != 429:  # refused, and not merely away
                     return
                 time.sleep(UPDATE_SECONDS)
             else:

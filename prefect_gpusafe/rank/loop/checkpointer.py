@@ -1,194 +1,373 @@
 """Keeps a loop's state: in snapshots on a schedule, and in the storage when that is due or asked for."""
 
+import concurrent.futures
+import contextlib
+import functools
 import math
+import statistics
 import time
-import zlib
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...checkpoints import loop_files
 from ...checkpoints.format import Part
-from ...checkpoints.snapshots import SLOTS
-from ...messages import Overdue, StoreSnapshot
+from ...messages import CommitSnapshot, Overdue
+from ...timeouts import TIMEOUTS
 from .. import gpu_work
+from ..gpu_work import PendingSpans, Span
 from ..modes import default_modes
+from ..peers import Peers
 from ..random_state import get_random_state
 from ..saving import Saver
 from ..setting import Setting
-from .memory import NoRoom, SnapshotWriter, alike_on_all_ranks, host_chunks
-from .peers import Peers
-from .schedule import SHORTEST_SECONDS, Schedule
+from .checksums import checksums
+from .position import Position
+from .schedule import REMEMBERED, SHORTEST_SECONDS, Schedule, slowdown
+from .snapshotter import SHARED_BYTES, Events, Job, Miss, NoRoom, Snapshotter, Whole
+from .staging import Staging, piece_size_for
 from .state import Captured, State
 
+RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
+IDLE_MEETING_SECONDS = 5  # between the meetings of ranks that take no snapshots
 
-@dataclass(frozen=True)
-class Position:
-    """Where a resume goes on."""
 
-    step: int = 0
-    epoch: int = 0
-    iterator: tuple[int, ...] = ()  # its number among the loop's, and for one within an epoch, its number there
-    taken: int = 0  # from that iterator: steps, or samples
-    ended_by: str | None = None  # the call that has left the loop
+class _Meeting(NamedTuple):
+    """What the ranks tell each other. The largest of each value counts."""
+
+    step_seconds: float
+    since_snapshot: float
+    since_stored: float
+    cost: float  # of the last snapshot, or 0 until that is known
+    slowdown: float
+    is_storing: bool
+    is_blocked: bool  # No snapshot could count now.
+    has_missed: bool
+    frozen_has_changed: bool
+    has_no_room: bool
+    lacks_baseline: bool
+
+
+class Pace:
+    """Measures steps, and what a snapshot costs them. On a GPU it uses that clock, since the host may be far ahead."""
+
+    def __init__(self, alone: tuple[float, ...] = ()) -> None:
+        self.steps = {"alone": deque(alone, maxlen=REMEMBERED), "beside a copy": deque[float](maxlen=REMEMBERED)}
+        self._spans = PendingSpans()
+        self._step: Span | None = None
+        self._beside_a_copy = False
+        self._cost = self._finished_cost = 0.0
+
+    def note_step(self) -> None:
+        """The first step is not measured, since it includes the warm-up."""
+        if self._step:
+            self._spans.add("beside a copy" if self._beside_a_copy else "alone", self._step)
+        self._step, self._beside_a_copy = Span(on_gpu=True) if gpu_work.can_time() else None, False
+        self._catch_up()
+
+    @contextlib.contextmanager
+    def pause(self, *, is_last: bool) -> Iterator[None]:
+        """A snapshot holds the training up at the boundary, and again before the optimizer's step."""
+        span = Span(on_gpu=gpu_work.can_time())
+        yield
+        self._spans.add("last pause" if is_last else "pause", span)
+        self._beside_a_copy = True
+
+    def take_cost(self) -> float:
+        self._catch_up()
+        cost, self._finished_cost = self._finished_cost, 0
+        return cost
+
+    def forget_step(self) -> None:
+        self._step = None
+
+    def _catch_up(self) -> None:
+        for label, seconds in self._spans.take_finished():
+            if label in self.steps:
+                self.steps[label].append(seconds)
+            elif label == "pause":
+                self._cost = seconds
+            else:
+                self._cost, self._finished_cost = 0, max(self._cost + seconds, 1e-9)
 
 
 class Checkpointer:
-    """All methods are collective."""
+    """All methods but `is_due` are collective."""
 
-    def __init__(self, state: State, saver: Saver, setting: Setting, line: int) -> None:
+    def __init__(self, state: State, saver: Saver, setting: Setting, line: int, pace: Mapping[str, Any]) -> None:
+        """`pace` holds the measurements of the attempt that this one goes on from."""
         self._state, self._saver, self._setting, self._line = state, saver, setting, line
-        self.peers = Peers(saver.channel, saver.world_size, setting.collective_timeout_seconds)
-        self._memory = setting.memory
-        self._writer = SnapshotWriter(self._memory, setting.info, self.peers) if self._memory else None
-        self._schedule = Schedule(setting.seconds_between_failures)
-        self._prepared = self._has_stored = False
-        resumed = self._memory.find(setting.snapshot) if self._memory else None
-        self._newest_slot = SLOTS[-1] if resumed is None else resumed
-        self._met_at = self._snapshot_at = self._stored_at = time.monotonic()
-        self._steps, self._cost = 0, 0.0
+        self._channel, self._peers = saver.channel, saver.peers
+        self._snapshotter = _snapshotter(saver, setting) if setting.memory else None
+        self._schedule = Schedule(setting.seconds_between_failures, pace.get("costs", ()))
+        self._pace = Pace(pace.get("steps", ()))
+        self._jobs: list[Job] = []  # that were not seen to end
+        self._unawaited: Job | None = None  # The next step of an optimizer must wait for it.
+        self._miss: Miss | None = None
+        self._stored_uri: str | None = None
+        self._steps = self._steps_since_snapshot = 0
+        self._steps_at_risk = 0.0
+        self._has_snapshot = bool(pace)
         self._overdue_at = math.inf
+        self._met_at = self._snapshot_at = self._stored_at = self._kept_at = time.monotonic()
 
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
-    def adopt_costs(self, costs: tuple[float, ...]) -> None:
-        """Those of the last attempt's snapshots, so that none need be taken just to measure it."""
-        self._schedule = replace(self._schedule, costs=costs)
+    @contextlib.contextmanager
+    def guarding_optimizers(self) -> Iterator[None]:
+        if not (self._snapshotter and self._state.optimizers):
+            yield
+            return
+        with register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: self._wait_before_a_step())):
+            yield
 
     def begin(self) -> None:
         """Just before the first step, so that the set-up does not count as one."""
-        self._met_at = self._snapshot_at = time.monotonic()
+        self._met_at = self._snapshot_at = self._kept_at = time.monotonic()
 
-    def after_step(self, position: Position, *, meet_now: bool) -> None:
+    def is_due(self) -> bool:
+        """Called after each step: whether the ranks are to meet."""
         self._steps += 1
-        if meet_now or self._steps >= self._schedule.steps:
-            with self._saver.channel.stopwatch.timing("saving"):
-                self._meet(position)
-        elif time.monotonic() > self._overdue_at:  # the steps have become much slower
+        self._steps_since_snapshot += 1
+        self._steps_at_risk += 1
+        self._pace.note_step()
+        if time.monotonic() > self._overdue_at and self._steps < self._schedule.steps:  # Steps have become much slower.
             self._overdue_at = math.inf
-            self._saver.channel.send(Overdue(self._saver.rank))
+            self._channel.send(Overdue(self._saver.rank))
+        self._warn_of_risk()
+        return self._steps >= self._schedule.steps
 
-    def save(self, position: Position, metrics: Mapping[str, Any] | None) -> None:
-        captured = self._state.capture()
-        with self._saver.channel.busy():
-            if not self._snapshot(captured, position, metrics, step_seconds=None):
-                self._write_to_storage(captured, position, metrics)
-        self._snapshot_at = self._stored_at = time.monotonic()
-
-    def save_again(self, step: int, metrics: Mapping[str, Any] | None) -> None:
-        """Stores the last save's snapshot once more, with these metrics."""
-        if self._writer and self._has_stored:
-            self._store(self._newest_slot, self._saver.next_part(step, True, metrics, self._line))
-
-    def _meet(self, position: Position) -> None:
-        now = time.monotonic()
-        own = now - self._met_at, now - self._snapshot_at, now - self._stored_at, self._cost, bool(self._pinned())
-        elapsed, since_snapshot, since_stored, cost, storing = map(max, zip(*self.peers.gather(own), strict=True))
-        if cost:
-            self._schedule, self._cost = self._schedule.with_cost(cost), 0
-        step_seconds, every = elapsed / self._steps, self._setting.save_every_seconds or math.inf
-        due = self._writer and (not self._schedule.costs or self._schedule.is_due(since_snapshot, step_seconds))
-        if due:
-            gpu_work.finish()  # The kernels that are still queued are no part of the snapshot's cost.
-        met = time.monotonic()
-        if since_stored >= every and not storing:
-            self.save(position, None)
-            since_snapshot = since_stored = 0
-        elif due and self._snapshot(self._state.capture(), position, None, step_seconds=step_seconds):
-            self._snapshot_at, since_snapshot = time.monotonic(), 0
-            self._cost = self._snapshot_at - met
-        elif not self._prepared:
-            self._prepare(self._state.capture(), wait_seconds=0)
-        until_snapshot = self._schedule.interval - since_snapshot if self._writer else 5 * SHORTEST_SECONDS
-        wait = min(until_snapshot, SHORTEST_SECONDS if storing and since_stored >= every else every - since_stored)
-        self._schedule = self._schedule.meeting_in(wait, self._steps, step_seconds)
+    def meet(self, position: Position) -> None:
+        """Takes a snapshot or saves if that is due, and fixes the next meeting."""
+        with self._channel.stopwatch.timing("saving"):
+            met = self._peers.reduce(self._own_meeting(), lambda a, b: _Meeting._make(map(max, a, b)))
+            if met.has_no_room:
+                self.wait()
+            if met.frozen_has_changed:
+                self._state.check_frozen()
+            self._schedule = replace(self._schedule, slowdown=met.slowdown)
+            if met.cost and not met.has_missed:
+                self._schedule = self._schedule.with_cost(met.cost)
+            self._has_snapshot &= not met.has_missed
+            every, since_snapshot = self._setting.save_every_seconds or math.inf, met.since_snapshot
+            if met.since_stored >= every and not met.is_storing:
+                self.save(self._state.settled_capture(), position, position.step, None)
+                met, since_snapshot = met._replace(since_stored=0), 0
+            elif self._snapshotter and self._wants_snapshot(met):
+                self._take_timed(position)
+                since_snapshot = 0
+        wait = self._schedule.interval - since_snapshot if self._snapshotter else IDLE_MEETING_SECONDS
+        if self._snapshotter and not (self._has_snapshot and since_snapshot):  # The next meeting learns how it went.
+            wait = min(wait, 2 * met.step_seconds if self._has_snapshot else SHORTEST_SECONDS / 5)
+        wait = min(wait, SHORTEST_SECONDS if met.is_storing and met.since_stored >= every else every - met.since_stored)
+        self._schedule = self._schedule.meeting_in(wait, self._steps, met.step_seconds)
         self._steps, self._met_at = 0, time.monotonic()
-        self._overdue_at = self._met_at + 1.5 * max(wait, step_seconds) + SHORTEST_SECONDS / 4
+        self._overdue_at = self._met_at + 1.5 * max(wait, met.step_seconds) + SHORTEST_SECONDS / 2
 
-    def _snapshot(
-        self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None, *, step_seconds: float | None
-    ) -> bool:
-        """Without `step_seconds` it is to be stored, and waits for memory and a slot. Any other is left out instead."""
-        store = step_seconds is None
-        if self._writer and not all(self.peers.gather(self._writer.last_write_is_whole())):
-            self._newest_slot = 1 - self._newest_slot
-        if not (self._prepare(captured, wait_seconds=None if store else 0.005) and self._writer):
+    def save(self, captured: Captured, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
+        """Of a settled capture. Without a position, it cannot be resumed from until `place` gives it one."""
+        part = self._next_part(position, step, metrics)
+        with self._channel.busy():
+            job = self._take(captured, part, must_count=True)
+            whole = job and self._result(job)
+            if isinstance(whole, Whole):
+                self._store(whole)
+            else:
+                self._write_to_storage(captured, part)
+        self._pace.forget_step()
+        self._stored_at = time.monotonic()
+        if position:
+            self._note_kept()
+        return part
+
+    def place(self, part: Part, position: Position) -> None:
+        """Says where a resume from a save goes on. The state is still the one that it holds."""
+        part = replace(part, resumable=True, position=position.to_json())
+        self._note_kept()
+        if self._snapshotter:
+            self.wait()
+            self._snapshotter.place(part)
+        if self._saver.rank == 0:
+            self._saver.commits.commit_position(part)
+
+    def store_newest(self) -> None:
+        """Stores the newest snapshot that this loop has taken, before another loop takes the memory or the task ends."""
+        self.wait()
+        newest = self._snapshotter and self._snapshotter.newest
+        if newest and (newest.part.line, newest.part.generation) == (self._line, self._saver.generation):
+            self._store(newest)
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._result(self._jobs[0])
+        self._unawaited = None
+
+    def _own_meeting(self) -> _Meeting:
+        has_missed = self._collect_finished()
+        now, steps, snapshotter = time.monotonic(), self._pace.steps, self._snapshotter
+        is_storing = bool(snapshotter and snapshotter.memory.pinned())
+        on_gpu = [seconds for own in steps.values() for seconds in own]
+        step_seconds = max((now - self._met_at) / max(1, self._steps), statistics.median(on_gpu) if on_gpu else 0)
+        return _Meeting(
+            step_seconds,
+            max(now - self._snapshot_at, self._steps_since_snapshot * statistics.median(on_gpu or [0])),
+            now - self._stored_at,
+            self._pace.take_cost(),
+            slowdown(steps["beside a copy"], steps["alone"]),
+            is_storing,
+            bool(snapshotter and snapshotter.is_reserving) or (is_storing and self._miss is Miss.STORING),
+            has_missed,
+            has_missed and self._miss is Miss.FROZEN_CHANGED,
+            any(job.done.done() and isinstance(job.done.exception(), NoRoom) for job in self._jobs),
+            gpu_work.can_time() and len(steps["beside a copy"]) >= 2 > len(steps["alone"]),
+        )
+
+    def _wants_snapshot(self, met: _Meeting) -> bool:
+        if met.is_blocked:
             return False
-        while (slot := self._free_slot()) is None:
-            if not store:
-                return False
-            time.sleep(0.01)
-        part = self._saver.next_part(position.step, True, metrics, self._line)
-        self._writer.write(slot, captured, self._tree(captured, position), part, step_seconds=step_seconds)
-        self._newest_slot = slot
-        if store:
-            self._store(slot, part)
-        return True
+        if not self._has_snapshot:
+            return True
+        if met.lacks_baseline and self._steps_since_snapshot < 2 and self._schedule.interval:
+            return False  # A step or two without a copy show what one costs.
+        return self._schedule.is_due(met.since_snapshot, met.step_seconds)
 
-    def _prepare(self, captured: Captured, *, wait_seconds: float | None) -> bool:
-        self._prepared = True
+    def _take_timed(self, position: Position) -> None:
+        self._wait_before_a_step()  # No optimizer may have stepped since the last one.
+        with self._pace.pause(is_last=not self._state.optimizers):
+            for earlier in self._jobs[:-1]:  # The host may be far ahead, and each snapshot holds some device memory.
+                self._wait_for(earlier.done)
+            job = self._take(self._state.capture(), self._next_part(position, position.step, None), must_count=False)
+        self._unawaited = job if self._state.optimizers else None
+        self._snapshot_at, self._steps_since_snapshot, self._has_snapshot = time.monotonic(), 0, True
+
+    def _take(self, captured: Captured, part: Part, *, must_count: bool) -> Job | None:
+        """When it returns, the training may go on until an optimizer's step."""
+        if not (snapshotter := self._snapshotter):
+            return None
+        total = self._peers.reduce(sum(tensor.nbytes for tensor in captured.tensors.values()), max)
+        early = snapshotter.changes_early if self._state.optimizers else captured.tensors.keys()
+        with default_modes():
+            staging = Staging(captured, piece_size_for(total, self._setting.info.local_world_size), early)
+        self._jobs.append(job := snapshotter.take(staging, self._tree(captured), part, must_count=must_count))
+        if not staging.is_on_gpu:
+            self._wait_for(job.done)
+        elif staging.early:
+            _make_streams_wait(self._wait_for(job.queued)[0])
+        return job
+
+    def _wait_before_a_step(self) -> None:
+        """The host waits only until the copies are queued, and the GPU has a whole pass to do meanwhile."""
+        job, self._unawaited = self._unawaited, None
+        if job and not gpu_work.is_capturing():
+            span = Span(on_gpu=gpu_work.can_time())
+            with self._pace.pause(is_last=True):
+                _make_streams_wait(job.queued.result()[1])
+            self._channel.stopwatch.add("saving", span)
+
+    def _wait_for(self, future: concurrent.futures.Future[Any]) -> Any:
+        with self._channel.waiting_for_peers():
+            concurrent.futures.wait([future])
+        return None if future.exception() else future.result()
+
+    def _collect_finished(self) -> bool:
+        """Whether the last snapshot that has ended did not count. It takes no decision, since ranks see ends apart."""
+        missed = False
+        while self._jobs and self._jobs[0].done.done():
+            if isinstance(self._jobs[0].done.exception(), NoRoom):
+                break
+            missed = self._result(self._jobs[0]) in set(Miss) - {Miss.NO_DEVICE_MEMORY}
+        return missed
+
+    def _result(self, job: Job) -> Whole | Miss | None:
+        self._wait_for(job.done)
+        self._jobs.remove(job)
         try:
-            return bool(self._writer and self._writer.prepare(captured, wait_seconds=wait_seconds))
+            result = job.done.result()
         except NoRoom as reason:
             self._give_up_snapshots(str(reason))
-            return False
+            return None
+        if self._snapshotter and not self._snapshotter.is_registered:
+            self._warn("CUDA could not register the snapshot memory, so snapshots are slower. Raise `ulimit -l`.")
+        self._miss = result if isinstance(result, Miss) else None
+        if isinstance(result, Whole) and result.part.resumable:
+            self._kept_at, self._steps_at_risk = max(self._kept_at, result.taken_at), min(0, self._steps_at_risk)
+        return result
 
-    def _free_slot(self) -> int | None:
-        """The older one, or the newer while the older is on its way to the storage. The other stays whole."""
-        pinned = set().union(*self.peers.gather(self._pinned()))  # which also shows that all have finished the last
-        return next((slot for slot in (1 - self._newest_slot, self._newest_slot) if slot not in pinned), None)
+    def _note_kept(self) -> None:
+        self._snapshot_at = self._kept_at = time.monotonic()
+        self._steps_since_snapshot, self._steps_at_risk, self._has_snapshot = 0, min(0, self._steps_at_risk), True
 
-    def _pinned(self) -> set[int]:
-        return self._memory.pinned() if self._memory else set()
-
-    def _store(self, slot: int, part: Part) -> None:
-        assert self._memory
-        pin = self._memory.pin(slot, part)
-        self.peers.gather(None)  # until all have compared, and have written their headers
-        self._saver.channel.send(
-            StoreSnapshot(part.rank, part, self._memory.slots[slot], self._setting.info.local_rank, pin)
-        )
-        self._saver.note_saved(part)
-        self._has_stored = True
+    def _store(self, whole: Whole) -> None:
+        assert self._snapshotter
+        if whole.part.uri != self._stored_uri:
+            memory, part, self._stored_uri = self._snapshotter.memory, whole.part, whole.part.uri
+            files = memory.files(whole.slot, self._setting.info.local_rank)
+            self._saver.commits.submit(CommitSnapshot(part.rank, part, memory.pin(whole.slot), files))
+            self._saver.note_saved(part)
 
     def _give_up_snapshots(self, reason: str) -> None:
-        self.close()
-        self._writer = None
-        if self._saver.rank == 0:
-            self._saver.channel.warn_once(
-                f"There is too little memory for snapshots: {reason}. The loop saves to the storage only, so a failure "
-                "loses up to save_every_seconds of work."
-            )
+        self._snapshotter = None
+        self._warn(
+            f"There is too little memory for snapshots: {reason}. The loop saves to the storage only, so a failure "
+            "loses up to save_every_seconds of work."
+        )
 
-    def _tree(self, captured: Captured, position: Position) -> bytes:
-        more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "costs": self._schedule.costs}
-        return captured.tree_bytes(**more, position=asdict(position), random=get_random_state())
+    def _warn_of_risk(self) -> None:
+        planned = self._schedule.interval if self._snapshotter else self._setting.save_every_seconds or math.inf
+        at_risk = time.monotonic() - self._kept_at
+        if self._steps_at_risk < RISK_FACTOR or at_risk < max(TIMEOUTS.work_at_risk, RISK_FACTOR * planned):
+            return
+        if self._state.gradients.are_pending:
+            reason = "gradients are pending, and the loop resumes only after an optimizer's step"
+        else:
+            reason = self._miss.value if self._miss else "the last one has not ended"
+        self._steps_at_risk = -math.inf  # Once is enough.
+        self._warn(
+            f"Far more work is at risk than planned: a failure now would lose {at_risk:.0f} s, where the loop aims at "
+            f"{planned:.1f} s. No snapshot has counted in that time, as {reason}."
+        )
+
+    def _warn(self, text: str) -> None:
+        if self._saver.rank == 0:
+            self._channel.warn_once(text)
+
+    def _next_part(self, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
+        part = self._saver.next_part(step, True, metrics, self._line)
+        return replace(part, resumable=position is not None, position=position.to_json() if position else None)
+
+    def _tree(self, captured: Captured) -> bytes:
+        pace = {"costs": self._schedule.costs, "steps": tuple(self._pace.steps["alone"])}
+        more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "pace": pace}
+        return captured.tree_bytes(**more, random=get_random_state())
 
     @default_modes()
-    def _write_to_storage(self, captured: Captured, position: Position, metrics: Mapping[str, Any] | None) -> None:
-        rank, tensors = self._saver.rank, captured.tensors
-        common = alike_on_all_ranks(self.peers, captured)
+    def _write_to_storage(self, captured: Captured, part: Part) -> None:
+        """Without snapshot memory, the rank writes its files itself."""
+        rank, tensors, common = self._saver.rank, captured.tensors, set()
         if self._saver.world_size > 1:
-            checksums = self.peers.gather({(key, _checksum(tensors[key])) for key in common})
-            common = {key for key, _ in set.intersection(*checksums)}
-        with self._saver.save(position.step, True, metrics, self._line) as folder:
-            own = {key: _compact(tensor) for key, tensor in tensors.items() if key not in common}
-            loop_files.write_rank(folder, rank, self._tree(captured, position), own, dict.fromkeys(common, 0))
-            if rank == 0:
-                loop_files.write_shared(folder, rank, {key: _compact(tensors[key]) for key in sorted(common)})
+            large = {key: tensor for key, tensor in tensors.items() if tensor.nbytes >= SHARED_BYTES}
+            found = zip(large.items(), checksums(list(large.values())), strict=True)
+            marks = {(key, str(tensor.dtype), tuple(tensor.shape), checksum) for (key, tensor), checksum in found}
+            common = {key for key, *_ in self._peers.reduce(marks, set.intersection)}
+        with self._saver.save_part(part) as folder:
+            compact = {key: _compact(tensor) for key, tensor in tensors.items()}
+            loop_files.write_rank(folder, rank, self._saver.world_size, self._tree(captured), compact, common)
 
 
-def _checksum(tensor: torch.Tensor) -> int:
-    crc32 = 0
-    for _, chunk in host_chunks(tensor, 0, tensor.nbytes):
-        crc32 = zlib.crc32(chunk.numpy().data, crc32)
-    return crc32
+@functools.cache
+def _snapshotter(saver: Saver, setting: Setting) -> Snapshotter:
+    assert setting.memory
+    peers = Peers(saver.rank, saver.world_size, saver.collective_timeout_seconds)
+    return Snapshotter(setting.memory, setting.info, peers, saver.lines.newest_in_memory)
+
+
+def _make_streams_wait(events: Events) -> None:
+    for gpu, event in events:
+        torch.cuda.current_stream(gpu).wait_event(event)
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
     """torch.save would write all of a view's storage."""
-    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.to("cpu", copy=True)

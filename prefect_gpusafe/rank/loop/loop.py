@@ -1,296 +1,412 @@
-"""The loop that users hold. It knows where the training stands, and what must happen between two steps."""
+"""The loop that users hold. It acts only at boundaries: where the code asks an iterator for an item, or leaves."""
 
 import contextlib
 import functools
+import linecache
 import operator
+import sys
 import time
+import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
-import torch
-
-from ...errors import GPUSafeError
-from ..random_state import get_random_state
+from ...checkpoints.format import Part, is_key_folder
+from ...errors import GPUSafeError, StorageError
+from ..fit import Decision, Fit, StopReason
 from ..saving import Saver
 from ..setting import Setting
+from .adapters.base import UnkeptAdapter
 from .batches import Batches
-from .checkpointer import Checkpointer, Position
-from .resuming import Resume, find_resume
-from .state import State
+from .checkpointer import Checkpointer
+from .position import Cursor, Opened, Position, Relation
+from .progress import Progress
+from .restoring import Restorer
+from .state import Fingerprint, State
 from .weighting import weighted
 
-REPORT_SECONDS = 0.2
+# Code that goes on making iterators that yield nothing is taken to spin after this many, or after a few that are slow.
+SPIN_ITERATORS, SLOW_SPIN_ITERATORS, SPIN_SECONDS = 1000, 10, 10
+
+
+class _Spinning(BaseException):
+    """Takes code that would never leave the `with` block to its end."""
+
+
+@dataclass(frozen=True)
+class _LastSave:
+    """What the storage holds, for as long as no step has begun since."""
+
+    fingerprint: Fingerprint
+    part: Part | None = None  # None for the checkpoint that was restored
+    metrics: Mapping[str, Any] | None = None
+    is_placed: bool = True  # A boundary has said where a resume from it goes on.
 
 
 @contextlib.contextmanager
-def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting) -> Iterator["Loop"]:
-    state, line = State(parts), saver.lines.begin_fit()
-    with saver.channel.saving_on_request(), contextlib.ExitStack() as stack:
-        checkpointer = stack.enter_context(contextlib.closing(Checkpointer(state, saver, setting, line)))
-        resume = find_resume(state, saver, setting, line)
-        if resume and setting.snapshot:
-            checkpointer.adopt_costs(resume.costs)
-        state.watch_optimizers(stack)
-        saver.channel.note_sigterm_first()
-        loop = Loop(state, checkpointer, resume, saver, setting)
-        yield loop
+def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, frame: FrameType) -> Iterator["Loop"]:
+    """`frame` is that of the function that holds the `with` block."""
+    state, fit = State(parts), Fit(saver)
+    for adapter in state.adapters.values():
+        if isinstance(adapter, UnkeptAdapter) and saver.rank == 0:
+            saver.channel.warn_once(f"This training cannot resume after a failure: {adapter.problem}")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fit.listening())
+        loop = Loop(state, fit, setting, frame, stack)
+        with contextlib.suppress(_Spinning):
+            yield loop
         loop._leave()
 
 
 class Loop:
     """Get it from `current_rank().resumable(...)`. All ranks must use it in the same way."""
 
-    def __init__(
-        self, state: State, checkpointer: Checkpointer, resume: Resume | None, saver: Saver, setting: Setting
-    ) -> None:
-        self._state, self._checkpointer, self._call_id = state, checkpointer, setting.call_id
-        self._most_ranks = setting.elastic[1] if setting.elastic else 0
-        self._channel, self._rank, self._world_size = saver.channel, saver.rank, saver.world_size
-        self._resume = resume  # until the user's code has come back to the place at which it was saved
-        self._at = resume.position if resume else Position()
-        self._ended = self._at.ended_by == setting.call_id
-        self._at = replace(self._at, ended_by=None)
-        self._iterators = 0
-        self._epoch: int | None = None  # the one under way
-        self._epochs = 0  # that were asked for
-        self._inner = self._inner_before = 0  # the iterators within this epoch, and within the one before it
-        self._in_step = self._left_early = self._trained = False
-        self._stopped = self._unchecked_save = False
-        self._saved: tuple[Any, ...] | None = None  # the fingerprint of the last save, until the next step
-        self._metrics: Mapping[str, Any] | None = None  # of that save
-        self._total: int | None = None
-        self._report_due = 0.0
+    def __init__(self, state: State, fit: Fit, setting: Setting, frame: FrameType, stack: contextlib.ExitStack) -> None:
+        self._state, self._fit, self._setting, self._frame = state, fit, setting, frame
+        self._saver, self._channel = fit.saver, fit.saver.channel
+        self._restorer = self._restore(stack)
+        self._cursor = self._new_cursor()
+        pace = self._restorer.pace if self._restorer else {}
+        self._checkpointer = Checkpointer(state, self._saver, setting, fit.line, pace)
+        self._progress = Progress(self._channel)
+        self._last_save: _LastSave | None = None
+        self._stop_calls = self._channel.calls  # of should_stop(), at the last boundary
+        self._most_stop_calls = 0  # between two boundaries
+        self._empty_iterators = 0  # that were made since a stop, or in the replay
+        self._empty_since: float | None = None
+        stack.enter_context(state.gradients.watching())
+        stack.enter_context(self._checkpointer.guarding_optimizers())
+        stack.enter_context(self._saver.lines.around(fit.line, self._cursor.place, self._checkpointer.store_newest))
 
     @property
     def step(self) -> int:
         """The step under way, from 1. Before the first, the restored step, or 0."""
-        return self._at.step
+        target = self._cursor.target
+        if (target or self.stopped) and _is_while_statement(sys._getframe(1)):
+            # `while loop.step < n` must end after a stop, and must let a replay reach the pass that was under way.
+            if self.stopped:
+                return sys.maxsize
+            if target and target.sites and not target.ended_by:
+                return target.first_step
+        return self._cursor.step
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `future.stop()` or the time budget has ended the loop. Its iterators then yield nothing more."""
+        return self._fit.has_stopped
 
     def steps(self, count: int) -> Iterator[int]:
         """Yields 1 to `count`, starting after the restored step."""
         count = operator.index(count)
-        return self._iterate(
-            lambda start: ((taken, taken) for taken in range(start + 1, count + 1)), lambda start: max(0, count - start)
-        )
+
+        def load(start: int) -> Iterator[tuple[int, int]]:
+            return ((taken, taken) for taken in range(start + 1, count + 1))
+
+        return self._steps(self._frame.f_lineno, load, lambda start: max(0, count - start), contextlib.nullcontext)
 
     def batches(
         self, dataset: Any, batch_size: int, *, shuffle: bool = True, seed: int = 0, **loader_options: Any
     ) -> Iterator[Any]:
         """This rank's part of each batch of the epoch. `batch_size` counts over all ranks. Each batch is one step."""
-        size, seed = operator.index(batch_size), operator.index(seed)
-        batches = Batches(dataset, size, shuffle, self._rank, self._world_size, loader_options, self._most_ranks)
+        size, seed, saver = operator.index(batch_size), operator.index(seed), self._saver
+        most_ranks = self._setting.elastic[1] if self._setting.elastic else 0
+        batches = Batches(dataset, size, shuffle, saver.rank, saver.world_size, loader_options, most_ranks)
 
         def load(start: int) -> Iterator[tuple[Any, int]]:
-            loaded = batches.load((seed, self._at.epoch, self._at.iterator), start)
-            if self._most_ranks:
-                return weighted(loaded, start, batches.split, self._state, self._channel.warn_once)
-            return loaded
+            position = self._cursor.position
+            loaded = batches.load((seed, position.epoch, position.iterator), start)
+            return (
+                weighted(loaded, start, batches.split, self._state, self._channel.warn_once) if most_ranks else loaded
+            )
 
-        return self._iterate(load, batches.count, loads_data=True)
+        loading = functools.partial(self._channel.stopwatch.timing, "data")
+        return self._steps(self._frame.f_lineno, load, batches.count, loading)
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields 0 to `count` - 1, starting at the restored epoch."""
-        if self._epoch is not None:
-            raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
-        own, self._epochs = self._next_iterator(), count
-        if self._is_past(own):
-            return
-        within = self._resume is not None and len(self._at.iterator) == 2 and self._at.iterator[:1] == own
-        if within and self._stop_requested():
-            within = False
-        if not within:
-            self._arrive()
-        self._channel.training_has_begun()
-        first = self._at.epoch if self._at.iterator[:1] == own else 0
-        for epoch in range(first, count):
-            if not self._resume:
-                if self._stopped:
-                    return
-                self._at = Position(self.step, epoch, own)
-                if not self._between_steps():
-                    return
-                self._saved = self._metrics = None
-            self._epoch, self._inner, self._left_early = epoch, 0, False
-            try:
-                yield epoch
-            except GeneratorExit:
-                self._at = self._at if self._left_early or self._stopped else self._position()
-                self._left_early = True
-                raise
-            finally:
-                self._epoch, self._inner_before = None, self._inner
-            self._arrive()
-            if self._stopped or self._left_for_a_stop():
-                return
-            self._at, self._left_early = Position(self.step, epoch + 1, own), False
-            self._trained = self._trained or not self._inner
-            self._check_last_save()
+        return self._epochs(self._frame.f_lineno, operator.index(count))
 
     def save(self, metrics: Mapping[str, Any] | None = None) -> None:
-        """A checkpoint now. All ranks call it, last in a step or an epoch, which then counts as done."""
-        if self._resume or self._ended:  # this code has run before
-            return
-        if self._stopped:  # what has run since the stop saw only part of an epoch
-            self._checkpointer.save_again(self.step, metrics)
-        else:
-            self._save(self._position(), metrics)
-            self._unchecked_save = self._in_step or self._position() != self._at
+        """A checkpoint of the state as it is now. All ranks call it.
 
-    def _iterate(
+        It does nothing after a stop, since the code has then seen only a part of its epoch.
+        """
+        if not (self._restorer or self.stopped):
+            self._save(None, metrics)
+
+    # The iterators
+
+    def _steps(
         self,
+        line: int,
         load: Callable[[int], Iterator[tuple[Any, int]]],
         count: Callable[[int], int | None],
-        *,
-        loads_data: bool = False,
+        loading: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> Generator[Any]:
         """`load` and `count` are told how much has been taken. `load` yields each item with that number after it."""
-        if self._in_step:
-            raise GPUSafeError("loop.steps() and loop.batches() cannot be used within a step. Use a DataLoader there.")
-        own = self._next_iterator()
-        if self._is_past(own):
+        cursor = self._cursor
+        if not (opened := self._open(line, lambda target: count(target.taken) == 0, of_epochs=False)):
             return
+        own, relation = opened
         self._arrive()
-        start = self._at.taken if self._at.iterator == own else 0
-        self._at, self._left_early = replace(self._at, iterator=own, taken=start), False
-        self._expect(count)
-        self._channel.training_has_begun()
-        stopwatch = self._channel.stopwatch
-        loading = functools.partial(stopwatch.timing, "data") if loads_data else contextlib.nullcontext
-        with loading():
-            items = load(start)
-        left = count(start)
-        first = True
-        while left != 0:
-            if not self._between_steps(opens_epoch=first and self._epoch is not None):
-                return
+        cursor.begin_steps(own, relation)
+        left, items = count(cursor.position.taken), None
+        self._progress.expect(cursor, left, count(0))
+        while True:
+            # The code after an epoch's iterator may need a step to have run, so a stop never leaves one empty.
+            self._boundary(may_act=left != 0 and not (items is None and cursor.in_epoch))
+            if left == 0 or self.stopped:
+                break
             with loading():
+                items = load(cursor.position.taken) if items is None else items
                 item = next(items, None)
             if item is None:
-                return
-            self._at = Position(self.step + 1, self._at.epoch, own, item[1])
-            self._begin_step()
+                break
+            cursor.take_step(item[1])
+            self._begin_work()
+            yield item[0]
+            if cursor.steps is not own and not self.stopped:
+                raise GPUSafeError(
+                    "loop.steps() and loop.batches() cannot be used within a step, and an iterator cannot go on once "
+                    "a later one has begun. Use a DataLoader there, or another `with me.resumable(...)`."
+                )
+            left = left and left - 1
+        cursor.steps = None
+
+    def _epochs(self, line: int, count: int) -> Generator[int]:
+        cursor = self._cursor
+        if not (
+            opened := self._open(
+                line, lambda target: len(target.iterator) == 1 and target.epoch >= count, of_epochs=True
+            )
+        ):
+            return
+        own, relation = opened
+        epoch = 0 if relation is Relation.AFTER else cursor.position.epoch
+        self._progress.epochs = count
+        while True:
+            if relation is not Relation.AROUND or epoch >= count:
+                self._arrive()
+                cursor.before_epoch(own, epoch)
+                self._boundary(may_act=epoch < count)
+                if epoch >= count or self.stopped:
+                    break
+                self._begin_work()
+            cursor.enter_epoch(own)
             try:
-                yield item[0]
-            except GeneratorExit:
-                self._left_early = True
+                yield epoch
+            except GeneratorExit:  # Only a shortcut: with a name on the iterator, this never comes.
+                if cursor.epochs is own and not self._restorer:
+                    cursor.leave_epochs()
                 raise
-            finally:
-                self._in_step = False
-            self._check_last_save()
-            first, left = False, left and left - 1
+            if cursor.epochs is not own:
+                raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
+            if self._restorer and cursor.knows_the_way:
+                return  # The code had left this epoch by `break`, and the position lies after it.
+            self._heed_own_stop(left_early=cursor.was_left)
+            if self.stopped:
+                break
+            epoch, relation = epoch + 1, Relation.AT
+        cursor.epochs = None
+        cursor.leave_epochs()
 
-    def _next_iterator(self) -> tuple[int, ...]:
-        if self._epoch is None:
-            self._iterators += 1
-            return (self._iterators,)
-        self._inner += 1
-        return self._iterators, self._inner
+    def _open(
+        self, line: int, is_used_up: Callable[[Position], bool], *, of_epochs: bool
+    ) -> tuple[Opened, Relation] | None:
+        """None for an iterator that yields nothing, since the loop has stopped, or resumes at a later one."""
+        self._heed_own_stop(left_early=self._cursor.was_left)
+        own, relation = self._cursor.open(line, of_epochs=of_epochs)
+        target = self._cursor.target
+        # The state of a loop that has ended is that after the rest of its block, which must not count twice.
+        has_ended = target and target.ended_by and relation is Relation.AT and is_used_up(target)
+        if self.stopped or relation is Relation.BEFORE or has_ended:
+            self._refuse_to_spin()
+            return None
+        if not self._progress.has_begun:
+            self._channel.training_has_begun()
+        return own, relation
 
-    def _is_past(self, iterator: tuple[int, ...]) -> bool:
-        """Whether it has nothing to yield, since the loop has stopped, or resumes at a later one."""
-        if self._stopped or self._ended or self._left_for_a_stop():
-            return True
-        return self._resume is not None and iterator < self._at.iterator[: len(iterator)]
+    # The boundaries
 
-    def _arrive(self) -> None:
-        resume, self._resume = self._resume, None
-        if resume:
-            resume.finish()
-            self._saved = self._fingerprint()
-
-    def _begin_step(self) -> None:
-        self._in_step = self._trained = True
-        self._saved = self._metrics = None
-        self._state.stepped = set()
-        self._channel.step = self.step
-
-    def _between_steps(self, *, opens_epoch: bool = False) -> bool:
-        """Whether to go on. It does not stop before an epoch's first batch, which the code behind them may need."""
-        self._report()
-        if not opens_epoch and self._stop_requested():
-            return False
-        if self._channel.take("save") or (opens_epoch and self._unchecked_save):  # that save took the epoch for done
-            self._save(self._at, self._metrics)
-            self._unchecked_save = False
-        elif not self._trained:
+    def _boundary(self, *, may_act: bool) -> None:
+        if self.stopped:
+            return
+        position = self._cursor.position
+        self._state.gradients.note_boundary()
+        self._most_stop_calls = max(self._most_stop_calls, self._channel.calls - self._stop_calls)
+        self._stop_calls = self._channel.calls
+        self._progress.report(self._cursor)
+        self._place_last_save(position)
+        if not may_act:
+            return
+        if not self._progress.has_begun:
             self._checkpointer.begin()
-        elif not opens_epoch:
-            self._checkpointer.after_step(self._at, meet_now=self._channel.take("snapshot"))
+        is_due = self._progress.has_begun and self._checkpointer.is_due()
+        match self._fit.decide(snapshot_is_due=is_due, is_safe=self._is_safe):
+            case Decision.SNAPSHOT:
+                self._checkpointer.meet(position)
+            case Decision.SAVE:
+                self._save_if_changed(position)
+            case Decision.STOP:
+                self._save_if_changed(position)
+                self._fit.stop()
+
+    def _begin_work(self) -> None:
+        self._progress.has_begun, self._last_save = True, None
+        self._channel.step = self._cursor.position.step or None
+
+    def _is_safe(self) -> bool:
+        gradients = self._state.gradients
+        return not (gradients.are_watched and self._saver.peers.any(gradients.are_pending))
+
+    def _place_last_save(self, position: Position) -> None:
+        """A resume from `loop.save()` goes on here, if the state is still the same. Otherwise it is saved again."""
+        if not self._last_save or self._last_save.is_placed:
+            return
+        if not self._is_safe():
+            self._fit.save_soon()
+            self._last_save = None
+        elif self._save_if_changed(position) and self._saver.rank == 0:
+            self._channel.warn_once(
+                "The state or the random state changed after loop.save(), so it is saved again. Call loop.save() "
+                "last in a step or an epoch."
+            )
+
+    def _save_if_changed(self, position: Position) -> bool:
+        """Makes this boundary one that the storage can resume from. Returns whether that took a new checkpoint."""
+        last, metrics = self._last_save, None
+        if last:
+            with self._channel.stopwatch.timing("saving"):
+                now = self._state.fingerprint(self._state.settled_capture())
+            own = now == last.fingerprint, now.has_same_weights(last.fingerprint)
+            unchanged, same_weights = self._saver.peers.reduce(own, lambda a, b: (a[0] and b[0], a[1] and b[1]))
+            if unchanged:
+                if last.part:
+                    self._checkpointer.place(last.part, position)
+                self._last_save = replace(last, is_placed=True)
+                self._fit.note_saved()
+                return False
+            metrics = last.metrics if same_weights else None
+        self._save(position, metrics)
+        self._fit.note_saved()
         return True
 
-    def _stop_requested(self) -> bool:
-        if self._channel.poll():
-            self._arrive()
-            self._stop(save=True)
-        return self._stopped
+    def _save(self, position: Position | None, metrics: Mapping[str, Any] | None) -> None:
+        captured = self._state.settled_capture()
+        with self._channel.stopwatch.timing("saving"):
+            fingerprint = self._state.fingerprint(captured)
+        part = self._checkpointer.save(captured, position, self._cursor.position.step, metrics)
+        self._last_save = _LastSave(fingerprint, part, metrics, is_placed=position is not None)
 
-    def _stop(self, *, save: bool) -> None:
-        if save and self._changed():
-            self._save(self._at, self._metrics)
-        self._stopped = True
-        if self._channel.is_due("interrupt"):
-            raise SystemExit("Interrupted, after a last checkpoint.")
+    def _heed_own_stop(self, *, left_early: bool) -> None:
+        """Where a step or an epoch has not simply run to its end, the code may have stopped by itself.
 
-    def _left_for_a_stop(self) -> bool:
-        """The user's own code has asked should_stop(), and has left an iterator, perhaps in the middle of a step."""
-        if self._left_early and self._channel.told_to_stop and not self._stopped:
-            self._stop(save=not self._channel.is_due("interrupt") or self._step_was_finished())
-        return self._stopped
-
-    def _step_was_finished(self) -> bool:
-        return len(self._at.iterator) == 1 and all(self._checkpointer.peers.gather(bool(self._state.stepped)))
+        After `should_stop()`, the step is whole only if it asked once, after its optimizer's step, and then left.
+        """
+        if self._restorer or self.stopped:
+            return
+        channel, cursor, gradients = self._channel, self._cursor, self._state.gradients
+        if left_early:
+            self._fit.exit_if_ended_by_sigterm()
+        if not self._saver.peers.all(channel.told_to_stop and channel.calls > self._stop_calls):
+            return
+        finishes = self._fit.stop_reason is StopReason.FINISH
+        has_worked = gradients.any_stepped if gradients.are_watched else finishes
+        asked_once = max(channel.calls - self._stop_calls, self._most_stop_calls) == 1
+        within_epoch = cursor.steps is not None and len(cursor.steps.numbers) > 1
+        gradients.note_boundary()
+        if self._saver.peers.all(left_early and asked_once and has_worked and not within_epoch) and self._is_safe():
+            cursor.leave_epochs()
+            self._save_if_changed(cursor.position)
+        else:
+            self._checkpointer.store_newest()
+            if finishes:  # The result has the weights as they are, and a later call goes on from the snapshot.
+                self._save(None, None)
+        self._fit.stop()
 
     def _leave(self) -> None:
-        self._report_due = 0
-        self._report()
-        self._channel.step = None
-        if self._resume:
-            self._arrive()
-        elif self._stopped or self._left_for_a_stop():
+        cursor = self._cursor
+        self._progress.report(cursor, at_once=True)
+        if self._restorer:
+            self._leave_in_replay()
             return
-        elif self._left_early and any(self._checkpointer.peers.gather(self._channel.preempted)):
-            raise SystemExit("Interrupted.")  # SIGTERM may be why it left, so this must not count as the end
-        elif self._left_early or self._changed():
-            self._save(replace(self._at, ended_by=self._call_id), self._metrics)
+        left_early = cursor.was_left or cursor.epochs is not None
+        self._heed_own_stop(left_early=left_early)
+        if self.stopped:
+            self._checkpointer.wait()
+            return
+        cursor.leave_epochs()
+        self._state.gradients.note_boundary()
+        self._save_if_changed(replace(cursor.position, ended_by=self._setting.call_id))
+        if left_early and self._saver.peers.any(self._channel.preempted):
+            raise SystemExit("Interrupted, after a last checkpoint.")
 
-    def _position(self) -> Position:
-        """Behind an epoch's last iterator, the epoch counts as done."""
-        if self._epoch is not None and not self._in_step and self._inner >= self._inner_before:
-            return Position(self.step, self._epoch + 1, self._at.iterator[:1])
-        return self._at
-
-    def _save(self, position: Position, metrics: Mapping[str, Any] | None) -> None:
-        self._checkpointer.save(position, metrics)
-        self._saved, self._metrics = self._fingerprint(), metrics
-
-    def _check_last_save(self) -> None:
-        """A resume from a save skips the rest of its step or epoch, so that rest must have changed nothing."""
-        if self._unchecked_save and self._changed():
-            if self._rank == 0:
+    def _refuse_to_spin(self) -> None:
+        self._empty_iterators += 1
+        self._empty_since = self._empty_since or time.monotonic()
+        passed = sum(self._cursor.target.iterator) if self._cursor.target else 0
+        spins = self._empty_iterators > SPIN_ITERATORS + passed
+        if self.stopped and self._empty_iterators > SLOW_SPIN_ITERATORS and not spins:
+            spins = self._saver.peers.any(time.monotonic() > self._empty_since + SPIN_SECONDS)
+        if spins:
+            if self._saver.rank == 0:
                 self._channel.warn_once(
-                    "The state or the random state changed after loop.save(), so it is saved again. Call loop.save() "
-                    "last in a step or an epoch."
+                    "The loop has nothing more to yield, but the code keeps making iterators. So the rest of the `with` "
+                    "block is skipped. Leave that loop when loop.stopped is true."
                 )
-            self._save(self._at, self._metrics)
-        self._unchecked_save = False
+            raise _Spinning
 
-    def _changed(self) -> bool:
-        return self._saved is None or any(self._checkpointer.peers.gather(self._fingerprint() != self._saved))
+    # Resuming
 
-    def _fingerprint(self) -> tuple[Any, ...]:
-        random = [value.tolist() if isinstance(value, torch.Tensor) else value for value in get_random_state()]
-        return self._state.capture().fingerprint(), random
+    def _restore(self, stack: contextlib.ExitStack) -> Restorer | None:
+        saver, line = self._saver, self._fit.line
+        if offer := saver.lines.offers.get(line):
+            restorer = stack.enter_context(contextlib.closing(Restorer(self._state, saver)))
+            with self._channel.busy("start"):
+                restorer.begin(offer, line, self._setting)
+            return restorer
+        is_first = line == 1 and self._setting.attempt == 1 and is_key_folder(saver.folder)
+        if is_first and (other := saver.lines.unopened(0)):
+            raise StorageError(
+                f"The checkpoint of step {other.step} under this checkpoint_key was not saved by resumable(), so the "
+                "loop cannot resume from it. Nothing was overwritten. Load me.latest_checkpoint() before the loop to "
+                "start from its weights, or use another key."
+            )
+        return None
 
-    def _expect(self, count: Callable[[int], int | None]) -> None:
-        left, each = count(self._at.taken), count(0)
-        later_epochs = 0 if self._epoch is None else self._epochs - self._epoch - 1
-        self._total = None if left is None or each is None else self.step + left + each * later_epochs
+    def _new_cursor(self) -> Cursor:
+        source = linecache.getlines(self._frame.f_code.co_filename, self._frame.f_globals)
+        # Without the source, nothing shows that the code is the same.
+        program = zlib.crc32(repr((source, sorted(self._saver.call.items()))).encode()) if source else None
+        target = self._restorer.position if self._restorer else None
+        if not (target and target.ended_by):
+            return Cursor(program, target)
+        # A later call goes on after a `break`, unless it is taking up a call that was stopped in a later fit.
+        takes_up = target.program == program and self._saver.lines.has_unfinished_fit
+        return Cursor(program, target, stays_ended=target.ended_by == self._setting.call_id or takes_up)
 
-    def _report(self) -> None:
-        if (now := time.monotonic()) >= self._report_due:
-            self._report_due = now + REPORT_SECONDS
-            if self.step:
-                self._channel.report(self.step, self._total, {})
-            elif self._trained:  # in epochs that have no steps
-                self._channel.report(self._at.epoch, self._epochs, {})
+    def _arrive(self) -> None:
+        restorer, self._restorer, self._cursor.target = self._restorer, None, None
+        if restorer:
+            with self._channel.busy("start"):
+                self._last_save = _LastSave(restorer.arrive())
+            self._empty_iterators, self._empty_since = 0, None
+
+    def _leave_in_replay(self) -> None:
+        is_lost = self._cursor.knows_the_way and not self.stopped
+        self._arrive()
+        where = f"the iterator in line {self._cursor.position.sites[-1][0]}" if self._cursor.position.sites else ""
+        text = f"The loop resumed at step {self.step}, but the code left the `with` block without coming to {where}."
+        if is_lost and self._cursor.has_begun:
+            raise StorageError(
+                f"{text} So the rest of the training was skipped. The way there must not depend on local variables "
+                "or on state that the training changes.",
+                retryable=True,
+            )
+        if is_lost and self._saver.rank == 0:
+            self._channel.warn_once(text)
+
+
+def _is_while_statement(frame: FrameType) -> bool:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals).split()[:1] == ["while"]

@@ -1,128 +1,171 @@
-"""Checks that a saved state fits the loop's objects, and loads it into them."""
+"""Restores a loop's state from what its line was offered, and checks that the restore has taken."""
 
 import contextlib
 import copy
-import functools
-from collections.abc import Collection, Iterator
+import pickle
+import random
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
-from ...checkpoints.loop_files import TENSOR, LoopCheckpoint, RankState, TreePath, fill, is_stub, map_leaves
+from ...checkpoints.loop_files import LoopCheckpoint, SavedRank, TreePath, fill, is_stub, leaves, read_snapshot
+from ...checkpoints.resume import Offer
 from ...errors import StorageError
 from .. import gpu_work
-from ..modes import default_modes
-from .memory import copy_into
-from .state import State, describe, is_dtensor, modules, parameters, shard_offset
+from ..modes import default_modes, without_autograd
+from ..random_state import set_random_state
+from ..saving import Saver
+from ..setting import Setting
+from .adapters.base import SavedPart
+from .adapters.optimizers import MasterWeightsAdapter
+from .checksums import checksums
+from .gradients import ZEROS, parameters
+from .position import Position
+from .state import Fingerprint, State
+from .tensors import SavedTensor, to_own_gpu
+
+_MISSING = object()
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), np.ndarray, np.generic)
 
 
 class Restorer:
-    """It restores in place. So a resume takes no more device memory than the training, and CUDA graphs stay valid."""
+    """It restores when the loop is entered. The replay may change the state again, and `arrive` undoes that."""
 
-    def __init__(self, state: State, saved: RankState, others: LoopCheckpoint | None, source: str) -> None:
-        """`others` has the other ranks' shards. A snapshot needs none, as it is from the same gang."""
-        self._state, self._saved, self._others, self._source = state, saved, others, source
-        self.tree = saved.tree
+    position: Position
+    pace: dict[str, Any]  # what the last attempt has measured
 
-    def restore(self, names: Collection[str]) -> None:
+    def __init__(self, state: State, saver: Saver) -> None:
+        self._state, self._saver = state, saver
+        self._replay = contextlib.ExitStack()
+
+    def begin(self, offer: Offer, line: int, setting: Setting) -> None:
+        self._saved, self._source = self._open(offer, line, setting), f"The checkpoint of step {offer.checkpoint.step}"
+        self._replay.callback(delattr, self, "_saved")  # Its files stay mapped for as long as it lives.
+        self._resized = self._saved.tree["world_size"] != self._saver.world_size
+        self.position = Position.from_json(offer.position or self._saved.tree["position"])
+        self.pace = self._saved.tree.get("pace", {}) if offer.in_memory else {}
+        self._refuse_misfit()
+        self._restored = self._restore(self._state.adapters)
+        for adapter in self._state.adapters.values():
+            self._replay.enter_context(adapter.replaying())
+
+    def arrive(self) -> Fingerprint:
+        """Collective. Returns the fingerprint of the restored state."""
+        with self._replay:
+            now = self._fingerprint_as_restored()
+            changed = self._saver.peers.reduce(
+                now.changed_parts(self._restored), set.union
+            )  # A load may be collective.
+            return self._restore(changed) if changed else now
+
+    def close(self) -> None:
+        self._replay.close()
+
+    def _open(self, offer: Offer, line: int, setting: Setting) -> SavedRank:
+        checkpoint, memory, local_rank = self._saver.lines.newest(line), setting.memory, setting.info.local_rank
+        assert checkpoint
+        uri = checkpoint.uri  # Asking for it tells the controller that this attempt resumes.
+        if memory and offer.in_memory and (slot := memory.find(uri, local_rank)) is not None:
+            self._replay.callback(memory.pin(slot).unlink)  # A fit within the replay must not overwrite it.
+            return read_snapshot(memory.files(slot, local_rank), to_own_gpu)
+        files = LoopCheckpoint.in_folder(checkpoint.path) if offer.in_memory else LoopCheckpoint.offered_at(uri)
+        return files.of_rank(self._saver.rank % files.world_size, to_own_gpu)
+
+    def _refuse_misfit(self) -> None:
+        saved, adapters = self._saved.tree["kinds"], self._state.adapters
+        if problem := next((one["problem"] for one in saved.values() if "problem" in one), None):
+            raise StorageError(f"{self._source} cannot be resumed from: {problem} Nothing was overwritten.")
+        # The first layout had none of a wrapper's inner parts.
+        optional = {name for name in adapters if "." in name} if self._saved.tree["layout"] == 1 else set()
+        for name in adapters:
+            if name not in saved and name not in optional:
+                raise self._misfit(f"{name} is not in the checkpoint")
+        for name in saved:
+            if name not in adapters:
+                raise self._misfit(f"the checkpoint has {name}, which was not given")
+        for name, description in saved.items():
+            if description["kind"] != (kind := adapters[name].describe()["kind"]):
+                raise self._misfit(f"{name} was saved as {description['kind']}, but is {kind} now")
+            for misfit in adapters[name].misfits(self._part(name)):
+                raise self._misfit(misfit)
+
+    def _restore(self, names: Collection[str]) -> Fingerprint:
         gpu_work.finish()
-        if difference := next(
-            self._differences({name: self._state.state_of(name) for name in self._state.parts}), None
-        ):
-            raise self._misfit(difference)
-        for name in names:
-            part = self._state.parts[name]
-            try:
-                self._restore_part(name, part)
-            except (KeyError, ValueError, TypeError, IndexError) as error:
-                raise self._misfit(f"{name}.load_state_dict() raised {error!r}") from error
-            for module, training in zip(modules(part), self.tree["training"][name], strict=False):
-                module.training = training
-        self._restore_gradients()
-        gpu_work.finish()
-
-    def _restore_part(self, name: str, part: Any) -> None:
-        if isinstance(part, torch.Tensor):
-            if is_stub(saved := self.tree["state"][name]):
-                self._overwrite(part, saved, ("state", name))
-            else:
-                part.detach().copy_(saved)
-        elif isinstance(part, torch.optim.Optimizer):
-            self._restore_optimizer(name, part)
-        elif isinstance(part, nn.Module):
-            self._load(name, functools.partial(self._module_tensor, self._state.state_of(name)))
-        else:
-            self._restore_object(name)
-
-    def _load(self, name: str, tensor_for: Any) -> Any:
-        with default_modes():
-            state = fill(copy.deepcopy(self.tree["state"][name]), ("state", name), tensor_for)
-        self._state.load(name, state)
-        return state
-
-    def _module_tensor(self, live: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-        template = _at(live, path[2:])
-        if str(path[2]).endswith("_extra_state") or not self._fits(template, stub):
-            return self._like(template, stub, path)
-        return self._overwrite(template, stub, path)
-
-    def _restore_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
-        live, own = self._state.state_of(name), parameters(optimizer)
-        overwritten: set[int] = set()
-
-        def tensor_for(stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-            held = _at(live, path[2:])
-            if (
-                self._fits(held, stub)
-                and not (
-                    path[2] == "state"
-                    and type(own[path[3]]) is nn.Parameter
-                    and held.data_ptr() == own[path[3]].data_ptr()
+        for name, adapter in self._state.adapters.items():
+            if name in names and name in self._saved.tree["kinds"]:
+                self._restore_part(name)
+            elif name in names and isinstance(adapter, MasterWeightsAdapter):
+                adapter.part.refresh_fp32_params()
+                self._saver.channel.warn_once(
+                    f"{self._source} is from an older release, and lacks the state of {name.partition('.')[0]}'s optimizer."
                 )
-                and id(held) not in overwritten
-            ):
-                overwritten.add(id(held))
-                return self._overwrite(held, stub, path)
-            return self._like(own[path[3]] if path[2] == "state" else held, stub, path)
+        for name in self._state.optimizers:
+            self._restore_gradients(name)
+        return self._fingerprint_as_restored()
 
-        loaded = self._load(name, tensor_for)
-        # load_state_dict() copies a rate that is a tensor, and a captured graph would go on reading the old one.
-        for group, given in zip(optimizer.param_groups, loaded.get("param_groups", ()), strict=False):
-            group.update({key: value for key, value in given.items() if isinstance(value, torch.Tensor)})
+    def _fingerprint_as_restored(self) -> Fingerprint:
+        self._state.gradients.note_restored()
+        restored = self._state.settled_capture()
+        self._set_random_state()  # last, since a loader's state_dict() may draw from it
+        return self._state.fingerprint(restored)
 
-    def _restore_object(self, name: str) -> None:
-        """Its tensors may be views of anything, so only its own load_state_dict() may overwrite them.
+    def _restore_part(self, name: str) -> None:
+        adapter, saved = self._state.adapters[name], self._part(name)
+        before = _plain_values(adapter.state())
+        try:
+            with without_autograd():
+                adapter.restore(saved)
+        except (KeyError, ValueError, TypeError, IndexError) as error:
+            raise self._misfit(f"{name}.load_state_dict() raised {error!r}") from error
+        gpu_work.finish()
+        for path, problem in _not_taken(saved, before, adapter.state()):
+            raise StorageError(
+                f"{self._source} was loaded, but the restore did not take: {'.'.join(map(str, (name, *path)))} "
+                f"{problem}. The training would go on from another state. Make {name}.load_state_dict() restore all "
+                "that state_dict() gives, or give resumable() the object that it wraps."
+            )
 
-        It first gets the state in host memory. An object that copies is then restored. One that keeps what it is
-        given has let go of its device tensors, which makes room for the new ones.
-        """
-        places = _places(self._state.state_of(name))
-        if any(isinstance(place, torch.device) and place.type != "cpu" for place in places.values()):
-            with contextlib.suppress(RuntimeError):  # It may insist on device tensors.
-                self._load(name, lambda stub, path: self._like(_on_host(places.get(path[2:])), stub, path))
-                if _devices(_places(self._state.state_of(name))) == _devices(places) == self._saved_devices(name):
-                    return
-        self._load(name, lambda stub, path: self._like(places.get(path[2:]), stub, path))
-
-    def _saved_devices(self, name: str) -> dict[TreePath, torch.device]:
-        devices = {}
-        fill(self.tree["state"][name], (), lambda stub, path: devices.update({path: _device_of(stub)}))
-        return devices
-
-    def _restore_gradients(self) -> None:
-        gradients = self.tree["gradients"]
-        self._state.stepped = self._state.optimizers.keys() - gradients.keys()
-        for name, stubs in gradients.items():
-            own = parameters(self._state.optimizers[name])
-            for index, stub in stubs.items():
-                parameter, path = own[index], ("gradients", name, index)
-                if not is_stub(stub):
-                    parameter.grad = stub.to(parameter.device)
-                elif self._fits(parameter.grad, stub):
-                    self._overwrite(parameter.grad, stub, path)
+    def _restore_gradients(self, name: str) -> None:
+        stubs = self._saved.tree["gradients"].get(name, {})
+        for index, parameter in enumerate(parameters(self._state.optimizers[name])):
+            stub = stubs.get(index)
+            with default_modes():
+                if is_stub(stub):
+                    saved = SavedTensor(self._saved, stub, ("gradients", name, index))
+                    live = parameter.grad
+                    parameter.grad = (
+                        saved.copy_to(live)
+                        if live is not None and saved.fits(live)
+                        else saved.new(parameter.device, like=parameter)
+                    )
+                elif isinstance(stub, str) and stub == ZEROS:
+                    parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
                 else:
-                    parameter.grad = self._like(parameter, stub, path)
+                    parameter.grad = None if stub is None else stub.to(parameter.device, copy=True)
+
+    def _part(self, name: str) -> SavedPart:
+        description, sources = self._saved.tree["kinds"][name], [self._saved]
+        if description.get("partitioned") and self._resized:
+            sources = self._saved.all_ranks()
+        states = [self._state_of(name, source) for source in sources]
+        for other in states[1:]:
+            states[0]["state"] |= other["state"]
+        return SavedPart(states[0], description, self._resized, from_cpu=self._saved.tree["random"][3] is None)
+
+    def _state_of(self, name: str, saved: SavedRank) -> Any:
+        with default_modes():
+            tree = copy.deepcopy(saved.tree["state"][name], {"live objects": self._state.live_objects()})  # type: ignore[dict-item]
+        return fill(tree, ("state", name), lambda stub, path: SavedTensor(saved, stub, path))
+
+    def _set_random_state(self) -> None:
+        set_random_state(self._saved.tree["random"])
+        if self._saver.rank >= self._saved.tree["world_size"]:  # A new rank must not draw what another one does.
+            seed = (random.getrandbits(32) + self._saver.rank) % 2**32
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.manual_seed(seed)
 
     def _misfit(self, difference: str) -> StorageError:
         return StorageError(
@@ -130,116 +173,45 @@ class Restorer:
             "Give it the same state, or start afresh with a new flow run or another checkpoint_key."
         )
 
-    def _differences(self, live: dict[str, Any]) -> Iterator[str]:
-        saved = self.tree["state"]
-        yield from _key_differences("", saved, live)
-        for name, part in self._state.parts.items():
-            then, now = self.tree["kinds"][name], describe(part)
-            if then["kind"] != now["kind"]:
-                yield f"{name} was saved as {then['kind']}, but is {now['kind']} now"
-            elif "groups" in now:
-                yield from _group_differences(name, then["groups"], now["groups"])
-            elif isinstance(part, nn.Module):
-                yield from _key_differences(f"{name}.", saved[name], live[name])
-                for key, tensor in live[name].items():
-                    yield from self._tensor_differences(f"{name}.{key}", saved[name][key], tensor)
-            elif isinstance(part, torch.Tensor):
-                yield from self._tensor_differences(name, saved[name], part)
 
-    def _tensor_differences(self, name: str, stub: Any, live: Any) -> Iterator[str]:
-        if is_stub(stub) and isinstance(live, torch.Tensor) and not nn.parameter.is_lazy(live):
-            saved = self._saved.tensors[stub[TENSOR]]
-            if (shape := tuple(stub.get("shape", saved.shape))) != tuple(live.shape):
-                yield f"{name} was saved with shape {shape}, but has {tuple(live.shape)} now"
-            if saved.dtype != live.dtype:
-                yield f"{name} was saved as {saved.dtype}, but is {live.dtype} now"
+@default_modes()
+def _not_taken(saved: SavedPart, before: dict[TreePath, Any], state: Any) -> list[tuple[TreePath, str]]:
+    """Every tensor must be as it was saved. A plain value may change in a load, as a count of restarts does.
 
-    def _fits(self, live: Any, stub: dict[str, Any]) -> bool:
-        saved = self._saved.tensors[stub[TENSOR]]
-        if not (is_dtensor(live) or type(live) in (torch.Tensor, nn.Parameter)) or live.is_meta:
-            return False
-        expanded = any(stride == 0 and length > 1 for stride, length in zip(live.stride(), live.shape, strict=True))
-        return (live.shape, live.dtype) == (tuple(stub.get("shape", saved.shape)), saved.dtype) and not expanded
-
-    @default_modes()
-    def _overwrite(self, live: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-        local = live.to_local() if is_dtensor(live) else live
-        offset = shard_offset(live) if is_dtensor(live) else (0,) * live.dim()
-        with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
-            copy_into(local.detach(), self._block(stub, path, offset, tuple(local.shape)))
-        return live  # type: ignore[no-any-return]
-
-    @default_modes()
-    def _like(self, template: Any, stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-        """A new tensor, sharded and laid out as the template if that has its shape. The template may be a device."""
-        saved = self._saved.tensors[stub[TENSOR]]
-        shape = tuple(stub.get("shape", saved.shape))
-        has_shape = (
-            isinstance(template, torch.Tensor) and not nn.parameter.is_lazy(template) and template.shape == shape
-        )
-        if has_shape and (shape or "offset" in stub):
-            new = torch.empty_like(template, dtype=saved.dtype, requires_grad=False)
-            return self._overwrite(new, stub, path)
-        device = template if isinstance(template, torch.device) else _device_of(stub)
-        return self._block(stub, path, (0,) * len(shape), shape).to(device, copy=True)
-
-    def _block(
-        self, stub: dict[str, Any], path: TreePath, offset: tuple[int, ...], shape: tuple[int, ...]
-    ) -> torch.Tensor:
-        saved = self._saved.tensors[stub[TENSOR]]
-        if "offset" not in stub:
-            return saved[tuple(slice(start, start + length) for start, length in zip(offset, shape, strict=True))]
-        if (stub["offset"], tuple(saved.shape)) == (offset, shape):
-            return saved
-        if not self._others:
-            raise self._misfit(f"{stub[TENSOR]} is sharded otherwise than in the last attempt")
-        return self._others.region(path, offset, shape)
+    So such a value is named only if the load has left it alone, and only with the same number of ranks.
+    """
+    live, after, wanted = leaves(state), _plain_values(state), _plain_values(saved.state)
+    problems, pairs = [], []
+    for path, one in leaves(saved.state).items():
+        if isinstance(one, SavedTensor) and not one.is_lazy:
+            now = live.get(path)
+            if not isinstance(now, torch.Tensor):
+                problems.append((path, "is missing"))
+            elif (tuple(now.shape), now.dtype) != (one.shape, one.dtype):
+                problems.append((path, f"was saved as {one.dtype} {one.shape}, but is {now.dtype} {tuple(now.shape)}"))
+            else:
+                pairs += [(path, *pair) for pair in one.pairs(now)]
+        elif (
+            path in wanted
+            and not saved.resized
+            and wanted[path] != after.get(path, _MISSING) == before.get(path, _MISSING)
+        ):
+            now = repr(live[path])[:80] if path in live else "missing"
+            problems.append((path, f"was saved as {repr(one)[:80]}, but is still {now}"))
+    found = checksums([tensor for _, *pair in pairs for tensor in pair])
+    differing = (path for (path, *_), now, then in zip(pairs, found[::2], found[1::2], strict=True) if now != then)
+    return problems + [(path, "has other values than were saved") for path in differing]
 
 
-def _device_of(stub: dict[str, Any]) -> torch.device:
-    """The same one among this rank's GPUs, which may have other ordinals than those of the rank that saved it."""
-    gpus = gpu_work.own_gpus()
-    if stub["device"] == "cpu" or not gpus:
-        return torch.device("cpu")
-    return torch.device("cuda", gpus[min(stub.get("gpu", 0), len(gpus) - 1)])
+def _plain_values(state: Any) -> dict[TreePath, Any]:
+    """The leaves that can be compared, in a form that no later change reaches, and in which NaN equals itself."""
 
+    def frozen(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return pickle.dumps(value.tolist()) if value.dtype.hasobject else (value.shape, value.tobytes())
+        if isinstance(value, list | tuple):
+            return tuple(map(frozen, value))
+        return "NaN" if value != value else value
 
-def _places(state: Any) -> dict[TreePath, Any]:
-    """The device of each tensor, which does not keep it alive. A sharded one stands for itself."""
-    places = {}
-
-    def note(leaf: Any, path: TreePath) -> None:
-        if isinstance(leaf, torch.Tensor):
-            places[path] = leaf if is_dtensor(leaf) else leaf.device
-
-    map_leaves(state, (), note)
-    return places
-
-
-def _devices(places: dict[TreePath, Any]) -> dict[TreePath, torch.device]:
-    return {path: getattr(place, "device", place) for path, place in places.items()}
-
-
-def _on_host(place: Any) -> Any:
-    return place if is_dtensor(place) else torch.device("cpu")
-
-
-def _at(tree: Any, path: TreePath) -> Any:
-    try:
-        return functools.reduce(lambda node, step: node[step], path, tree)
-    except (KeyError, IndexError, TypeError):
-        return None
-
-
-def _key_differences(prefix: str, saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
-    yield from (f"{prefix}{key} is not in the checkpoint" for key in live if key not in saved)
-    yield from (f"the checkpoint has {prefix}{key}, which was not given" for key in saved if key not in live)
-
-
-def _group_differences(name: str, saved: list[list[Any]], live: list[list[Any]]) -> Iterator[str]:
-    if (then := list(map(len, saved))) != (now := list(map(len, live))):
-        yield f"{name} was saved with parameter groups of sizes {then}, but has {now} now"
-    flat = ([shape for group in groups for shape in group] for groups in (saved, live))
-    for index, (before, after) in enumerate(zip(*flat, strict=False)):
-        if before != after:
-            yield f"parameter {index} of {name} was saved with shape {before}, but has {after} now"
+    plain = {path: one for path, one in leaves(state).items() if isinstance(one, _PLAIN) or type(one) in (list, tuple)}
+    return {path: frozen(one) for path, one in plain.items()}

@@ -1,11 +1,15 @@
 """When a loop takes its next snapshot. Pure: ranks that are given the same measurements decide the same."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-COST_SHARE = 0.024  # of the training time, while nothing has failed
-SHORTEST_SECONDS = 1.0
+COST_SHARE = 0.009  # of the training time, while nothing has failed
+SHORTEST_SECONDS = 0.5
 GROWTH = 4  # of the steps between two meetings, since a few steps are a poor measure
+TRUSTED = 3  # measurements, before which a slow one must not set a long interval
+REMEMBERED = 5
 
 
 @dataclass(frozen=True)
@@ -14,22 +18,32 @@ class Schedule:
 
     seconds_between_failures: float = math.inf
     costs: tuple[float, ...] = ()  # of the last few snapshots
+    slowdown: float = 0  # in seconds, by which a step beside a copy is longer than any other
     steps: int = 1  # until the next meeting
 
     @property
     def interval(self) -> float:
         """In seconds. After failures it is Young's optimum, if that is shorter."""
-        cost = sorted(self.costs)[(len(self.costs) - 1) // 2] if self.costs else 0
+        if len(self.costs) < TRUSTED:
+            return max(SHORTEST_SECONDS, min(self.costs, default=0))
+        cost = max(statistics.median_low(self.costs), self.slowdown)
         optimum = math.sqrt(2 * cost * self.seconds_between_failures) if cost else 0
         return max(SHORTEST_SECONDS, min(cost / COST_SHARE, max(optimum, 10 * cost)))
 
     def with_cost(self, seconds: float) -> "Schedule":
-        return replace(self, costs=(*self.costs[-4:], seconds))
+        return replace(self, costs=(*self.costs, seconds)[-REMEMBERED:])
 
     def is_due(self, since_snapshot: float, step_seconds: float) -> bool:
         """Whether this step is nearer to the end of the interval than the next would be."""
-        return since_snapshot + step_seconds / 2 >= 0.9 * self.interval
+        return since_snapshot + step_seconds / 2 >= self.interval
 
     def meeting_in(self, seconds: float, steps_made: int, step_seconds: float) -> "Schedule":
         steps = round(seconds / max(step_seconds, 1e-6))
         return replace(self, steps=max(1, min(steps, GROWTH * max(steps_made, self.steps))))
+
+
+def slowdown(beside_a_copy: Sequence[float], alone: Sequence[float]) -> float:
+    """A copy may slow the collectives. Steps vary, so that counts only as far as each of the last few was longer."""
+    if min(len(beside_a_copy), 1 + len(alone)) < TRUSTED:
+        return 0
+    return max(0, min(beside_a_copy) - statistics.median(alone))

@@ -1,198 +1,214 @@
-"""The objects that a loop saves: their state as a tree and its tensors, and the way back."""
+"""Captures the objects that a loop was given, as a tree of small values and the tensors that it refers to."""
 
-import contextlib
-import copy
-import functools
+import hashlib
 import io
 import pickle
-import sys
-import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ...checkpoints.loop_files import TENSOR, TreePath, map_leaves
+from ...checkpoints.loop_files import TENSOR, Reference, TreePath, map_leaves
 from .. import gpu_work
-from ..modes import default_modes, without_autograd
-
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-SAMPLED_ELEMENTS = 2048
+from ..modes import default_modes
+from ..random_state import get_random_state
+from .adapters import adapters_for
+from .adapters.base import Adapter
+from .adapters.modules import ModuleAdapter, TrainableAdapter
+from .adapters.optimizers import OptimizerAdapter
+from .checksums import checksums
+from .gradients import Gradients, parameters
+from .tensors import inner_names, is_dense, is_dtensor, plain_view, shard_offset
 
 
 @dataclass(frozen=True)
-class Captured:
-    """The tensors are the live ones, or for a sharded one this rank's shard."""
+class Fingerprint:
+    """Two are equal when the state and the random state are."""
 
-    tree: dict[str, Any]
-    tensors: dict[str, torch.Tensor]
+    trees: dict[str, bytes]  # a digest for each part
+    tensors: dict[str, list[tuple[int, ...]]]  # the checksums of each part's tensors
+    random: bytes
+    weights: frozenset[str]  # the names of the parts that hold trained weights
+
+    def changed_parts(self, other: "Fingerprint") -> set[str]:
+        return {name for name in self.trees if self.trees[name] != other.trees[name]} | self._changed_tensors(other)
+
+    def has_same_weights(self, other: "Fingerprint") -> bool:
+        return not self.weights & self._changed_tensors(other)
+
+    def _changed_tensors(self, other: "Fingerprint") -> set[str]:
+        return {name for name in self.tensors if self.tensors[name] != other.tensors[name]}
+
+
+@dataclass
+class Captured:
+    """The tensors are views of the live ones, or for a sharded one of this rank's shard."""
+
+    references: dict[int, Reference]  # by the id of each live object that must not be pickled as a copy
+    tree: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    keys_of: dict[str, list[str]] = field(default_factory=dict)  # by part
+    optimized: set[str] = field(default_factory=set)  # the keys of the tensors that an optimizer's step changes
+    frozen: list[tuple[torch.Tensor, tuple[int, ...]]] = field(default_factory=list)  # not saved, with their checksums
 
     @default_modes()
     def tree_bytes(self, **more: Any) -> bytes:
-        buffer = io.BytesIO()
-        torch.save(self.tree | more, buffer)
+        buffer, module = io.BytesIO(), types.SimpleNamespace(__name__="pickle", Pickler=self._pickler())
+        torch.save(self.tree | more, buffer, pickle_module=module)
         return buffer.getvalue()
 
-    @default_modes()
-    def fingerprint(self) -> tuple[Any, ...]:
-        """Changes when the state does, without reading large tensors in full."""
-        marks = [(version(tensor), sample(tensor, SAMPLED_ELEMENTS)) for tensor in self.tensors.values()]
-        return pickle.dumps(self.tree), *marks
+    def digest(self, value: object, storages: list[torch.Tensor]) -> bytes:
+        """The bytes of any tensor within an object of another class are left out, and added to `storages`."""
 
+        class Pickler(self._pickler()):  # type: ignore[misc]
+            def persistent_id(self, one: Any) -> int | None:
+                if not isinstance(one, torch.TypedStorage | torch.UntypedStorage):
+                    return None
+                storage = getattr(one, "_untyped_storage", one)
+                storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+                return len(storages)
 
-def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+        Pickler(buffer := io.BytesIO()).dump(value)
+        return hashlib.sha256(buffer.getvalue()).digest()
 
+    def _pickler(self) -> type[pickle.Pickler]:
+        references = self.references
 
-def sample(tensor: torch.Tensor, elements: int) -> int:
-    flat = tensor.reshape(-1)
-    picked = flat[:: max(1, len(flat) // elements)].cpu().clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(picked.view(torch.uint8).numpy().data)
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, one: Any) -> Any:
+                return (Reference, (references[id(one)].key,)) if id(one) in references else NotImplemented
+
+        return Pickler
 
 
 class State:
     def __init__(self, parts: Mapping[str, Any]) -> None:
+        self.adapters: dict[str, Adapter] = {}
         for name, part in parts.items():
-            if not (
-                isinstance(part, torch.Tensor) or all(hasattr(part, one) for one in ("state_dict", "load_state_dict"))
-            ):
-                raise TypeError(
-                    f"resumable({name}=...) is a {type(part).__name__}. Give a tensor, or an object with state_dict() "
-                    "and load_state_dict(). Keep a number in a tensor, and change that in place."
-                )
-        self.parts = dict(parts)
-        self.optimizers = {name: part for name, part in parts.items() if isinstance(part, Optimizer)}
-        self.stepped: set[str] = set(self.optimizers)  # since the present step began
-
-    def watch_optimizers(self, hooks: contextlib.ExitStack) -> None:
-        for name, optimizer in self.optimizers.items():
-            hooks.callback(optimizer.register_step_post_hook(functools.partial(self._note_step, name)).remove)
-
-    def fingerprints(self) -> dict[str, tuple[Any, ...]]:
-        return {name: self.capture([name]).fingerprint() for name in self.parts}
-
-    def capture(self, names: Iterable[str] | None = None) -> Captured:
-        """It waits for the GPUs, whose other streams may still be writing the state."""
-        parts = self.parts if names is None else {name: self.parts[name] for name in names}
-        gpus = gpu_work.own_gpus()
-        tensors: dict[str, torch.Tensor] = {}
-        keys: dict[tuple[Any, ...], str] = {}
-
-        def to_stub(value: Any, path: TreePath) -> Any:
-            sharded = is_dtensor(value)
-            if not (sharded or _is_plain(value)):
-                return value
-            local = (value.to_local() if sharded else value).detach()
-            key = "/".join(map(str, path[1:] if path[0] == "state" else path))
-            while key in tensors:
-                key += "'"
-            if local.numel():  # tied weights are stored once
-                key = keys.setdefault((local.device, local.data_ptr(), local.dtype, local.shape, local.stride()), key)
-            tensors.setdefault(key, local)
-            stub: dict[str, Any] = {TENSOR: key, "device": local.device.type}
-            if local.is_cuda and local.device.index in gpus[1:]:
-                stub["gpu"] = gpus.index(local.device.index)
-            return stub | {"offset": shard_offset(value), "shape": tuple(value.shape)} if sharded else stub
-
-        tree = {
-            "state": {name: self.state_of(name) for name in parts},
-            "kinds": {name: describe(part) for name, part in parts.items()},
-            "training": {name: [one.training for one in modules(part)] for name, part in parts.items()},
-            # Gradients that no step has used yet are being accumulated.
-            "gradients": {
-                name: {index: one.grad for index, one in enumerate(parameters(optimizer)) if one.grad is not None}
-                for name, optimizer in self.optimizers.items()
-                if name in parts and name not in self.stepped
-            },
+            self.adapters |= adapters_for(name, part, self.live_objects)
+        self.optimizers: dict[str, Optimizer] = {
+            name: adapter.part for name, adapter in self.adapters.items() if isinstance(adapter, OptimizerAdapter)
         }
-        gpu_work.finish()
+        self.gradients = Gradients(self.optimizers)
+
+    def live_objects(self) -> dict[tuple[Any, ...], Any]:
+        """The parts and the modules' parameters, each under a key that finds it again in another process."""
+        found: dict[tuple[Any, ...], Any] = {}
+        for name, adapter in self.adapters.items():
+            found[name,] = adapter.part
+            if isinstance(adapter, ModuleAdapter):
+                found |= {(name, index): one for index, one in enumerate(adapter.part.parameters())}
+        return found
+
+    def check_frozen(self) -> None:
+        """It waits for the GPUs. A frozen tensor that has changed is saved from now on."""
+        for adapter in self.adapters.values():
+            if isinstance(adapter, TrainableAdapter):
+                adapter.keep_what_has_changed()
+
+    def capture(self) -> Captured:
+        """It does not wait for the GPUs, and reads no tensor."""
+        states = {name: adapter.state() for name, adapter in self.adapters.items()}
+        kinds = {name: adapter.describe() for name, adapter in self.adapters.items()}
         with default_modes():
-            return Captured(map_leaves(tree, (), to_stub), tensors)
+            captured = Captured({id(one): Reference(key) for key, one in self.live_objects().items()})
+            stubs = _Stubs(captured)
+            tree = {"state": {}, "kinds": kinds, "gradients": {}}
+            for name, state in states.items():
+                tree["state"][name] = stubs.replace(name, state, ("state", name))
+            for name, optimizer in self.optimizers.items():
+                captured.optimized |= {*captured.keys_of[name], *stubs.keys_among(parameters(optimizer))}
+                tree["gradients"][name] = stubs.replace(name, self.gradients.to_save(name), ("gradients", name))
+            captured.tree = tree
+            for adapter in self.adapters.values():
+                captured.frozen += adapter.frozen if isinstance(adapter, TrainableAdapter) else ()
+            return captured
 
-    def state_of(self, name: str) -> Any:
-        part = self.parts[name]
-        if isinstance(part, torch.Tensor):
-            return part
-        state = part.state_dict()
-        if isinstance(part, nn.Module):
-            return dict(zip(plain_keys(part, state), state.values(), strict=True))
-        return state
+    def settled_capture(self) -> Captured:
+        """It waits for the GPUs, whose other streams may still be writing the state."""
+        gpu_work.finish()
+        self.check_frozen()
+        return self.capture()
 
-    @without_autograd()
-    def load(self, name: str, state: Any) -> None:
-        """For any part but a tensor."""
-        part = self.parts[name]
-        if isinstance(part, nn.Module):
-            own = copy.copy(part.state_dict())  # which has the wrappers' prefixes, and the layers' versions
-            own.update({key: state[plain] for key, plain in zip(own, plain_keys(part, own), strict=True)})
-            part.load_state_dict(own)
-        else:
-            part.load_state_dict(state)
-
-    def _note_step(self, name: str, *_: Any) -> None:
-        self.stepped.add(name)
-
-
-def describe(part: Any) -> dict[str, Any]:
-    """What must be the same for a saved state to fit, beside the shapes of its tensors."""
-    if isinstance(part, Optimizer):
-        groups = [[tuple(one.shape) for one in group["params"]] for group in part.param_groups]
-        return {"kind": type(part).__name__, "groups": groups}
-    if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
-        return {"kind": type(part).__name__}
-    return {
-        "kind": "module" if isinstance(part, nn.Module) else "tensor" if isinstance(part, torch.Tensor) else "object"
-    }
-
-
-def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    @default_modes()
+    def fingerprint(self, captured: Captured) -> Fingerprint:
+        """Of a settled capture. It reads every byte."""
+        trees, tensors = {}, {}
+        for name in self.adapters:
+            tensors[name] = [captured.tensors[key] for key in captured.keys_of[name]]
+            own = [captured.tree[section].get(name) for section in ("state", "kinds", "gradients")]
+            trees[name] = captured.digest(own, tensors[name])
+        found = iter(checksums([tensor for own in tensors.values() for tensor in own]))
+        random = [one.numpy().tobytes() if isinstance(one, torch.Tensor) else one for one in get_random_state()]
+        return Fingerprint(
+            trees,
+            {name: [next(found) for _ in own] for name, own in tensors.items()},
+            pickle.dumps(random),
+            frozenset(name for name, adapter in self.adapters.items() if adapter.holds_weights),
+        )
 
 
-def modules(part: Any) -> list[nn.Module]:
-    """Without the wrappers."""
-    found = part.modules() if isinstance(part, nn.Module) else ()
-    return [module for module in found if not any(_is_wrapper(module, name) for name in module._modules)]
+class _Stubs:
+    """Replaces the tensors in a tree by the stubs that docs/formats.md describes, and collects them."""
+
+    def __init__(self, captured: Captured) -> None:
+        self._captured, self._gpus = captured, gpu_work.own_gpus()
+        self._keys: dict[tuple[Any, ...], str] = {}  # by the memory that the tensor covers
+        self._own_keys: list[str] = []
+
+    def replace(self, part: str, tree: Any, path: TreePath) -> Any:
+        self._own_keys = self._captured.keys_of.setdefault(part, [])
+        return map_leaves(tree, path, self._stub)
+
+    def keys_among(self, tensors: list[torch.Tensor]) -> set[str]:
+        local = (one._local_tensor if is_dtensor(one) else one for one in tensors)  # type: ignore[attr-defined]
+        return {key for one in local if is_dense(one) and (key := self._keys.get(_memory_of(one)))}
+
+    def _stub(self, value: Any, path: TreePath, sharding: dict[str, Any] | None = None) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if nn.parameter.is_lazy(value):
+            return {TENSOR: None, "lazy": True}
+        if is_dtensor(value):
+            local = value.to_local()  # type: ignore[attr-defined]
+            return self._stub(
+                local, path, {"offset": shard_offset(value), "shape": tuple(value.shape), "size": tuple(local.shape)}
+            )
+        if inner_names(value):
+            return self._wrapper_stub(value, path, sharding)
+        return self._dense_stub(value, path) | (sharding or {}) if is_dense(value) else value
+
+    def _wrapper_stub(self, wrapper: Any, path: TreePath, sharding: dict[str, Any] | None) -> dict[str, Any]:
+        """An inner tensor of the wrapper's own shape is sharded as the wrapper is."""
+        names, context = wrapper.__tensor_flatten__()
+        inner = {name: getattr(wrapper, name) for name in names}
+        parts = {
+            name: self._stub(one, (*path, name), sharding if one.shape == wrapper.shape else None)
+            for name, one in inner.items()
+        }
+        layout = {"shape": tuple(wrapper.shape), "dtype": wrapper.dtype} | (sharding or {})
+        return {TENSOR: None, "class": type(wrapper), "context": context, "parts": parts} | layout
+
+    def _dense_stub(self, value: torch.Tensor, path: TreePath) -> dict[str, Any]:
+        tensor, tensors = plain_view(value), self._captured.tensors
+        key = "/".join(map(str, path[1:] if path[0] == "state" else path))
+        while key in tensors:
+            key += "'"
+        if tensor.numel():  # Tied weights are stored once.
+            key = self._keys.setdefault(_memory_of(tensor), key)
+        tensors.setdefault(key, tensor)
+        self._own_keys.append(key)
+        stub: dict[str, Any] = {TENSOR: key, "device": tensor.device.type}
+        if tensor.is_cuda and tensor.device.index in self._gpus[1:]:
+            stub["gpu"] = self._gpus.index(tensor.device.index)
+        if type(value) is not torch.Tensor and not isinstance(value, nn.Parameter):
+            stub |= {"class": type(value), "attributes": vars(value)}
+        return stub
 
 
-def plain_keys(module: nn.Module, state: Mapping[str, Any]) -> list[str]:
-    """Without the prefixes of DDP, torch.compile and the like."""
-    keys = []
-    for key in state:
-        owner: Any = module
-        kept = []
-        for name in key.split("."):
-            while owner is not None and name not in owner._modules and (hidden := _wrapped_by(owner)):
-                owner = hidden  # this wrapper leaves its prefix out by itself
-            if not (owner is not None and _is_wrapper(owner, name)):
-                kept.append(name)
-            owner = owner._modules.get(name) if owner is not None else None
-        keys.append(".".join(kept))
-    return keys
-
-
-def _is_wrapper(module: nn.Module, child: str) -> bool:
-    return child in _WRAPPED or (
-        child == "module" and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-    )
-
-
-def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    return next((child for name, child in module._modules.items() if _is_wrapper(module, name)), None)
-
-
-def is_dtensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
-def shard_offset(tensor: Any) -> tuple[int, ...]:
-    return tuple(tensor.__create_chunk_list__()[0].offsets)
-
-
-def _is_plain(value: Any) -> bool:
-    """Any other tensor stays in the tree."""
-    dense = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
-    return dense and not (value.is_quantized or value.is_nested or value.is_meta)
+def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from .batches import Split
-from .state import State, is_dtensor, modules, parameters
+from .gradients import parameters
+from .state import State
+from .tensors import is_dtensor
 
 
 def weighted(
@@ -24,7 +26,7 @@ def weighted(
 
 def _scale_gradients(state: State, weight: float, hooks: contextlib.ExitStack, warn: Callable[[str], None]) -> None:
     found = [one for optimizer in state.optimizers.values() for one in parameters(optimizer)]
-    found += [one for part in state.parts.values() for module in modules(part) for one in module.parameters(False)]
+    found += [one for one in state.live_objects().values() if isinstance(one, torch.nn.Parameter)]
     if any(map(is_dtensor, found)):
         warn(
             "A batch does not divide evenly among the ranks: with a sharded model, the weights then depend a little "

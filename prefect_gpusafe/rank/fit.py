@@ -1,0 +1,98 @@
+"""Decides what happens at each boundary of a fit. The loop and the frameworks' callbacks share it.
+
+A fit is one loop, or one training by a framework. A boundary is a place between two steps at which it can go on later.
+"""
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+
+from .saving import Saver
+
+
+class Decision(enum.Enum):
+    GO_ON = enum.auto()
+    SNAPSHOT = enum.auto()
+    SAVE = enum.auto()
+    STOP = enum.auto()  # The caller saves, and then calls `Fit.stop`.
+
+
+class StopReason(enum.Enum):
+    FINISH = enum.auto()  # stop() or the time budget. The code after the fit runs, and the task succeeds.
+    INTERRUPT = enum.auto()  # A preemption, a cancellation or a resize. The process ends.
+
+
+class FitState(enum.Enum):
+    TRAINING = enum.auto()
+    STOPPING = enum.auto()  # A stop is due, and waits for a safe boundary.
+    STOPPED = enum.auto()  # It has stopped at a boundary.
+    CUT_SHORT = enum.auto()  # A stop has ended work that its state rests on, so it must save nothing more.
+
+
+class Fit:
+    """All ranks come to the same decision at the same boundary."""
+
+    def __init__(self, saver: Saver) -> None:
+        self.saver, self._channel, self._lines = saver, saver.channel, saver.lines
+        self._lines.cut_short |= saver.peers.all(
+            self._channel.told_to_stop
+        )  # The code before it has stopped by itself.
+        self.line = self._lines.begin_fit()
+        self._state = FitState.TRAINING
+        self._save_is_wanted = self._snapshot_is_wanted = False
+
+    @property
+    def state(self) -> FitState:
+        return FitState.CUT_SHORT if self._lines.cut_short and self._state is not FitState.STOPPED else self._state
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.state in (FitState.STOPPED, FitState.CUT_SHORT)
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Of a stop that is due."""
+        if self._channel.is_due("interrupt"):
+            return StopReason.INTERRUPT
+        return StopReason.FINISH if self._channel.is_due("finish") else None
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Within it, the controller knows that this rank will save and stop when it is asked to."""
+        with self._channel.saving_on_request():
+            self._channel.note_sigterm_first()
+            yield
+
+    def save_soon(self) -> None:
+        self._save_is_wanted = True
+
+    def note_saved(self) -> None:
+        self._save_is_wanted = False
+
+    def decide(self, *, snapshot_is_due: bool = False, is_safe: Callable[[], bool] = lambda: True) -> Decision:
+        """What is wanted waits for a boundary that is safe. `is_safe` is asked only then, and may be collective."""
+        if self._channel.poll():
+            self._state = FitState.STOPPING
+        self._save_is_wanted |= self._channel.take("save")
+        self._snapshot_is_wanted |= self._channel.take("snapshot") or snapshot_is_due
+        if self._state is FitState.STOPPING:
+            decision = Decision.STOP
+        elif self._save_is_wanted:
+            decision = Decision.SAVE
+        else:
+            decision = Decision.SNAPSHOT if self._snapshot_is_wanted else Decision.GO_ON
+        if decision is Decision.GO_ON or not is_safe():
+            return Decision.GO_ON
+        self._save_is_wanted = self._snapshot_is_wanted = False
+        return decision
+
+    def stop(self) -> None:
+        """After the last save. Every other fit of this rank, around this one or after it, is then cut short."""
+        self._state, self._lines.cut_short = FitState.STOPPED, True
+        if self.stop_reason is StopReason.INTERRUPT:
+            raise SystemExit("Interrupted, after a last checkpoint.")
+
+    def exit_if_ended_by_sigterm(self) -> None:
+        """Collective, where the code ends early. Its own SIGTERM handler may be why, and then this is not the end."""
+        if self.saver.peers.any(self._channel.code_saw_sigterm):
+            raise SystemExit("Interrupted.")

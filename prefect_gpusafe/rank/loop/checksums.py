@@ -1,0 +1,142 @@
+"""Checksums of tensors, computed where the tensors are, and the same on every device.
+
+A tensor's bytes, in the order of its indices, are cut into pieces. A piece is read as a matrix of 64-bit words with a
+prime number of columns. Its checksum is a randomly weighted sum over the sums of its rows and of its columns. So two
+elements that are swapped, or that change by opposite amounts, show in a row or in a column. A plain sum misses both.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..modes import default_modes
+
+LARGEST_PIECE = 32 << 20
+WORD = 8
+COLUMNS = 1021
+ROW_BYTES = COLUMNS * WORD
+BATCH = 32  # of pieces whose sums are weighted together
+
+
+class Piece(NamedTuple):
+    """A run of a tensor's bytes. It begins and ends between two elements."""
+
+    tensor: torch.Tensor
+    start: int
+    size: int
+
+    def in_place(self) -> torch.Tensor | None:
+        """The bytes, if they lie side by side in the tensor's memory and begin at a whole word."""
+        tensor = self.tensor
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % WORD:
+            return None
+        if tensor.storage_offset() * tensor.itemsize % WORD:
+            return None
+        flat = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        return flat if self.size == len(flat) else flat[self.start : self.start + self.size]
+
+    def copy_to(self, buffer: torch.Tensor) -> torch.Tensor:
+        """Fills the start of a buffer of bytes, with no temporary tensor, and returns that part."""
+        filled, item = buffer[: self.size], self.tensor.itemsize
+        _copy_elements(self.tensor, self.start // item, filled.view(self.tensor.dtype))
+        return filled
+
+
+def pieces_of(tensor: torch.Tensor, piece_size: int = LARGEST_PIECE) -> list[Piece]:
+    size = tensor.nbytes
+    return [Piece(tensor, start, min(piece_size, size - start)) for start in range(0, size, piece_size)]
+
+
+class Checksums:
+    """Queues the work for pieces on one device, on the current stream. It never waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._sums = torch.zeros(0, 0, dtype=torch.int64, device=device)  # a row for each piece of the batch
+        self._filled = 0
+        self._results: list[torch.Tensor] = []
+        self._buffer = torch.empty(0, dtype=torch.uint8, device=device)
+
+    def add(self, piece: Piece) -> None:
+        if (data := piece.in_place()) is None:
+            if len(self._buffer) < piece.size:
+                self._buffer = self._buffer.new_empty(piece.size)
+            data = piece.copy_to(self._buffer)
+        self.add_bytes(data)
+
+    def add_bytes(self, data: torch.Tensor) -> None:
+        """A row of `_sums` holds the bytes past the last whole row, then the columns' sums, and then the rows'."""
+        rows, rest = divmod(len(data), ROW_BYTES)
+        sums = self._next_row(2 * COLUMNS + rows)
+        if rest:
+            sums.view(torch.uint8)[:rest].copy_(data[rows * ROW_BYTES :] if rows else data)
+        if rows:
+            matrix = data[: rows * ROW_BYTES].view(torch.int64).view(rows, COLUMNS)
+            torch.sum(matrix, 0, out=sums[COLUMNS : 2 * COLUMNS])
+            torch.sum(matrix, 1, out=sums[2 * COLUMNS : 2 * COLUMNS + rows])
+
+    def result(self) -> torch.Tensor:
+        """One number for each piece that was added, on the device."""
+        self._weigh()
+        return torch.cat(self._results) if self._results else self._sums.new_empty(0)
+
+    def _next_row(self, width: int) -> torch.Tensor:
+        if self._filled == len(self._sums) or width > self._sums.shape[1]:
+            self._weigh()
+            self._sums = self._sums.new_zeros(BATCH, max(width, self._sums.shape[1]))
+        self._filled += 1
+        return self._sums[self._filled - 1]
+
+    def _weigh(self) -> None:
+        """Halves of words are weighted, since two changes of the top bits of whole ones would cancel."""
+        if self._filled:
+            halves = self._sums[: self._filled].view(torch.int32)
+            self._results.append((halves * _weights(self._device)[: halves.shape[1]]).sum(1))
+            self._filled = 0
+            self._sums = self._sums[:0]
+
+
+@default_modes()
+def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+    """For each tensor, those of its pieces. It waits once for each GPU."""
+    by_device = {device: Checksums(device) for device in {tensor.device for tensor in tensors}}
+    pieces = [pieces_of(tensor) for tensor in tensors]
+    for piece in (piece for own in pieces for piece in own):
+        by_device[piece.tensor.device].add(piece)
+    results: dict[torch.device, Iterator[int]] = {key: iter(one.result().tolist()) for key, one in by_device.items()}
+    return [tuple(next(results[piece.tensor.device]) for piece in own) for own in pieces]
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    """Odd numbers that look random, by the SplitMix64 mixer. They are made on the device, to which no copy is free."""
+    count = 2 * (2 * COLUMNS + LARGEST_PIECE // ROW_BYTES)
+    weights = torch.arange(1, count + 1, device=device) * -0x61C8864680B583EB
+    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15)):
+        weights = (weights ^ (weights >> shift)) * factor
+    return (weights ^ (weights >> 31)) | 1
+
+
+def _copy_elements(source: torch.Tensor, first: int, destination: torch.Tensor) -> None:
+    """Fills a flat tensor with the elements of one of any layout, from the element `first` on."""
+    count = len(destination)
+    if source.dim() <= 1:
+        destination.copy_(source.reshape(-1)[first : first + count])
+        return
+    inner = math.prod(source.shape[1:])
+    for start, end in _split_at_rows(first, first + count, inner):
+        part = destination[start - first : end - first]
+        if start % inner or end % inner:
+            _copy_elements(source[start // inner], start % inner, part)
+        else:
+            part.view(-1, *source.shape[1:]).copy_(source[start // inner : end // inner])
+
+
+def _split_at_rows(start: int, end: int, row: int) -> Iterable[tuple[int, int]]:
+    """Up to three runs: the rest of a row, whole rows, and the beginning of a row."""
+    first_whole = min(end, -(-start // row) * row)
+    last_whole = max(first_whole, end // row * row)
+    return [run for run in ((start, first_whole), (first_whole, last_whole), (last_whole, end)) if run[0] < run[1]]

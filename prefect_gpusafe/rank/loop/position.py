@@ -1,0 +1,159 @@
+"""Where the user's code stands among a loop's iterators, and the way back there on a resume. Pure.
+
+A resume runs the code from its top once more. This is the *replay*: iterators yield nothing, but for the saved epoch,
+until the code asks the iterator at which the position was recorded. That is the *arrival*.
+"""
+
+import enum
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+# A line of the function that holds the `with` block, and how many iterators were made there so far.
+Site = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Position:
+    """A boundary, at which a resume goes on."""
+
+    step: int = 0
+    epoch: int = 0
+    iterator: tuple[int, ...] = ()  # its number among the loop's, and for one within an epoch, its number there
+    taken: int = 0  # from that iterator: steps, or samples
+    ended_by: str | None = None  # the call that has left the loop
+    sites: tuple[Site, ...] = ()  # one for each number
+    first_step: int = 0  # the step at which that iterator began
+    program: int | None = None  # a digest of the code and its arguments. The sites hold only for the same one.
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Position":
+        position = cls(**fields)
+        sites = tuple((line, count) for line, count in position.sites)
+        return replace(position, iterator=tuple(position.iterator), sites=sites)
+
+
+@dataclass(frozen=True, eq=False)
+class Opened:
+    """An iterator from which the code has asked its first item."""
+
+    numbers: tuple[int, ...]
+    sites: tuple[Site, ...]
+
+
+class Relation(enum.Enum):
+    """Of an iterator to the position that a replay seeks."""
+
+    BEFORE = enum.auto()
+    AROUND = enum.auto()  # The position lies within one of its epochs.
+    AT = enum.auto()
+    AFTER = enum.auto()
+
+
+class _Scope:
+    """Numbers the iterators of the loop, or those of one epoch."""
+
+    def __init__(self, around: Opened | None = None) -> None:
+        self.around, self.count = around, 0
+        self._by_line: Counter[int] = Counter()
+
+    def open(self, line: int) -> Opened:
+        self.count += 1
+        self._by_line[line] += 1
+        numbers, sites = (self.around.numbers, self.around.sites) if self.around else ((), ())
+        return Opened((*numbers, self.count), (*sites, (line, self._by_line[line])))
+
+
+class Cursor:
+    def __init__(self, program: int | None, target: Position | None, *, stays_ended: bool = False) -> None:
+        """`target` is the position to resume at. With `stays_ended`, the replay lasts until the loop is left."""
+        self.target, self._stays_ended = target, stays_ended
+        self._program = program
+        # Conditions on the state may come out otherwise in a replay, which changes numbers but no site. An edit of the
+        # code changes sites, and seldom numbers.
+        self.knows_the_way = bool(target and program is not None and target.program == program and not target.ended_by)
+        self.position = replace(target or Position(), ended_by=None, program=program)  # once this step is done
+        self.steps: Opened | None = None  # the iterator of steps that has not been seen to end
+        self.epochs: Opened | None = None  # likewise
+        self._left_epochs = False
+        self._top = self._scope = _Scope()
+
+    @property
+    def step(self) -> int:
+        """In a replay, the code gets the step with which it came to the iterator that is sought."""
+        return (
+            self.position.first_step if self.target and self.knows_the_way and self._top.count else self.position.step
+        )
+
+    @property
+    def in_epoch(self) -> bool:
+        return self._scope is not self._top
+
+    @property
+    def has_begun(self) -> bool:
+        return self._top.count > 0
+
+    @property
+    def was_left(self) -> bool:
+        """Whether the code has left the last iterator before its end, as far as that is known."""
+        return self.steps is not None or self._left_epochs
+
+    def place(self) -> tuple[Any, ...] | None:
+        """The same whenever the code comes here, in any attempt. None before the first iterator."""
+        if not self.has_begun:
+            return None
+        epoch = (self.position.epoch, self._scope.count) if self.in_epoch else None
+        return self._top.count, epoch, self.position.taken if self.steps else None
+
+    def open(self, line: int, *, of_epochs: bool) -> tuple[Opened, Relation]:
+        """Whatever was open in its place has been left."""
+        self.steps = None
+        if of_epochs:
+            self.leave_epochs()
+        self._left_epochs = False
+        own = self._scope.open(line)
+        relation = self._relation(own) if self.target else Relation.AFTER
+        if self.target and self.knows_the_way and relation in (Relation.AROUND, Relation.AT):
+            own = replace(own, numbers=self.target.iterator[: len(own.numbers)])
+            self._scope.count = own.numbers[-1]
+        return own, relation
+
+    def begin_steps(self, own: Opened, relation: Relation) -> None:
+        self.steps = own
+        at = self.position
+        taken, first_step = (at.taken, at.first_step) if relation is Relation.AT else (0, at.step)
+        self.position = replace(at, iterator=own.numbers, sites=own.sites, taken=taken, first_step=first_step)
+
+    def take_step(self, taken: int) -> None:
+        self.position = replace(self.position, step=self.position.step + 1, taken=taken)
+
+    def before_epoch(self, own: Opened, epoch: int) -> None:
+        self.steps, self.epochs, self._scope = None, own, self._top
+        step = self.position.step
+        self.position = Position(step, epoch, own.numbers, sites=own.sites, first_step=step, program=self._program)
+
+    def enter_epoch(self, own: Opened) -> None:
+        self.epochs, self._scope = own, _Scope(own)
+
+    def leave_epochs(self) -> None:
+        """The epoch under way counts as done, unless one of its iterators was left early."""
+        self._left_epochs |= self.epochs is not None
+        if self.epochs and self.in_epoch and not (self.steps or self.target):
+            self.before_epoch(self.epochs, self.position.epoch + 1)
+        self.epochs, self._scope = None, self._top
+
+    def _relation(self, own: Opened) -> Relation:
+        assert self.target
+        if self._stays_ended:
+            return Relation.BEFORE
+        ours, sought = (own.sites, self.target.sites) if self.knows_the_way else (own.numbers, self.target.iterator)
+        if ours == sought:
+            return Relation.AT
+        if ours == sought[: len(ours)]:
+            return Relation.AROUND
+        if sought and (self.knows_the_way or own.numbers < self.target.iterator):
+            return Relation.BEFORE
+        return Relation.AFTER

@@ -1,0 +1,250 @@
+"""Takes a rank's snapshots, in a thread: it plans each with the other ranks, stages it, and commits its header.
+
+A tensor that is the same on all ranks is held once on a node, and each of the node's ranks copies a share of it. A
+tensor that an earlier snapshot holds is not copied again. Nothing that the newest whole snapshot holds is overwritten.
+"""
+
+import concurrent.futures
+import enum
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from time import monotonic, sleep
+
+import torch
+
+from ...checkpoints import snapshots
+from ...checkpoints.format import Part
+from ...checkpoints.snapshots import SLOTS, Entry, Header, NodeMemory
+from ...host_memory import available_memory
+from ...messages import RankInfo
+from .. import gpu_work
+from ..modes import default_modes
+from ..peers import Peers
+from .arena import Arena, allocate
+from .staging import Staging, Transfer
+
+SHARED_BYTES = 1024  # A smaller tensor is not worth sharing.
+FREE_SHARE = 0.5  # of the node's available memory, which each growth of the snapshots may take
+INLINE_GROWTH = 16 << 20  # More memory than this is reserved in the background, and a timed snapshot is left out.
+
+Events = list[tuple[int, torch.cuda.Event]]  # each with its GPU
+
+
+class Miss(enum.Enum):
+    """Why a snapshot does not count. All ranks have the same reason."""
+
+    RESERVING = "its memory is still being reserved"
+    STORING = "earlier snapshots are still on their way to the storage"
+    TORN = "the state changes while it is being copied"
+    FROZEN_CHANGED = "a frozen weight has changed"
+    NO_DEVICE_MEMORY = "the GPU has no room for its buffer"
+
+
+class NoRoom(Exception):
+    """Raised on all ranks together."""
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """A snapshot that every rank has committed."""
+
+    slot: int
+    part: Part
+    entries: tuple[Entry, ...]
+    taken_at: float = field(default_factory=monotonic)
+
+
+@dataclass(eq=False)
+class Job:
+    queued: Future[tuple[Events, Events]] = field(default_factory=Future)  # after the early copies, and after all
+    done: Future[Whole | Miss] = field(default_factory=Future)
+
+
+class Snapshotter:
+    """A rank has one for all its loops. `take` is collective."""
+
+    def __init__(self, memory: NodeMemory, info: RankInfo, peers: Peers, resumed: str | None) -> None:
+        """`resumed` is the URI of the snapshot that this attempt goes on from."""
+        self.memory, self._info, self._peers = memory, info, peers
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-snapshot")
+        self._reserver = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-memory")
+        self._reserving: Future[None] | None = None
+        self.changes_early: frozenset[str] = frozenset()  # the keys of the tensors that have torn a snapshot
+        self.newest: Whole | None = None  # that can be resumed from
+        self._unplaced: Whole | None = None  # a save that waits for its position
+        if (slot := memory.find(resumed, info.local_rank)) is not None:
+            header = snapshots.read_header(self._header_file(slot))
+            assert header
+            self.newest = Whole(slot, header.part, header.entries)
+            sizes = {arena: arena.allocated for arena in self._arenas.values()}
+            self._reserving = self._reserver.submit(_reserve, sizes, gpu_work.first_gpu())
+
+    @property
+    def is_reserving(self) -> bool:
+        return self._reserving is not None and not self._reserving.done()
+
+    @property
+    def is_registered(self) -> bool:
+        return all(arena.is_registered for arena in self._arenas.values())
+
+    def take(self, staging: Staging, tree: bytes, part: Part, *, must_count: bool) -> Job:
+        """With `must_count` it waits for memory and for a slot. The caller then leaves the state alone until it is done."""
+        job, gpu = Job(), gpu_work.first_gpu()
+        job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
+        return job
+
+    def place(self, part: Part) -> None:
+        """The last save can be resumed from. No job is under way."""
+        if self._unplaced and self._unplaced.part.uri == part.uri:
+            self.newest, self._unplaced = replace(self._unplaced, part=part), None
+
+    @functools.cached_property
+    def _arenas(self) -> dict[bool, Arena]:
+        """By whether the node's ranks share it."""
+        return {True: Arena(self.memory.shared), False: Arena(self.memory.own[self._info.local_rank])}
+
+    def _run(self, job: Job, staging: Staging, header: Header, must_count: bool, gpu: int | None) -> Whole | Miss:
+        try:
+            gpu_work.set_up_thread(gpu)
+            with default_modes():
+                return self._take(job, staging, header, must_count, gpu)
+        finally:
+            if not job.queued.done():
+                job.queued.set_result(([], []))
+
+    def _take(self, job: Job, staging: Staging, header: Header, must_count: bool, gpu: int | None) -> Whole | Miss:
+        began, digests = monotonic(), staging.wait_for_digests()
+        gpu_work.raise_if_aborted()
+        large = {digests[key] for key, tensor in staging.tensors.items() if tensor.nbytes >= SHARED_BYTES}
+        own = large, self.memory.pinned(), staging.frozen_has_changed
+        common, pinned, frozen_has_changed = self._peers.reduce(
+            own, lambda a, b: (a[0] & b[0], a[1] | b[1], a[2] or b[2])
+        )
+        if frozen_has_changed:
+            return Miss.FROZEN_CHANGED
+        self._unplaced = None
+        while isinstance(plan := self._plan(staging, digests, common, pinned, must_count, gpu), Miss):
+            if not must_count:
+                return plan
+            sleep(0.02)
+            pinned = self._peers.reduce(self.memory.pinned(), set.union)
+        slot, entries, new = plan
+
+        torn, failed = set(), False
+        try:
+            job.queued.set_result(staging.copy(list(self._transfers(staging, new))))
+            torn = staging.wait_for_torn()
+        except torch.OutOfMemoryError:
+            failed = True
+        gpu_work.raise_if_aborted()
+        if not (torn or failed):
+            snapshots.write_header(self._header_file(slot), replace(header, entries=entries))
+        torn, failed = self._peers.reduce((torn, failed), lambda a, b: (a[0] | b[0], a[1] or b[1]))
+        self.changes_early |= torn
+        if torn or failed:
+            return Miss.TORN if torn else Miss.NO_DEVICE_MEMORY
+        whole = Whole(slot, header.part, entries, began)
+        if header.part.resumable:
+            self.newest = whole
+        else:
+            self._unplaced = whole
+        return whole
+
+    def _plan(
+        self,
+        staging: Staging,
+        digests: dict[str, int],
+        common: set[int],
+        pinned: set[int],
+        must_count: bool,
+        gpu: int | None,
+    ) -> tuple[int, tuple[Entry, ...], list[Entry]] | Miss:
+        """A slot, every tensor's place, and those of the places that must be filled."""
+        kept = pinned | ({self.newest.slot} if self.newest else set())
+        if not (free := [slot for slot in SLOTS if slot not in kept]):
+            return Miss.STORING
+        headers = [snapshots.read_header(self._header_file(slot)) for slot in pinned]
+        held = [entry for one in (self.newest, *headers) if one for entry in one.entries]
+        entries, new = lay_out(staging.tensors, digests, common, held)
+        ends = {
+            shared: max((one.offset + one.size for one in entries if one.shared == shared), default=0)
+            for shared in (True, False)
+        }
+        if miss := self._reserve(ends, must_count, gpu, is_storing=len(kept) > bool(self.newest)):
+            return miss
+        for slot in free:  # A slot is whole only with all of its node's headers, so no rank waits for the others here.
+            snapshots.erase_header(self._header_file(slot))
+        return free[0], entries, new
+
+    def _reserve(self, ends: dict[bool, int], must_count: bool, gpu: int | None, *, is_storing: bool) -> Miss | None:
+        """Collective. No rank copies unless all have their memory."""
+        node, problem, sizes = self._info.node_rank, None, {}
+        try:
+            if self._reserving and (must_count or self._reserving.done()):
+                self._reserving.result()
+            sizes = {self._arenas[shared]: self._arenas[shared].size_for(end) for shared, end in ends.items()}
+        except OSError as error:
+            problem = str(error)
+        missing = sum(size - arena.size for arena, size in sizes.items())
+        counted = [arena for arena in sizes if self._info.local_rank == 0 or arena is self._arenas[False]]
+        growth = Counter({node: sum(max(0, sizes[arena] - arena.allocated) for arena in counted)})
+        own = growth, {node: available_memory()} if growth[node] else {}, missing, self.is_reserving, problem
+        growth, available, missing, is_reserving, problem = self._peers.reduce(
+            own, lambda a, b: (a[0] + b[0], a[1] | b[1], max(a[2], b[2]), a[3] or b[3], a[4] or b[4])
+        )
+        if problem:
+            raise NoRoom(problem)
+        if is_reserving:
+            return Miss.RESERVING
+        for node, needed in (+growth).items():
+            if needed > available[node] * FREE_SHARE:
+                if is_storing:  # There was room for two snapshots, and this would be a third.
+                    return Miss.STORING
+                raise NoRoom(
+                    f"they need {needed / 1e6:,.0f} MB more on a node that has {available[node] / 1e6:,.0f} MB available"
+                )
+        if not missing:
+            return None
+        self._reserving = self._reserver.submit(_reserve, sizes, gpu)
+        if not must_count and missing > INLINE_GROWTH:
+            return Miss.RESERVING
+        return self._reserve(ends, True, gpu, is_storing=is_storing)
+
+    def _transfers(self, staging: Staging, new: list[Entry]) -> Iterator[Transfer]:
+        """Each piece of a shared tensor goes to the local rank that has the least so far."""
+        loads = [0] * self._info.local_world_size
+        for entry in new:
+            for index, piece in enumerate(staging.pieces[entry.key]):
+                owner = loads.index(min(loads)) if entry.shared else self._info.local_rank
+                loads[owner] += piece.size if entry.shared else 0
+                if owner == self._info.local_rank:
+                    yield Transfer(entry.key, index, self._arenas[entry.shared], entry.offset + piece.start)
+
+    def _header_file(self, slot: int) -> str:
+        return self.memory.files(slot, self._info.local_rank).header
+
+
+def lay_out(
+    tensors: dict[str, torch.Tensor], digests: dict[str, int], common: Collection[int], held: list[Entry]
+) -> tuple[tuple[Entry, ...], list[Entry]]:
+    """Every tensor's place, and those of the places that are new. All ranks give the shared ones the same. Pure."""
+    known = {(entry.digest, entry.shared): entry for entry in sorted(held, key=lambda one: one.offset)}
+    entries, new = [], []
+    for shared in (True, False):
+        keys = [key for key in sorted(tensors) if (digests[key] in common) == shared]
+        entries += [known[digests[key], shared] for key in keys if (digests[key], shared) in known]
+        keys = [key for key in keys if (digests[key], shared) not in known]
+        taken = [(entry.offset, entry.size) for entry in held if entry.shared == shared]
+        for key, offset in zip(keys, allocate([tensors[key].nbytes for key in keys], taken), strict=True):
+            tensor, dtype = tensors[key], str(tensors[key].dtype).removeprefix("torch.")
+            new.append(Entry(key, dtype, tuple(tensor.shape), tensor.nbytes, offset, shared, digests[key]))
+    return (*entries, *new), new
+
+
+def _reserve(sizes: dict[Arena, int], gpu: int | None) -> None:
+    gpu_work.set_up_thread(gpu)
+    for arena, size in sizes.items():
+        arena.reserve(size, gpu)

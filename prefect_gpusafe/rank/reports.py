@@ -1,0 +1,95 @@
+"""Reads reported metrics off the GPU without making the training wait for it."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..metrics import Reduction, Share, Shares, Value, snapshot
+from . import gpu_work
+from .channel import REPORT_BACKLOG, Channel
+
+POLL_SECONDS = 0.02
+
+
+class _Pending(NamedTuple):
+    step: int | None
+    total: int | None
+    metrics: dict[str, Any]  # with a placeholder for each value that is on its way
+    on_host: dict[str, Any]  # the pinned tensors that will hold those values
+    events: list[Any]
+
+
+class Reports:
+    """A value on a GPU is copied behind the work that makes it. Its report, and each later one, waits for the copy."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._shares = channel, Shares()
+        self._pending: deque[_Pending] = deque(maxlen=REPORT_BACKLOG)
+        self._delivering = threading.Lock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def add(
+        self, metrics: Mapping[Any, Any] | None, step: int | None, total: int | None, reduce: Reduction | None
+    ) -> None:
+        on_gpu = (
+            {name: value for name, value in metrics.items() if _is_on_gpu(value)}
+            if hasattr(metrics, "items") and metrics
+            else {}
+        )
+        values = snapshot({**metrics, **dict.fromkeys(on_gpu, 0.0)} if on_gpu and metrics else metrics)
+        shown: dict[str, Any] = values if reduce is None else self._shares.of(values, reduce, step)
+        if not (on_gpu or self._pending):
+            self._channel.report(step, total, shown)
+        elif self._channel.connected:
+            self._queue(_Pending(step, total, shown, *_start_copies(on_gpu)))
+
+    def deliver_finished(self) -> None:
+        with self._delivering:
+            while self._pending and all(event.query() for event in self._pending[0].events):
+                step, total, metrics, on_host, _ = self._pending[0]
+                arrived = {name: _filled(metrics[name], value) for name, value in snapshot(on_host).items()}
+                self._channel.report(step, total, metrics | arrived)
+                self._pending.popleft()
+
+    def _queue(self, report: _Pending) -> None:
+        with self._delivering:
+            self._pending.append(report)
+        self._wake.set()
+        if not self._thread:
+            gpu = gpu_work.own_gpus()[0]
+            self._thread = threading.Thread(target=self._watch, args=(gpu,), name="gpusafe-reports", daemon=True)
+            self._thread.start()
+
+    def _watch(self, gpu: int) -> None:
+        with contextlib.suppress(RuntimeError):  # The training gets CUDA's error too.
+            gpu_work.set_up_thread(gpu)
+            while self._wake.wait():
+                self._wake.clear()
+                while self._pending:
+                    time.sleep(POLL_SECONDS)
+                    self.deliver_finished()
+
+
+def _is_on_gpu(value: Any) -> bool:
+    if type(value) is float or not (torch := sys.modules.get("torch")):
+        return False
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return bool(is_plain and value.is_cuda and value.numel() == 1 and not value.is_sparse)
+
+
+def _start_copies(on_gpu: Mapping[Any, Any]) -> tuple[dict[str, Any], list[Any]]:
+    from .modes import default_modes
+
+    cuda = sys.modules["torch"].cuda
+    with default_modes():
+        on_host = {str(name): value.detach().to("cpu", non_blocking=True) for name, value in on_gpu.items()}
+    return on_host, [cuda.current_stream(device).record_event() for device in {one.device for one in on_gpu.values()}]
+
+
+def _filled(placeholder: Value | Share, value: Any) -> Value | Share:
+    return placeholder._replace(value=value) if isinstance(placeholder, Share) else value

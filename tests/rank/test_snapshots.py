@@ -1,0 +1,236 @@
+"""What a snapshot costs, that a torn one never counts, and that snapshots never stop in silence."""
+
+import concurrent.futures
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from local import train, train_on_gpus
+from processes import eventually
+from saved import FakeRun
+from sim import Machine, needs_sim
+
+from prefect_gpusafe.checkpoints import writing
+from prefect_gpusafe.checkpoints.format import Part
+from prefect_gpusafe.checkpoints.opening import files_of_node
+from prefect_gpusafe.checkpoints.stored import scan
+from prefect_gpusafe.messages import Notice, Reports
+from prefect_gpusafe.rank import peers
+from prefect_gpusafe.rank.loop.arena import allocate
+from prefect_gpusafe.rank.loop.checksums import COLUMNS, checksums, pieces_of
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with Machine(tmp_path, 2).environment() as machine:
+        yield machine
+
+
+@needs_sim
+@pytest.mark.slow
+@pytest.mark.parametrize("tensors", [1, 432])
+def test_a_snapshot_hardly_synchronizes_and_moves_a_share_of_what_has_changed(machine, tensors):
+    ran = train_on_gpus("snapshots:costs", tensors, workers=2)
+    for found in ran.result:
+        assert found["snapshot"]["synchronizations"] <= 2
+        assert found["snapshot"]["bytes_to_host"] == pytest.approx(found["changing bytes"] / 2, rel=0.02)
+        assert found["save"]["synchronizations"] <= 8
+        assert found["report"]["synchronizations"] == 0
+        assert found["held"] < (8 + 3 * 4 + 2) * MIB, "What never changes is held once."
+    reported = [metrics for event in ran.of_kind(Reports) for _, _, metrics in event.items if metrics]
+    assert reported == [{"first": ran.result[0]["first"], "text": "a"}] * 2
+
+
+@needs_sim
+@pytest.mark.slow
+def test_a_strided_tensor_of_64_mib_takes_little_device_memory(machine):
+    more, is_equal = train_on_gpus("snapshots:device_memory_for_a_strided_tensor", preload=[]).result
+    assert is_equal
+    assert more < 40 * MIB
+
+
+@needs_sim
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["in the forward pass", "through .data, and back again"])
+def test_state_that_changes_during_the_copy_is_never_restored_half_copied(tmp_path, how):
+    """The copy races with that change on purpose, and the checksums find it."""
+    with Machine(tmp_path, 1, expected_race="aten::copy_ does not wait").environment():
+        (step, values), (unchecked_step, unchecked_values) = (
+            train_on_gpus("snapshots:changes_while_it_is_copied", how, checked, retries=1).result
+            for checked in (True, False)
+        )
+    assert step > 0
+    assert values == [step]
+    assert unchecked_values != [unchecked_step]
+
+
+@needs_sim
+@pytest.mark.slow
+def test_a_timed_snapshot_waits_on_the_gpu_for_the_work_of_other_streams(machine):
+    assert train_on_gpus("snapshots:averaged_on_a_side_stream", retries=1, preload=[]).result == (2, 2)
+
+
+def change(tensor, edit):
+    edit(changed := tensor.clone())
+    return changed
+
+
+@given(st.integers(0, 6 * COLUMNS), st.integers(1, 2 * COLUMNS) | st.sampled_from([2, 2 * COLUMNS]))
+def test_a_checksum_sees_swapped_and_paired_changes(first, distance):
+    tensor, pair = torch.arange(1.0, 8 * COLUMNS + 8), [first, first + distance]
+    edits = [
+        lambda one: one.index_put_([torch.tensor(pair)], one[pair[::-1]]),
+        lambda one: one.index_put_([torch.tensor(pair)], -one[pair]),
+        lambda one: one.view(torch.int32).index_add_(0, torch.tensor(pair), torch.tensor([1, -1], dtype=torch.int32)),
+        lambda one: one[1::2].neg_(),
+    ]
+    found = checksums([tensor, *(change(tensor, edit) for edit in edits)])
+    assert len(set(found)) == len(found)
+
+
+@given(st.permutations(range(3)), st.sampled_from([torch.bool, torch.bfloat16, torch.complex64]), st.integers(0, 3))
+def test_pieces_and_checksums_do_not_depend_on_the_layout(order, dtype, skip):
+    tensor = (torch.rand(7, 40, 33, generator=torch.Generator().manual_seed(0)) * 2).long().to(dtype).permute(order)
+    strided = tensor[skip:, ::2].conj()
+    dense = strided.resolve_conj().contiguous()
+    assert checksums([strided]) == checksums([dense.clone()])
+    copied = [piece.copy_to(torch.empty(512, dtype=torch.uint8)) for piece in pieces_of(strided, 512)]
+    assert torch.equal(torch.cat(copied), dense.flatten().view(torch.uint8))
+
+
+@given(st.lists(st.lists(st.integers(0, 300), max_size=6), min_size=2, max_size=8))
+def test_a_new_snapshot_never_overlaps_the_last_and_the_memory_stays_bounded(snapshots):
+    last = []
+    for sizes in snapshots:
+        new = list(zip(allocate(sizes, last), sizes, strict=True))
+        used = [byte for offset, size in last + new for byte in range(offset, offset + size)]
+        assert len(used) == len(set(used))
+        assert max(used, default=0) < 4 * 6 * 320
+        last = new
+
+
+def test_what_a_rank_exchanges_does_not_grow_with_the_ranks_and_may_be_larger_than_the_store_takes(monkeypatch):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+    def most_bytes(ranks, value):
+        group, moved = [peers.Peers(rank, ranks, 60) for rank in range(ranks)], [0] * ranks
+        for one in group:
+            one._store = dist.PrefixStore(f"{ranks}/{len(value)}", dist.TCPStore("127.0.0.1", store.port))
+        receive = peers.Peers._receive
+
+        def counted(self, name):
+            moved[self.rank] += len(got := receive(self, name))
+            return got
+
+        with monkeypatch.context() as patch, concurrent.futures.ThreadPoolExecutor(ranks) as pool:
+            patch.setattr(peers.Peers, "_receive", counted)
+            assert set(pool.map(lambda one: one.reduce(value + bytes([one.rank]), max), group)) == {
+                value + bytes([ranks - 1])
+            }
+        return max(moved)
+
+    assert most_bytes(64, bytes(1000)) == most_bytes(8, bytes(1000))
+    assert most_bytes(2, bytes(9 * MIB)) > 8 * MIB
+
+
+@pytest.mark.long
+def test_three_ranks_with_50000_tensors_each_come_to_their_end():
+    assert train("snapshots:many_tensors", workers=3).result == 2
+
+
+@pytest.mark.slow
+def test_a_tensor_that_grows_does_not_turn_the_snapshots_off():
+    step, length = train("snapshots:one_tensor_grows", retries=1).result
+    assert length == 64 * step > 0
+
+
+@pytest.mark.slow
+def test_far_more_work_at_risk_than_planned_is_said_once_with_its_reason(shorten):
+    shorten(work_at_risk=1)
+    warnings = train("snapshots:never_steps", 4, preload=None).warnings
+    assert warnings.count("Far more work is at risk than planned") == 1
+    assert "as gradients are pending" in warnings
+
+
+@pytest.mark.slow
+def test_a_checkpoint_service_that_dies_is_started_again_and_loses_neither_its_jobs_nor_the_snapshots():
+    ran = train("snapshots:loses_its_service", retries=1)
+    assert ran.result == (4, 4)
+    assert 2 in [stored.step for stored in ran.kept]
+    assert "The checkpoint service died, and was started again" in ran.warnings
+
+
+@pytest.mark.slow
+def test_a_restart_does_not_wait_for_the_storage(tmp_path):
+    ran = train("snapshots:with_a_frozen_service", tmp_path, True, retries=1)
+    assert ran.result == 2
+    assert "Attempt 2 starts from the checkpoint of step 1" in ran.logs
+    assert [(stored.step, stored.resumable) for stored in ran.kept] == [(3, True), (1, True)]
+
+
+@pytest.mark.slow
+def test_a_storage_that_is_too_slow_for_a_last_save_is_named_while_the_training_goes_on(tmp_path):
+    def go_on(event, controller):
+        if isinstance(event, Notice):
+            (tmp_path / "go").touch()
+
+    ran = train("snapshots:with_a_frozen_service", tmp_path, False, grace_seconds=1, sink=go_on)
+    assert "A last save would not finish within the grace" in ran.warnings
+
+
+@pytest.mark.slow
+def test_ranks_that_hear_no_more_from_their_flow_store_their_newest_snapshot(tmp_path, shorten):
+    shorten(orphaned_ranks=2)
+    folder, reached = tmp_path / "storage", []
+
+    def fall_silent(event, controller):
+        if isinstance(event, Reports) and not reached and event.items[-1][0] > 50:
+            reached.append(event.items[-1][0])
+            eventually(lambda: scan(str(folder)).stored)
+
+    ran = train("loops:count", tmp_path, folder=folder, sink=fall_silent)
+    assert "No word from the flow" in str(ran.error)
+    assert scan(str(folder)).stored[0].step > 0
+
+
+@pytest.mark.parametrize(("is_late", "resumed"), [(True, 9), (False, 5)])
+def test_such_a_late_snapshot_does_not_displace_a_later_runs_work(tmp_path, is_late, resumed):
+    folder, staged = tmp_path / "keys" / "shared", tmp_path / "staged"
+    folder.parent.mkdir()
+    staged.mkdir()
+    (staged / "state").write_text("old")
+    orphaned = Part(f"{folder}/00000005-{os.urandom(6).hex()}", 5, 0, 1, time.time_ns() // 10**6 - 1000, 1, {})
+    with FakeRun(folder) as later:
+        later.save(9)
+    writing.Writer(str(folder)).commit(orphaned, staged, is_late=is_late)
+    with FakeRun(folder) as next_night:
+        assert next_night.attempt.resume.step == resumed
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_no_longer_mapped_once_the_training_goes_on(tmp_path):
+    assert "on purpose" in str(train("snapshots:mapped_checkpoints", True, folder=tmp_path).error)
+    ran = train("snapshots:mapped_checkpoints", False, folder=tmp_path)
+    assert "starts from the checkpoint of step 1" in ran.logs
+    assert ran.result == []
+
+
+def test_every_file_of_a_loop_is_some_nodes_and_no_node_has_anothers_shards():
+    names = [f"{kind}-{rank}.pt" for kind in ("state", "tensors") for rank in range(4)] + ["shared-0.pt"]
+    assert files_of_node(names, 1, 2) == [
+        "state-0.pt",
+        "state-2.pt",
+        "state-3.pt",
+        "tensors-2.pt",
+        "tensors-3.pt",
+        "shared-0.pt",
+    ]
+    for nodes in range(1, 7):
+        assert {name for node in range(nodes) for name in files_of_node(names, node, nodes)} == set(names)
+    assert files_of_node(["model-0.pt", "model-1.pt"], 1, 2) == ["model-0.pt", "model-1.pt"]

@@ -1,0 +1,223 @@
+"""Trainings that put the snapshots to the test."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from jobs import gather, wait_for
+from loops import held_memory, snapshot_every_step, whole_snapshots
+from on_device import SECOND
+from sim import counting
+from torch import nn
+
+from prefect_gpusafe import current_rank
+from prefect_gpusafe.rank.loop import staging
+
+
+def settle(loop):
+    loop._checkpointer.wait()
+
+
+def costs(tensors):
+    """What one timed snapshot, one save and one report cost. 4 MiB of the state change in each step, and 8 MiB never."""
+    me = current_rank()
+    snapshot_every_step()
+    size = (1 << 20) // tensors
+    model = nn.ParameterList(torch.full([size], 1.0 * index, device=me.device) for index in range(tensors))
+    frozen = torch.arange(2.0 * (1 << 20), device=me.device)
+    optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1), {"changing bytes": 4 * size * tensors}
+
+    def step():
+        sum(one.sum() for one in model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with me.resumable(model=model, optimizer=optimizer, frozen=frozen) as loop:
+        steps = loop.steps(100)
+        for _ in range(8):
+            next(steps)
+            step()
+            settle(loop)
+        with counting() as found["snapshot"]:
+            next(steps)
+            step()
+            settle(loop)
+        with counting() as found["save"]:
+            loop.save()
+            next(steps)
+        step()
+        settle(loop)
+        torch.cuda._sleep(SECOND)
+        with counting() as found["report"]:
+            me.report({"first": model[0][0], "text": "a"})
+        found["first"] = model[0][0].item()
+    return gather(found | {"held": held_memory()})
+
+
+def device_memory_for_a_strided_tensor():
+    me = current_rank()
+    weights = torch.arange(16.0 * (1 << 20), device=me.device).view(64, 64, 64, 64).permute(0, 2, 3, 1)
+    torch.cuda.reset_peak_memory_stats()
+    with me.resumable(weights=weights) as loop:
+        loop.save()
+    more = torch.cuda.max_memory_allocated() - weights.nbytes
+    return more, torch.equal(me.latest_checkpoint().state_dict("weights"), weights.cpu())
+
+
+def changes_while_it_is_copied(how, checked):
+    """Every element of the state equals the step. Returns the restored step, and the values that were restored.
+
+    The GPU lags, so the next forward pass is queued before a snapshot's copy is.
+    """
+    me = current_rank()
+    snapshot_every_step()
+    if not checked:
+        staging.Staging.wait_for_torn = lambda self, wait=staging.Staging.wait_for_torn: wait(self) and set()
+    model = nn.ParameterList([torch.zeros(2 << 20, device=me.device)])
+    model.register_buffer("running", torch.zeros(2 << 20, device=me.device))
+    optimizer, weight = torch.optim.SGD(model.parameters(), lr=1), model[0]
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        if me.attempt > 1:
+            return loop.step, sorted({value for one in (weight, model.running) for value in one.unique().tolist()})
+        for step in loop.steps(100):
+            if how == "in the forward pass":
+                model.running.add_(1)
+            else:  # As with noise on the weights, which is taken off again before the step
+                weight.data.add_(1000)
+                time.sleep(0.6)
+                weight.data.sub_(1000)
+            (-weight.sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if how != "in the forward pass":
+                model.running.add_(1)
+            torch.cuda._sleep(SECOND // 4)
+            settle(loop)
+            if step > 3 and whole_snapshots():
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def averaged_on_a_side_stream():
+    """Returns the restored step, and the restored count, which a side stream makes late."""
+    me, side = current_rank(), torch.cuda.Stream()
+    snapshot_every_step()
+    count, step_on_host = torch.zeros(4096, device=me.device), torch.zeros(4096).pin_memory()
+    with me.resumable(count=count) as loop:
+        if me.attempt > 1:
+            return loop.step, count[0].item()
+        for step in loop.steps(100):
+            side.synchronize()
+            settle(loop)
+            if step > 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(SECOND // 4)
+                count.copy_(step_on_host.fill_(step), non_blocking=True)
+
+
+class Bag:
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def state_dict(self):
+        return self.tensors
+
+    def load_state_dict(self, state):
+        self.tensors = state
+
+
+def one_tensor_grows():
+    """It dies once it has three snapshots behind it. Returns the restored step, and the length of the tensor."""
+    me, history, seen = current_rank(), Bag({"losses": torch.zeros(0)}), set()
+    with me.resumable(weights=torch.zeros(20_000_000), history=history) as loop:
+        if me.attempt > 1:
+            return loop.step, len(history.tensors["losses"])
+        for _ in loop.steps(1000):
+            history.tensors = {"losses": torch.cat([history.tensors["losses"], torch.ones(64)])}
+            time.sleep(0.05)
+            seen.update(whole_snapshots())
+            if len(seen) >= 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def many_tensors():
+    names = (f"model.layers.{index // 50}.mlp.experts.{index % 50}.down_proj.weight" for index in range(50_000))
+    experts = Bag({name: torch.full((256,), float(index)) for index, name in enumerate(names)})
+    with current_rank().resumable(experts=experts) as loop:
+        for _ in loop.steps(2):
+            pass
+    return loop.step
+
+
+def never_steps(seconds):
+    weight = nn.Parameter(torch.zeros(()))
+    with current_rank().resumable(weight=weight, optimizer=torch.optim.SGD([weight])) as loop:
+        for _ in loop.steps(int(seconds / 0.05)):
+            weight.backward()
+            time.sleep(0.05)
+
+
+def service():
+    return min(psutil.Process().parent().children(), key=psutil.Process.create_time)
+
+
+def loses_its_service():
+    """The service is killed with a save in its queue, and then the rank. Returns the step of the next attempt."""
+    me = current_rank()
+    snapshot_every_step()
+    with me.resumable(count=(count := torch.zeros(()))) as loop:
+        if me.attempt > 1:
+            return loop.step, count.item()
+        for step in loop.steps(100):
+            count += 1
+            if step == 2:
+                (doomed := service()).suspend()
+                loop.save()
+                doomed.kill()
+                me.latest_checkpoint().path.stat()
+            if step == 5:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def with_a_frozen_service(folder, die):
+    """The service stands still with a save in its queue, until the file `go` appears or a second attempt trains."""
+    me = current_rank()
+    with me.resumable(count=torch.zeros(())) as loop:
+        for step in loop.steps(3):
+            if step == 1:
+                service().suspend()
+                loop.save()
+            elif die and me.attempt == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            elif step == 2:
+                wait_for(lambda: die or Path(folder, "go").exists())
+                service().resume()
+    return me.attempt
+
+
+def mapped_checkpoints(fail):
+    """The files of checkpoints that are still mapped once the training goes on."""
+    me = current_rank()
+    with me.resumable(weights=torch.ones(1 << 16)) as loop:
+        for step in loop.steps(3):
+            if step == 2 and fail:
+                raise RuntimeError("This run ends here, on purpose.")
+            loop.save()
+            mapped = [one.path for one in psutil.Process().memory_maps() if ".pt" in one.path]
+    return mapped
+
+
+def sharded_by_rank(saves):
+    """Returns the restored value, and the files that this rank's node has downloaded."""
+    me = current_rank()
+    with me.resumable(own=(own := torch.full([1000], -1.0)), common=torch.ones(1000)) as loop:
+        if not saves:
+            downloads = Path(os.environ["PREFECT_GPUSAFE_SCRATCH"]).glob("downloads/*/files/*")
+            return gather((own[0].item(), sorted(file.name for file in downloads)))
+        for _ in loop.steps(1):
+            own.fill_(me.rank)
+    dist.barrier()
