@@ -33,7 +33,11 @@ test: simgpu
 test-fast: install
 	tests/loopback $(BIN)/pytest --numprocesses 3 -m 'not slow and not chaos and not long' --ignore-glob '*/test_loop*' $(FAST) $(ARGS)
 
-test-long: simgpu
+# Packages whose state the loop must keep. They get a folder of their own, since DeepSpeed changes how others behave.
+build/outside: | install
+	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes deepspeed torchao einops hjson ninja py-cpuinfo
+
+test-long: simgpu build/outside
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not gpu' $(ARGS)
 
 test-oldest:
@@ -47,7 +51,7 @@ $(VENV)/peers: $(VENV)/installed
 	touch $@
 
 benchmark: $(VENV)/peers
-	tests/loopback tests/simgpu/simgpu --gpus 8 -- $(BIN)/python benchmarks/run.py $(ARGS)
+	tests/loopback tests/simgpu/simgpu --gpus 8 --set all.link_mbps=25 -- $(BIN)/python benchmarks/run.py $(ARGS)
 
 chaos: install
 	tests/loopback tests/simgpu/simgpu --gpus 3 -- $(BIN)/python benchmarks/chaos.py $(ARGS)

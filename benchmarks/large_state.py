@@ -119,8 +119,10 @@ def time_snapshots(same):
             for copy, parameter in zip(warm, model, strict=True):
                 copy.copy_(parameter.detach())
             dist.barrier()
+            seconds["plain"].append(time.perf_counter() - began)
+            for parameter in model:  # A tensor that has not changed would not be copied.
+                parameter.data[0] += 1
             ended = time.perf_counter()
-            seconds["plain"].append(ended - began)
             if len(seconds["gpusafe"]) == 9:
                 break
     return {way: statistics.median(values[-9:]) for way, values in seconds.items()}

@@ -32,8 +32,10 @@ def in_a_flow(work, runner=None):
 
 def gpusafe(config, ranks, calling):
     options = {"retries": RESTARTS, "keep_checkpoints": 2, "env": {"BENCHMARK": config["folder"]}}
-    options |= {"backend": "gloo", "preload": config.get("preload")}
-    if "way" in config:
+    options |= {"backend": "auto" if "module" in config else "gloo", "preload": config.get("preload")}
+    if "module" in config:
+        task = gpu_task(f"{config['module']}:{config['way']}", workers=ranks, **options)
+    elif "way" in config:
         task = gpu_task(f"large_state:{config['way']}", workers=ranks, gpus_per_worker=0, **options)
     else:
         task = gpu_task("workload:under_gpusafe", workers=ranks, **options)
@@ -50,9 +52,10 @@ def torchrun(config, ranks, calling):
     # Without this variable, restarted gloo ranks can hang.
     env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "BENCHMARK": config["folder"]}
     flags = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}"
-    if "way" in config:
-        env["CUDA_VISIBLE_DEVICES"] = ""  # async_save needs streams, which the simulated driver lacks
-    script = HERE / ("large_state.py" if "way" in config else "workload.py")
+    module = config.get("module", "large_state" if "way" in config else "workload")
+    if module == "large_state":  # Its tensors are on the CPU.
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    script = HERE / f"{module}.py"
     calling()
     command = [sys.executable, "-m", "torch.distributed.run", *flags, script, json.dumps(config)]
     subprocess.run(command, env=env, check=True, **QUIET)

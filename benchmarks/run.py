@@ -8,6 +8,7 @@ from pathlib import Path
 os.environ |= {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PYTHONPATH": str(Path(__file__).parent)}
 
 from costs import cold_start, growth, nodes, overhead, sampling
+from gpu_snapshots import gpu_cost, gpu_kills, many_peers
 from kept_work import WAYS, kills, loop_cost, snapshots
 from launchers import QUIET_RAY
 from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
@@ -23,6 +24,9 @@ PARTS = [
     heavy_import,
     saves,
     ordinary,
+    gpu_cost,
+    gpu_kills,
+    many_peers,
     kills,
     loop_cost,
     snapshots,
@@ -41,6 +45,10 @@ if __name__ == "__main__":
     parser.add_argument("--megabytes", type=int, nargs="+", default=[512, 2048], help="of state, in that run")
     parser.add_argument("--ways", nargs="+", choices=WAYS, help="of saving, in that run")
     parser.add_argument("--seed", type=int, default=0, help="of the moments of its kills")
+    parser.add_argument("--gpus", type=int, default=2, help="and ranks, in the parts with device tensors")
+    parser.add_argument("--gpu-megabytes", type=int, default=12, help="of state on each GPU, in those parts")
+    parser.add_argument("--step-seconds", type=float, default=0.6, help="in those parts")
+    parser.add_argument("--every", type=int, nargs="*", default=[1, 2, 4], help="steps between async saves, to try")
     arguments = parser.parse_args()
     chosen = [{part.__name__: part for part in PARTS}[name] for name in arguments.parts] or PARTS
     with prefect_test_harness(server_startup_timeout=120):

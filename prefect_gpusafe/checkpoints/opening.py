@@ -42,7 +42,7 @@ def verify_share(stored: StoredCheckpoint, node: int, nodes: int) -> str | None:
 
 
 def files_of_node(names: Collection[str], node: int, nodes: int) -> list[str]:
-    """What a node's ranks read, if the gang has kept its size. Only a loop's files say which rank they are for. Pure."""
+    """What a node's ranks read, if the gang has kept its size. Only a loop's files name their rank. Pure."""
     if not _is_of_a_loop(names):
         return list(names)
     ranks = {name: int(match[1]) for name in names if (match := _OF_ONE_RANK.fullmatch(name))}

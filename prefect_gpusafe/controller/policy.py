@@ -137,7 +137,8 @@ class Policy:
 def may_finish_after(error: Exception, *, has_checkpoint: bool) -> bool:
     """Whether a retry that is to stop at once may turn this failure into a success.
 
-    It would train nothing. So it could not show that an exception has passed, and without a checkpoint it has no result.
+    It would train nothing. So it could not show that an exception has passed, and without a checkpoint it has no
+    result.
     """
     return has_checkpoint and not (isinstance(error, RankError) and error.remote_type)
 

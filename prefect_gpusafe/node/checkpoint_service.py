@@ -36,7 +36,7 @@ StorageJob = Commit | Verify | Literal["check", "pull", "push"]
 
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:
-    """Gives one answer for each job, under the job's number. Each rank's jobs run in order, beside those of the others."""
+    """Answers each job once, under the job's number. Each rank's jobs run in order, beside those of the others."""
     os.nice(NICENESS)
     mirror, writer = Mirror(setup), writing.Writer(setup.job.checkpoint_folder)
     lanes: defaultdict[int | None, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))

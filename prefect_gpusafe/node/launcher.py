@@ -93,7 +93,7 @@ class Launcher:
             print("The reaper was killed.")
 
     def _save_without_agent(self, reaper: int) -> None:
-        """The flow or Ray has died, cannot be reached, or was stopped with the ranks. No retry will find this memory."""
+        """The flow or Ray has died, cannot be reached, or was stopped with the ranks. No retry finds this memory."""
         os.kill(reaper, LAST_SAVE_SIGNAL)
         self._agent_is_gone, self._answer_by, had_ranks = True, None, bool(self._ranks)
         if had_ranks and self._whole_gang:

@@ -24,7 +24,8 @@ def get_random_state() -> list[Any]:
 def set_random_state(state: list[Any]) -> None:
     python, numpy, cpu, *gpus = state
     random.setstate((python[0], tuple(_unpacked(python[1])), python[2]))
-    np.random.set_state((numpy[0], _unpacked(numpy[1]), *numpy[2:]))
+    name, keys, place, has_gauss, gauss = numpy
+    np.random.set_state((name, np.array(_unpacked(keys), dtype=np.uint32), place, has_gauss, gauss))
     torch.set_rng_state(torch.as_tensor(cpu, dtype=torch.uint8, device="cpu"))
     for gpu, saved in zip(own_gpus(), gpus, strict=False):
         if saved is not None:

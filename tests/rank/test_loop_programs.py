@@ -1,15 +1,26 @@
 """Generated training programs end the same, however and wherever they are disturbed."""
 
+import json
+import signal
+import subprocess
+from collections import Counter
+
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+from processes import ROOT, python
 from programs import Program, programs
+
+from prefect_gpusafe.rank.loop.loop import Loop
 
 KINDS = "kill", "preemption", "stop"
 
 
 def examples(count):
-    return settings(max_examples=count, derandomize=False, suppress_health_check=list(HealthCheck))
+    return settings(
+        max_examples=count, derandomize=False, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
 
 
 def check(program, kind, moment, with_snapshots):
@@ -45,3 +56,52 @@ def test_a_program_that_is_disturbed_at_every_moment_ends_the_same(count):
 )
 def test_many_programs_that_are_each_disturbed_in_every_way_end_the_same(part, count):
     seed(part)(examples(count)(given(*DRAWN)(check_at_drawn_moments)))()
+
+
+def test_the_grammar_finds_a_loop_that_resumes_where_gradients_are_pending(monkeypatch):
+    monkeypatch.setattr(Loop, "_is_safe", lambda self: True)
+    accumulates = programs().filter(lambda source: "(index + 1) %" in source)
+    search = settings(examples(100), phases=[Phase.generate])
+    with pytest.raises(AssertionError, match="at moment"):
+        seed(0)(search(given(accumulates)(check_everywhere)))()
+
+
+@pytest.mark.long
+def test_the_grammar_finds_the_faults_of_the_release_that_guessed_its_position(tmp_path):
+    archive = subprocess.check_output(["git", "archive", "864050c", "prefect_gpusafe"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
+    done = python(__file__, env={"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests' / 'support'}"})
+    print(done.stdout)
+    assert json.loads(done.stdout).keys() >= {*KINDS, "spins"}
+
+
+def count_faults(count):
+    """By kind of disturbance, how many programs end otherwise. A program that takes 2 s of CPU time spins."""
+    faults = Counter()
+
+    def interrupt(*_):
+        raise TimeoutError
+
+    @seed(0)
+    @examples(count)
+    @given(*DRAWN)
+    def count_one(source, places, with_snapshots):
+        for kind, place in zip(KINDS, places, strict=True):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 2)
+            try:
+                program = Program(source)
+                check(program, kind, place % program.moments, with_snapshots and kind == "kill")
+            except AssertionError:
+                faults[kind] += 1
+            except Exception as error:
+                faults["spins" if isinstance(error, TimeoutError) else "raises"] += 1
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+    signal.signal(signal.SIGVTALRM, interrupt)
+    torch.optim.SGD([torch.ones(1)])  # The first optimizer imports much, which must not look like a spin.
+    count_one()
+    return faults
+
+
+if __name__ == "__main__":
+    print(json.dumps(count_faults(60)))

@@ -1,4 +1,4 @@
-"""A training for each kind of state that a loop must keep. Each function builds one, and gives its parts and its step."""
+"""A training for each kind of state that a loop must keep. Each function gives one's parts and its step."""
 
 import collections
 import dataclasses

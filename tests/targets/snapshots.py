@@ -23,7 +23,7 @@ def settle(loop):
 
 
 def costs(tensors):
-    """What one timed snapshot, one save and one report cost. 4 MiB of the state change in each step, and 8 MiB never."""
+    """What a timed snapshot, a save and a report cost. 4 MiB of the state change in each step, and 8 MiB never."""
     me = current_rank()
     snapshot_every_step()
     size = (1 << 20) // tensors

@@ -66,7 +66,7 @@ class Arena:
             self._segment_ends.append(start + length)
 
     def runs(self, offset: int, size: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        """These bytes, cut where a registration ends, since one copy cannot span two. Each run has its slice of them."""
+        """These bytes, cut where a registration ends, since one copy cannot span two. Each run comes with its slice."""
         start = offset
         for segment_end in self._segment_ends:
             if (end := min(segment_end, offset + size)) > start:

@@ -6,7 +6,6 @@ import functools
 import math
 import statistics
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,15 +18,16 @@ from ...checkpoints.format import Part
 from ...messages import CommitSnapshot, Overdue
 from ...timeouts import TIMEOUTS
 from .. import gpu_work
-from ..gpu_work import PendingSpans, Span
+from ..gpu_work import Span
 from ..modes import default_modes
 from ..peers import Peers
 from ..random_state import get_random_state
 from ..saving import Saver
 from ..setting import Setting
 from .checksums import checksums
+from .pace import Pace
 from .position import Position
-from .schedule import REMEMBERED, SHORTEST_SECONDS, Schedule, slowdown
+from .schedule import SHORTEST_SECONDS, Schedule, slowdown
 from .snapshotter import SHARED_BYTES, Events, Job, Miss, NoRoom, Snapshotter, Whole
 from .staging import Staging, piece_size_for
 from .state import Captured, State
@@ -50,49 +50,6 @@ class _Meeting(NamedTuple):
     frozen_has_changed: bool
     has_no_room: bool
     lacks_baseline: bool
-
-
-class Pace:
-    """Measures steps, and what a snapshot costs them. On a GPU it uses that clock, since the host may be far ahead."""
-
-    def __init__(self, alone: tuple[float, ...] = ()) -> None:
-        self.steps = {"alone": deque(alone, maxlen=REMEMBERED), "beside a copy": deque[float](maxlen=REMEMBERED)}
-        self._spans = PendingSpans()
-        self._step: Span | None = None
-        self._beside_a_copy = False
-        self._cost = self._finished_cost = 0.0
-
-    def note_step(self) -> None:
-        """The first step is not measured, since it includes the warm-up."""
-        if self._step:
-            self._spans.add("beside a copy" if self._beside_a_copy else "alone", self._step)
-        self._step, self._beside_a_copy = Span(on_gpu=True) if gpu_work.can_time() else None, False
-        self._catch_up()
-
-    @contextlib.contextmanager
-    def pause(self, *, is_last: bool) -> Iterator[None]:
-        """A snapshot holds the training up at the boundary, and again before the optimizer's step."""
-        span = Span(on_gpu=gpu_work.can_time())
-        yield
-        self._spans.add("last pause" if is_last else "pause", span)
-        self._beside_a_copy = True
-
-    def take_cost(self) -> float:
-        self._catch_up()
-        cost, self._finished_cost = self._finished_cost, 0
-        return cost
-
-    def forget_step(self) -> None:
-        self._step = None
-
-    def _catch_up(self) -> None:
-        for label, seconds in self._spans.take_finished():
-            if label in self.steps:
-                self.steps[label].append(seconds)
-            elif label == "pause":
-                self._cost = seconds
-            else:
-                self._cost, self._finished_cost = 0, max(self._cost + seconds, 1e-9)
 
 
 class Checkpointer:
@@ -193,7 +150,7 @@ class Checkpointer:
             self._saver.commits.commit_position(part)
 
     def store_newest(self) -> None:
-        """Stores the newest snapshot that this loop has taken, before another loop takes the memory or the task ends."""
+        """Stores this loop's newest snapshot, before another loop takes the memory or the task ends."""
         self.wait()
         newest = self._snapshotter and self._snapshotter.newest
         if newest and (newest.part.line, newest.part.generation) == (self._line, self._saver.generation):

@@ -1,7 +1,7 @@
 """Watches the given optimizers, to know whether gradients are pending, and what a resume needs of them.
 
-Gradients are *pending* from a backward pass until the optimizer steps. Wrappers such as FSDP2 and DeepSpeed keep them in
-places of their own, and the code counts them in its local variables. So a loop resumes only where none are pending.
+Gradients are *pending* from a backward pass until the optimizer steps. Wrappers such as FSDP2 and DeepSpeed keep them
+in places of their own, and the code counts them in its local variables. So a loop resumes only where none are pending.
 """
 
 import contextlib

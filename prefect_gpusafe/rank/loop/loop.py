@@ -352,8 +352,8 @@ class Loop:
         if spins:
             if self._saver.rank == 0:
                 self._channel.warn_once(
-                    "The loop has nothing more to yield, but the code keeps making iterators. So the rest of the `with` "
-                    "block is skipped. Leave that loop when loop.stopped is true."
+                    "The loop has nothing more to yield, but the code keeps making iterators. So the rest of the "
+                    "`with` block is skipped. Leave that loop when loop.stopped is true."
                 )
             raise _Spinning
 

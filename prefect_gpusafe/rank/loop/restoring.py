@@ -99,7 +99,8 @@ class Restorer:
             elif name in names and isinstance(adapter, MasterWeightsAdapter):
                 adapter.part.refresh_fp32_params()
                 self._saver.channel.warn_once(
-                    f"{self._source} is from an older release, and lacks the state of {name.partition('.')[0]}'s optimizer."
+                    f"{self._source} is from an older release, and lacks the state of "
+                    f"{name.partition('.')[0]}'s optimizer."
                 )
         for name in self._state.optimizers:
             self._restore_gradients(name)

@@ -91,7 +91,7 @@ class Snapshotter:
         return all(arena.is_registered for arena in self._arenas.values())
 
     def take(self, staging: Staging, tree: bytes, part: Part, *, must_count: bool) -> Job:
-        """With `must_count` it waits for memory and for a slot. The caller then leaves the state alone until it is done."""
+        """With `must_count` it waits for memory and a slot, and the caller leaves the state alone until it is done."""
         job, gpu = Job(), gpu_work.first_gpu()
         job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
         return job
@@ -204,7 +204,8 @@ class Snapshotter:
                 if is_storing:  # There was room for two snapshots, and this would be a third.
                     return Miss.STORING
                 raise NoRoom(
-                    f"they need {needed / 1e6:,.0f} MB more on a node that has {available[node] / 1e6:,.0f} MB available"
+                    f"they need {needed / 1e6:,.0f} MB more on a node that has "
+                    f"{available[node] / 1e6:,.0f} MB available"
                 )
         if not missing:
             return None

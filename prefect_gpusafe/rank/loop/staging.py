@@ -114,7 +114,7 @@ class Staging:
     def copy(
         self, transfers: Sequence[Transfer]
     ) -> tuple[list[tuple[int, torch.cuda.Event]], list[tuple[int, torch.cuda.Event]]]:
-        """Host tensors are copied when it returns. For each GPU it gives two events: after the early copies, and after all."""
+        """Host tensors are copied when it returns. Each GPU gets two events: after the early copies, and after all."""
         by_device = defaultdict(list)
         for transfer in sorted(transfers, key=lambda one: one.key not in self.early):
             by_device[self.tensors[transfer.key].device].append(transfer)

@@ -107,7 +107,7 @@ class ModuleAdapter(Adapter):
         return dict(zip(plain_keys(self.part, list(buffers)), map(shape_of, buffers.values()), strict=True))
 
     def _resized_buffers(self, saved: SavedPart) -> set[str]:
-        """Those that the training has resized or added. One that began with another shape shows an edit of the model."""
+        """Those that the training has resized or added. Another shape at the start shows an edit of the model."""
         if "resized" not in saved.description:  # An older release did not note them.
             return set(self._buffers_at_entry) & set(saved.state)
         then = saved.description["resized"]
@@ -157,7 +157,7 @@ class TrainableAdapter(ModuleAdapter):
         compared = then.keys() & state.keys() - (self._sharded if saved.resized else set())
         for key, now in _checksums_of({key: state[key] for key in sorted(compared)}).items():
             if now != then[key]:
-                yield f"the frozen {self.name}.{key}, which trainable() does not store, has other values than at the save"
+                yield f"the frozen {self.name}.{key}, which trainable() does not store, has changed since the save"
 
     def restore(self, saved: SavedPart) -> None:
         if "frozen" in saved.description:

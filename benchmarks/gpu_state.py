@@ -1,0 +1,121 @@
+"""A training with its state on a GPU and steps of a fixed length, under each way of saving.
+
+It runs unchanged on a real GPU. Each rank has a state of its own, as under FSDP, so each must copy all of it.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import numpy
+import torch
+import torch.distributed as dist
+from workload import note
+
+TENSORS = 48
+OPTIMIZER_SHARE = 0.05  # of a step
+
+
+class Training:
+    def __init__(self, config):
+        self._config, self._is_first, self._last = config, True, None
+        size, rank = (config["megabytes"] << 18) // TENSORS, dist.get_rank()
+        self.model = torch.nn.ParameterList(torch.full([size], i + rank / 2, device="cuda") for i in range(TENSORS))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.125)
+        self._gradient = torch.ones(size, device="cuda")
+        self._counter = numpy.memmap(config["counter"], dtype=float, mode="r+")
+
+    def step(self, step, before_the_optimizer=lambda: None):
+        """Whether to go on. The host reads a step's result during the next step, unless it is to wait for each."""
+        cycles = self._config["step_seconds"] * self._config["cycles_per_second"]
+        torch.cuda._sleep(int(cycles * (1 - OPTIMIZER_SHARE)))
+        dist.all_reduce(stop := torch.full([], float(os.path.exists(self._config["stop"])), device="cuda"))
+        for parameter in self.model:
+            parameter.grad = self._gradient
+        before_the_optimizer()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        torch.cuda._sleep(int(cycles * OPTIMIZER_SHARE))
+        this = step, stop.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+        read, self._last = this if self._config["waits"] else self._last, this
+        return not read or self._finish(*read)
+
+    def _finish(self, step, stop, finished):
+        finished.synchronize()
+        if self._is_first:
+            note(self._config, "first", rank=dist.get_rank(), step=step)
+            self._is_first = False
+        if dist.get_rank() == 0:
+            self._counter[:] = step, time.time()
+            if stop:
+                note(self._config, "done")
+        return not stop
+
+
+def cycles_per_second():
+    first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(10**8)
+    first.record()
+    torch.cuda._sleep(10**9)
+    last.record()
+    last.synchronize()
+    return 10**12 / first.elapsed_time(last)
+
+
+def without_saving(config):
+    training = Training(config)
+    for step in itertools.count(1):
+        if not training.step(step):
+            break
+
+
+def with_loop(config):
+    from prefect_gpusafe import current_rank
+
+    training = Training(config)
+    with current_rank().resumable(model=training.model, optimizer=training.optimizer) as loop:
+        for step in loop.steps(10**6):
+            if not training.step(step):
+                break
+
+
+def with_async_save(config):
+    """As torchtitan does it: staging into pinned memory overlaps the next pass, and the optimizer waits for it."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+    def whole():
+        return sorted(file.parent for file in Path(config["folder"]).glob("saved-*/.metadata"))
+
+    def state():
+        return {f"rank {dist.get_rank()}": training.model.state_dict()}
+
+    training, group, step, saving = Training(config), dist.new_group(backend="gloo"), 0, None
+    if saved := whole():
+        dcp.load(state(), checkpoint_id=saved[-1], process_group=group)
+        step = int(saved[-1].name.removeprefix("saved-"))
+    with contextlib.closing(DefaultStager(StagingOptions(use_pinned_memory=True))) as stager:
+        while training.step(step := step + 1, lambda: saving and saving.staging_completion.result()):  # noqa: B023
+            if step % config["every"] == 0:
+                if saving:
+                    saving.upload_completion.result()
+                for old in whole()[:-1] if dist.get_rank() == 0 else ():
+                    shutil.rmtree(old)
+                torch.cuda.current_stream().synchronize()  # The stager's stream does not wait for the optimizer.
+                folder = Path(config["folder"], f"saved-{step:08}")
+                saving = dcp.async_save(state(), checkpoint_id=folder, process_group=group, async_stager=stager)
+        if saving:
+            saving.upload_completion.result()
+
+
+if __name__ == "__main__":
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    given = json.loads(sys.argv[1])
+    globals()[given["way"]](given)
+    dist.destroy_process_group()
