@@ -140,6 +140,38 @@ def test_a_restore_that_did_not_take_is_an_error(tmp_path, load, problem):
             assert restored.state["count"] == saved.state["count"]
 
 
+class LazyLoader:
+    """As torchdata's and Hugging Face's do, it takes up a loaded state only when it is iterated."""
+
+    def __init__(self):
+        self.taken = self.start = 0
+
+    def __iter__(self):
+        for self.taken in range(self.start + 1, 7):  # noqa: B020
+            yield self.taken
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.start = state["taken"]
+
+
+def test_a_loader_that_takes_up_its_state_later_is_not_refused(tmp_path):
+    def program(me, *, interrupt):
+        loader, seen = LazyLoader(), []
+        with me.resumable(loader=loader) as loop:
+            for step, batch in zip(loop.steps(6), loader, strict=False):
+                seen.append(batch)
+                if interrupt and step == 2:
+                    ask(me, "interrupt")
+        return seen
+
+    with pytest.raises(SystemExit):
+        program(next_attempt(tmp_path), interrupt=True)
+    assert program(next_attempt(tmp_path), interrupt=False) == [3, 4, 5, 6]
+
+
 def test_an_edit_through_data_is_seen_after_the_last_save_and_in_a_replay(tmp_path):
     def program(me, *, interrupt):
         torch.manual_seed(0)

@@ -5,14 +5,14 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .base import Adapter, AttributesAdapter, LiveObjects, TensorAdapter, UnkeptAdapter, is_stateful
+from .base import Adapter, AttributesAdapter, LiveObjects, LoaderAdapter, TensorAdapter, UnkeptAdapter, is_stateful
 from .modules import ModuleAdapter, Trainable, TrainableAdapter
 from .optimizers import MasterWeightsAdapter, OptimizerAdapter, PartitionedOptimizerAdapter
 
@@ -56,7 +56,8 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
             return adapt(name, part.optimizer)  # It only wraps one, as Fabric's does.
         return {name: OptimizerAdapter(name, part, live_objects)}
     if is_stateful(part):
-        return {name: Adapter(name, part)}
+        is_loader = isinstance(part, Iterable) and not isinstance(part, Mapping)
+        return {name: (LoaderAdapter if is_loader else Adapter)(name, part)}
     raise TypeError(
         f"resumable({name}=...) is a {type(part).__name__}. Give a tensor, or an object with state_dict() "
         "and load_state_dict(). Keep a number in a tensor, and change that in place."

@@ -36,6 +36,7 @@ class Adapter:
     """For any object with `state_dict` and `load_state_dict`. It is also the base of the others."""
 
     holds_weights = False
+    shows_its_restore = True  # Just after a restore, `state` gives what was restored.
 
     def __init__(self, name: str, part: Any) -> None:
         self.name, self.part = name, part
@@ -90,6 +91,12 @@ class Adapter:
             return live[path]
 
         self.part.load_state_dict(map_leaves(state, (), in_place))
+
+
+class LoaderAdapter(Adapter):
+    """A loader, sampler or stream. Most of them put a loaded state aside until they are next iterated."""
+
+    shows_its_restore = False
 
 
 class TensorAdapter(Adapter):
