@@ -20,7 +20,7 @@ def surplus(
     keep_best: tuple[str, str] | None,
     is_good: Callable[[StoredCheckpoint], bool] = lambda stored: True,
 ) -> list[StoredCheckpoint]:
-    """What may go, line by line. With `keep_best` alone the newest stays, and so does always the newest resumable one.
+    """What may go, line by line. With `keep_best` alone the newest stays, and with it the newest resumable one.
 
     Nothing goes in favour of a checkpoint that fails `is_good`. That one stays, and does not count.
     """
@@ -42,7 +42,7 @@ def _surplus_of_line(
     good = set()
     while True:
         winner = best(candidates, *keep_best) if keep_best else None
-        resumable = next((one for one in candidates if one.resumable), None)
+        resumable = next((one for one in candidates if one.resumable), None) if last else None
         unwanted = [one for one in candidates[last:] if one is not winner and one is not resumable]
         unchecked = [one for one in (*candidates[:last], winner, resumable) if one and one.uri not in good]
         if not (unwanted and unchecked):

@@ -205,3 +205,11 @@ def test_a_run_whose_checkpoints_vanish_does_not_start_again_and_goes_on_when_th
             FakeRun(folder, has_saved=True)
         away.rename(folder)
         assert run.begin().step == 1
+
+
+def test_retention_keeps_what_a_resume_needs_unless_nothing_is_to_be_kept():
+    newest, resumable, oldest = checkpoints = [
+        SimpleNamespace(resumable=age > 0, uri=f"/{age}", line=0, metrics={}) for age in range(3)
+    ]
+    assert surplus(checkpoints, 1, None) == [oldest]
+    assert surplus(checkpoints, 0, None) == [newest, resumable, oldest]
