@@ -27,7 +27,7 @@ from ..setting import Setting
 from .checksums import checksums
 from .pace import Pace
 from .position import Position
-from .schedule import SHORTEST_SECONDS, Schedule, slowdown
+from .schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Schedule, slowdown
 from .snapshotter import SHARED_BYTES, Events, Job, Miss, NoRoom, Snapshotter, Whole
 from .staging import Staging, piece_size_for
 from .state import Captured, State
@@ -61,6 +61,8 @@ class Checkpointer:
         self._channel, self._peers = saver.channel, saver.peers
         self._snapshotter = _snapshotter(saver, setting) if setting.memory else None
         self._schedule = Schedule(setting.seconds_between_failures, pace.get("costs", ()))
+        if not saver.peers.any(bool(gpu_work.own_gpus())):
+            self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
         self._pace = Pace(pace.get("steps", ()))
         self._jobs: list[Job] = []  # that were not seen to end
         self._unawaited: Job | None = None  # The next step of an optimizer must wait for it.

@@ -75,8 +75,11 @@ class Checksums:
             sums.view(torch.uint8)[:rest].copy_(data[rows * ROW_BYTES :] if rows else data)
         if rows:
             matrix = data[: rows * ROW_BYTES].view(torch.int64).view(rows, COLUMNS)
-            torch.sum(matrix, 0, out=sums[COLUMNS : 2 * COLUMNS])
-            torch.sum(matrix, 1, out=sums[2 * COLUMNS : 2 * COLUMNS + rows])
+            for axis, out in enumerate((sums[COLUMNS : 2 * COLUMNS], sums[2 * COLUMNS : 2 * COLUMNS + rows])):
+                if matrix.is_cpu:  # NumPy sums columns more than twice as fast as torch does.
+                    matrix.numpy().sum(axis, out=out.numpy())
+                else:
+                    torch.sum(matrix, axis, out=out)
 
     def result(self) -> torch.Tensor:
         """One number for each piece that was added, on the device."""

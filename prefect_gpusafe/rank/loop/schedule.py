@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-COST_SHARE = 0.009  # of the training time, while nothing has failed
+# Of the training time, while nothing has failed. A CPU does all the work itself, and would lose too much at 0.9%.
+GPU_COST_SHARE, CPU_COST_SHARE = 0.009, 0.024
 SHORTEST_SECONDS = 0.5
 GROWTH = 4  # of the steps between two meetings, since a few steps are a poor measure
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval
@@ -20,6 +21,7 @@ class Schedule:
     costs: tuple[float, ...] = ()  # of the last few snapshots
     slowdown: float = 0  # in seconds, by which a step beside a copy is longer than any other
     steps: int = 1  # until the next meeting
+    cost_share: float = GPU_COST_SHARE
 
     @property
     def interval(self) -> float:
@@ -28,7 +30,7 @@ class Schedule:
             return max(SHORTEST_SECONDS, min(self.costs, default=0))
         cost = max(statistics.median_low(self.costs), self.slowdown)
         optimum = math.sqrt(2 * cost * self.seconds_between_failures) if cost else 0
-        return max(SHORTEST_SECONDS, min(cost / COST_SHARE, max(optimum, 10 * cost)))
+        return max(SHORTEST_SECONDS, min(cost / self.cost_share, max(optimum, 10 * cost)))
 
     def with_cost(self, seconds: float) -> "Schedule":
         return replace(self, costs=(*self.costs, seconds)[-REMEMBERED:])
