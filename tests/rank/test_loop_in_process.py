@@ -12,7 +12,7 @@ from torch import nn
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.messages import ActAt
 from prefect_gpusafe.rank.loop.batches import Batches, Split
-from prefect_gpusafe.rank.loop.schedule import Schedule, slowdown
+from prefect_gpusafe.rank.loop.schedule import CPU_COST_SHARE, Schedule, slowdown
 
 
 @pytest.fixture
@@ -249,6 +249,7 @@ def test_the_interval_follows_the_cost_and_shortens_after_failures():
     assert measured(0.2, 0.2, 0.2, seconds_between_failures=40) == pytest.approx(4)
     assert measured(0.2, 0.2, 0.2, seconds_between_failures=0.1) == pytest.approx(2)
     assert measured(0.09, 5, 0.09) == pytest.approx(10)
+    assert measured(0.12, 0.12, 0.12, cost_share=CPU_COST_SHARE) == pytest.approx(5)
 
 
 def test_one_slow_first_measurement_sets_no_long_interval():
