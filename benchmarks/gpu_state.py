@@ -9,13 +9,11 @@ import json
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 
-import numpy
 import torch
 import torch.distributed as dist
-from workload import note
+from workload import Tally
 
 TENSORS = 48
 OPTIMIZER_SHARE = 0.05  # of a step
@@ -23,12 +21,11 @@ OPTIMIZER_SHARE = 0.05  # of a step
 
 class Training:
     def __init__(self, config):
-        self._config, self._is_first, self._last = config, True, None
+        self._config, self._tally, self._last = config, Tally(config), None
         size, rank = (config["megabytes"] << 18) // TENSORS, dist.get_rank()
         self.model = torch.nn.ParameterList(torch.full([size], i + rank / 2, device="cuda") for i in range(TENSORS))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.125)
         self._gradient = torch.ones(size, device="cuda")
-        self._counter = numpy.memmap(config["counter"], dtype=float, mode="r+")
 
     def step(self, step, before_the_optimizer=lambda: None):
         """Whether to go on. The host reads a step's result during the next step, unless it is to wait for each."""
@@ -47,13 +44,7 @@ class Training:
 
     def _finish(self, step, stop, finished):
         finished.synchronize()
-        if self._is_first:
-            note(self._config, "first", rank=dist.get_rank(), step=step)
-            self._is_first = False
-        if dist.get_rank() == 0:
-            self._counter[:] = step, time.time()
-            if stop:
-                note(self._config, "done")
+        self._tally.count(step, is_last=stop)
         return not stop
 
 

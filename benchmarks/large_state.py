@@ -8,10 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-import numpy
 import torch
 import torch.distributed as dist
-from workload import note
+from workload import Tally
 
 STEP_SECONDS = 0.1
 TENSOR_MEGABYTES = 16
@@ -20,12 +19,11 @@ SAVE_STEPS, ASYNC_SAVE_STEPS = 55, 30
 
 class Training:
     def __init__(self, config):
-        self._config, self._first = config, True
+        self._config, self._tally = config, Tally(config)
         count = max(1, config["megabytes"] // TENSOR_MEGABYTES)
         self.model = torch.nn.ParameterList(
             torch.full([(config["megabytes"] << 18) // count], 1.0 * i) for i in range(count)
         )
-        self._counter = numpy.memmap(config["counter"], dtype=float, mode="r+")
 
     def step(self, step):
         """Whether to go on. It sleeps, as a rank does that waits for its GPU."""
@@ -33,13 +31,7 @@ class Training:
         dist.all_reduce(stop := torch.tensor(float(os.path.exists(self._config["stop"]))))
         for parameter in self.model:
             parameter.data[step] += 1
-        if self._first:
-            note(self._config, "first", rank=dist.get_rank(), step=step)
-            self._first = False
-        if dist.get_rank() == 0:
-            self._counter[:] = step, time.time()
-            if stop:
-                note(self._config, "done")
+        self._tally.count(step, is_last=stop)
         return not stop
 
 

@@ -19,6 +19,23 @@ def note(config, event, **fields):
         print(json.dumps({"event": event, "time": time.time(), "pid": os.getpid(), **fields}), file=journal, flush=True)
 
 
+class Tally:
+    """Tells the benchmark of a process's first step, of the newest step, and of the end."""
+
+    def __init__(self, config):
+        self._config, self._is_first = config, True
+        self._counter = numpy.memmap(config["counter"], dtype=float, mode="r+")
+
+    def count(self, step, *, is_last):
+        if self._is_first:
+            note(self._config, "first", rank=dist.get_rank(), step=step)
+            self._is_first = False
+        if dist.get_rank() == 0:
+            self._counter[:] = step, time.time()
+            if is_last:
+                note(self._config, "done")
+
+
 @contextlib.contextmanager
 def numbered_steps(config, **state):
     if not config.get("resumable"):
