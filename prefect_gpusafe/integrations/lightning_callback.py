@@ -119,9 +119,8 @@ class CallbackHooks:
         if step != self._saved_step and not loop._should_accumulate():
             was_finishing = self._is_finishing
             self._save_if(trainer, fit, position, due=bool(self._every_n_steps and step % self._every_n_steps == 0))
-            if (
-                self._is_finishing and not was_finishing
-            ):  # as for any early stop, Lightning then validates before the epoch's end
+            # As for any early stop, Lightning then validates before the epoch's end.
+            if self._is_finishing and not was_finishing:
                 loop.epoch_loop.on_advance_end(loop._data_fetcher)
 
     def _save_if(self, trainer: Any, fit: FrameworkFit, position: Position, *, due: bool) -> None:

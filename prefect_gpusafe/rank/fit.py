@@ -34,9 +34,8 @@ class Fit:
 
     def __init__(self, saver: Saver) -> None:
         self.saver, self._channel, self._lines = saver, saver.channel, saver.lines
-        self._lines.cut_short |= saver.peers.all(
-            self._channel.told_to_stop
-        )  # The code before it has stopped by itself.
+        # The code before this fit may have stopped by itself.
+        self._lines.cut_short |= saver.peers.all(self._channel.told_to_stop)
         self.line = self._lines.begin_fit()
         self._state = FitState.TRAINING
         self._save_is_wanted = self._snapshot_is_wanted = False

@@ -55,9 +55,8 @@ class Restorer:
         """Collective. Returns the fingerprint of the restored state."""
         with self._replay:
             now = self._fingerprint_as_restored()
-            changed = self._saver.peers.reduce(
-                now.changed_parts(self._restored), set.union
-            )  # A load may be collective.
+            # A load may be collective, so all ranks restore the same parts.
+            changed = self._saver.peers.reduce(now.changed_parts(self._restored), set.union)
             return self._restore(changed) if changed else now
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ from .adapters.modules import ModuleAdapter, TrainableAdapter
 from .adapters.optimizers import OptimizerAdapter
 from .checksums import checksums
 from .gradients import Gradients, parameters
-from .tensors import inner_names, is_dense, is_dtensor, plain_view, shard_offset
+from .tensors import inner_names, is_dense, is_dtensor, local_shard, plain_view, shard_offset
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class _Stubs:
         return map_leaves(tree, path, self._stub)
 
     def keys_among(self, tensors: list[torch.Tensor]) -> set[str]:
-        local = (one._local_tensor if is_dtensor(one) else one for one in tensors)  # type: ignore[attr-defined]
+        local = map(local_shard, tensors)
         return {key for one in local if is_dense(one) and (key := self._keys.get(_memory_of(one)))}
 
     def _stub(self, value: Any, path: TreePath, sharding: dict[str, Any] | None = None) -> Any:

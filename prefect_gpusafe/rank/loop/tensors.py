@@ -18,6 +18,10 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def local_shard(tensor: Any) -> torch.Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+
+
 def shard_offset(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.__create_chunk_list__()[0].offsets)
 
@@ -96,7 +100,7 @@ class SavedTensor:
             return False
         if (tuple(live.shape), live.dtype) != (self.shape, self.dtype):
             return False
-        local = _local(live)
+        local = local_shard(live)
         if self._parts:
             return set(inner_names(local)) == self._parts.keys()
         if not is_dense(local):
@@ -107,7 +111,7 @@ class SavedTensor:
         self, live: torch.Tensor, offset: tuple[int, ...] | None = None
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """For a live tensor of its shape: each dense part of that, with the saved values that belong there."""
-        local = _local(live)
+        local = local_shard(live)
         offset = shard_offset(live) if is_dtensor(live) else offset
         if not self._parts:
             for part in dense_parts(local)[:1]:  # An older release saved no wrapper in parts.
@@ -128,7 +132,7 @@ class SavedTensor:
         device = device or self.device
         has_shape = isinstance(like, torch.Tensor) and not nn.parameter.is_lazy(like) and like.shape == self.shape
         if has_shape and is_dtensor(like) and (self.shape or "offset" in self._stub):
-            local = self._new_local(like.device, shard_offset(like), tuple(_local(like).shape))
+            local = self._new_local(like.device, shard_offset(like), tuple(local_shard(like).shape))
             sharding = {"shape": like.shape, "stride": like.stride(), "run_check": False}
             from_local = sys.modules["torch.distributed.tensor"].DTensor.from_local
             return cast(torch.Tensor, from_local(local, like.device_mesh, like.placements, **sharding))
@@ -147,7 +151,3 @@ class SavedTensor:
 
     def _block(self, offset: tuple[int, ...] | None, size: tuple[int, ...]) -> torch.Tensor:
         return self._saved.block(self._stub, self._path, offset or (0,) * len(size), size)
-
-
-def _local(tensor: Any) -> torch.Tensor:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
