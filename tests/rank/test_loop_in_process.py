@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from in_process import next_attempt
 from torch import nn
+from tqdm import tqdm
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.messages import ActAt
@@ -82,6 +83,14 @@ def with_its_own_loader(loop, trace):
         trace.add(epoch)
 
 
+def with_counters(loop, trace):
+    for number, _ in enumerate(loop.epochs(2), 1):
+        for index, _ in enumerate(tqdm(loop.batches(range(5), 2), disable=True)):
+            trace.add((number, index))
+        for index, (_, step) in enumerate(zip(itertools.repeat(0), loop.steps(3)), start=loop.step):
+            trace.add((index, step))
+
+
 def run(program, me):
     torch.manual_seed(0)
     trace = Trace()
@@ -90,7 +99,7 @@ def run(program, me):
     return trace.done, loop.step, torch.rand(1).item()
 
 
-@pytest.mark.parametrize("program", [in_phases, with_two_datasets, with_breaks, with_its_own_loader])
+@pytest.mark.parametrize("program", [in_phases, with_two_datasets, with_breaks, with_its_own_loader, with_counters])
 def test_interrupted_between_any_two_steps_or_after_the_end_it_ends_the_same(rank, program):
     calm = run(program, first := rank())
     assert run(program, rank(first)) == calm
@@ -99,6 +108,61 @@ def test_interrupted_between_any_two_steps_or_after_the_end_it_ends_the_same(ran
         with pytest.raises(SystemExit):
             run(program, interrupted := rank(interrupt=poll))
         assert run(program, rank(interrupted)) == calm
+
+
+def test_a_counter_that_began_at_zero_again_would_end_otherwise(rank, monkeypatch):
+    monkeypatch.setattr("prefect_gpusafe.rank.loop.loop.advance_enumerates", lambda *_, **__: None)
+    with pytest.raises(SystemExit):
+        run(with_counters, interrupted := rank(interrupt=3))
+    assert run(with_counters, rank(interrupted)) != run(with_counters, rank())
+
+
+def test_a_counter_that_the_code_starts_at_the_restored_step_is_left_alone(rank):
+    def program(loop, trace):
+        for number, _ in enumerate(loop.steps(5), start=loop.step + 1):
+            trace.add(number)
+
+    for poll in range(2, 5):
+        with pytest.raises(SystemExit):
+            run(program, interrupted := rank(interrupt=poll))
+        assert run(program, rank(interrupted)) == run(program, rank())
+
+
+CLEARINGS = {
+    "to None": lambda optimizer, weights: optimizer.zero_grad(),
+    "in place": lambda optimizer, weights: optimizer.zero_grad(set_to_none=False),
+    "through data": lambda optimizer, weights: weights.grad is None or weights.grad.data.zero_(),
+}
+
+
+def descend(me, clear, leaks_into):
+    """Each step clears the gradients first, but for those in `leaks_into`."""
+    weights = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([weights], lr=0.1)
+    with me.resumable(weights=weights, optimizer=optimizer) as loop:
+        for step in loop.steps(5):
+            if step not in leaks_into:
+                clear(optimizer, weights)
+            weights.square().sum().backward()
+            nn.utils.clip_grad_norm_([weights], 1)
+            optimizer.step()
+    return weights.tolist()
+
+
+@pytest.mark.parametrize("clear", CLEARINGS.values(), ids=CLEARINGS)
+@pytest.mark.parametrize(("leaks_into", "after_step"), [((), 1), ((), 3), ((2, 4), 3)])
+def test_used_gradients_that_are_cleared_or_were_kept_before_resume_exactly(rank, clear, leaks_into, after_step):
+    with pytest.raises(SystemExit):
+        descend(interrupted := rank(interrupt=after_step + 1), clear, leaks_into)
+    assert descend(rank(interrupted), clear, leaks_into) == descend(rank(), clear, leaks_into)
+
+
+@pytest.mark.parametrize("clear", ["to None", "in place"])
+def test_a_resume_that_lacks_used_gradients_which_the_code_then_keeps_is_an_error(rank, clear):
+    with pytest.raises(SystemExit):
+        descend(interrupted := rank(interrupt=4), CLEARINGS[clear], leaks_into=[4])
+    with pytest.raises(StorageError, match=r"has used gradients that were left.*Call optimizer.zero_grad\(\)"):
+        descend(rank(interrupted), CLEARINGS[clear], leaks_into=[4])
 
 
 def test_after_a_request_to_finish_the_code_behind_runs_and_a_later_call_goes_on_exactly(rank):

@@ -1,5 +1,6 @@
 """Generated training programs end the same, however and wherever they are disturbed."""
 
+import gc
 import json
 import signal
 import subprocess
@@ -10,11 +11,21 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from processes import ROOT, python
-from programs import Program, programs
+from programs import UNHIDE, Program, programs
 
+from prefect_gpusafe import StorageError
 from prefect_gpusafe.rank.loop.loop import Loop
 
 KINDS = "kill", "preemption", "stop"
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """As in a rank, whose launcher has frozen what it imported. A resume looks through all other objects."""
+    torch.optim.SGD([torch.ones(1)])
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def examples(count):
@@ -24,7 +35,13 @@ def examples(count):
 
 
 def check(program, kind, moment, with_snapshots):
-    result = program.disturbed(kind, moment, with_snapshots=with_snapshots)
+    """A program that lets used gradients reach a later step may have its resume refused. None may end otherwise."""
+    try:
+        result = program.disturbed(kind, moment, with_snapshots=with_snapshots)
+    except StorageError as error:
+        if program.clears_in_two_ways and "has used gradients that were left" in str(error):
+            return
+        raise
     assert result == program.undisturbed, f"{kind} at moment {moment}, {with_snapshots=}, in\n{program.source}"
 
 
@@ -60,7 +77,7 @@ def test_many_programs_that_are_each_disturbed_in_every_way_end_the_same(part, c
 
 def test_the_grammar_finds_a_loop_that_resumes_where_gradients_are_pending(monkeypatch):
     monkeypatch.setattr(Loop, "_is_safe", lambda self: True)
-    accumulates = programs().filter(lambda source: "(index + 1) %" in source)
+    accumulates = programs().filter(lambda source: UNHIDE in source)
     search = settings(examples(100), phases=[Phase.generate])
     with pytest.raises(AssertionError, match="at moment"):
         seed(0)(search(given(accumulates)(check_everywhere)))()

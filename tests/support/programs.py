@@ -50,20 +50,26 @@ def one_line(*choices):
 
 CHANGES = one_line("note(trace, 1)", "w.data.mul_(0.9)", "torch.rand(1)", "w.requires_grad_(True)")
 SAVE = one_line("loop.save()", "loop.save({'loss': 1.0})")
-IN_A_STEP = st.sampled_from(["loop.step % 2 == 0", "loop.step % 3 == 0", "int(trace) % 3 == 0"])
+IN_A_STEP = st.sampled_from(["loop.step % 2 == 0", "loop.step % 3 == 0", "int(trace) % 3 == 0", "index == 2"])
 CLEARING = st.sampled_from(["optimizer.zero_grad()", "optimizer.zero_grad(set_to_none=False)", "w.grad = None"])
 BACKWARD = "(w * w * torch.rand(2)).sum().backward()"
+UNHIDE = "w.grad, hidden = sum(hidden), []"
+LEAVES_GRADIENTS = "# It leaves the gradients."
 
 
 @st.composite
 def updates(draw):
     """Gradients are cleared before or after each step, or accumulated by the loop's step or by `enumerate`."""
-    clear, way = draw(CLEARING), draw(st.sampled_from(["before", "after", "loop.step", "(index + 1)"]))
+    clear, way = draw(CLEARING), draw(st.sampled_from(["before", "after", "loop.step", "(index + 1)", "index"]))
     if way == "before":
-        return [clear, BACKWARD, "moment()", "optimizer.step()"]
+        return [clear, BACKWARD, "moment()", f"optimizer.step()  {LEAVES_GRADIENTS}"]
     if way == "after":
         return [BACKWARD, "optimizer.step()", "moment()", clear]
-    return [BACKWARD, *block(f"if {way} % {draw(st.integers(2, 3))} == 0:", ["optimizer.step()", clear])]
+    is_last, step = f"if {way} % {draw(st.integers(2, 3))} == 0:", ["optimizer.step()", clear]
+    if draw(st.booleans()):
+        return [BACKWARD, *block(is_last, step)]
+    # As FSDP2 does without sync, it keeps the sum where the loop cannot see it.
+    return [BACKWARD, "hidden.append(w.grad)", "w.grad = None", *block(is_last, [UNHIDE, *step])]
 
 
 @st.composite
@@ -91,7 +97,8 @@ def step_loop(draw):
     leave = st.builds(lambda when, how: block(f"if {when}:", [how]), IN_A_STEP, st.sampled_from(["break", "continue"]))
     trains = with_moments(draw(st.lists(updates(), max_size=1)))  # Without it, this is a validation.
     rest = draw(statements(st.one_of(CHANGES, SAVE, leave, leave, CHANGES, inner_fit()), least=0, most=2))
-    return draw(for_loop("steps", "index, item", iterator, ["note(trace, item)", "moment()", *trains, *rest]))
+    body = ["note(trace, item)", "moment()", *trains, *rest]
+    return ["hidden = []", *draw(for_loop("steps", "index, item", iterator, body))]
 
 
 @st.composite
@@ -133,6 +140,11 @@ class Program:
         self._function = names["program"]
         with self._storage() as folder:
             self.undisturbed, self.moments = self._attempt(next_attempt(folder))
+
+    @property
+    def clears_in_two_ways(self):
+        """Only then can gradients that one step has used reach another."""
+        return 0 < self.source.count(LEAVES_GRADIENTS) < self.source.count("optimizer.step()")
 
     def disturbed(self, kind, moment, *, with_snapshots):
         """A save at the boundary after each of the last few moments stands for the timed snapshots."""

@@ -2,12 +2,16 @@
 
 Gradients are *pending* from a backward pass until the optimizer steps. Wrappers such as FSDP2 and DeepSpeed keep them
 in places of their own, and the code counts them in its local variables. So a loop resumes only where none are pending.
+
+Most code leaves the gradients that a step has *used* where they are, and clears them before its next backward pass.
+They are as large as the model, so they are saved only if the code has been seen to keep them. A resume puts stand-ins
+in their place, and fails if one of those reaches a step.
 """
 
 import contextlib
 import enum
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +19,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import TensorWeakRef
 
-ZEROS = "zeros"  # In a saved state, it stands for a gradient whose values do not matter, or are zero.
+from ...errors import StorageError
+from .tensors import local_shard
+
+# In a saved state, these stand for a gradient that is zero, and for one that a step has used.
+ZEROS, USED = "zeros", "used"
 PATIENCE = 1024  # An optimizer that has not stepped for this many boundaries is not accumulating.
 
 
@@ -33,10 +41,10 @@ def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 class _Seen:
-    """An optimizer's gradients at one moment. It does not keep them alive."""
+    """Some parameters' gradients at one moment. It does not keep them alive."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        gradients = ((id(one), one.grad) for one in parameters(optimizer))
+    def __init__(self, of: Iterable[torch.Tensor]) -> None:
+        gradients = ((id(one), one.grad) for one in of)
         self._marks = {key: (TensorWeakRef(one), one._version) for key, one in gradients if one is not None}
 
     def still_holds(self, parameter: torch.Tensor) -> bool:
@@ -45,29 +53,64 @@ class _Seen:
         return gradient is not None and mark is not None and mark[0]() is gradient and mark[1] == gradient._version
 
 
+def stand_in(parameter: torch.Tensor) -> torch.Tensor:
+    """Negative zeros. They add nothing to a sum, and they show a `zero_()` even if that goes through `.data`."""
+    return (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()).neg_()
+
+
+class _StandIns:
+    """The parameters whose gradients are still the stand-ins of a restore, or sums that began with those."""
+
+    def __init__(self, of: list[torch.Tensor]) -> None:
+        self.left, self._seen = {id(one): one for one in of}, _Seen(of)
+        self._backward_ran = False
+
+    def are_untouched(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self.left and not self._backward_ran and self._seen.still_holds(parameter)
+
+    def before_backward(self) -> None:
+        self.left = {key: one for key, one in self.left.items() if self._seen.still_holds(one) and _has_bits(one)}
+
+    def after_backward(self) -> None:
+        self._seen, self._backward_ran = _Seen(self.left.values()), True
+
+    def reached_a_step(self) -> bool:
+        if not self._backward_ran:  # After a backward pass, a change is no clearing: it may be clipping.
+            self.before_backward()
+        return any(one.grad is not None for one in self.left.values())
+
+
+def _has_bits(parameter: torch.Tensor) -> bool:
+    assert parameter.grad is not None
+    return bool(local_shard(parameter.grad).flatten().contiguous().view(torch.uint8).any())
+
+
 class _Watch:
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, stand_ins: list[torch.Tensor] | None = None) -> None:
         self.optimizer = optimizer
+        self.stand_ins = _StandIns(stand_ins) if stand_ins else None  # until the first step after a restore
         self.pending_for = 0  # boundaries
         self.has_stepped = False  # since the last boundary
         self.has_unused = False  # A backward pass has run since its last step.
         self.clearing = Clearing.UNKNOWN
         self.discards = False  # The last gradients that were pending were cleared, and not used.
         self.at_step: _Seen | None = None
-        self.at_boundary = _Seen(optimizer)
+        self.at_boundary = self._seen()
 
     def with_gradients(self) -> list[torch.Tensor]:
         return [one for one in parameters(self.optimizer) if one.grad is not None]
 
     def note_step(self) -> None:
-        self.has_stepped, self.has_unused, self.at_step = True, False, _Seen(self.optimizer)
+        if not self.has_unused:  # The code has set the gradients itself, or has used them twice.
+            self._learn_clearing()
+        self.has_stepped, self.has_unused, self.at_step = True, False, self._seen()
 
     def note_backward(self, *, first_since_boundary: bool) -> None:
-        if self.at_step and not self.has_unused:
-            left = self.with_gradients()
-            kept = any(map(self.at_step.still_holds, left))
-            self.clearing = Clearing.KEEPS if kept else Clearing.ZEROES if left else Clearing.SETS_TO_NONE
-        elif first_since_boundary and self.has_unused:
+        if self.stand_ins:
+            self.stand_ins.before_backward()
+        if not self.has_unused:
+            self._learn_clearing()
+        elif first_since_boundary:
             self.discards = not any(map(self.at_boundary.still_holds, self.with_gradients()))
         self.has_unused = True
 
@@ -80,16 +123,36 @@ class _Watch:
         else:  # A backward pass that left no trace, and that no other optimizer has used, may have hidden them.
             pending = self.pending_for > 0 or (backward_ran and not another_stepped)
         self.pending_for = self.pending_for + 1 if pending else 0
-        self.has_stepped, self.at_boundary = False, _Seen(self.optimizer)
+        self.has_stepped, self.at_boundary = False, self._seen()
 
-    def to_save(self, parameter: torch.Tensor) -> Any:
+    def to_save(self) -> dict[int, Any]:
+        own = parameters(self.optimizer)
+        saved = {index: self._to_save(one) for index, one in enumerate(own) if one.grad is not None}
+        if self.clearing is Clearing.SETS_TO_NONE:  # One small stand-in is enough to show whether that goes on.
+            used = sorted((own[index].numel(), index) for index, one in saved.items() if one is USED)
+            for _, index in used[1:]:
+                del saved[index]
+        return saved
+
+    def _to_save(self, parameter: torch.Tensor) -> Any:
         gradient = parameter.grad
         if gradient is None or gradient.layout != torch.strided:
             return gradient
-        if not (self.at_step and self.at_step.still_holds(parameter)):
-            return gradient if self.has_unused or not self.at_step else ZEROS
-        # The last step has used it, so all that matters is what the code does with it next.
-        return {Clearing.KEEPS: gradient, Clearing.SETS_TO_NONE: None}.get(self.clearing, ZEROS)
+        if self.stand_ins and self.stand_ins.are_untouched(parameter):
+            return USED
+        if self.at_step and self.at_step.still_holds(parameter):
+            return gradient if self.clearing is Clearing.KEEPS else USED
+        return gradient if self.has_unused or not self.at_step else ZEROS
+
+    def _learn_clearing(self) -> None:
+        """Code that has kept used gradients once may do so again."""
+        if self.at_step and self.clearing is not Clearing.KEEPS:
+            left = self.with_gradients()
+            kept = any(map(self.at_step.still_holds, left))
+            self.clearing = Clearing.KEEPS if kept else Clearing.ZEROES if left else Clearing.SETS_TO_NONE
+
+    def _seen(self) -> _Seen:
+        return _Seen(parameters(self.optimizer))
 
 
 class Gradients:
@@ -103,12 +166,13 @@ class Gradients:
             yield
             return
         backward = torch.autograd.backward
-        note_backward = torch.compiler.disable(self._note_backward)
+        before, after = torch.compiler.disable(self._before_backward), torch.compiler.disable(self._after_backward)
 
         @functools.wraps(backward)
         def watched_backward(*args: Any, **kwargs: Any) -> None:
-            note_backward()
+            before()
             backward(*args, **kwargs)
+            after()
 
         # Tensor.backward() calls this function, and torch has no hook for the start of a backward pass.
         torch.autograd.backward = watched_backward
@@ -139,23 +203,34 @@ class Gradients:
         self._backward_ran = False
 
     def to_save(self, name: str) -> dict[int, Any]:
-        """For each parameter that must have a gradient after a resume, by its index: the gradient, or ZEROS."""
-        watch = self._watches[name]
-        saved = enumerate(map(watch.to_save, parameters(watch.optimizer)))
-        return {index: gradient for index, gradient in saved if gradient is not None}
+        """For each parameter that must have a gradient after a resume, by its index: the gradient, ZEROS or USED."""
+        return self._watches[name].to_save()
 
-    def note_restored(self) -> None:
-        """Whatever the replay did is forgotten."""
-        self._watches = {name: _Watch(watch.optimizer) for name, watch in self._watches.items()}
+    def note_restored(self, stand_ins: Mapping[str, list[torch.Tensor]]) -> None:
+        """Whatever the replay did is forgotten. `stand_ins` has, for each optimizer, the parameters that got one."""
+        self._watches = {name: _Watch(watch.optimizer, stand_ins.get(name)) for name, watch in self._watches.items()}
         self._backward_ran = False
 
-    def _note_backward(self) -> None:
+    def _after_backward(self) -> None:
+        for watch in self._watches.values():
+            if watch.stand_ins:
+                watch.stand_ins.after_backward()
+
+    def _before_backward(self) -> None:
         for watch in self._watches.values():
             watch.note_backward(first_since_boundary=not self._backward_ran)
         self._backward_ran = True
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         """A wrapper such as SAM lets another optimizer make the step, on the same parameter groups."""
-        for watch in self._watches.values():
+        for name, watch in self._watches.items():
             if watch.optimizer is optimizer or watch.optimizer.param_groups is optimizer.param_groups:
+                stand_ins, watch.stand_ins = watch.stand_ins, None
+                if stand_ins and stand_ins.reached_a_step():
+                    raise StorageError(
+                        f"The first step of {name} after the resume has used gradients that were left from the step "
+                        "before it. The checkpoint lacks those, since the code had not kept any until then. So the "
+                        f"training would end with other weights. Call {name}.zero_grad() between any two steps.",
+                        retryable=True,
+                    )
                 watch.note_step()

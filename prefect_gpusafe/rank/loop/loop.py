@@ -20,6 +20,7 @@ from ..setting import Setting
 from .adapters.base import UnkeptAdapter
 from .batches import Batches
 from .checkpointer import Checkpointer
+from .counters import advance_enumerates
 from .position import Cursor, Opened, Position, Relation
 from .progress import Progress
 from .restoring import Restorer
@@ -149,6 +150,11 @@ class Loop:
         if not (opened := self._open(line, lambda target: count(target.taken) == 0, of_epochs=False)):
             return
         own, relation = opened
+        if relation is Relation.AT and (at := cursor.position).sites and at.taken:
+            # Code that was told the restored step may have started its counter there itself.
+            was_told = own.numbers == (1,) or not cursor.knows_the_way
+            own_starts = {at.step, at.step + 1} - {1} if was_told else set()
+            advance_enumerates(at.step - at.first_step, self._frame, unless_at=own_starts)
         self._arrive()
         cursor.begin_steps(own, relation)
         left, items = count(cursor.position.taken), None
@@ -185,6 +191,8 @@ class Loop:
         own, relation = opened
         epoch = 0 if relation is Relation.AFTER else cursor.position.epoch
         self._progress.epochs = count
+        if epoch:
+            advance_enumerates(epoch, self._frame)
         while True:
             if relation is not Relation.AROUND or epoch >= count:
                 self._arrive()

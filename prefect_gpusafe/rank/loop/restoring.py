@@ -21,7 +21,7 @@ from ..setting import Setting
 from .adapters.base import SavedPart
 from .adapters.optimizers import MasterWeightsAdapter
 from .checksums import checksums
-from .gradients import ZEROS, parameters
+from .gradients import USED, ZEROS, parameters, stand_in
 from .position import Position
 from .state import Fingerprint, State
 from .tensors import SavedTensor, to_own_gpu
@@ -101,12 +101,11 @@ class Restorer:
                     f"{self._source} is from an older release, and lacks the state of "
                     f"{name.partition('.')[0]}'s optimizer."
                 )
-        for name in self._state.optimizers:
-            self._restore_gradients(name)
         return self._fingerprint_as_restored()
 
     def _fingerprint_as_restored(self) -> Fingerprint:
-        self._state.gradients.note_restored()
+        """It first restores what any code may have changed: the gradients and the random state."""
+        self._state.gradients.note_restored({name: self._restore_gradients(name) for name in self._state.optimizers})
         restored = self._state.settled_capture()
         self._set_random_state()  # last, since a loader's state_dict() may draw from it
         return self._state.fingerprint(restored)
@@ -127,8 +126,9 @@ class Restorer:
                 "that state_dict() gives, or give resumable() the object that it wraps."
             )
 
-    def _restore_gradients(self, name: str) -> None:
-        stubs = self._saved.tree["gradients"].get(name, {})
+    def _restore_gradients(self, name: str) -> list[torch.Tensor]:
+        """Returns the parameters that got a stand-in."""
+        stubs, stand_ins = self._saved.tree["gradients"].get(name, {}), []
         for index, parameter in enumerate(parameters(self._state.optimizers[name])):
             stub = stubs.get(index)
             with default_modes():
@@ -142,8 +142,12 @@ class Restorer:
                     )
                 elif isinstance(stub, str) and stub == ZEROS:
                     parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+                elif isinstance(stub, str) and stub == USED:
+                    parameter.grad = stand_in(parameter)
+                    stand_ins.append(parameter)
                 else:
                     parameter.grad = None if stub is None else stub.to(parameter.device, copy=True)
+        return stand_ins
 
     def _part(self, name: str) -> SavedPart:
         description, sources = self._saved.tree["kinds"][name], [self._saved]
