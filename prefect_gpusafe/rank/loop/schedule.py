@@ -5,8 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-# Of the training time, while nothing has failed. A CPU does all the work itself, and would lose too much at 0.9%.
-GPU_COST_SHARE, CPU_COST_SHARE = 0.009, 0.024
+# Of the training time, while nothing has failed. With the ranks' meetings, a GPU then loses under 1%. A CPU does all
+# the work itself, and would lose too much work at that share.
+GPU_COST_SHARE, CPU_COST_SHARE = 0.007, 0.024
 SHORTEST_SECONDS = 0.5
 GROWTH = 4  # of the steps between two meetings, since a few steps are a poor measure
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval
@@ -36,8 +37,9 @@ class Schedule:
         return replace(self, costs=(*self.costs, seconds)[-REMEMBERED:])
 
     def is_due(self, since_snapshot: float, step_seconds: float) -> bool:
-        """Whether this step is nearer to the end of the interval than the next would be."""
-        return since_snapshot + step_seconds / 2 >= self.interval
+        """The cost's share is an upper bound. After failures the interval is an optimum, so the nearest step counts."""
+        has_failed = self.seconds_between_failures < math.inf
+        return since_snapshot + (step_seconds / 2 if has_failed else 0) >= self.interval
 
     def meeting_in(self, seconds: float, steps_made: int, step_seconds: float) -> "Schedule":
         steps = round(seconds / max(step_seconds, 1e-6))
