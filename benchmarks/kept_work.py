@@ -53,6 +53,16 @@ def loop_cost(options):
     show("Throughput with no faults", "steps/s", rate, ["its steps alone"])
 
 
+def stream_agreement(options):
+    """Steps that do nothing, over a loader with a length and over a stream."""
+    for ranks in (2, 4):
+        timed, seconds = gpu_task("workload:time_empty_steps", workers=ranks, gpus_per_worker=0), table()
+        for _ in range(options.rounds):
+            for way, took in in_a_flow(timed, GPUSafeTaskRunner()).items():
+                seconds[way].append(took * 1e6)
+        show(f"Time of an empty step on {ranks} ranks", "us", seconds, ["with a length"])
+
+
 def snapshots(options):
     for ranks, same in ((1, True), (2, True), (2, False)):
         timed, seconds = gpu_task("large_state:time_snapshots", workers=ranks, gpus_per_worker=0), table()

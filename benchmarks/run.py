@@ -9,7 +9,7 @@ os.environ |= {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PYTHONPATH
 
 from costs import cold_start, growth, nodes, overhead, sampling
 from gpu_snapshots import gpu_cost, gpu_kills, many_peers
-from kept_work import WAYS, kills, loop_cost, snapshots
+from kept_work import WAYS, kills, loop_cost, snapshots, stream_agreement
 from launchers import QUIET_RAY
 from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
@@ -30,6 +30,7 @@ PARTS = [
     kills,
     loop_cost,
     snapshots,
+    stream_agreement,
     overhead,
     sampling,
     growth,

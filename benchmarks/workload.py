@@ -168,6 +168,20 @@ def tick(folder):
         time.sleep(0.1)
 
 
+def time_empty_steps(steps=5000):
+    """The seconds that each takes. Only for a stream must the ranks agree that all have a batch."""
+    from prefect_gpusafe import current_rank
+
+    seconds = {}
+    with current_rank().resumable() as loop:
+        for way, loader in (("with a length", range(steps)), ("gpusafe stream", iter(range(steps)))):
+            began = time.perf_counter()
+            for _ in loop.batches(loader):
+                pass
+            seconds[way] = (time.perf_counter() - began) / steps
+    return seconds
+
+
 def nothing(index=0):
     return index
 

@@ -60,4 +60,4 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
 
 
 def plural(noun: str, count: float) -> str:
-    return noun if count == 1 else f"{noun}s"
+    return noun if count == 1 else f"{noun}es" if noun.endswith("ch") else f"{noun}s"

@@ -25,9 +25,10 @@ RESULT_FILE = "result"  # and the rank
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
 SCRIPT_FOLDER = "files"
 
-# What all ranks do at one agreed step. To be interrupted is to save and end, and to finish is to save and go on behind
-# the loop. A save goes to the storage, and a snapshot to memory.
-Action = Literal["interrupt", "finish", "save", "snapshot"]
+# What all ranks do at one agreed step. To be interrupted is to save and end, and to finish is to save and go on after
+# the loop. A save goes to the storage, and a snapshot to memory. To resize is to wait for an interrupt, at the next
+# boundary from which another number of ranks can go on.
+Action = Literal["interrupt", "finish", "save", "snapshot", "resize"]
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ class ActAt:
     action: Action
     poll: int
     call: int = 0
+    ranks: int = 0  # for which there is room, if the action is to resize
 
 
 @dataclass(frozen=True)
@@ -367,6 +369,11 @@ class Ack(RankEvent):
 @dataclass(frozen=True)
 class Overdue(RankEvent):
     """A loop's next snapshot is late."""
+
+
+@dataclass(frozen=True)
+class ReadyToResize(RankEvent):
+    """The rank waits at a boundary from which another number of ranks can go on."""
 
 
 @dataclass(frozen=True)

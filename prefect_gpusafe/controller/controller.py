@@ -216,7 +216,7 @@ class Controller:
             finishing=self._relay.begin_attempt(time.monotonic()),
             more_arguments=self._training.more_arguments(self._checkpoints.folder),
         )
-        self._emit(events.Launching(attempt.number, checkpoints.resume))
+        self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments)))
         settings = MonitorSettings(
             options.stall_timeout_seconds,
             options.grace_seconds,

@@ -97,6 +97,7 @@ class Launching(Event):
 
     number: int
     offered: Checkpoint | None  # the user's code may yet ignore it
+    has_resume_args: bool = False  # A script gets them, and resumes from its own files.
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,9 @@ class AttemptMonitor:
         self._wanted: list[Action] = []  # until every rank can be asked
         self._alive: set[int] = set()
         self._stop_to_save = False
+        self._room: int | None = None  # for this many ranks, once they are asked to resize
         self.ignored: set[Action] = set()  # asked of ranks that were not looking for it
+        self.saved_at = -math.inf  # when a checkpoint was last saved
         self._over = False
 
     def record(self, event: Event, now: float) -> list[Command]:
@@ -93,6 +95,10 @@ class AttemptMonitor:
                 self._agreements.record(event)
             case messages.Overdue():
                 self._wanted.append("snapshot")
+            case messages.Saved():
+                self.saved_at = now
+            case messages.ReadyToResize():
+                self._stop_to_grow(now)
             case messages.Stack(rank, text):
                 self._note(rank, stack=text)
             case messages.CheckFailed(error):
@@ -119,15 +125,13 @@ class AttemptMonitor:
     @property
     def can_restart(self) -> bool:
         """Whether all ranks train, and would save if they were asked to stop."""
-        disturbed = self._interruption or any(status.failed or status.returned for status in self._ranks)
+        disturbed = self._interruption or self._room or any(status.failed or status.returned for status in self._ranks)
         return len(self._can_stop) == len(self._ranks) and not disturbed
 
-    def stop_to_grow(self, size: int, now: float) -> list[Command]:
-        """No machine is going, so the ranks get all the time that their step and their save need."""
-        error = RankError(f"There is room for {size} ranks, so the {len(self._ranks)} were stopped to grow.")
-        self._interrupt(Interruption(Reason.GROWING, error), now)
-        self._grace_ends = now + max(self._settings.grace_seconds, self._timeouts.checkpoint_whole)
-        return self._commands(now)
+    def grow(self, size: int, now: float) -> list[Command]:
+        """A fit says when its data allows that. Code that knows only should_stop() is stopped at once."""
+        self._room = size
+        return self.request("resize", now)
 
     def over(self, now: float) -> bool:
         self._over = self._is_over(now)
@@ -190,6 +194,13 @@ class AttemptMonitor:
             self._interruption, self._grace_ends = interruption, now + self._settings.grace_seconds
             self._wanted.insert(0, "interrupt")
 
+    def _stop_to_grow(self, now: float) -> None:
+        """No machine is going, so the ranks get all the time that their step and their save need."""
+        if not self._interruption:
+            error = RankError(f"There is room for {self._room} ranks, so the {len(self._ranks)} were stopped to grow.")
+            self._interrupt(Interruption(Reason.GROWING, error), now)
+            self._grace_ends = now + max(self._settings.grace_seconds, self._timeouts.checkpoint_whole)
+
     def _terminated(self, rank: int, now: float) -> None:
         if not (status := self._ranks[rank]).returned:
             error = RankError(f"{status.name} received SIGTERM.", rank=rank)
@@ -201,7 +212,7 @@ class AttemptMonitor:
         commands: list[Command] = []
         gone = [status.rank for status in self._ranks if status.exited]
         for act, acks in self._agreements.settle(gone):
-            commands.append(act)
+            commands.append(replace(act, ranks=self._room or 0) if act.action == "resize" else act)
             self._note_answers(act.action, acks, now)
         reachable = len(self._alive | set(gone)) == len(self._ranks)
         for action in [action for action in self._wanted if reachable or action == "interrupt"]:
@@ -212,6 +223,9 @@ class AttemptMonitor:
     def _note_answers(self, action: Action, acks: Sequence[messages.Ack], now: float) -> None:
         if action == "interrupt" and self._cancelled and not any(ack.listens for ack in acks):
             self._grace_ends = -math.inf  # waiting would save nothing
+        elif action == "resize":
+            if any(ack.calls for ack in acks) and not all(ack.saves_on_request for ack in acks):
+                self._stop_to_grow(now)
         elif not any(ack.calls or ack.saves_on_request for ack in acks):
             self.ignored.add(action)
         elif action == "save" and self._stop_to_save and not all(ack.saves_on_request for ack in acks):

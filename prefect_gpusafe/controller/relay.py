@@ -21,18 +21,18 @@ class RequestRelay:
         growth: Growth,
         emit: events.Sink,
     ) -> None:
-        """A save is asked for every `save_seconds`."""
+        """A save is asked for `save_seconds` after the last one has ended, however long that took."""
         self._requests, self._growth, self._emit = requests, growth, emit
         self._budget_seconds, self._save_seconds = budget_seconds or math.inf, save_seconds or math.inf
         self._budget_ends: float | None = None
-        self._save_due = math.inf
+        self._began_at = self._save_asked_at = -math.inf
         self._saves_seen = SaveRequests.count
         self.finishing = self._cancelled = self._save_by_hand = False
 
     def begin_attempt(self, now: float) -> bool:
         """Whether the ranks are to finish at once."""
         self._budget_ends = self._budget_ends or now + self._budget_seconds
-        self._save_due, self._cancelled = now + self._save_seconds, False
+        self._began_at, self._save_asked_at, self._cancelled = now, -math.inf, False
         self._growth.begin_attempt()
         self._begins_to_finish(now)
         return self.finishing
@@ -45,15 +45,17 @@ class RequestRelay:
             commands += monitor.cancel(now, self._requests.seconds_left() - TIMEOUTS.store_when_stopped)
         if self._begins_to_finish(now):
             commands += monitor.request("finish", now)
-        if (by_hand := self._saves_seen != SaveRequests.count) or now >= self._save_due:
-            self._saves_seen, self._save_due, self._save_by_hand = SaveRequests.count, now + self._save_seconds, by_hand
+        saved_at = max(self._began_at, monitor.saved_at)
+        is_due = self._save_asked_at < saved_at <= now - self._save_seconds
+        if (by_hand := self._saves_seen != SaveRequests.count) or is_due:
+            self._saves_seen, self._save_asked_at, self._save_by_hand = SaveRequests.count, now, by_hand
             if by_hand:
                 self._emit(events.Asking("save", "The flow received SIGUSR1"))
             commands += monitor.request("save", now, stop_to_save=by_hand)
         if monitor.can_restart and not self.finishing:
             budget = (self._budget_ends or math.inf) - now
             if size := self._growth.new_size(now, monitor.progress.seconds_left(), budget):
-                commands += monitor.stop_to_grow(size, now)
+                commands += monitor.grow(size, now)
         while monitor.ignored:
             if (action := monitor.ignored.pop()) == "finish" or (action == "save" and self._save_by_hand):
                 self._emit(events.NotListening())

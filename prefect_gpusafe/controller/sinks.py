@@ -80,6 +80,8 @@ class ResumeLogSink:
                 if offered:
                     self._offered_uri = offered.uri
                     self._logger.info("Attempt %d is offered the checkpoint of step %d.", number, offered.step)
+                elif event.has_resume_args:
+                    self._logger.info("Attempt %d gets the resume_args, to go on from the script's own files.", number)
                 else:
                     self._logger.info("Attempt %d starts with no checkpoint to resume.", number)
             case messages.Resumed(_, step) if step not in self._opened:

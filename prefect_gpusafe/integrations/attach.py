@@ -70,7 +70,8 @@ def _patch_lightning(package: str) -> None:
         if not any(isinstance(callback, CallbackHooks) for callback in self.callbacks):
             self.callbacks.append(_callback_type(package)())
         call = inspect.signature(fit).bind(self, *args, **kwargs)
-        if own := resume_path():  # the task wrote it itself, and it may hold any of the script's hyperparameters
+        is_tuning = any(getattr(callback, "_early_exit", False) for callback in self.callbacks)  # as in lr_find
+        if not is_tuning and (own := resume_path()):  # It may hold any of the script's hyperparameters.
             call.arguments.update(ckpt_path=own, weights_only=False)
         return fit(*call.args, **call.kwargs)
 

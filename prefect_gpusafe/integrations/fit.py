@@ -34,6 +34,12 @@ def resume_folder(telltale: str) -> Path | None:
     return folder
 
 
+def warn(me: Rank, text: str) -> None:
+    """For what holds on all ranks."""
+    if me.rank == 0:
+        internals_of(me)[0].channel.warn_once(text)
+
+
 class FrameworkFit(Fit):
     """One call of a framework's `fit` or `train`. The framework writes the files, and they are copied from there."""
 
@@ -55,17 +61,22 @@ class FrameworkFit(Fit):
         """Before the first step: whether the ranks had been asked to finish already."""
         return self.stop_reason is StopReason.FINISH
 
-    def at_boundary(self, commit: Callable[[], None], *, is_due: bool, ends_early: bool) -> None:
+    def at_boundary(
+        self, commit: Callable[[], None], *, is_due: bool, ends_early: bool, can_resize: Callable[[int], bool]
+    ) -> None:
         """Calls `commit` if the framework has a save due or one is asked for, and stops if that is asked for."""
         if self.has_stopped:
             return
-        decision = self.decide()
+        decision = self.decide(can_resize=can_resize)
         if ends_early:
             self.exit_if_ended_by_sigterm()
         if is_due or decision in (Decision.SAVE, Decision.STOP):
             commit()
         if decision is Decision.STOP:
             self.stop()
+
+    def warn(self, text: str) -> None:
+        warn(self._me, text)
 
     def gather(self, value: T) -> list[T]:
         return self.saver.peers.gather(value)

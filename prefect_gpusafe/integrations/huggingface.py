@@ -5,9 +5,11 @@ trainer.train(resume_from_checkpoint=resume_path())
 """
 
 import contextlib
+import functools
 import inspect
 import shutil
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ..errors import PayloadError
 from ..rank.context import Rank, current_rank
 from . import huggingface_state
-from .fit import FrameworkFit, hooked, replaced, resume_folder
+from .fit import FrameworkFit, hooked, replaced, resume_folder, warn
+from .huggingface_resizing import Resizing
 
 __all__ = ["GPUSafeCallback", "resume_path"]
 
@@ -34,6 +37,8 @@ class GPUSafeCallback(TrainerCallback):
     def __init__(self) -> None:
         self._me = current_rank()
         self._training: _Training | None = None
+        self._resizing: Resizing | None = None
+        _wrap_inner_loop()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.world_size != self._me.world_size:
@@ -45,12 +50,12 @@ class GPUSafeCallback(TrainerCallback):
         unfinished = self._end_training()
         same_fit = unfinished and args.auto_find_batch_size  # which begins again with a smaller batch
         fit = unfinished.fit if unfinished and same_fit else FrameworkFit(self._me, resumed)
-        self._training = _Training(self._me, fit, trainer, resumed)
+        self._training = _Training(self._me, fit, trainer, resumed, self._resizing)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._me.report(step=state.global_step, total=state.max_steps)
         if self._training:
-            self._training.epoch_ended, self._training.written = False, None
+            self._training.epoch_ended, self._training.written, self._training.metrics = False, None, {}
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training:
@@ -79,6 +84,14 @@ class GPUSafeCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_training()
 
+    @contextlib.contextmanager
+    def _around_inner_loop(self, trainer: Any, resumed: str | None) -> Iterator[None]:
+        saved, step = huggingface_state.layout_in(Path(resumed)) if resumed else (None, 0)
+        self._resizing = Resizing(trainer, saved, step, functools.partial(warn, self._me))
+        with contextlib.ExitStack() as hooks:
+            self._resizing.install(hooks)
+            yield
+
     def _end_training(self) -> "_Training | None":
         training, self._training = self._training, None
         if training:
@@ -89,15 +102,19 @@ class GPUSafeCallback(TrainerCallback):
 class _Training:
     """One `train`. It commits only where the Trainer resumes: after all that follows a step, or an epoch."""
 
-    def __init__(self, me: Rank, fit: FrameworkFit, trainer: Any, resumed: Path | None) -> None:
-        self._me, self.fit, self._trainer = me, fit, trainer
+    def __init__(
+        self, me: Rank, fit: FrameworkFit, trainer: Any, resumed: Path | None, resizing: Resizing | None
+    ) -> None:
+        self._me, self.fit, self._trainer, self._resizing = me, fit, trainer, resizing
+        self._saved_step = trainer.state.global_step
         self.output = Path(trainer._get_output_dir(trainer._trial))
-        self.metrics: dict[str, Any] = {}
+        self.metrics: dict[str, Any] = {}  # that were logged since the weights last changed
         self.due = False  # the Trainer has saved since the last commit
         self.written: Path | None = None  # its folder, while that holds the present state
         self.epoch_ended = False
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(hooked(trainer, "_maybe_log_save_evaluate", after=self._between_steps))
+        self.hooks.enter_context(hooked(trainer, "_finalize_training", before=self._commit_the_end))
         if trainer.args.enable_jit_checkpoint:  # its handler saves within a step, and lets `train` return
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             fit.saver.channel.take_sigterm()
@@ -116,26 +133,42 @@ class _Training:
             self.hooks.enter_context(replaced(trainer, "_run_epoch", lambda *args, **kwargs: None))
 
     def _between_steps(self) -> None:
-        args, state, control = self._trainer.args, self._trainer.state, self._trainer.control
+        state, control = self._trainer.state, self._trainer.control
         ending = control.should_training_stop
         if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
             return  # the end of the epoch comes next, and a resume from here would skip its evaluation
         early = ending and state.global_step < state.max_steps
-        is_due = self.due or (ending and args.save_strategy != "no")
-        self.fit.at_boundary(lambda: self._commit(stopped_early=early), is_due=is_due, ends_early=early)
+        self.fit.at_boundary(
+            lambda: self._commit(stopped_early=early),
+            is_due=self.due or ending,
+            ends_early=early,
+            can_resize=lambda ranks: not ending and self._can_resize(ranks),
+        )
         if self.fit.has_stopped:
             control.should_training_stop = True
+
+    def _can_resize(self, ranks: int) -> bool:
+        resizing = self._resizing
+        return bool(resizing and resizing.is_possible and (self.epoch_ended or resizing.keeps_batch_on(ranks)))
+
+    def _commit_the_end(self) -> None:
+        """The epochs may run out before the last step, if a loader is shorter than it says."""
+        if self._saved_step != self._trainer.state.global_step and not self.fit.has_stopped:
+            self._commit(stopped_early=True)
 
     def _commit(self, *, stopped_early: bool) -> None:
         private = self.output / self.fit.private_name()
         source = self.written or self._save_to(private)
         with self.fit.save(self._trainer.state.global_step, self.metrics) as folder:
             self.fit.copy_in(source, folder)
-            huggingface_state.add(self._trainer, self.fit, source, folder, self.output, stopped_early=stopped_early)
+            layout = self._resizing.layout if self._resizing else None
+            huggingface_state.add(
+                self._trainer, self.fit, source, folder, self.output, layout, stopped_early=stopped_early
+            )
         if not self.written:
             shutil.rmtree(private, ignore_errors=True)
             self.fit.gather(None)  # or a slow rank could remove the next save's files
-        self.due = False
+        self.due, self._saved_step = False, self._trainer.state.global_step
 
     def _save_to(self, folder: Path) -> Path:
         """A save that the Trainer did not plan must not rotate its checkpoints, or become its best."""
@@ -148,6 +181,22 @@ class _Training:
         ):
             trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
         return folder / f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+
+
+@functools.cache
+def _wrap_inner_loop() -> None:
+    """The Trainer makes its loader and counts its steps before it calls any callback."""
+    inner_loop = Trainer._inner_training_loop
+
+    @functools.wraps(inner_loop)
+    def with_callbacks(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, GPUSafeCallback):
+                    stack.enter_context(callback._around_inner_loop(trainer, kwargs.get("resume_from_checkpoint")))
+            return inner_loop(trainer, *args, **kwargs)
+
+    Trainer._inner_training_loop = with_callbacks  # type: ignore[method-assign]
 
 
 def _calling_trainer() -> tuple[Trainer, Path | None]:

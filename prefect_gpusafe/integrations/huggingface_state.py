@@ -1,24 +1,35 @@
 """Saves and restores what a Hugging Face Trainer forgets: its best model, its callbacks' state, and that it stopped."""
 
+import dataclasses
 import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import ExportableState, TrainerState
 
 from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.stored import scan
 from ..rank.random_state import get_random_state, set_random_state
 from .fit import OWN_FOLDER, FrameworkFit
+from .huggingface_resizing import Layout
 
 _STATE = f"{OWN_FOLDER}/state.pt"
 _BEST = f"{OWN_FOLDER}/best"  # two levels down, since the Trainer takes a folder on the first for an adapter
 _NOT_WEIGHTS = ("optimizer", f"{OWN_FOLDER}/")
 
 
-def add(trainer: Any, fit: FrameworkFit, source: Path, folder: Path, output: Path, *, stopped_early: bool) -> None:
+def add(
+    trainer: Any,
+    fit: FrameworkFit,
+    source: Path,
+    folder: Path,
+    output: Path,
+    layout: Layout | None,
+    *,
+    stopped_early: bool,
+) -> None:
     """Collective. `folder` is the checkpoint, and already holds the files of `source`."""
     best_paths, random_states = zip(*fit.gather((trainer.state.best_model_checkpoint, get_random_state())), strict=True)
     best = Path(best_paths[0]).name if best_paths[0] else None
@@ -26,7 +37,15 @@ def add(trainer: Any, fit: FrameworkFit, source: Path, folder: Path, output: Pat
         fit.copy_in(output / best, folder / _BEST, skip=_NOT_WEIGHTS)
     if trainer.args.process_index == 0:
         (folder / OWN_FOLDER).mkdir(exist_ok=True)
-        torch.save({"best": best, "stopped_early": stopped_early, "random": random_states}, folder / _STATE)
+        own = {"best": best, "stopped_early": stopped_early, "random": random_states}
+        torch.save(own | {"layout": layout and dataclasses.asdict(layout)}, folder / _STATE)
+
+
+def layout_in(folder: Path) -> tuple[Layout | None, int]:
+    """The layout of a checkpoint that has one, and its step."""
+    if not ((folder / _STATE).exists() and (fields := torch.load(folder / _STATE).get("layout"))):
+        return None, 0
+    return Layout(**fields), TrainerState.load_from_json(str(folder / "trainer_state.json")).global_step
 
 
 def restore(trainer: Any, fit: FrameworkFit, folder: Path, output: Path) -> bool:

@@ -6,18 +6,20 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from ..rank.context import current_rank
+from ..rank.context import current_rank, internals_of
 from . import lightning_best
 from .fit import FrameworkFit, hooked, replaced, resume_folder
 from .lightning_position import Position
 
 _FILE = "lightning.ckpt"
+_FINDERS_FILES = (".lr_find_", ".scale_batch_size_")  # A finder saves the model there, and restores it when it is done.
 
 
 def trainer_options() -> dict[str, Any]:
     """The arguments that make a Trainer use all of the task's ranks, and start no others."""
     me = current_rank()
-    strategy = "ddp" if me.world_size > 1 else "auto"
+    # Only DDP gives the loaders a sampler whose order is the same for any number of ranks.
+    strategy = "ddp" if me.world_size > 1 or internals_of(me)[1].elastic else "auto"
     return {
         "accelerator": me.device.type,
         "devices": me.local_world_size,
@@ -43,7 +45,8 @@ class CallbackHooks:
         self._sigterm = signal.getsignal(signal.SIGTERM)
         self._hooks = contextlib.ExitStack()
         self._fit: FrameworkFit | None = None
-        self._loaded: dict[str, Any] = {}
+        self._loaded: tuple[Path, dict[str, Any]] | None = None  # the checkpoint of this fit, until it runs
+        self._metrics_before: dict[str, Any] = {}  # the last batch
         self._saving: dict[str, Any] = {}
         self._saved_step = -1
         self._is_finishing = False
@@ -57,38 +60,32 @@ class CallbackHooks:
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # Lightning asks its first checkpoint callback for the best model.
         trainer.callbacks = [*(callback for callback in trainer.callbacks if callback is not self), self]
-        self._loaded = {}
+        if stage == "fit":
+            self._hooks.close()
+            self._loaded, position = None, Position(trainer, self._me.rank, self._hooks)
+            # Sharding strategies read the checkpoint only after on_fit_start, and a Tuner's fit ends there.
+            self._hooks.enter_context(hooked(trainer, "_run_stage", before=lambda: self._begin(trainer, position)))
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit" and self.state_key in checkpoint.get("callbacks", {}):
-            self._loaded = checkpoint["callbacks"][self.state_key]
-            lightning_best.point_to_new_folders(trainer, checkpoint["callbacks"], self._loaded.get("kept", []))
+        if trainer.state.fn == "fit" and not (file := Path(trainer.ckpt_path)).name.startswith(_FINDERS_FILES):
+            self._loaded = file, checkpoint
+            if own := checkpoint.get("callbacks", {}).get(self.state_key):
+                lightning_best.point_to_new_folders(trainer, checkpoint["callbacks"], own.get("kept", []))
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        resumed = Path(trainer.ckpt_path).parent if trainer.ckpt_path else None
-        fit = self._fit = FrameworkFit(self._me, resumed)
-        if resumed:
-            lightning_best.restore(trainer, fit, resumed, self._loaded.get("kept", []))
-        position = Position(trainer, fit, self._me.rank, self._loaded, self._hooks)
-        self._hooks.enter_context(fit.listening())
-        self._is_finishing = False
-        if resumed and fit.must_finish and not fit.has_stopped:
-            fit.stop()
-        if resumed and fit.has_stopped:
-            self._finish(trainer)
-        loop = trainer.fit_loop
-        self._hooks.enter_context(
-            hooked(loop.epoch_loop, "on_advance_end", after=lambda: self._after_batch(trainer, fit, position))
-        )
-        self._hooks.enter_context(
-            hooked(loop, "on_advance_end", after=lambda: self._save_if(trainer, fit, position, due=True))
-        )
+        """A finder among the callbacks has made Lightning forget the rest of the checkpoint, which is still to come."""
+        connector = trainer._checkpoint_connector
+        if self._loaded and not connector._loaded_checkpoint:
+            connector._ckpt_path, connector._loaded_checkpoint = str(self._loaded[0]), self._loaded[1]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         signal.signal(signal.SIGTERM, self._sigterm)  # Lightning's own handler exits without a save
         if self._fit:
             self._fit.saver.channel.note_sigterm_first()
         self._saved_step = trainer.global_step
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._metrics_before = dict(trainer._logger_connector._callback_metrics)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         step, total = trainer.global_step, trainer.estimated_stepping_batches
@@ -112,6 +109,27 @@ class CallbackHooks:
     def state_dict(self) -> dict[str, Any]:
         return self._saving
 
+    def _begin(self, trainer: Any, position: Position) -> None:
+        (file, checkpoint), self._loaded = self._loaded or (None, {}), None
+        loaded, resumed = checkpoint.get("callbacks", {}).get(self.state_key, {}), file and file.parent
+        fit = self._fit = FrameworkFit(self._me, resumed)
+        if resumed:
+            lightning_best.restore(trainer, fit, resumed, loaded.get("kept", []))
+        position.begin(loaded, fit.warn)
+        self._hooks.enter_context(fit.listening())
+        self._is_finishing = False
+        if resumed and fit.must_finish and not fit.has_stopped:
+            fit.stop()
+        if resumed and fit.has_stopped:
+            self._finish(trainer)
+        loop = trainer.fit_loop
+        self._hooks.enter_context(
+            hooked(loop.epoch_loop, "on_advance_end", after=lambda: self._after_batch(trainer, fit, position))
+        )
+        self._hooks.enter_context(
+            hooked(loop, "on_advance_end", after=lambda: self._save_if(trainer, fit, position, due=True))
+        )
+
     def _after_batch(self, trainer: Any, fit: FrameworkFit, position: Position) -> None:
         loop, step = trainer.fit_loop, trainer.global_step
         if loop.epoch_loop._is_training_done or (trainer.should_stop and loop._can_stop_early):
@@ -124,7 +142,12 @@ class CallbackHooks:
                 loop.epoch_loop.on_advance_end(loop._data_fetcher)
 
     def _save_if(self, trainer: Any, fit: FrameworkFit, position: Position, *, due: bool) -> None:
-        fit.at_boundary(lambda: self._commit(trainer, fit, position), is_due=due, ends_early=trainer.should_stop)
+        fit.at_boundary(
+            lambda: self._commit(trainer, fit, position),
+            is_due=due,
+            ends_early=trainer.should_stop,
+            can_resize=position.can_resize,
+        )
         if fit.has_stopped and not self._is_finishing:
             self._finish(trainer)
 
@@ -137,12 +160,16 @@ class CallbackHooks:
         # Sharding strategies write from every rank to rank 0's path, so it cannot be the checkpoint's own folder.
         shared = Path(trainer.strategy.broadcast(f"{trainer.default_root_dir}/{fit.private_name()}"))
         kept = fit.gather(lightning_best.files_to_keep(trainer))[0]
-        self._saving = position.state() | {"kept": kept}
+        self._saving = position.state(fit) | {"kept": kept}
         try:
             trainer.save_checkpoint(shared / _FILE, weights_only=False)
         finally:
             self._saving = {}
-        with fit.save(trainer.global_step, trainer.callback_metrics) as folder:
+        # Lightning keeps each metric until it is logged again, so only the newer ones are of these weights.
+        measured = {
+            name: one for name, one in trainer.callback_metrics.items() if one is not self._metrics_before.get(name)
+        }
+        with fit.save(trainer.global_step, measured) as folder:
             fit.copy_in(shared, folder)
             lightning_best.add(fit, folder, kept)
         shutil.rmtree(shared, ignore_errors=True)

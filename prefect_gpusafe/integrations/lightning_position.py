@@ -1,67 +1,131 @@
 """Puts a resumed Lightning fit exactly where it was.
 
 Left alone, Lightning guesses from its counters what is still to do, and may skip a validation or a scheduler's step.
-It also forgets the random state, the place in the epoch's data, the logged metrics, and that it had stopped.
+It also forgets the random state, the place in the epoch's data, the logged metrics, which layers it had
+thawed, and that it had stopped.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from ..rank.context import current_rank
-from ..rank.random_state import get_random_state, set_random_state
+from ..rank.random_state import derived_seed, get_random_state, seed_all, set_random_state
+from . import lightning_loaders
 from .fit import FrameworkFit, hooked
+from .lightning_loaders import loaders_of, stateful_loaders
 
 
 class Position:
-    def __init__(
-        self, trainer: Any, fit: FrameworkFit, rank: int, loaded: dict[str, Any], hooks: contextlib.ExitStack
-    ) -> None:
-        """`loaded` is an earlier `state()`, or empty. The hooks into the fit's loops are left on the stack."""
-        self._trainer, self._fit = trainer, fit
+    def __init__(self, trainer: Any, rank: int, hooks: contextlib.ExitStack) -> None:
+        """Its hooks into the fit's loops are left on the stack. The loaders may be made before `begin`."""
+        self._trainer, self._rank, self._hooks = trainer, rank, hooks
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._exact = loaded.get("exact")  # absent where the checkpoint was taken in one of Lightning's own hooks
-        self._own = _own_state(loaded, rank, trainer.world_size)
-        self._batches = loaded.get("batches", 0)
-        self._sums = self._own.get("sums", {})
         self._started = self._replay_due = False
         self._at_iter: Any = None  # the random state from which the epoch's iterator was made
         self._at_first: Any = None  # and that from which its first batch was taken
+        hooks.enter_context(hooked(self._loop, "_load_combined_loader_states", after=self._note_iter))
+
+    def begin(self, loaded: dict[str, Any], warn: Callable[[str], None]) -> None:
+        """Once Lightning has restored what it does. `loaded` is an earlier `state()`, or empty."""
+        trainer, saved_ranks = self._trainer, len(loaded.get("ranks", ()))
+        self._exact = loaded.get("exact")  # absent where the checkpoint was taken in one of Lightning's own hooks
+        self._was_resized = bool(self._exact) and saved_ranks != trainer.world_size
+        self._own = _own_state(loaded, self._rank, trainer.world_size)
+        self._batches, self._sums = loaded.get("batches", 0), self._own.get("sums", {})
+        self._resumes_within_epoch = bool(self._batches)
+        self._loader_states: bytes | None = self._own.get("loaders")
+        if self._loader_states or self._was_resized:
+            self._loop._combined_loader_states_to_load = []
         if self._exact:
             trainer.should_stop = self._exact["should_stop"]
             trainer.accumulate_grad_batches = self._exact["accumulate"]
+            _set_flags(trainer.lightning_module, self._exact.get("flags", {}))
+        if self._was_resized:
+            self._resize(saved_ranks, warn)
         for hook in (
-            hooked(self._loop, "_load_combined_loader_states", after=self._note_iter),
             hooked(self._loop, "on_run_start", after=self._start_fit),
             hooked(self._loop, "run", after=self._call_hooks_of_ended_fit),
             hooked(self._epoch_loop, "on_run_start", before=self._before_epoch, after=self._start_epoch),
             hooked(self._epoch_loop, "on_advance_end", before=self._add_earlier_sums),
         ):
-            hooks.enter_context(hook)
+            self._hooks.enter_context(hook)
 
-    def state(self) -> dict[str, Any]:
+    def state(self, fit: FrameworkFit) -> dict[str, Any]:
         """Collective."""
-        trainer, epochs = self._trainer, self._loop.epoch_progress.total
-        within_epoch = epochs.completed < epochs.started
+        trainer, within_epoch = self._trainer, self._is_within_epoch
         own = {
             "now": self._random(),
             "at_iter": self._at_iter,
             "at_first": self._at_first,
             "metrics": {name: value.detach().cpu() for name, value in trainer.callback_metrics.items()},
             "sums": {key: _sum_of(metric) for key, metric in self._epoch_metrics().items()} if within_epoch else {},
+            "loaders": lightning_loaders.save(trainer),
         }
+        exact = {"should_stop": trainer.should_stop, "accumulate": trainer.accumulate_grad_batches}
         return {
             "batches": self._epoch_loop.batch_progress.current.completed if within_epoch else 0,
-            "exact": {"should_stop": trainer.should_stop, "accumulate": trainer.accumulate_grad_batches},
-            "ranks": self._fit.gather(own),
+            "exact": exact | {"flags": _flags(trainer.lightning_module), "shares_an_order": self._shares_an_order},
+            "ranks": fit.gather(own),
         }
 
+    def can_resize(self, ranks: int) -> bool:
+        """Within an epoch, that many ranks must keep the global batch, and take the same samples in each step."""
+        trainer = self._trainer
+        if trainer.strategy.handles_gradient_accumulation or trainer.should_stop:  # DeepSpeed's state fits one size.
+            return False
+        if not self._is_within_epoch:
+            epochs_done = 0 <= trainer.max_epochs <= self._loop.epoch_progress.current.processed
+            return not (epochs_done or 0 <= trainer.max_steps <= trainer.global_step)
+        return self._shares_an_order and self._passes_per_step(trainer.world_size, ranks) is not None
+
+    @property
+    def _is_within_epoch(self) -> bool:
+        epochs = self._loop.epoch_progress.total
+        return bool(epochs.completed < epochs.started)
+
+    @property
+    def _shares_an_order(self) -> bool:
+        samplers = [getattr(loader, "sampler", None) for loader in loaders_of(self._trainer)]
+        return all(type(sampler) is DistributedSampler for sampler in samplers)
+
+    def _passes_per_step(self, ranks_before: int, ranks: int) -> int | None:
+        """The `accumulate_grad_batches` with which that many ranks keep the global batch, if there is one."""
+        passes, rest = divmod(self._trainer.accumulate_grad_batches * ranks_before, ranks)
+        return passes if not rest and self._trainer.lightning_module.automatic_optimization else None
+
+    def _resize(self, before: int, warn: Callable[[str], None]) -> None:
+        """Lightning counts each rank's batches, so the same count is now another place in the data."""
+        trainer, ranks, changes = self._trainer, self._trainer.world_size, []
+        if passes := self._passes_per_step(before, ranks):
+            trainer.accumulate_grad_batches = passes
+        else:
+            passes = trainer.accumulate_grad_batches
+            changes.append(
+                f"The global batch is {ranks / before:.2g} times what it was, so an epoch has another number of steps. "
+                "A schedule that counts steps is not adapted."
+            )
+        taken, self._batches = self._batches * before, self._batches * before // (ranks * passes) * passes
+        if taken:
+            progress = self._epoch_loop.batch_progress.current
+            progress.ready = progress.started = progress.processed = progress.completed = self._batches
+        if taken and not self._exact.get("shares_an_order"):
+            changes.append(
+                f"The samples of up to {taken} batches may come twice in this epoch, and as many not at all."
+            )
+        elif repeated := taken - self._batches * ranks:
+            changes.append(f"The samples of {repeated} of one rank's batches come twice in this epoch.")
+        if changes:
+            warn(f"The Lightning fit goes on with {ranks} ranks in the place of {before}: {' '.join(changes)}")
+
     def _start_fit(self) -> None:
-        self._started, self._replay_due = True, bool(self._batches and self._own)
+        self._started, self._replay_due = True, bool(self._resumes_within_epoch and self._own)
         if self._own and not self._batches and not self._exact and self._loop.restarting:
             self._replay_due = True  # for a new iterator
-        if self._exact and not self._batches:
+        if self._exact and not self._resumes_within_epoch:
             self._clear_restart()
         if self._own:
             device = self._trainer.strategy.root_device
@@ -80,6 +144,8 @@ class Position:
         self._at_iter = self._random()
 
     def _before_epoch(self) -> None:
+        if self._loader_states and not self._resumes_within_epoch:
+            lightning_loaders.restore_before_epoch(self._trainer, self._loader_states)
         if self._trainer.current_epoch:  # the first epoch's iterator was made with the loaders
             self._note_iter()
 
@@ -88,6 +154,7 @@ class Position:
         if self._replay_due:
             self._replay_due = False
             self._replay()
+        self._loader_states = None
         if self._exact:
             self._clear_restart()
 
@@ -100,7 +167,9 @@ class Position:
             self._at_iter, self._at_first = self._own["at_epoch"] or self._own["now"], None
         else:
             self._at_iter, self._at_first = None, self._own["at_epoch"]
-        if not any(hasattr(loader, "load_state_dict") for loader in self._loaders()):  # Lightning restores those
+        if self._loader_states:
+            lightning_loaders.restore_within_epoch(self._trainer, self._loader_states, self._batches)
+        elif self._was_resized or not stateful_loaders(self._trainer):  # Lightning restores those of an older release.
             if self._at_iter:
                 if not self._trainer.current_epoch:
                     fetcher.teardown()  # starting persistent workers draws a random number
@@ -112,7 +181,7 @@ class Position:
             for _ in range(self._batches):
                 next(fetcher)
                 current_rank().report()
-        if self._batches:
+        if self._resumes_within_epoch:
             self._set_random(self._own["now"])
 
     def _clear_restart(self) -> None:
@@ -136,11 +205,8 @@ class Position:
         if self._epoch_loop._is_training_done:
             self._sums = {}
 
-    def _loaders(self) -> list[Any]:
-        return list(self._loop._combined_loader.flattened) if self._loop._combined_loader is not None else []
-
     def _generators(self) -> list[torch.Generator]:
-        owners = [owner for loader in self._loaders() for owner in (loader, getattr(loader, "sampler", None))]
+        owners = [owner for loader in loaders_of(self._trainer) for owner in (loader, getattr(loader, "sampler", None))]
         generators = (getattr(owner, "generator", None) for owner in owners)
         return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
@@ -153,14 +219,34 @@ class Position:
             generator.set_state(own.cpu())
 
 
+def _flags(model: torch.nn.Module) -> dict[str, dict[str, bool]]:
+    """What freezing and thawing change, and no state_dict has."""
+    flags = {"requires_grad": {name: one.requires_grad for name, one in model.named_parameters()}}
+    for flag in ("training", "track_running_stats"):
+        flags[flag] = {name: vars(one)[flag] for name, one in model.named_modules() if flag in vars(one)}
+    return flags
+
+
+def _set_flags(model: torch.nn.Module, flags: dict[str, dict[str, bool]]) -> None:
+    for flag, by_name in flags.items():
+        for name, one in model.named_parameters() if flag == "requires_grad" else model.named_modules():
+            if name in by_name and getattr(one, flag, None) != by_name[name]:
+                setattr(one, flag, by_name[name])
+
+
 def _sum_of(metric: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return metric.value.detach().cpu(), getattr(metric, "cumulated_batch_size", torch.tensor(0, device="cpu")).cpu()
 
 
 def _own_state(loaded: dict[str, Any], rank: int, world_size: int) -> dict[str, Any]:
-    """Empty if the checkpoint is from another number of ranks."""
-    if len(loaded.get("ranks", ())) == world_size:
-        return dict(loaded["ranks"][rank])
+    """After a resize, a rank gets what the rank of its number had, but for its loaders' states."""
+    if len(ranks := loaded.get("ranks", ())) == world_size:
+        return dict(ranks[rank])
+    if rank < len(ranks):
+        return dict(ranks[rank], loaders=None)
+    if ranks:  # A new rank must not draw what another one does.
+        seed_all(derived_seed((loaded["batches"], ranks[0]["now"][0][0], rank)))
+        return dict(ranks[0], loaders=None, sums={}, now=(get_random_state(), ranks[0]["now"][1]))
     if len(loaded.get("random", ())) == world_size:  # an older release's, with one state for the epoch's start
         now, at_epoch = loaded["random"][rank]
         return {"now": (now, []), "at_epoch": at_epoch and (at_epoch, [])}

@@ -90,12 +90,19 @@ def io_bytes(processes: Iterable[psutil.Process]) -> int:
 
 
 def threads_at_fork(harmless: int) -> int:
-    """This process's threads, native ones too. Pools that prepare for a fork, as OpenBLAS's does, do not count."""
+    """This process's threads, native ones too. Pools that prepare for a fork, as OpenBLAS's does, do not count.
+
+    Nor does the thread of Arrow's allocator, which a child does without. Importing `datasets` or pandas starts it.
+    """
     if psutil.Process().num_threads() > harmless:
         if not (child := os.fork()):
             os._exit(0)
         os.waitpid(child, 0)
-    return psutil.Process().num_threads()
+    names = []
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            names.append(psutil.Process(thread.id).name())
+    return len(names) - names.count("jemalloc_bg_thd")
 
 
 def oom_kills() -> int:

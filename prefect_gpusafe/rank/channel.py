@@ -22,6 +22,7 @@ from ..messages import (
     FlightRecord,
     Heartbeat,
     Notice,
+    ReadyToResize,
     Reports,
     Terminated,
 )
@@ -130,6 +131,19 @@ class Channel:
             self._actions = [one for one in self._actions if one not in due]
         return bool(due)
 
+    @property
+    def room(self) -> int:
+        """The number of ranks to which a resize is due, or 0."""
+        with self._agreement:
+            return max((one.ranks for one in self._actions if one.poll <= self._polls), default=0)
+
+    def offer_to_resize(self) -> None:
+        """The next poll waits until the controller has interrupted the ranks."""
+        with self._agreement:
+            if not any(one.action == "interrupt" for one in self._actions):
+                self._asked.add("interrupt")
+        self.send(ReadyToResize(self.rank))
+
     @contextlib.contextmanager
     def saving_on_request(self) -> Iterator[None]:
         step = self.step
@@ -148,6 +162,7 @@ class Channel:
             self.gathering = False
 
     def warn_once(self, text: str) -> None:
+        """The log shows one warning for each topic, which is the text before the first colon."""
         if self._wire:
             self.send(Notice(self.rank, text))
         else:

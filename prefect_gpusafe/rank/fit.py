@@ -68,9 +68,23 @@ class Fit:
     def note_saved(self) -> None:
         self._save_is_wanted = False
 
-    def decide(self, *, snapshot_is_due: bool = False, is_safe: Callable[[], bool] = lambda: True) -> Decision:
-        """What is wanted waits for a boundary that is safe. `is_safe` is asked only then, and may be collective."""
-        if self._channel.poll():
+    def decide(
+        self,
+        *,
+        snapshot_is_due: bool = False,
+        can_resize: Callable[[int], bool],
+        is_safe: Callable[[], bool] = lambda: True,
+    ) -> Decision:
+        """What is wanted waits for a boundary that is safe. `is_safe` is asked only then, and may be collective.
+
+        `can_resize` says whether the given number of ranks could go on from here, and see each sample once.
+        """
+        must_stop = self._channel.poll()
+        if not must_stop and (room := self._channel.room) and can_resize(room) and is_safe():
+            self._channel.take("resize")
+            self._channel.offer_to_resize()
+            must_stop = self._channel.poll()
+        if must_stop:
             self._state = FitState.STOPPING
         self._save_is_wanted |= self._channel.take("save")
         self._snapshot_is_wanted |= self._channel.take("snapshot") or snapshot_is_due

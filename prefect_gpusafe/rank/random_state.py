@@ -1,7 +1,10 @@
-"""The random state of a process, as values that a safe `torch.load` accepts."""
+"""The random state of a process, as values that a safe `torch.load` accepts, and private states beside it."""
 
+import contextlib
+import hashlib
 import random
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,3 +42,83 @@ def _packed(words: Any) -> bytes:
 def _unpacked(words: Any) -> list[int]:
     """An older release stored the numbers themselves."""
     return list(np.frombuffer(words, dtype="<u4").tolist() if isinstance(words, bytes) else words)
+
+
+def derived_seed(source: object) -> int:
+    """A number that depends only on the value's `repr`."""
+    return int.from_bytes(hashlib.sha256(repr(source).encode()).digest()[:7])
+
+
+class Seeds(NamedTuple):
+    """One for each library. Code may seed one of them alike on all ranks, and another apart."""
+
+    python: int
+    numpy: int
+    torch: int
+
+    @classmethod
+    @default_modes()
+    def draw(cls) -> "Seeds":
+        """From torch it draws what a DataLoader draws when a pass begins."""
+        own = random.getrandbits(32), np.random.randint(2**31), torch.empty((), dtype=torch.int64).random_()
+        return cls(*map(int, own))
+
+    def derived(self, purpose: object) -> "Seeds":
+        return Seeds(*(derived_seed((one, purpose)) for one in self))
+
+    def apply(self) -> None:
+        """It leaves the GPUs alone, which a loader's worker must not touch."""
+        random.seed(self.python)
+        np.random.seed(self.numpy % 2**32)
+        torch.default_generator.manual_seed(self.torch)
+
+
+def seed_all(seed: int) -> None:
+    Seeds(seed, seed, seed).apply()
+
+
+class PrivateRandom:
+    """Within `with`, the global generators go on from this state. After it, they are as they were before."""
+
+    def __init__(self, seeds: Seeds) -> None:
+        self._seeds = seeds
+        self._outer: list[Any] = []
+        self.state: list[Any] | None = None  # as the last block left it
+
+    def __enter__(self) -> None:
+        self._outer = _raw_state()
+        if self.state:
+            set_raw_state(self.state)
+        else:
+            self._seeds.apply()
+            for generator in _torch_generators()[1:]:
+                generator.manual_seed(self._seeds.torch)
+
+    def __exit__(self, *_: object) -> None:
+        self.state = _raw_state()
+        set_raw_state(self._outer)
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    state = _raw_state()
+    try:
+        yield
+    finally:
+        set_raw_state(state)
+
+
+def _raw_state() -> list[Any]:
+    """It is quicker than `get_random_state`, which packs the numbers."""
+    return [random.getstate(), np.random.get_state(), *(one.get_state() for one in _torch_generators())]
+
+
+def set_raw_state(state: list[Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    for generator, own in zip(_torch_generators(), state[2:], strict=False):
+        generator.set_state(own)
+
+
+def _torch_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in own_gpus())]

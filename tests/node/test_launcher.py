@@ -11,7 +11,9 @@ from processes import alive, eventually, marked, node_process
 from prefect_gpusafe.messages import Began
 
 
-@pytest.mark.parametrize(("code", "imports"), [("", 1), ("threading.Timer(600, print).start()", 5)])
+@pytest.mark.parametrize(
+    ("code", "imports"), [("", 1), ("import pyarrow", 1), ("threading.Timer(600, print).start()", 5)]
+)
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_preloaded_module_is_imported_once_for_all_ranks_and_attempts_unless_it_starts_a_thread(

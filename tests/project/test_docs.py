@@ -4,6 +4,7 @@ import re
 
 import pytest
 import ray
+from local import run_script
 from processes import ROOT, python
 from sim import Machine, needs_sim
 
@@ -33,6 +34,20 @@ def test_the_examples_of_a_page_run(page, cpus, project):
     [flow] = [file for file in files if "__main__" in file.read_text()]
     done = python(flow, env={"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address})
     assert re.match(r"Checkpoint\(step=|/.*/files$", done.stdout.splitlines()[-1])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", range(2), ids=["torchrun", "accelerate"])
+def test_a_script_that_was_moved_as_the_manual_shows_survives_a_kill_with_the_same_weights(project, number):
+    lines = re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.S)[number].splitlines()
+    before, after = ("\n".join(line[1:] for line in lines if line[:1] != other) for other in "+-")
+    end_of_step = "\n\n\nwith current_rank()"
+    strike = "loop.step == 11 and loop.save(); loop.step == 12 and current_rank().attempt == 1 and os.abort()"
+    disturbed = "import os\n" + after.replace(end_of_step, f"\n        {strike}{end_of_step}")
+    calm = run_script(project("before.py", before), workers=2)
+    rough = run_script(project("after.py", disturbed), workers=2, retries=1)
+    assert "Attempt 2 starts from the checkpoint of step 11" in rough.logs
+    assert re.findall("weights .*", calm.logs)[0] in rough.logs
 
 
 @needs_sim

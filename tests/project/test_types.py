@@ -29,6 +29,7 @@ def train(name: str, lr: float = 0.1) -> Checkpoint | None:
     me.report({"loss": 1}, reduce="median")  # wrong
     with me.resumable() as loop:
         assert_type(loop, Loop)
+        assert_type(next(loop.batches([name])), str)
     return me.latest_checkpoint()
 
 @gpu_task

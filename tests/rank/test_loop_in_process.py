@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.messages import ActAt
-from prefect_gpusafe.rank.loop.batches import Batches, Split
+from prefect_gpusafe.rank.loop.data.batches import Batches, Split
 from prefect_gpusafe.rank.loop.schedule import CPU_COST_SHARE, Schedule, slowdown
 
 
@@ -266,11 +266,8 @@ def test_wrappers_tied_weights_and_odd_tensors_come_back(rank):
 def test_wrong_use_is_explained(rank):
     with pytest.raises(TypeError, match=r"resumable\(best=...\) is a float"):
         rank().resumable(best=0.5).__enter__()
-    with rank().resumable() as loop:
-        with pytest.raises(TypeError, match="Give it the dataset"):
-            loop.batches(torch.utils.data.DataLoader([1]), 1)
-        with pytest.raises(TypeError, match="takes no sampler"):
-            loop.batches([1], 1, sampler=[0])
+    with rank().resumable() as loop, pytest.raises(TypeError, match="takes no sampler"):
+        loop.batches([1], 1, sampler=[0])
 
 
 @given(st.integers(0, 40), st.integers(4, 9), st.integers(1, 4), st.integers(1, 4), st.integers(0, 5), st.booleans())

@@ -8,7 +8,7 @@ import pytest
 import torch
 from in_process import ask, next_attempt
 from local import train, train_on_gpus
-from processes import ROOT
+from processes import OUTSIDE, needs_outside
 from sim import Machine, needs_sim
 from torch import nn
 
@@ -30,8 +30,6 @@ OF_ONE_RANK = [
     "frozen_base",
 ]
 OF_A_GANG = ["fsdp_accumulation", "ddp_accumulation", "accelerate_accumulation", "zero_redundancy", "wrapper_subclass"]
-OUTSIDE = ROOT / "build" / "outside"  # `make test-long` installs these packages there, apart from all other tests.
-needs_outside = pytest.mark.skipif(not OUTSIDE.exists(), reason="needs the packages that `make test-long` installs")
 WITH_OUTSIDE = {"env": {"PYTHONPATH": str(OUTSIDE)}, "workers": 2, "preload": None}
 
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -16,6 +17,8 @@ TARGETS = ROOT / "tests" / "targets"
 ISOLATED = "LOOPBACK_ISOLATED" in os.environ
 
 SUPPORT = ROOT / "tests" / "support"
+OUTSIDE = ROOT / "build" / "outside"  # `make test-long` installs some packages there, apart from all other tests.
+needs_outside = pytest.mark.skipif(not OUTSIDE.exists(), reason="needs the packages that `make test-long` installs")
 
 
 def eventually(condition, seconds=60):

@@ -229,6 +229,8 @@ class World:
                 run.interrupted |= action == "interrupt"
                 for info in node.ranks if run.state in ("training", "starting") else ():
                     node.events.append(m.Ack(info.rank, action, run.step, 0, True, True))
+            case m.ActAt("resize"):
+                node.events += [m.ReadyToResize(info.rank) for info in node.ranks if run.state == "training"]
             case m.ActAt():
                 run.acts.append(command)
             case m.KeepSnapshot() if node is self.nodes[0]:

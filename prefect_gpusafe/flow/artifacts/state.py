@@ -24,6 +24,7 @@ class AttemptRow:
     seconds: float | None = None
     offered: int | None = None
     resumed: int | None = None
+    has_resume_args: bool = False
     outcome: str = "running"
     cause: str = ""
     stacks: Sequence[tuple[int, str]] = ()
@@ -49,6 +50,7 @@ class ArtifactState:
                 self.placed = ranks
             case events.Launching(_, offered):
                 self.attempts[-1].offered, self.step = offered.step if offered else None, None
+                self.attempts[-1].has_resume_args = event.has_resume_args
             case Resumed(_, step):
                 self.attempts[-1].resumed = self.step = step
             case events.AttemptEnded(result, cause, stacks):
@@ -119,7 +121,7 @@ class ArtifactState:
             (
                 row.number,
                 row.outcome,
-                "-" if row.resumed is None else f"step {row.resumed}",
+                f"step {row.resumed}" if row.resumed is not None else "its own files" if row.has_resume_args else "-",
                 "-" if row.seconds is None else f"{row.seconds:.1f}",
                 row.cause.partition("\n")[0][:200] or "-",
             )

@@ -159,6 +159,7 @@ class Gradients:
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         self._watches = {name: _Watch(optimizer) for name, optimizer in optimizers.items()}
         self._backward_ran = False  # since the last boundary
+        self.backward_passes = 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -220,6 +221,7 @@ class Gradients:
         for watch in self._watches.values():
             watch.note_backward(first_since_boundary=not self._backward_ran)
         self._backward_ran = True
+        self.backward_passes += 1
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         """A wrapper such as SAM lets another optimizer make the step, on the same parameter groups."""

@@ -1,16 +1,15 @@
 """The loop that users hold. It acts only at boundaries: where the code asks an iterator for an item, or leaves."""
 
 import contextlib
-import functools
 import linecache
 import operator
 import sys
 import time
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from ...checkpoints.format import Part, is_key_folder
 from ...errors import GPUSafeError, StorageError
@@ -18,14 +17,16 @@ from ..fit import Decision, Fit, StopReason
 from ..saving import Saver
 from ..setting import Setting
 from .adapters.base import UnkeptAdapter
-from .batches import Batches
 from .checkpointer import Checkpointer
 from .counters import advance_enumerates
+from .data.feeding import Feeding
+from .data.sources import SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
 from .position import Cursor, Opened, Position, Relation
 from .progress import Progress
 from .restoring import Restorer
 from .state import Fingerprint, State
-from .weighting import weighted
+
+T = TypeVar("T")
 
 # Code that goes on making iterators that yield nothing is taken to spin after this many, or after a few that are slow.
 SPIN_ITERATORS, SLOW_SPIN_ITERATORS, SPIN_SECONDS = 1000, 10, 10
@@ -66,6 +67,7 @@ class Loop:
     def __init__(self, state: State, fit: Fit, setting: Setting, frame: FrameType, stack: contextlib.ExitStack) -> None:
         self._state, self._fit, self._setting, self._frame = state, fit, setting, frame
         self._saver, self._channel = fit.saver, fit.saver.channel
+        stack.callback(delattr, self, "_frame")  # The frame holds the loop, and a cycle would keep the model alive.
         self._restorer = self._restore(stack)
         self._cursor = self._new_cursor()
         pace = self._restorer.pace if self._restorer else {}
@@ -76,9 +78,12 @@ class Loop:
         self._most_stop_calls = 0  # between two boundaries
         self._empty_iterators = 0  # that were made since a stop, or in the replay
         self._empty_since: float | None = None
+        self._feeding = Feeding(state, self._saver, frame)
+        stack.enter_context(self._feeding.watching())
         stack.enter_context(state.gradients.watching())
         stack.enter_context(self._checkpointer.guarding_optimizers())
         stack.enter_context(self._saver.lines.around(fit.line, self._cursor.place, self._checkpointer.store_newest))
+        self._note_lead_in()
 
     @property
     def step(self) -> int:
@@ -99,30 +104,31 @@ class Loop:
 
     def steps(self, count: int) -> Iterator[int]:
         """Yields 1 to `count`, starting after the restored step."""
-        count = operator.index(count)
+        source = numbered_steps(operator.index(count))
+        return self._steps(self._frame.f_lineno, lambda *_: source, of_steps=True)
 
-        def load(start: int) -> Iterator[tuple[int, int]]:
-            return ((taken, taken) for taken in range(start + 1, count + 1))
+    @overload
+    def batches(self, dataset: Iterable[T], /) -> Iterator[T]: ...
 
-        return self._steps(self._frame.f_lineno, load, lambda start: max(0, count - start), contextlib.nullcontext)
-
+    @overload
     def batches(
         self, dataset: Any, batch_size: int, *, shuffle: bool = True, seed: int = 0, **loader_options: Any
-    ) -> Iterator[Any]:
-        """This rank's part of each batch of the epoch. `batch_size` counts over all ranks. Each batch is one step."""
-        size, seed, saver = operator.index(batch_size), operator.index(seed), self._saver
-        most_ranks = self._setting.elastic[1] if self._setting.elastic else 0
-        batches = Batches(dataset, size, shuffle, saver.rank, saver.world_size, loader_options, most_ranks)
+    ) -> Iterator[Any]: ...
 
-        def load(start: int) -> Iterator[tuple[Any, int]]:
-            position = self._cursor.position
-            loaded = batches.load((seed, position.epoch, position.iterator), start)
-            return (
-                weighted(loaded, start, batches.split, self._state, self._channel.warn_once) if most_ranks else loaded
+    def batches(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Iterator[Any]:
+        """The batches of one epoch, each of which is one step. A resume goes on within the epoch.
+
+        Without `batch_size`, it takes a DataLoader, or any other iterable of this rank's own batches. With it, it
+        takes a dataset, and gives this rank's part of each batch: `batch_size` then counts over all ranks.
+        """
+        if batch_size is None:
+            source = batches_of_loader(dataset, options, self._state, self._saver)
+        else:
+            most_ranks = self._setting.elastic[1] if self._setting.elastic else 0
+            source = batches_of_dataset(
+                dataset, batch_size, options, most_ranks, self._state, self._saver, self._feeding
             )
-
-        loading = functools.partial(self._channel.stopwatch.timing, "data")
-        return self._steps(self._frame.f_lineno, load, batches.count, loading)
+        return self._steps(self._frame.f_lineno, source, of_steps=False)
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields 0 to `count` - 1, starting at the restored epoch."""
@@ -138,18 +144,13 @@ class Loop:
 
     # The iterators
 
-    def _steps(
-        self,
-        line: int,
-        load: Callable[[int], Iterator[tuple[Any, int]]],
-        count: Callable[[int], int | None],
-        loading: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> Generator[Any]:
-        """`load` and `count` are told how much has been taken. `load` yields each item with that number after it."""
-        cursor = self._cursor
-        if not (opened := self._open(line, lambda target: count(target.taken) == 0, of_epochs=False)):
+    def _steps(self, line: int, source_at: SourceAt, *, of_steps: bool) -> Generator[Any]:
+        cursor, feeding = self._cursor, self._feeding
+        if not (opened := self._open(line, lambda at: source_at(at).count(at.taken) == 0, of_epochs=False)):
             return
         own, relation = opened
+        feeding.begin(of_steps=of_steps)
+        feeding.note_request()
         if relation is Relation.AT and (at := cursor.position).sites and at.taken:
             # Code that was told the restored step may have started its counter there itself.
             was_told = own.numbers == (1,) or not cursor.knows_the_way
@@ -157,15 +158,18 @@ class Loop:
             advance_enumerates(at.step - at.first_step, self._frame, unless_at=own_starts)
         self._arrive()
         cursor.begin_steps(own, relation)
-        left, items = count(cursor.position.taken), None
-        self._progress.expect(cursor, left, count(0))
+        source, start = source_at(cursor.position), cursor.position.taken
+        left, items = source.count(start), None
+        self._progress.expect(cursor, left, source.count(0))
         while True:
             # The code after an epoch's iterator may need a step to have run, so a stop never leaves one empty.
-            self._boundary(may_act=left != 0 and not (items is None and cursor.in_epoch))
-            if left == 0 or self.stopped:
+            may_act = left != 0 and not (items is None and cursor.in_epoch)
+            self._boundary(may_act=may_act, can_resize=source.can_resize or not cursor.position.taken)
+            feeding.end_request()
+            if self.stopped:
                 break
-            with loading():
-                items = load(cursor.position.taken) if items is None else items
+            with contextlib.nullcontext() if of_steps else self._channel.stopwatch.timing("data"):
+                items = source.load(start) if items is None else items
                 item = next(items, None)
             if item is None:
                 break
@@ -177,8 +181,10 @@ class Loop:
                     "loop.steps() and loop.batches() cannot be used within a step, and an iterator cannot go on once "
                     "a later one has begun. Use a DataLoader there, or another `with me.resumable(...)`."
                 )
+            feeding.note_request()
             left = left and left - 1
         cursor.steps = None
+        self._note_lead_in()
 
     def _epochs(self, line: int, count: int) -> Generator[int]:
         cursor = self._cursor
@@ -202,6 +208,7 @@ class Loop:
                     break
                 self._begin_work()
             cursor.enter_epoch(own)
+            self._note_lead_in()
             try:
                 yield epoch
             except GeneratorExit:  # Only a shortcut: with a name on the iterator, this never comes.
@@ -218,6 +225,7 @@ class Loop:
             epoch, relation = epoch + 1, Relation.AT
         cursor.epochs = None
         cursor.leave_epochs()
+        self._note_lead_in()
 
     def _open(
         self, line: int, is_used_up: Callable[[Position], bool], *, of_epochs: bool
@@ -230,6 +238,7 @@ class Loop:
         has_ended = target and target.ended_by and relation is Relation.AT and is_used_up(target)
         if self.stopped or relation is Relation.BEFORE or has_ended:
             self._refuse_to_spin()
+            self._note_lead_in()
             return None
         if not self._progress.has_begun:
             self._channel.training_has_begun()
@@ -237,7 +246,7 @@ class Loop:
 
     # The boundaries
 
-    def _boundary(self, *, may_act: bool) -> None:
+    def _boundary(self, *, may_act: bool, can_resize: bool = True) -> None:
         if self.stopped:
             return
         position = self._cursor.position
@@ -251,7 +260,7 @@ class Loop:
         if not self._progress.has_begun:
             self._checkpointer.begin()
         is_due = self._progress.has_begun and self._checkpointer.is_due()
-        match self._fit.decide(snapshot_is_due=is_due, is_safe=self._is_safe):
+        match self._fit.decide(snapshot_is_due=is_due, can_resize=lambda _: can_resize, is_safe=self._is_safe):
             case Decision.SNAPSHOT:
                 self._checkpointer.meet(position)
             case Decision.SAVE:
@@ -263,6 +272,9 @@ class Loop:
     def _begin_work(self) -> None:
         self._progress.has_begun, self._last_save = True, None
         self._channel.step = self._cursor.position.step or None
+
+    def _note_lead_in(self) -> None:
+        self._state.data.note_lead_in(in_replay=self._restorer is not None)
 
     def _is_safe(self) -> bool:
         gradients = self._state.gradients

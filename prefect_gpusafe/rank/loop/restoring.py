@@ -47,6 +47,9 @@ class Restorer:
         self.position = Position.from_json(offer.position or self._saved.tree["position"])
         self.pace = self._saved.tree.get("pace", {}) if offer.in_memory else {}
         self._refuse_misfit()
+        if data := self._saved.tree.get("data"):  # The first layout had none.
+            on_host = fill(data, ("data",), lambda *stub: SavedTensor(self._saved, *stub).new(torch.device("cpu")))
+            self._state.data.restore(on_host)
         self._restored = self._restore(self._state.adapters)
         for adapter in self._state.adapters.values():
             self._replay.enter_context(adapter.replaying())

@@ -21,6 +21,7 @@ from .adapters.base import Adapter
 from .adapters.modules import ModuleAdapter, TrainableAdapter
 from .adapters.optimizers import OptimizerAdapter
 from .checksums import checksums
+from .data.record import DataState
 from .gradients import Gradients, parameters
 from .tensors import inner_names, is_dense, is_dtensor, local_shard, plain_view, shard_offset
 
@@ -93,7 +94,7 @@ class State:
         self.optimizers: dict[str, Optimizer] = {
             name: adapter.part for name, adapter in self.adapters.items() if isinstance(adapter, OptimizerAdapter)
         }
-        self.gradients = Gradients(self.optimizers)
+        self.gradients, self.data = Gradients(self.optimizers), DataState()
 
     def live_objects(self) -> dict[tuple[Any, ...], Any]:
         """The parts and the modules' parameters, each under a key that finds it again in another process."""
@@ -114,6 +115,7 @@ class State:
         """It does not wait for the GPUs, and reads no tensor."""
         states = {name: adapter.state() for name, adapter in self.adapters.items()}
         kinds = {name: adapter.describe() for name, adapter in self.adapters.items()}
+        data = self.data.state()
         with default_modes():
             captured = Captured({id(one): Reference(key) for key, one in self.live_objects().items()})
             stubs = _Stubs(captured)
@@ -123,7 +125,7 @@ class State:
             for name, optimizer in self.optimizers.items():
                 captured.optimized |= {*captured.keys_of[name], *stubs.keys_among(parameters(optimizer))}
                 tree["gradients"][name] = stubs.replace(name, self.gradients.to_save(name), ("gradients", name))
-            captured.tree = tree
+            captured.tree = tree | {"data": stubs.replace("", data, ("data",))}
             for adapter in self.adapters.values():
                 captured.frozen += adapter.frozen if isinstance(adapter, TrainableAdapter) else ()
             return captured
@@ -147,7 +149,7 @@ class State:
         return Fingerprint(
             trees,
             {name: [next(found) for _ in own] for name, own in tensors.items()},
-            pickle.dumps(random),
+            pickle.dumps((random, self.data.version)),
             frozenset(name for name, adapter in self.adapters.items() if adapter.holds_weights),
         )
 

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .base import Adapter, AttributesAdapter, LiveObjects, LoaderAdapter, TensorAdapter, UnkeptAdapter, is_stateful
+from .base import Adapter, AttributesAdapter, LiveObjects, TensorAdapter, UnkeptAdapter, is_stateful
+from .loaders import LoaderAdapter, TorchdataAdapter
 from .modules import ModuleAdapter, Trainable, TrainableAdapter
 from .optimizers import MasterWeightsAdapter, OptimizerAdapter, PartitionedOptimizerAdapter
 
@@ -55,6 +56,8 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
         if not hasattr(part, "_optimizer_load_state_dict_pre_hooks") and hasattr(part, "optimizer"):
             return adapt(name, part.optimizer)  # It only wraps one, as Fabric's does.
         return {name: OptimizerAdapter(name, part, live_objects)}
+    if _is(part, "torchdata.stateful_dataloader", "StatefulDataLoader") and "_iterator" in vars(part):
+        return {name: TorchdataAdapter(name, part)}
     if is_stateful(part):
         is_loader = isinstance(part, Iterable) and not isinstance(part, Mapping)
         return {name: (LoaderAdapter if is_loader else Adapter)(name, part)}

@@ -93,12 +93,6 @@ class Adapter:
         self.part.load_state_dict(map_leaves(state, (), in_place))
 
 
-class LoaderAdapter(Adapter):
-    """A loader, sampler or stream. Most of them put a loaded state aside until they are next iterated."""
-
-    shows_its_restore = False
-
-
 class TensorAdapter(Adapter):
     def __init__(self, name: str, part: torch.Tensor) -> None:
         super().__init__(name, part)

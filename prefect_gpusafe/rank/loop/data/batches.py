@@ -1,18 +1,16 @@
 """Splits an epoch into batches, and those among the ranks, so that a resume can begin at any batch."""
 
-import hashlib
 import itertools
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from ..modes import default_modes
-from ..random_state import get_random_state, set_random_state
+from ...modes import default_modes
+from ...random_state import PrivateRandom, Seeds, derived_seed, random_state_kept, seed_all
+from .marks import mark_of, settled
 
 _OWNED_OPTIONS = ("sampler", "batch_sampler", "generator", "in_order")
 
@@ -66,9 +64,12 @@ class Batches:
         most_ranks: int = 0,
     ) -> None:
         if isinstance(dataset, DataLoader):
-            raise TypeError("loop.batches() makes the DataLoader. Give it the dataset, and the loader's options.")
+            raise TypeError("A DataLoader has a batch size of its own. Write loop.batches(loader), without one.")
         if name := next((name for name in _OWNED_OPTIONS if name in options), None):
-            raise TypeError(f"loop.batches() sets the order itself, so it takes no {name}. Use shuffle and seed.")
+            raise TypeError(
+                f"With a batch_size, loop.batches() sets the order itself, so it takes no {name}. Use shuffle and "
+                "seed, or make the DataLoader yourself and write loop.batches(loader)."
+            )
         if batch_size < (ranks := max(world_size, most_ranks)):
             raise ValueError(f"batch_size counts over all ranks, so it must be at least {ranks}, not {batch_size}.")
         self._dataset, self._shuffle, self._options = dataset, shuffle, dict(options)
@@ -80,16 +81,20 @@ class Batches:
         return None if self._is_stream else self.split.count(len(self._dataset), start)
 
     @default_modes()  # The samples are fetched later, under the user's modes.
-    def load(self, seed: object, start: int) -> Iterator[tuple[Any, int]]:
+    def load(
+        self, seed: object, start: int, compare_stream: Callable[[object], None] = lambda mark: None
+    ) -> Iterator[tuple[Any, int]]:
+        """For a stream, `compare_stream` is called once, with a mark of the first batch before it is split."""
         # With a generator of its own, the loader leaves the training's random state alone.
-        generator = torch.Generator().manual_seed(_number(seed))
+        generator = torch.Generator().manual_seed(derived_seed(seed))
         options = {"batch_size": None, "collate_fn": _as_it_is, "generator": generator, **self._options}
         if self._is_stream:
-            return _after(start, iter(DataLoader(_Stream(self._dataset, self._collate, self.split, seed), **options)))
+            loader = DataLoader(_Stream(self._dataset, self._collate, self.split, seed), **options)
+            return _after(start, iter(loader), compare_stream)
         count = len(self._dataset)
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
         requests = (
-            (self.split.own(order[begin:end].tolist()), _number((seed, begin, self.split.rank)), end)
+            (self.split.own(order[begin:end].tolist()), derived_seed((seed, begin, self.split.rank)), end)
             for begin, end in self.split.bounds(count, start)
         )
         return iter(DataLoader(_Fetcher(self._dataset, self._collate), sampler=requests, **options))
@@ -110,7 +115,7 @@ class _Fetcher(_Wrapper, torch.utils.data.Dataset[Any]):
     def __getitem__(self, request: tuple[list[int], int, int]) -> tuple[Any, int]:
         indices, seed, end = request
         if get_worker_info():  # what a worker draws must not depend on which batches it has loaded before
-            _seed_all(seed)
+            seed_all(seed)
         many = getattr(self._dataset, "__getitems__", None)
         return self._collate(many(indices) if many else [self._dataset[index] for index in indices]), end
 
@@ -122,21 +127,17 @@ class _Stream(_Wrapper, IterableDataset[Any]):
         super().__init__(dataset, collate)
         self._split, self._seed = split, seed
 
-    def __iter__(self) -> Iterator[tuple[Any, int]]:
-        batches, own_state = self._batches(), None
-        while True:
-            outer = get_random_state()
-            if own_state:
-                set_random_state(own_state)
-            else:
-                _seed_all(_number((self._seed, getattr(get_worker_info(), "id", 0))))
-            batch = next(batches, None)
-            own_state = get_random_state()
-            collated = batch and self._collate(self._split.own(batch))
-            set_random_state(outer)
-            if not batch:
-                return
-            yield collated, len(batch)
+    def __iter__(self) -> Iterator[tuple[Any, int, object]]:
+        seed = derived_seed((self._seed, getattr(get_worker_info(), "id", 0)))
+        batches, random = self._batches(), PrivateRandom(Seeds(seed, seed, seed))
+        for number in itertools.count():
+            with random:
+                if not (batch := next(batches, None)):
+                    return
+                mark = None if number else settled(mark_of(batch))
+                with random_state_kept():  # Ranks collate different samples, and must go on with the same stream.
+                    collated = self._collate(self._split.own(batch))
+            yield collated, len(batch), mark
 
     def _batches(self) -> Iterator[list[Any]]:
         samples, split = iter(self._dataset), self._split
@@ -151,9 +152,12 @@ class _Stream(_Wrapper, IterableDataset[Any]):
             ahead = ahead[size:]
 
 
-def _after(start: int, loader: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-    taken = 0
-    for batch, size in loader:
+def _after(
+    start: int, loader: Iterator[tuple[Any, int, object]], compare_stream: Callable[[object], None]
+) -> Iterator[tuple[Any, int]]:
+    taken, first = 0, next(loader, None)
+    compare_stream(first and first[2])
+    for batch, size, _ in itertools.chain([first] if first else [], loader):
         taken += size
         if taken > start:
             yield batch, taken
@@ -161,13 +165,3 @@ def _after(start: int, loader: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any,
 
 def _as_it_is(value: Any) -> Any:
     return value
-
-
-def _number(seed: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7])
-
-
-def _seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from ..gradients import parameters
+from ..state import State
+from ..tensors import is_dtensor
 from .batches import Split
-from .gradients import parameters
-from .state import State
-from .tensors import is_dtensor
 
 
 def weighted(

@@ -1,0 +1,45 @@
+"""Keeps the place of each rank's stateful loaders in a Lightning fit.
+
+Lightning saves only rank 0's, and one batch too late if a loader has no length. It drops them at an epoch's end, and
+where the loaders were made before the checkpoint was read.
+"""
+
+import pickle
+from typing import Any
+
+from ..rank.loop.data import parts
+
+
+def loaders_of(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def stateful_loaders(trainer: Any) -> list[Any]:
+    return [loader for loader in loaders_of(trainer) if parts.has_own_state(loader)]
+
+
+def save(trainer: Any) -> bytes | None:
+    """As bytes, since a sharding strategy's checkpoint may hold only what a safe `torch.load` accepts."""
+    if not (loaders := stateful_loaders(trainer)):
+        return None
+    ahead = list(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
+    return parts.dumps(([loader.state_dict() for loader in loaders], ahead))
+
+
+def restore_before_epoch(trainer: Any, saved: bytes) -> None:
+    """Only a loader that goes on from its last pass needs its state. Any other would finish that pass."""
+    for loader, state in zip(stateful_loaders(trainer), pickle.loads(saved)[0], strict=True):
+        if not parts.begins_anew(loader):
+            loader.load_state_dict(state)
+
+
+def restore_within_epoch(trainer: Any, saved: bytes, batches_done: int) -> None:
+    """Begins the epoch's pass anew, at the saved place."""
+    (states, ahead), fetcher = pickle.loads(saved), trainer.fit_loop._data_fetcher
+    for loader, state in zip(stateful_loaders(trainer), states, strict=True):
+        loader.load_state_dict(state)
+    iter(fetcher)
+    fetcher.fetched += batches_done + len(ahead)
+    if ahead:
+        fetcher.batches[:0] = ahead

@@ -1,0 +1,287 @@
+"""Makes all ranks' passes over their own loaders together, and takes such a pass up after a restart.
+
+A resume comes to its batch in the first of these ways that the loader allows, and checks that it is in the right place:
+
+1. It skips the sampler's requests, and loads nothing.
+2. It gives the loader its own state of a few batches before, and reads on from there.
+3. It reads through the pass from its start.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ....errors import GPUSafeError, plural
+from ...random_state import Seeds
+from ...saving import Saver
+from ..adapters.loaders import LoaderAdapter
+from ..state import State
+from . import parts
+from .marks import mark_of, settled
+from .reader import END, Reader
+from .record import PassRecord, Place
+from .sampling import Rest, SharedOrder
+
+ANCHOR_STEPS = 4
+ANCHOR_BYTES_PER_STEP = 64 << 10  # A loader with a larger state is asked for it less often.
+COUNTED_REST = 32  # of the batches that a stream has left
+
+_passed_iterators: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class _Agreed:
+    """What holds for all ranks' loaders."""
+
+    shortest: int | None  # None if one of them has no length
+    in_all: int
+    share_an_order: bool
+    can_skip: bool
+    know_their_samples: bool  # The saved pass has counted the samples that it took.
+
+    def combine(self, other: "_Agreed") -> "_Agreed":
+        return _Agreed(
+            None if self.shortest is None or other.shortest is None else min(self.shortest, other.shortest),
+            self.in_all + other.in_all,
+            self.share_an_order and other.share_an_order,
+            self.can_skip and other.can_skip,
+            self.know_their_samples and other.know_their_samples,
+        )
+
+
+class Pass:
+    """Making one is collective, and so is `load`."""
+
+    def __init__(self, loader: Iterable[Any], place: Place, epoch: int, state: State, saver: Saver) -> None:
+        """`epoch` is what the loader's `set_epoch` gets."""
+        self._reader = reader = Reader(loader)
+        self._place, self._epoch = place, epoch
+        self._data, self._saver, self._peers = state.data, saver, saver.peers
+        own = set(map(id, reader.parts))
+        self._given = [one for one in state.adapters.values() if isinstance(one, LoaderAdapter) and id(one.part) in own]
+        last = self._data.last_pass
+        self._saved = last if last and last.place == place else None
+        order = None if reader.sampled is None else SharedOrder.of(reader.sampled, saver.world_size)
+        knows_its_samples = bool(self._saved and self._saved.taken_samples is not None)
+        facts = _Agreed(reader.length, reader.length or 0, bool(order), reader.can_skip, knows_its_samples)
+        self._agreed = self._peers.reduce(facts, _Agreed.combine)
+        self._order = order if self._agreed.share_an_order else None
+        self._has_loaded_a_state = False
+        self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
+
+    def count(self, start: int) -> int | None:
+        """The batches that are left after `start` steps, if that is known."""
+        saved, shortest = self._saved if start else None, self._agreed.shortest
+        if saved and saved.has_ended and saved.length == shortest:
+            return 0
+        if saved and (rest := self._rest(saved)):
+            return rest.order.split.count(rest.order.length, rest.taken_samples)
+        return None if shortest is None else max(0, shortest - (self._to_skip(saved) if saved else start))
+
+    def load(self, start: int) -> Iterator[tuple[Any, int]]:
+        """Yields each batch with the number of steps that the pass has then made."""
+        reader, left = self._reader, self.count(start)
+        if start and left == 0 and not (reader.carriers and self._saved and not self._saved.has_ended):
+            return
+        try:
+            record, batches = self._begin(start)
+            ends = self._ends(record)
+            for steps in itertools.count(start + 1):
+                has_state = reader.stateful is not None and steps > start + 1
+                own_state = reader.own_state() if has_state and self._needs_anchor(record) else None
+                batch = END if left == 0 else next(batches, END)
+                if steps == 1 and reader.undo_a_late_epoch():
+                    self._warn(
+                        "The loader had begun to read before loop.batches() got it: so its sampler's epoch is not "
+                        "set, and each epoch has the same order. Call sampler.set_epoch(epoch) before you make it."
+                    )
+                if not self._all_go_on(batch is not END, left, batches):
+                    break
+                self._note_batch(record, batch, own_state, next(ends))
+                left = left and left - 1
+                yield batch, steps
+            self._data.last_pass, record.has_ended = record, True
+            self._data.version += bool(reader.carriers)
+        finally:
+            self._forget_loaded_states()
+
+    # Beginning a pass, and taking one up
+
+    def _begin(self, start: int) -> tuple[PassRecord, Iterator[Any]]:
+        reader, saved, ranks, length = self._reader, self._saved, self._saver.world_size, self._agreed.shortest
+        was_restored = self._prepare()
+        global_batch = self._order.split.batch_size if self._order else None
+        if not (saved and start):  # If steps were made, the code that saved them had another iterator here.
+            carried = list(map(parts.state_of, reader.carriers))
+            record = PassRecord(self._place, (*Seeds.draw(),), carried, ranks, length, start, global_batch=global_batch)
+            record.taken_samples = 0 if self._order and not start else None
+            return record, self._read_unchecked(record, may_be_used_up=was_restored and not start)
+        record = replace(saved, ranks=ranks, length=length, global_batch=global_batch, has_ended=False)
+        self._put_back_carriers(record)
+        if rest := self._rest(saved):
+            record.is_split_anew, record.anchor = True, None
+            return record, self._read_by_sampler(record, rest)
+        if saved.ranks != ranks:
+            record = replace(record, taken=self._to_skip(saved), anchor=None, taken_samples=None, first_samples=[])
+            self._warn(
+                f"The gang went from {saved.ranks} ranks to {ranks} after {saved.taken:,} "
+                f"{plural('batch', saved.taken)} of an epoch: the loop cannot tell how this loader is split, so each "
+                f"rank skips its first {record.taken:,}. The samples of up to {saved.taken * saved.ranks:,} batches "
+                "may come twice in this epoch, and as many not at all. With a DistributedSampler, each would come once."
+            )
+            return record, self._read_unchecked(record)
+        return record, self._read_by_sampler(record, None) if self._agreed.can_skip else self._read_to_anchor(record)
+
+    def _prepare(self) -> bool:
+        """Returns whether a carrier was restored."""
+        reader = self._reader
+        for adapter in self._given:
+            self._has_loaded_a_state |= adapter.leave_to_passes()
+        self._forget_loaded_states()
+        reader.set_epoch(self._epoch)
+        if self._order and hasattr(self._order.sampler, "set_epoch"):
+            self._order.sampler.set_epoch(self._epoch)
+        if reader.stateful is None and any(one in _passed_iterators for one in reader.iterators):
+            self._warn(
+                "loop.batches() was given an iterator that an earlier pass has read from: a resume cannot bring that "
+                "back to its place, and would repeat its first batches. Give it the loader, and not iter(loader)."
+            )
+        _passed_iterators.update(reader.iterators)
+        return self._data.carried.begin_pass(reader.carriers, reader.length)
+
+    def _rest(self, saved: PassRecord) -> Rest | None:
+        """The samples that are left, if they must be split anew and can be."""
+        if not (self._order and self._agreed.know_their_samples):
+            return None
+        is_as_before = (saved.ranks, saved.global_batch) == (self._saver.world_size, self._order.split.batch_size)
+        return None if is_as_before and not saved.is_split_anew else Rest(self._order, saved.taken_samples or 0)
+
+    def _to_skip(self, saved: PassRecord) -> int:
+        """After a resize, as large a share of this rank's batches as was taken of the old ones."""
+        if saved.ranks == self._saver.world_size:
+            return saved.taken
+        if saved.length and self._agreed.shortest:
+            return saved.taken * self._agreed.shortest // saved.length
+        return saved.taken * saved.ranks // self._saver.world_size
+
+    def _read_by_sampler(self, record: PassRecord, rest: Rest | None) -> Iterator[Any]:
+        batches = self._reader.read(Seeds(*record.seeds), skip=record.taken, rest=rest)
+        first = list(itertools.islice(batches, 1))
+        self._compare(set(record.first_samples) <= set(self._reader.first_samples))
+        return itertools.chain(first, batches)
+
+    def _read_to_anchor(self, record: PassRecord) -> Iterator[Any]:
+        reader, seeds = self._reader, Seeds(*record.seeds)
+        if self._peers.all(record.own_state is not None and reader.stateful is not None):
+            batches, is_same, self._has_loaded_a_state = reader.read(seeds, state=record.own_state), False, True
+            with contextlib.suppress(Exception):  # The state may not fit, as with another number of workers.
+                is_same = self._read_taken(batches, record, record.anchor or 0)
+            if self._peers.all(is_same):
+                return batches
+            self._warn(
+                "The loader's own state does not give the batches that it gave before: it may lack a shuffle buffer "
+                f"or random numbers. So the resume reads through the epoch's first {record.taken:,} batches."
+            )
+            self._forget_loaded_states()
+            self._put_back_carriers(record)
+        self._compare(self._read_taken(batches := reader.read(seeds), record, 0))
+        return batches
+
+    def _read_unchecked(self, record: PassRecord, *, may_be_used_up: bool = False) -> Iterator[Any]:
+        skipped = record.taken if self._reader.can_skip else 0
+        self._read_taken(batches := self._reader.read(Seeds(*record.seeds), skip=skipped), record, skipped)
+        first = list(itertools.islice(batches, 1))
+        if may_be_used_up and not first:  # A state from the end of a pass has made the loader finish that pass.
+            return self._reader.read(Seeds(*record.seeds))
+        return itertools.chain(first, batches)
+
+    def _read_taken(self, batches: Iterator[Any], record: PassRecord, begun_at: int) -> bool:
+        """Reads the batches that had been taken. Returns whether they are the same as then."""
+        is_same = True
+        for number in range(begun_at, record.taken):
+            if (batch := next(batches, END)) is END:
+                return False
+            is_same &= number != record.anchor or settled(mark_of(batch)) == settled(record.mark)
+            self._saver.channel.report(None, None, {})  # This is no stall.
+        return is_same
+
+    def _compare(self, is_same: bool) -> None:
+        if not self._peers.all(is_same):
+            self._warn(
+                "The loader gives other batches than before the restart: so this epoch may repeat some samples and "
+                "leave out others. Its data must stay the same, and its order must follow from seeds and the epoch."
+            )
+
+    def _put_back_carriers(self, record: PassRecord) -> None:
+        if len(record.carried) == len(self._reader.carriers):
+            for carrier, state in zip(self._reader.carriers, record.carried, strict=True):
+                parts.set_state(carrier, state)
+
+    def _forget_loaded_states(self) -> None:
+        if self._has_loaded_a_state:
+            self._reader.forget_loaded_states()
+        self._has_loaded_a_state = False
+
+    # The steps
+
+    def _ends(self, record: PassRecord) -> Iterator[int | None]:
+        """For each step to come, the samples that all ranks will then have taken."""
+        order, taken = self._order, record.taken_samples
+        if order and taken is not None and record.is_split_anew:
+            yield from (end for _, end in order.split.bounds(order.length, taken))
+        elif order and taken is not None:
+            size = order.split.batch_size
+            yield from (min(end, order.length) for end in range(taken + size, order.length + size, size))
+        yield from itertools.repeat(None)
+
+    def _needs_anchor(self, record: PassRecord) -> bool:
+        steps = max(ANCHOR_STEPS, len(record.own_state or b"") // ANCHOR_BYTES_PER_STEP)
+        is_due = record.anchor is None or record.taken >= record.anchor + steps
+        return is_due and not (self._agreed.can_skip or record.is_split_anew)
+
+    def _note_batch(self, record: PassRecord, batch: Any, own_state: bytes | None, taken_samples: int | None) -> None:
+        reader = self._reader
+        if self._needs_anchor(record) and (own_state or not record.own_state or record.anchor is None):
+            record.anchor, record.mark, record.own_state = record.taken, mark_of(batch), own_state
+        record.taken += 1
+        is_counted = record.taken_samples is not None and reader.gives_each_batch(record.taken)
+        record.taken_samples = taken_samples if is_counted else None
+        if not (record.first_samples or record.is_split_anew):
+            record.first_samples = reader.first_samples
+        self._data.last_pass = record
+        self.can_resize = bool(self._agreed.can_skip and is_counted and self._order and self._order.outlasts_a_resize)
+
+    def _all_go_on(self, has_batch: bool, left: int | None, batches: Iterator[Any]) -> bool:
+        """All ranks end a pass with the first whose loader ends."""
+        peers, length = self._peers, self._reader.length
+        if left is None:
+            if peers.all(has_batch):
+                return True
+            rest = has_batch + sum(1 for _ in itertools.islice(batches, COUNTED_REST))
+            most, in_all = peers.reduce((rest, rest), lambda a, b: (max(a[0], b[0]), a[1] + b[1]))
+            self._warn_of_rest(in_all, "at least " if most > COUNTED_REST else "")
+            return False
+        if left and not has_batch and peers.world_size > 1:
+            raise GPUSafeError(
+                f"The loader's length is {length}, but it ended {left} {plural('batch', left)} before that. The other "
+                "ranks would wait for this one. Mend its __len__, or remove that."
+            )
+        if left == 0:
+            self._warn_of_rest(self._agreed.in_all - (self._agreed.shortest or 0) * peers.world_size)
+            if length == self._agreed.shortest and next(batches, END) is not END:  # A loader has work to do at its end.
+                self._warn(f"A loader has more batches than its length says: loop.batches() takes only {length}.")
+        return has_batch
+
+    def _warn_of_rest(self, rest: int, at_least: str = "") -> None:
+        if rest:
+            self._warn(
+                "The ranks' loaders have unequal numbers of batches: all end the epoch with the shortest, which leaves "
+                f"out {at_least}{rest:,} {plural('batch', rest)} over all ranks."
+            )
+
+    def _warn(self, text: str) -> None:
+        if self._saver.rank == 0:
+            self._saver.channel.warn_once(text)

@@ -1,0 +1,86 @@
+"""The three sources of a loop's steps: a count, a dataset that the loop splits, and a loader of the user's."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ...saving import Saver
+from ..position import Position
+from ..state import State
+from .batches import Batches
+from .feeding import Feeding
+from .passes import Pass
+from .weighting import weighted
+
+
+class Source(Protocol):
+    """One iterator's items. `start` says how much was taken before, in the source's own unit."""
+
+    @property
+    def can_resize(self) -> bool:
+        """Whether another number of ranks could go on after the last item, and see each sample once."""
+
+    def count(self, start: int) -> int | None:
+        """The items that are left, if that is known."""
+
+    def load(self, start: int) -> Iterator[tuple[Any, int]]:
+        """Yields each item, with what has been taken after it."""
+
+
+SourceAt = Callable[[Position], Source]  # It is given the position of the iterator, and may be collective.
+
+
+@dataclass(frozen=True)
+class _SameAtAnySize:
+    count: Callable[[int], int | None]
+    load: Callable[[int], Iterator[tuple[Any, int]]]
+    can_resize = True
+
+
+def numbered_steps(count: int) -> Source:
+    return _SameAtAnySize(
+        lambda start: max(0, count - start), lambda start: ((step, step) for step in range(start + 1, count + 1))
+    )
+
+
+def batches_of_dataset(
+    dataset: Any,
+    batch_size: int,
+    options: dict[str, Any],
+    most_ranks: int,
+    state: State,
+    saver: Saver,
+    feeding: Feeding,
+) -> SourceAt:
+    """`most_ranks` is that of an elastic gang, or 0."""
+    size, seed, shuffle = (
+        operator.index(batch_size),
+        operator.index(options.pop("seed", 0)),
+        options.pop("shuffle", True),
+    )
+    batches = Batches(dataset, size, shuffle, saver.rank, saver.world_size, options, most_ranks)
+
+    def load(at: Position, start: int) -> Iterator[tuple[Any, int]]:
+        if batches.count(start) == 0:
+            return iter(())
+        loaded = batches.load((seed, at.epoch, at.iterator), start, feeding.compare_stream)
+        return weighted(loaded, start, batches.split, state, saver.channel.warn_once) if most_ranks else loaded
+
+    return lambda at: _SameAtAnySize(batches.count, lambda start: load(at, start))
+
+
+def batches_of_loader(loader: Any, options: dict[str, Any], state: State, saver: Saver) -> SourceAt:
+    if options or not isinstance(loader, Iterable):
+        what = f"has {next(iter(options))}=..." if options else f"was given a {type(loader).__name__}"
+        raise TypeError(
+            f"loop.batches() {what}, but no batch_size. Write loop.batches(dataset, batch_size, ...), or give it "
+            "only a DataLoader or another iterable of this rank's batches."
+        )
+
+    def pass_at(at: Position) -> Pass:
+        # Outside loop.epochs(), the passes that one line of the code makes are its epochs.
+        epoch = at.epoch if len(at.iterator) > 1 or not at.sites else at.sites[-1][1] - 1
+        return Pass(loader, (at.epoch, at.iterator), epoch, state, saver)
+
+    return pass_at

@@ -1,0 +1,305 @@
+"""`loop.batches(loader)` resumes each kind of loader to the same samples and weights, and warns where it cannot."""
+
+import itertools
+import random
+import warnings
+from collections import Counter
+
+import loaders
+import pytest
+import torch
+from in_process import next_attempt
+from loaders import BATCH, SAMPLES, Augmented, Threaded, one_ahead
+from local import train, train_on_gpus
+from sim import Machine, needs_sim
+from torch.utils.data import DataLoader, DistributedSampler
+
+from prefect_gpusafe.rank.loop.data.passes import Pass
+
+IN_THIS_PROCESS = [
+    "distributed",
+    "shuffled",
+    "with_workers",
+    "with_generator",
+    "persistent_workers_and_generator",
+    "made_for_each_epoch",
+    "dataset_with_generator",
+    "list_that_the_epoch_shuffles",
+    "torchdata",
+    "torchdata_shuffled",
+    "stream",
+    "shuffled_stream",
+    "stream_in_torchdata",
+    "cursor",
+    "prefetched_distributed",
+    "prefetched_torchdata",
+    "prefetched_stream",
+    "prefetched_by_a_thread",
+    "begun_before",
+]
+PREPARED = ["prepared", "prepared_and_stateful", "prepared_stream", "prefetched_prepared"]
+PRELOAD = ["torch._dynamo", "accelerate", "torchdata.stateful_dataloader"]
+READS_THROUGH = "own state does not give the batches"
+
+
+@pytest.fixture(autouse=True)
+def quick_shutdown(monkeypatch):
+    """A loader that an exception's traceback has kept alive waits this long for each of its workers."""
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)
+
+
+@pytest.fixture
+def attempt(tmp_path):
+    """Makes the rank of a first attempt, or of the attempt after that of another rank."""
+    folders = (tmp_path / str(number) for number in itertools.count())
+    return lambda after=None, **options: next_attempt(after._saver.folder if after else next(folders), **options)
+
+
+@pytest.fixture
+def warned():
+    """Gives the texts of the package's warnings so far."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield lambda: "\n".join(str(one.message) for one in caught if "prefect_gpusafe" in one.filename)
+
+
+def interrupted_at(poll, attempt, program):
+    with pytest.raises(SystemExit):
+        program(first := attempt(interrupt=poll))
+    loaders.loaded.clear()
+    return program(attempt(first))
+
+
+@pytest.mark.parametrize("kind", IN_THIS_PROCESS)
+def test_a_loader_that_is_interrupted_within_or_between_epochs_ends_the_same(attempt, warned, kind):
+    calm = loaders.train(kind, first := attempt())
+    polls = first._channel._polls
+    for poll in (3, polls // 2, polls // 2 + 1, polls // 2 + 2, polls):
+        assert interrupted_at(poll, attempt, lambda me: loaders.train(kind, me)) == calm, poll
+    by_epoch = [[samples for epoch, samples in calm[0] if epoch == number] for number in range(2)]
+    assert len(by_epoch[0]) == len(by_epoch[1]) >= 6
+    assert by_epoch[0] != by_epoch[1] or kind.startswith("stream"), "each epoch has its own order"
+    assert READS_THROUGH in warned() if kind == "shuffled_stream" else not warned()
+
+
+@pytest.mark.parametrize("kind", ["with_generator", "torchdata_shuffled", "stream", "cursor"])
+def test_a_save_after_an_epochs_last_batch_is_followed_by_a_whole_epoch(attempt, warned, kind):
+    calm = loaders.train(kind, attempt())
+
+    def save_and_die(loop):
+        if loop.step == len(calm[0]) // 2:
+            loop.save()
+        if loop.step > len(calm[0]) // 2:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        loaders.train(kind, first := attempt(), save_and_die)
+    assert loaders.train(kind, attempt(first)) == calm
+    assert not warned()
+
+
+@pytest.mark.parametrize("kind", ["torchdata", "torchdata_shuffled", "stream_in_torchdata", "cursor"])
+def test_a_loader_may_be_given_to_resumable_too(attempt, kind):
+    calm = loaders.train(kind, first := attempt())
+    for poll in (3, first._channel._polls // 2 + 1):
+        assert interrupted_at(poll, attempt, lambda me: loaders.train(kind, me, give_it_too=True)) == calm
+
+
+def test_a_pass_that_began_anew_would_end_otherwise(attempt, monkeypatch):
+    calm, load = loaders.train("shuffled", attempt()), Pass.load
+    monkeypatch.setattr(Pass, "load", lambda self, start: itertools.islice(load(self, 0), start, None))
+    assert interrupted_at(3, attempt, lambda me: loaders.train("shuffled", me))[0] != calm[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "poll", "most"),
+    [("distributed", 11, 2 * BATCH), ("torchdata", 11, 2 * BATCH), ("stream", 11, SAMPLES // 2), ("cursor", 6, 2)],
+)
+def test_a_resume_skips_by_the_sampler_or_by_the_loaders_own_state(attempt, kind, poll, most):
+    interrupted_at(poll, attempt, lambda me: loaders.train(kind, me, epochs=1))
+    assert 0 < len(loaders.loaded) <= most
+
+
+def test_with_a_distributed_sampler_the_batches_and_the_random_numbers_are_those_of_a_plain_loop(attempt):
+    def steps(batches_of, epochs):
+        torch.manual_seed(0)
+        return [(batch.tolist(), torch.rand(1).item()) for epoch in epochs for batch in batches_of(epoch)]
+
+    loader = DataLoader(range(10), 3, sampler=DistributedSampler(range(10), 1, 0))
+    plain = steps(lambda epoch: loader.sampler.set_epoch(epoch) or loader, range(3))
+    loader.sampler.set_epoch(0)
+    with attempt().resumable() as loop:
+        assert steps(lambda _: loop.batches(loader), loop.epochs(3)) == plain
+    with attempt().resumable() as loop:
+        assert steps(lambda _: loop.batches(loader), range(3)) == plain
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, one_ahead], ids=["by its sampler", "by its batches"])
+def test_a_loader_that_gives_other_batches_after_a_restart_is_named(attempt, warned, wrap):
+    def program(me):
+        order = random.Random(next(seeds)).sample(range(20), 20)
+        with me.resumable() as loop:
+            list(loop.batches(wrap(DataLoader(range(20), 2, sampler=order))))
+
+    seeds = itertools.count()
+    interrupted_at(4, attempt, program)
+    assert "gives other batches than before the restart" in warned()
+
+
+def test_a_loader_whose_epoch_cannot_be_set_in_time_is_named(attempt, warned):
+    loader = DataLoader(range(8), 4, sampler=DistributedSampler(range(8), 1, 0), num_workers=1)
+    with attempt().resumable() as loop:
+        orders = [[batch.tolist() for batch in loop.batches(iter(loader))] for _ in loop.epochs(3)]
+    assert orders[0] == orders[1] == orders[2]
+    assert "had begun to read before loop.batches() got it" in warned()
+
+
+def test_an_iterator_that_goes_on_through_several_passes_is_named(attempt, warned):
+    batches = iter(DataLoader(range(8)))
+    with attempt().resumable() as loop:
+        assert [len(list(loop.batches(itertools.islice(batches, 2)))) for _ in loop.epochs(2)] == [2, 2]
+    assert "an iterator that an earlier pass has read from" in warned()
+
+
+def test_what_is_no_loader_is_refused(attempt):
+    with attempt().resumable() as loop:
+        with pytest.raises(TypeError, match="was given a Augmented, but no batch_size"):
+            loop.batches(Augmented())
+        with pytest.raises(TypeError, match=r"has shuffle=\.\.\., but no batch_size"):
+            loop.batches([1], shuffle=True)
+        with pytest.raises(TypeError, match=r"Write loop.batches\(loader\), without one"):
+            loop.batches(DataLoader([1]), 1)
+
+
+def holds_the_next(batches):
+    ahead = next(batches, None)
+    while ahead is not None:
+        now, ahead = ahead, next(batches, None)
+        yield now
+
+
+def passes_on(batches):
+    yield from batches
+
+
+@pytest.mark.parametrize("wrap", [holds_the_next, one_ahead, Threaded, passes_on, iter])
+def test_a_prefetcher_around_the_loops_batches_is_named_and_another_wrapper_is_not(attempt, warned, wrap):
+    weights = torch.nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([weights])
+    with attempt().resumable(weights=weights, optimizer=optimizer) as loop:
+        for batch in wrap(loop.batches(range(8), 1)):
+            (weights * batch).sum().backward()
+            optimizer.step()
+    assert ("loop.batches(prefetcher(loader))" in warned()) == (wrap not in (passes_on, iter))
+
+
+def zipped(loop, loader):
+    return zip(loader, loop.steps(len(loader)), strict=False)
+
+
+def zipped_after(loop, loader):
+    return ((batch, step) for step, batch in zip(loop.steps(len(loader)), loader, strict=False))
+
+
+def drawn_in_the_step(loop, loader):
+    batches = iter(loader)
+    return ((next(batches), step) for step in loop.steps(len(loader)))
+
+
+@pytest.mark.parametrize("feed", [zipped, zipped_after, drawn_in_the_step])
+def test_a_plain_loader_beside_the_loops_steps_is_named(attempt, warned, feed):
+    with attempt().resumable() as loop:
+        assert len(list(feed(loop, DataLoader(range(4))))) == 4
+    assert "Write `for batch in loop.batches(loader)` instead" in warned()
+
+
+def test_a_validation_within_each_step_is_not_taken_for_that(attempt, warned):
+    with attempt().resumable() as loop:
+        assert [len(list(DataLoader(range(3)))) for _ in loop.steps(4)] == [3] * 4
+    assert not warned()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_a_stateful_loader_beside_the_loops_steps_resumes_exactly(attempt, warned, steps_first, workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    def program(me, save_at=None):
+        torch.manual_seed(0)
+        sampler, seen = StatefulDistributedSampler(range(6), 1, 0), loaders.Seen()
+        loader = StatefulDataLoader(range(6), 2, sampler=sampler, num_workers=workers)
+        with me.resumable(loader=loader, seen=seen) as loop:
+            for epoch in loop.epochs(3):
+                sampler.set_epoch(epoch)
+                for pair in zip(*(loader, loop.steps(3))[:: -1 if steps_first else 1], strict=False):
+                    seen.steps.append((pair[steps_first].tolist(), torch.rand(1).item()))
+                    if loop.step == save_at:
+                        loop.save()
+                    if save_at and loop.step > save_at:
+                        raise InterruptedError
+        return seen.steps
+
+    calm = program(attempt())
+    assert len(calm) == 9
+    for poll in (2, 4, 5, 6):
+        assert interrupted_at(poll, attempt, program) == calm
+    for step in (5, 6):
+        with pytest.raises(InterruptedError):
+            program(first := attempt(), step)
+        assert program(attempt(first)) == calm
+    assert "DataLoader feeds" not in warned()
+
+
+@needs_sim
+@pytest.mark.slow
+def test_on_two_gpus_each_loader_is_killed_within_its_second_epoch_and_ends_the_same(tmp_path):
+    kinds = ["with_workers", "torchdata", "stream", "prefetched_distributed", "prefetched_stream", *PREPARED]
+    with Machine(tmp_path, 2).environment():
+        options = {"workers": 2, "preload": PRELOAD}
+        calm = train_on_gpus("loaders:train_each", kinds, kwargs={"kill_at": None}, **options).result
+        rough = train_on_gpus("loaders:train_each", kinds, kwargs={"kill_at": 11}, retries=len(kinds), **options)
+    assert ["SIGKILL" in str(error) for error in rough.errors] == [True] * len(kinds), rough.errors
+    assert [kind for kind in kinds for rank in range(2) if rough.result[rank][kind] != calm[rank][kind]] == []
+    assert "other batches" not in rough.warnings
+    for kind in kinds:
+        assert samples_of(1, [one[kind][0] for one in rough.result]) == Counter(range(SAMPLES)), kind
+
+
+def samples_of(epoch, steps_by_rank, first_step=0):
+    steps = (step for steps in steps_by_rank for step in steps[first_step:])
+    return Counter(sample for own_epoch, samples in steps if own_epoch == epoch for sample in samples)
+
+
+@pytest.mark.slow
+def test_after_a_resize_each_sample_is_seen_once_or_the_log_says_what_is_not(tmp_path):
+    kinds = ["distributed", "torchdata", "prepared", "prefetched_distributed", "stream"]
+    options = {"folder": tmp_path / "keys" / "resized", "preload": PRELOAD}
+    before = train("loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=2, preload=PRELOAD).result
+    train("loaders:train_each_until", kinds, kwargs={"last_step": 2}, workers=2, **options)
+    after = train("loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=3, **options)
+    for kind in kinds[:-1]:
+        first = samples_of(0, [one[kind][:2] for one in before])
+        assert first + samples_of(0, [one[kind] for one in after.result], first_step=2) == Counter(range(SAMPLES)), kind
+        assert samples_of(1, [one[kind] for one in after.result]) == Counter(range(SAMPLES)), kind
+    assert "other batches" not in after.warnings
+    assert "went from 2 ranks to 3 after 2 batches of an epoch" in after.warnings
+    assert "each rank skips its first 1. The samples of up to 4 batches may come twice" in after.warnings
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_ranks_with_unequal_loaders_end_each_epoch_together_and_say_once_what_is_left(is_stream):
+    ran = train("loaders:unequal", is_stream, workers=2)
+    assert ran.result == [6, 6]
+    assert ran.warnings.count("which leaves out 2 batches over all ranks") == 1
+
+
+def test_only_a_stream_needs_an_agreement_in_each_step():
+    assert train("loaders:agreements", kwargs={"is_stream": False}, workers=2).result < 200
+    assert train("loaders:agreements", kwargs={"is_stream": True}, workers=2).result > 1000
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_a_stream_that_differs_by_rank_is_named_if_it_comes_with_a_batch_size(is_split):
+    ran = train("loaders:stream_with_a_batch_size", is_split, workers=2)
+    assert ran.result == (2 if is_split else 4)
+    assert ("Write loop.batches(DataLoader(stream, batch_size=...))" in ran.warnings) == is_split
