@@ -35,11 +35,11 @@ def examples(count):
 
 
 def check(program, kind, moment, with_snapshots):
-    """A program that lets used gradients reach a later step may have its resume refused. None may end otherwise."""
+    """A program that lets used gradients reach a later step may get an error or a warning. None may differ silently."""
     try:
         result = program.disturbed(kind, moment, with_snapshots=with_snapshots)
-    except StorageError as error:
-        if program.clears_in_two_ways and "has used gradients that were left" in str(error):
+    except (StorageError, UserWarning) as error:
+        if program.clears_in_two_ways and "gradients that were left" in str(error):
             return
         raise
     assert result == program.undisturbed, f"{kind} at moment {moment}, {with_snapshots=}, in\n{program.source}"

@@ -167,6 +167,7 @@ class Program:
     def _attempt(self, me, strike=lambda me, now: None):
         counter = itertools.count()
         with warnings.catch_warnings(action="ignore"):
+            warnings.filterwarnings("error", "The resume lacks the gradients")
             return self._function(me, lambda: strike(me, next(counter))), next(counter)
 
     def _storage(self):

@@ -11,7 +11,7 @@ in their place, and fails if one of those reaches a step.
 import contextlib
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,6 +64,7 @@ class _StandIns:
     def __init__(self, of: list[torch.Tensor]) -> None:
         self.left, self._seen = {id(one): one for one in of}, _Seen(of)
         self._backward_ran = False
+        self.may_have_been_read = False  # A backward pass has added to one, and no other optimizer has stepped since.
 
     def are_untouched(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self.left and not self._backward_ran and self._seen.still_holds(parameter)
@@ -73,6 +74,7 @@ class _StandIns:
 
     def after_backward(self) -> None:
         self._seen, self._backward_ran = _Seen(self.left.values()), True
+        self.may_have_been_read |= bool(self.left)
 
     def reached_a_step(self) -> bool:
         if not self._backward_ran:  # After a backward pass, a change is no clearing: it may be clipping.
@@ -162,7 +164,7 @@ class Gradients:
         self.backward_passes = 0
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, warn: Callable[[str], None]) -> Iterator[None]:
         if not self._watches:
             yield
             return
@@ -178,7 +180,7 @@ class Gradients:
         # Tensor.backward() calls this function, and torch has no hook for the start of a backward pass.
         torch.autograd.backward = watched_backward
         try:
-            with register_optimizer_step_post_hook(torch.compiler.disable(self._note_step)):
+            with register_optimizer_step_post_hook(torch.compiler.disable(functools.partial(self._note_step, warn))):
                 yield
         finally:
             torch.autograd.backward = backward
@@ -223,7 +225,7 @@ class Gradients:
         self._backward_ran = True
         self.backward_passes += 1
 
-    def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _note_step(self, warn: Callable[[str], None], optimizer: Optimizer, *_: Any) -> None:
         """A wrapper such as SAM lets another optimizer make the step, on the same parameter groups."""
         for name, watch in self._watches.items():
             if watch.optimizer is optimizer or watch.optimizer.param_groups is optimizer.param_groups:
@@ -235,4 +237,12 @@ class Gradients:
                         f"training would end with other weights. Call {name}.zero_grad() between any two steps.",
                         retryable=True,
                     )
+                if stand_ins and stand_ins.may_have_been_read:
+                    warn(
+                        f"The resume lacks the gradients that were left from the last step of {name}: a backward pass "
+                        "has added to them before they were cleared. If the code has used that sum, it now trains "
+                        f"something else. Call {name}.zero_grad() after each step."
+                    )
                 watch.note_step()
+            elif watch.stand_ins:
+                watch.stand_ins.may_have_been_read = False

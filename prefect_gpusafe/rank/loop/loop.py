@@ -80,7 +80,7 @@ class Loop:
         self._empty_since: float | None = None
         self._feeding = Feeding(state, self._saver, frame)
         stack.enter_context(self._feeding.watching())
-        stack.enter_context(state.gradients.watching())
+        stack.enter_context(state.gradients.watching(self._channel.warn_once))
         stack.enter_context(self._checkpointer.guarding_optimizers())
         stack.enter_context(self._saver.lines.around(fit.line, self._cursor.place, self._checkpointer.store_newest))
         self._note_lead_in()
