@@ -11,6 +11,7 @@ from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, Ran
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
     from .cli.auditing import audit
+    from .controller.rehearsal.runs import Rehearsal
     from .controller.usage.monitor import Usage
     from .flow.futures import GPUFuture
     from .flow.listing import list_checkpoints
@@ -37,6 +38,7 @@ __all__ = [
     "PlacementError",
     "Rank",
     "RankError",
+    "Rehearsal",
     "ScriptResult",
     "StorageError",
     "Usage",
@@ -56,6 +58,7 @@ _MODULES = {
     "GPUTask": ".flow.tasks",
     "Loop": ".rank.loop.loop",
     "Rank": ".rank.context",
+    "Rehearsal": ".controller.rehearsal.runs",
     "ScriptResult": ".flow.scripts",
     "Usage": ".controller.usage.monitor",
     "audit": ".cli.auditing",

@@ -47,8 +47,9 @@ class RankError(GPUSafeError):
         rank: int | None = None,
         remote_type: str | None = None,
         remote_traceback: str | None = None,
+        retryable: bool | None = None,
     ) -> None:
-        super().__init__(message)
+        super().__init__(message, retryable=retryable)
         self.rank = rank
         self.remote_type = remote_type
         self.remote_traceback = remote_traceback

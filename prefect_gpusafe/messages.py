@@ -15,6 +15,7 @@ from .checkpoints.snapshots import RankFiles
 from .checkpoints.stored import StoredCheckpoint
 from .devices.gpu import Reading
 from .errors import GPUSafeError
+from .marks import NanPlan, RehearsalPlan, StepMark
 from .metrics import Report, Value
 from .targets import TaskTarget
 from .timeouts import Timeouts
@@ -110,6 +111,8 @@ class Attempt:
     seconds_between_failures: float = math.inf  # so far
     finishing: bool = False  # the ranks were asked to finish before this attempt began
     more_arguments: tuple[str, ...] = ()  # for a script
+    nan: NanPlan = field(default_factory=NanPlan)
+    rehearsal: RehearsalPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -374,6 +377,22 @@ class Overdue(RankEvent):
 @dataclass(frozen=True)
 class ReadyToResize(RankEvent):
     """The rank waits at a boundary from which another number of ranks can go on."""
+
+
+@dataclass(frozen=True)
+class Marked(RankEvent):
+    mark: StepMark
+
+
+@dataclass(frozen=True)
+class NotFinite(RankEvent):
+    """A fit's trained weights hold NaN or an infinity. All ranks end, and none has saved them."""
+
+    line: int
+    step: int
+    tensor: str
+    steps: range | None = None  # those that did it, if each step was checked
+    was_restored: bool = False
 
 
 @dataclass(frozen=True)

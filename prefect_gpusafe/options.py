@@ -74,6 +74,7 @@ class TaskOptions(BaseModel):
     save_every_seconds: Seconds | None = 300
     time_budget_seconds: Seconds | None = None
     integration: Literal["huggingface", "lightning"] | None = None
+    on_nan: Literal["fail", "skip", "ignore"] = "fail"
     results: Literal["first", "all"] = "first"
     cwd: str | None = None
     resume_args: tuple[str, ...] = ()
@@ -83,7 +84,7 @@ class TaskOptions(BaseModel):
     def _none_is_empty(cls, value: object) -> object:
         return {} if value is None else value
 
-    @field_validator("gpus_per_worker", "backend", "integration", "results", mode="before")
+    @field_validator("gpus_per_worker", "backend", "integration", "results", "on_nan", mode="before")
     @classmethod
     def _ignore_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value

@@ -23,6 +23,7 @@ class Timeouts:
     join_group: float = 120  # from the first rank's arrival at the rendezvous
     growth_check: float = 5  # between an elastic gang's looks for room
     waste_window: float = 120  # over which idle GPUs, data and saving are judged
+    first_rehearsed_step: float = 1800  # Code that has no loop would otherwise be rehearsed to its end.
     futile_growth: float = 60  # the first pause after a restart that brought no more ranks
 
     # Ray

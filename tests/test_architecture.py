@@ -14,6 +14,7 @@ PACKAGE = Path(prefect_gpusafe.__file__).parent
 BASE = {
     "errors",
     "host_memory",
+    "marks",
     "metrics",
     "rate",
     "redaction",

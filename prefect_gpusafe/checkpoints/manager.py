@@ -116,6 +116,10 @@ class CheckpointManager:
     def lacking(self, snapshots: Sequence[Part]) -> list[Part]:
         return worth_storing(self.kept(), snapshots)
 
+    def offers(self, snapshots: Sequence[Part]) -> dict[int, Offer]:
+        """What each line would resume from, as far as that is known without reading a file."""
+        return plan_resume(self.kept(), snapshots, lambda _: None, self._passed_over).offers
+
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
         self._parts[uri][marker.part.rank] = marker  # A service that was started again may repeat one.

@@ -7,9 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..checkpoints import Checkpoint
 from ..checkpoints.manager import CheckpointManager
 from ..errors import PlacementError
-from ..messages import Event, Notice
+from ..messages import Attempt, Event, NotFinite, Notice
 from ..timeouts import TIMEOUTS
 from . import events, states
 from .events import Sink
@@ -20,6 +21,7 @@ from .monitor import MonitorSettings
 from .outcome import Outcome
 from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry, may_finish_after
 from .protocol import Cluster
+from .redone import RedoneSteps
 from .reducer import Reducer
 from .relay import RequestRelay
 from .requests import Requests
@@ -45,7 +47,9 @@ class Controller:
         self._faulty_places = set() if faulty_places is None else faulty_places
         self._training, self._cluster, self._checkpoints = training, cluster, checkpoints
         self._sinks: list[Sink] = [CheckpointSink(checkpoints), *sinks]
-        self._policy = Policy(options.max_preemptions, TIMEOUTS, options.most_workers - options.least_workers)
+        self._policy = Policy(
+            options.max_preemptions, TIMEOUTS, options.most_workers - options.least_workers, options.on_nan
+        )
         self._history = History()
         self._attempts = self._size = 0
         self._first_launch: float | None = None
@@ -54,6 +58,7 @@ class Controller:
         save_seconds = options.save_every_seconds if options.integration else None  # a loop keeps its own time
         self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._growth, self._emit)
         self._usage, self._reducer = usage or UsageMonitor(), Reducer()
+        self._redone = RedoneSteps()
         self._failure: Exception | None = None  # of the last attempt, if it was still training
         self._has_snapshot = False
         self.gives_up = False  # No retry may follow, whatever the error.
@@ -74,7 +79,11 @@ class Controller:
                     return outcome.result
                 case Restart():
                     counted = self._history.preemptions if self._history.preemptions > preemptions else None
-                    self._emit(events.Restarting(decision.cause, counted, self._policy.max_preemptions))
+                    self._emit(
+                        events.Restarting(
+                            decision.cause, counted, self._policy.max_preemptions, bool(outcome.not_finite)
+                        )
+                    )
                 case Retry(error) | GiveUp(error):
                     self._failure = None if self.was_cut_short else error
                     raise error
@@ -215,6 +224,8 @@ class Controller:
             seconds_between_failures=(time.time() - self._first_launch) / failures if failures else math.inf,
             finishing=self._relay.begin_attempt(time.monotonic()),
             more_arguments=self._training.more_arguments(self._checkpoints.folder),
+            nan=replace(self._history.nan.plan, checks=options.on_nan != "ignore"),
+            rehearsal=self._training.rehearsal() if self._training.rehearsal else None,
         )
         self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments)))
         settings = MonitorSettings(
@@ -228,9 +239,15 @@ class Controller:
         for snapshot in () if outcome.succeeded else self._checkpoints.lacking(gang.snapshots):
             gang.keep_snapshot(snapshot)
             self._has_snapshot = True
-        if outcome.succeeded and target.has_result:
+        if outcome.not_finite:
+            return replace(outcome, newest=self._newest(outcome.not_finite, attempt, gang))
+        if outcome.succeeded and target.has_result and not attempt.rehearsal:
             return replace(outcome, result=gang.fetch_result(waiter, of_all=options.results == "all"))
         return outcome
+
+    def _newest(self, found: NotFinite, attempt: Attempt, gang: Gang) -> Checkpoint | None:
+        offers = attempt.offered if found.was_restored else self._checkpoints.offers(gang.snapshots)
+        return offers[found.line].checkpoint if found.line in offers else None
 
     def _decide(self, outcome: Outcome) -> Decision:
         faulty, other_hosts, room = self._policy.faulty_after(outcome, self._history), False, False
@@ -267,5 +284,5 @@ class Controller:
         for event in self._reducer.apply(raw):
             for sink in self._sinks:
                 sink(event)
-            for finding in self._usage.record(event, time.monotonic()):
+            for finding in (*self._usage.record(event, time.monotonic()), *self._redone.record(event)):
                 self._emit(finding)

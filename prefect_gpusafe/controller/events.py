@@ -78,6 +78,24 @@ class SlowRank(Event):
 
 
 @dataclass(frozen=True)
+class ResumeAgrees(Event):
+    """A step that the attempt has done again went as it did before."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class ResumeDiffers(Event):
+    step: int
+    rank: int
+    parts: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        return f"On rank {self.rank}, step {self.step} differs from its first run in {', '.join(self.parts)}."
+
+
+@dataclass(frozen=True)
 class PlacedRank:
     info: RankInfo
     address: str
@@ -130,3 +148,4 @@ class Restarting(Event):
     cause: str
     preemptions: int | None  # None if this one is not counted
     limit: int
+    weights_are_not_finite: bool = False

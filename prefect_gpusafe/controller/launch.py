@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ..checkpoints import credentials, storage
 from ..checkpoints.manager import AttemptCheckpoints, CheckpointManager
+from ..marks import RehearsalPlan
 from ..messages import SCRIPT_FOLDER, Attempt, Job, Launch
 from ..metrics import Value
 from ..options import TaskOptions
@@ -32,6 +33,7 @@ class Training:
     parameters: dict[str, Value] = field(default_factory=dict)
     imports_prefect: bool = False  # the target's file does
     borrows_cpus: bool = False  # from an ordinary task that waits for it
+    rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
 
     def request(self, gpus: float) -> ResourceRequest:
         """`gpus` is gpus_per_worker, with "auto" resolved."""

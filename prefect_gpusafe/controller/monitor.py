@@ -44,6 +44,7 @@ class AttemptMonitor:
         self._returned_at: float | None = None
         self._failed_check: GPUSafeError | None = None
         self._failed_start: GPUSafeError | None = None
+        self._not_finite: messages.NotFinite | None = None
         self._lost: messages.NodeLost | None = None
         self._stalled_for: float | None = None
         self._interruption: Interruption | None = None
@@ -103,6 +104,9 @@ class AttemptMonitor:
                 self._note(rank, stack=text)
             case messages.CheckFailed(error):
                 self._failed_check = self._failed_check or error
+            case messages.NotFinite():  # The code may catch the rank's error, so the attempt ends here.
+                self._not_finite = self._not_finite or event
+                self._failed_check = self._failed_check or RankError("The weights are not finite.")
             case messages.NodeLost():
                 self._lost = self._lost or event
         return self._commands(now)
@@ -166,7 +170,7 @@ class AttemptMonitor:
         after_notice = str(self._failed_check or "") or failed_save(self._ranks)
         interruption = self._interruption and replace(self._interruption, failed_save=after_notice)
         stalled = self._stalled_for is not None and not first_cause(self._ranks)
-        outcome = Outcome(self._error(), interruption, stacks, stalled=stalled)
+        outcome = Outcome(self._error(), interruption, stacks, stalled=stalled, not_finite=self._not_finite)
         assert self.all_returned or not outcome.succeeded, "only every rank's word makes a success"
         return outcome
 

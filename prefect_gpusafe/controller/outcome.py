@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..checkpoints import Checkpoint
 from ..errors import RankError
+from ..messages import NotFinite
 
 
 class Reason(enum.Enum):
@@ -49,6 +50,8 @@ class Outcome:
     stalled: bool = False
     disconnected: bool = False  # from the cluster
     failed_resume: Checkpoint | None = None  # the ranks opened it, and failed before they got any further
+    not_finite: NotFinite | None = None
+    newest: Checkpoint | None = None  # of the fit whose weights are not finite
     result: bytes = field(default=b"", repr=False)
 
     @property

@@ -3,12 +3,13 @@
 Prefect keeps the count of retries, their delays and the user's retry condition. So to retry is to hand it the error.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..checkpoints import Checkpoint
 from ..errors import GPUSafeError, RankError
 from ..timeouts import Timeouts
 from .events import AttemptResult
+from .not_finite import NanHistory, OnNan, judge
 from .outcome import Interruption, Outcome, Reason
 
 FAILED_RESUMES = 2  # in a row, after which a checkpoint is passed over
@@ -24,6 +25,7 @@ class History:
     faulty: frozenset[str] = frozenset()  # those where that happened again
     losses: int = 0  # of capacity or of the connection, that used no retry
     failed_resumes: tuple[str, ...] = ()  # the URI of one checkpoint, for each attempt in a row that failed on it
+    nan: NanHistory = field(default_factory=NanHistory)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Policy:
     max_preemptions: int
     timeouts: Timeouts
     spare_workers: int = 0  # that an elastic gang can do without
+    on_nan: OnNan = "fail"
 
     def decide(
         self, outcome: Outcome, history: History, *, other_hosts: bool, room_elsewhere: bool = False
@@ -77,6 +80,10 @@ class Policy:
         error, interruption = outcome.error, outcome.interruption
         if outcome.succeeded:
             return Decision(Finish(), history, "succeeded")
+        if outcome.not_finite:
+            nan = judge(outcome.not_finite, self.on_nan, history.nan, outcome.newest)
+            action = GiveUp(nan.error) if nan.error else Restart()
+            return Decision(action, replace(history, nan=nan.history), "failed", nan.cause, pass_over=nan.pass_over)
         if error and not may_retry(error):
             return Decision(GiveUp(error), history, "failed", str(error))
         history = replace(history, avoid=history.avoid | outcome.suspects)

@@ -57,10 +57,24 @@ class LogSink:
                 log.warning(
                     "The ranks are in no loop or fit, and have not called should_stop(), so they go on for now."
                 )
+            case events.ResumeAgrees(step):
+                log.info("The resumed run has done step %d again, and it agrees with its first run.", step)
+            case events.ResumeDiffers():
+                log.warning("The resumed run differs from the one before. %s task.rehearse() shows more.", event.text)
+            case events.Restarting(cause, weights_are_not_finite=True):
+                log.warning("%s Restarting, which uses no retry.", cause)
             case events.Restarting(cause, None):
                 log.info("%s Restarting, which uses no retry.", cause.partition("\n")[0])
             case events.Restarting(cause, preemptions, limit):
                 log.warning("%s Restarting after preemption %d of %d.", cause.partition("\n")[0], preemptions, limit)
+
+
+class RehearsalLogSink(LogSink):
+    """A rehearsal's restarts are planned, and its own comparison sees more than that of redone steps."""
+
+    def __call__(self, event: Event) -> None:
+        if not isinstance(event, events.Restarting | events.Moving | events.ResumeAgrees | events.ResumeDiffers):
+            super().__call__(event)
 
 
 class ResumeLogSink:

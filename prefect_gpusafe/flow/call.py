@@ -66,8 +66,12 @@ class Call:
         return name
 
     def __call__(self, /, **parameters: Any) -> Any:
+        return train.get()(self.arguments(parameters))
+
+    def arguments(self, parameters: dict[str, Any]) -> Arguments:
+        """What the ranks get."""
         args = tuple(parameters[name] for name in self._positions)
-        return train.get()(self._for_ranks((args, {name: parameters[alias] for name, alias in self._keywords.items()})))
+        return self._for_ranks((args, {name: parameters[alias] for name, alias in self._keywords.items()}))
 
     def labels(self, args: tuple[Any, ...]) -> list[str]:
         """What to call each positional argument of the ranks, in a message."""

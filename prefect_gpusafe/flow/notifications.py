@@ -9,7 +9,7 @@ from prefect.events import emit_event
 
 from ..controller import events
 from ..controller.usage.monitor import Usage
-from ..messages import Event
+from ..messages import Event, NotFinite
 from ..rate import Bucket
 
 BURST, PER_SECOND = 10, 1 / 60  # of each kind
@@ -30,7 +30,7 @@ class EventSink:
             if id_
         ]
         self._buckets: dict[str, Bucket] = {}
-        self._attempt = 0
+        self._attempt = self._not_finite_in = 0
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -48,6 +48,13 @@ class EventSink:
                 self._emit("gpu.passed-over", node=node, gpu=gpu, reason=fault)
             case events.SlowRank(rank, percent, cause):
                 self._emit("rank.slow", rank=rank, percent=percent, cause=cause)
+            case events.ResumeAgrees(step):
+                self._emit("resume.agrees", step=step)
+            case events.ResumeDiffers(step, rank, parts):
+                self._emit("resume.differs", step=step, rank=rank, parts=list(parts))
+            case NotFinite(step=step, tensor=tensor) if self._not_finite_in != self._attempt:
+                self._not_finite_in = self._attempt  # Every rank says it.
+                self._emit("weights.not-finite", step=step, tensor=tensor)
             case events.CheckpointPassedOver(uri, reason):
                 self._emit("checkpoint.damaged", checkpoint=uri.rpartition("/")[2], reason=reason)
 

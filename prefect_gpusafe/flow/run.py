@@ -5,9 +5,10 @@ import contextvars
 import functools
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from prefect import Task
 from prefect.context import TaskRunContext
@@ -26,6 +27,7 @@ from ..controller.requests import Requests, Stop
 from ..controller.sinks import LogSink, ResumeLogSink
 from ..controller.usage.summary import summary
 from ..controller.waiter import SLICE_SECONDS
+from ..options import TaskOptions
 from ..payload import Arguments
 from ..timeouts import TIMEOUTS
 from .artifacts.publisher import ArtifactSink
@@ -36,6 +38,8 @@ from .identity import Identity, identify
 from .notifications import EventSink
 from .signals import stopping
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class RunnerConfig:
@@ -45,6 +49,9 @@ class RunnerConfig:
     storage: str
     wait_for_nodes: bool
     faulty_places: set[str]  # that the runner's tasks have found
+
+    def cluster(self, options: TaskOptions) -> RayCluster:
+        return RayCluster(PlacementConfig(options.runtime_env, self.connection.embedded, self.wait_for_nodes))
 
 
 @dataclass(frozen=True)
@@ -68,19 +75,8 @@ class Run:
         self.was_cut_short = False  # The result came from ranks that had been asked to finish.
 
     def train(self, arguments: Arguments) -> Any:
-        # A timeout or Ctrl-C is raised in this thread at any instruction, so another one holds the resources.
-        interruption = Stop()
-        self._requests.stops = self._stop, interruption
-        with concurrent.futures.ThreadPoolExecutor(1, "gpusafe-controller") as pool:
-            running = None
-            try:
-                running = pool.submit(contextvars.copy_context().run, self._run_controller, arguments)
-                _wait_for(running)
-            except BaseException as error:
-                with stopping(interruption, type(error)):
-                    _wait_for(running)
-                raise
-        packed, checkpoints = running.result()
+        run_controller = functools.partial(self._run_controller, arguments)
+        packed, checkpoints = in_controller_thread(run_controller, self._requests, self._stop)
         self.was_cut_short = bool(self._session and self._session.controller.was_cut_short)
         self.close()
         return self._call.result(packed, checkpoints)
@@ -140,36 +136,57 @@ class Run:
         artifacts, notifications = ArtifactSink(name, checkpoints.kept, usage, logger), EventSink(name)
         sinks: list[Sink] = [LogSink(logger, logs_are_backed_up), ResumeLogSink(logger), artifacts, notifications]
         sinks.append(self._handle.metrics)
-        cluster = RayCluster(PlacementConfig(options.runtime_env, config.connection.embedded, config.wait_for_nodes))
+        cluster = config.cluster(options)
         controller = Controller(training, cluster, checkpoints, sinks, self._requests, config.faulty_places, usage)
         return _Session(controller, checkpoints, artifacts, notifications, logger)
 
     def _training(self, arguments: Arguments, identity: Identity) -> Training:
-        connection, options = self._config.connection, self._call.options
-        source, target = self._call.source, self._call.target
-        if target.file and source.file:
-            as_written = source.file == Path(target.file).absolute() and connection.project.root is None
-            target = target if as_written else replace(target, file=connection.project.on_node(source.file))
         run = cast(TaskRunContext, TaskRunContext.get()).task_run
-        return Training(
-            run_id=str(run.id),
+        return replace(
+            training_for(self._call, arguments, self._config.connection, run_id=str(run.id)),
             flow_run_id=str(run.flow_run_id) if run.flow_run_id else None,
-            parameters=self._call.plain_arguments(arguments),
-            imports_prefect=source.imports_prefect,
-            borrows_cpus=connection.in_ray_task,
-            options=options,
             retries=self._task.retries,
-            target=target,
-            pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
-            import_paths=tuple(map(connection.project.on_node, import_paths())),
-            source_digest=None if connection.embedded or options.runtime_env else source.digest,
-            module_in_flow=self._call.module_in_flow(),
             call=identity.parts,
             call_id=identity.call_id,
-            cwd=connection.project.on_node(Path(options.cwd))
-            if options.cwd and os.path.isabs(options.cwd)
-            else options.cwd,
         )
+
+
+def training_for(call: Call, arguments: Arguments, connection: Connection, *, run_id: str) -> Training:
+    options, source, target = call.options, call.source, call.target
+    if target.file and source.file:
+        as_written = source.file == Path(target.file).absolute() and connection.project.root is None
+        target = target if as_written else replace(target, file=connection.project.on_node(source.file))
+    is_absolute = options.cwd and os.path.isabs(options.cwd)
+    return Training(
+        run_id=run_id,
+        parameters=call.plain_arguments(arguments),
+        imports_prefect=source.imports_prefect,
+        borrows_cpus=connection.in_ray_task,
+        options=options,
+        retries=0,
+        target=target,
+        pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
+        import_paths=tuple(map(connection.project.on_node, import_paths())),
+        source_digest=None if connection.embedded or options.runtime_env else source.digest,
+        module_in_flow=call.module_in_flow(),
+        cwd=connection.project.on_node(Path(options.cwd)) if options.cwd and is_absolute else options.cwd,
+    )
+
+
+def in_controller_thread(work: Callable[[], T], requests: Requests, stop: Stop) -> T:
+    """A timeout or Ctrl-C is raised in this thread at any instruction, so another one holds the resources."""
+    interruption = Stop()
+    requests.stops = stop, interruption
+    with concurrent.futures.ThreadPoolExecutor(1, "gpusafe-controller") as pool:
+        running = None
+        try:
+            running = pool.submit(contextvars.copy_context().run, work)
+            _wait_for(running)
+        except BaseException as error:
+            with stopping(interruption, type(error)):
+                _wait_for(running)
+            raise
+    return running.result()
 
 
 def _wait_for(running: concurrent.futures.Future[Any] | None) -> None:

@@ -15,7 +15,7 @@ from uuid import uuid4
 from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
-from prefect.futures import PrefectFuture
+from prefect.futures import PrefectFuture, resolve_futures_to_results
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled
 from prefect.task_runners import TaskRunner
@@ -23,6 +23,7 @@ from prefect_ray.task_runners import RayTaskRunner
 
 from ..cluster.connection import connect
 from ..cluster.link import LINK
+from ..controller.rehearsal.runs import Rehearsal
 from ..controller.requests import Stop
 from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..scratch import process_scratch
@@ -33,6 +34,7 @@ from . import delivery, futures, ordinary
 from .call import Call
 from .engine import STOPPED_EARLY, Engine
 from .handle import Handle
+from .rehearsing import rehearse
 from .run import Run, RunnerConfig
 from .signals import saving_on_sigusr1, stopping
 
@@ -172,11 +174,17 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         engine.execute()
         return engine.state if return_state else engine.result()
 
+    def rehearse(self, call: Call, steps: int) -> Rehearsal:
+        """Runs in the caller's thread."""
+        arguments = call.arguments(resolve_futures_to_results(call.parameters))
+        return rehearse(call, arguments, steps, self._config(), self._stop)
+
+    def _config(self) -> RunnerConfig:
+        storage = choose_storage(self.storage)
+        return RunnerConfig(self._connection, storage, Settings().wait_for_nodes, self._faulty_places)
+
     def _engine(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, handle: Handle) -> Engine:
-        config = RunnerConfig(
-            self._connection, choose_storage(self.storage), Settings().wait_for_nodes, self._faulty_places
-        )
-        run = Run(task, config, self._stop, handle)
+        run = Run(task, self._config(), self._stop, handle)
         return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop.requested)
 
     def _after(

@@ -27,6 +27,7 @@ class CommonOptions(PrefectOptions, total=False):
     save_every_seconds: float | timedelta | None
     time_budget_seconds: float | timedelta | None
     integration: Literal["huggingface", "lightning"] | None
+    on_nan: Literal["fail", "skip", "ignore"]
 
 
 class FunctionOptions(CommonOptions, total=False):

@@ -1,11 +1,12 @@
 """GPU tasks: Prefect tasks that hold only a reference to their code."""
 
+import contextlib
 import copy
 import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from prefect import Task
@@ -13,6 +14,7 @@ from prefect.context import FlowRunContext
 from prefect.utilities.callables import get_call_parameters
 from prefect.utilities.visualization import get_task_viz_tracker
 
+from ..controller.rehearsal.runs import Rehearsal
 from ..errors import GPUSafeError, suggestion
 from ..options import TaskOptions
 from ..targets import FunctionTarget, ScriptTarget, TaskTarget
@@ -151,6 +153,24 @@ class GPUTask(TaskSignatures[P, R]):
         changes = {k: v for k, v in options.items() if v is not None or k not in prefects or prefects[k].default}
         return type(self)(self.target, self._options | hooks | changes, self.fn)
 
+    def rehearse(
+        self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, *, steps: int = 20
+    ) -> Rehearsal:
+        """Runs the first steps of a call undisturbed and with real restarts, and compares them step by step.
+
+        It works in a flow and outside one. It leaves no checkpoint, and does not run the code after the loop.
+
+        Example:
+            def test_it_survives_the_night():
+                rehearsal = train.rehearse((0.001,), steps=20)
+                assert rehearsal.same, rehearsal
+        """
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"rehearse() takes the call's arguments as a tuple. Write rehearse(({args!r:.40},)).")
+        call = self._call_type(self.target, self.spec, tuple(args), dict(kwargs or {}))
+        with _runner() as runner:
+            return runner.rehearse(call, steps)
+
     def __getstate__(self) -> dict[str, Any]:
         # Ordinary tasks take the flow, and so its GPU tasks, to Ray workers, which must not import the target.
         return self.__dict__ if isinstance(self.fn, Call) else self.__dict__ | {"fn": not_here}
@@ -160,10 +180,7 @@ class GPUTask(TaskSignatures[P, R]):
         if get_task_viz_tracker():
             return Task.__call__(task, **parameters)
         parameters = get_call_parameters(task.fn, (), parameters)
-        runner = getattr(FlowRunContext.get(), "task_runner", None)
-        if isinstance(runner, GPUSafeTaskRunner):
-            return runner.call(task, parameters, wait_for, return_state)
-        with GPUSafeTaskRunner() as runner:
+        with _runner() as runner:
             return runner.call(task, parameters, wait_for, return_state)
 
     def _submit(self, /, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any) -> Any:
@@ -213,6 +230,12 @@ class GPUTask(TaskSignatures[P, R]):
                 f"{self.name}.{method}() needs @flow(task_runner=GPUSafeTaskRunner()), which subflows do not "
                 f"inherit, but {found}. Set that runner, or call the task directly."
             )
+
+
+def _runner() -> contextlib.AbstractContextManager[GPUSafeTaskRunner]:
+    """The flow's, or else one for this call alone."""
+    runner = getattr(FlowRunContext.get(), "task_runner", None)
+    return contextlib.nullcontext(runner) if isinstance(runner, GPUSafeTaskRunner) else GPUSafeTaskRunner()
 
 
 class ScriptTask(GPUTask[..., ScriptResult]):

@@ -3,17 +3,22 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
+
+from torch import nn
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
 from ..errors import PayloadError
 from ..rank.adopting import copy_own_share
+from ..rank.changes import Circumstances, warn_of_changes
 from ..rank.context import Rank, current_rank, internals_of
 from ..rank.fit import Decision, Fit, StopReason
+from ..rank.watching import Watcher
+from ..rank.weights import Trained
 
 T = TypeVar("T")
 
@@ -40,8 +45,17 @@ def warn(me: Rank, text: str) -> None:
         internals_of(me)[0].channel.warn_once(text)
 
 
+def rehearsal_folder(me: Rank) -> Path | None:
+    """In a rehearsal, a framework writes there. In its own folder it could replace the checkpoints of a real run."""
+    saver, setting = internals_of(me)
+    return saver.scratch / f"rehearsal-{saver.token}" if setting.rehearsal else None
+
+
 class FrameworkFit(Fit):
     """One call of a framework's `fit` or `train`. The framework writes the files, and they are copied from there."""
+
+    watcher: Watcher
+    circumstances: dict[str, Any]
 
     def __init__(self, me: Rank, resumed_folder: Path | None) -> None:
         super().__init__(internals_of(me)[0])
@@ -61,8 +75,31 @@ class FrameworkFit(Fit):
         """Before the first step: whether the ranks had been asked to finish already."""
         return self.stop_reason is StopReason.FINISH
 
+    def begin(
+        self,
+        trained: Trained,
+        settings: Mapping[str, Any],
+        step: int,
+        saved: dict[str, Any] | None,
+        facts: Mapping[str, int],
+    ) -> None:
+        """Once the framework has restored its state. `saved` is the checkpoint's `circumstances`, or {} or None."""
+        self.watcher = Watcher(self, internals_of(self._me)[1], trained)
+        now = Circumstances.now(self.saver, [self.saver.code], settings)
+        now.facts |= facts
+        if saved:
+            warn_of_changes(now.go_on_from(Circumstances(**saved), self.saver), step, self.saver)
+        self.circumstances = vars(now)
+        self.watcher.begin(step, was_restored=saved is not None and self.newest is not None)
+
     def at_boundary(
-        self, commit: Callable[[], None], *, is_due: bool, ends_early: bool, can_resize: Callable[[int], bool]
+        self,
+        step: int,
+        commit: Callable[[], None],
+        *,
+        is_due: bool,
+        ends_early: bool,
+        can_resize: Callable[[int], bool],
     ) -> None:
         """Calls `commit` if the framework has a save due or one is asked for, and stops if that is asked for."""
         if self.has_stopped:
@@ -71,7 +108,9 @@ class FrameworkFit(Fit):
         if ends_early:
             self.exit_if_ended_by_sigterm()
         if is_due or decision in (Decision.SAVE, Decision.STOP):
+            self.watcher.require_finite(step)
             commit()
+            self.watcher.note_kept()
         if decision is Decision.STOP:
             self.stop()
 
@@ -100,6 +139,18 @@ class FrameworkFit(Fit):
                 draft.parent.mkdir(parents=True, exist_ok=True)
                 os.replace(shutil.copyfile(file, draft), folder / name)
         self.gather(None)
+
+
+def trained_by(model: nn.Module, optimizers: Iterable[Any]) -> Trained:
+    """A framework's optimizer may be a wrapper, and its `state_dict` may be collective."""
+    named = {f"optimizer {index}" if index else "optimizer": one for index, one in enumerate(optimizers)}
+
+    def state() -> dict[str, Any]:
+        own = {name: [group["params"] for group in one.param_groups] for name, one in named.items()}
+        states = {name: [own[name], *getattr(one, "state", {}).values()] for name, one in named.items()}
+        return {"model": [*model.parameters(), *model.buffers()], **states}
+
+    return Trained({"model": model}, named, state)
 
 
 @contextlib.contextmanager

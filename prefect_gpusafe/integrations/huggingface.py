@@ -13,16 +13,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..errors import PayloadError
+from ..rank.changes import facts_of
 from ..rank.context import Rank, current_rank
 from . import huggingface_state
-from .fit import FrameworkFit, hooked, replaced, resume_folder, warn
+from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by, warn
 from .huggingface_resizing import Resizing
 
 __all__ = ["GPUSafeCallback", "resume_path"]
+
+_RESTORED_ARGUMENTS = (
+    "learning_rate",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+)  # with the optimizer
 
 
 def resume_path() -> str | None:
@@ -90,6 +100,9 @@ class GPUSafeCallback(TrainerCallback):
         self._resizing = Resizing(trainer, saved, step, functools.partial(warn, self._me))
         with contextlib.ExitStack() as hooks:
             self._resizing.install(hooks)
+            if folder := rehearsal_folder(self._me):
+                hooks.enter_context(replaced(trainer.args, "output_dir", str(folder)))
+                hooks.enter_context(replaced(trainer.args, "push_to_hub", False))
             yield
 
     def _end_training(self) -> "_Training | None":
@@ -106,7 +119,7 @@ class _Training:
         self, me: Rank, fit: FrameworkFit, trainer: Any, resumed: Path | None, resizing: Resizing | None
     ) -> None:
         self._me, self.fit, self._trainer, self._resizing = me, fit, trainer, resizing
-        self._saved_step = trainer.state.global_step
+        self._saved_step = self._watched_step = trainer.state.global_step
         self.output = Path(trainer._get_output_dir(trainer._trial))
         self.metrics: dict[str, Any] = {}  # that were logged since the weights last changed
         self.due = False  # the Trainer has saved since the last commit
@@ -119,8 +132,36 @@ class _Training:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             fit.saver.channel.take_sigterm()
         self.hooks.enter_context(fit.listening())
+        self._watch(resumed)
         if resumed:
             self._resume(resumed)
+
+    def _watch(self, resumed: Path | None) -> None:
+        trainer, args = self._trainer, self._trainer.args
+        settings = {f"the {name} of the TrainingArguments": getattr(args, name) for name in _RESTORED_ARGUMENTS}
+        facts = facts_of(trainer.callback_handler.train_dataloader) | {
+            "the batch size of a rank": args.train_batch_size
+        }
+        saved = huggingface_state.circumstances_in(resumed) if resumed else None
+        self.fit.begin(
+            trained_by(trainer.model, [trainer.optimizer]), settings, trainer.state.global_step, saved, facts
+        )
+        watcher, training_step, optimizer_step = self.fit.watcher, trainer.training_step, trainer.optimizer.step
+        is_skipped = False
+
+        def watched_step(model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+            nonlocal is_skipped
+            if is_skipped := watcher.skips(trainer.state.global_step + 1):
+                return torch.zeros((), device=args.device)
+            watcher.begin_step(inputs)
+            watcher.note_metrics({"loss": (loss := training_step(model, inputs, *more, **options))})
+            return loss
+
+        def step_unless_skipped(*more: Any, **options: Any) -> Any:
+            return None if is_skipped else optimizer_step(*more, **options)
+
+        self.hooks.enter_context(replaced(trainer, "training_step", watched_step))
+        self.hooks.enter_context(replaced(trainer.optimizer, "step", step_unless_skipped))
 
     def _resume(self, folder: Path) -> None:
         trainer = self._trainer
@@ -135,10 +176,14 @@ class _Training:
     def _between_steps(self) -> None:
         state, control = self._trainer.state, self._trainer.control
         ending = control.should_training_stop
+        if self._watched_step != state.global_step:
+            self._watched_step = state.global_step
+            self.fit.watcher.end_step(state.global_step)
         if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
             return  # the end of the epoch comes next, and a resume from here would skip its evaluation
         early = ending and state.global_step < state.max_steps
         self.fit.at_boundary(
+            state.global_step,
             lambda: self._commit(stopped_early=early),
             is_due=self.due or ending,
             ends_early=early,
@@ -153,7 +198,9 @@ class _Training:
 
     def _commit_the_end(self) -> None:
         """The epochs may run out before the last step, if a loader is shorter than it says."""
+        self.fit.watcher.end()
         if self._saved_step != self._trainer.state.global_step and not self.fit.has_stopped:
+            self.fit.watcher.require_finite(self._trainer.state.global_step)
             self._commit(stopped_early=True)
 
     def _commit(self, *, stopped_early: bool) -> None:

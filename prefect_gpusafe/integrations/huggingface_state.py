@@ -38,7 +38,13 @@ def add(
     if trainer.args.process_index == 0:
         (folder / OWN_FOLDER).mkdir(exist_ok=True)
         own = {"best": best, "stopped_early": stopped_early, "random": random_states}
-        torch.save(own | {"layout": layout and dataclasses.asdict(layout)}, folder / _STATE)
+        torch.save(
+            own | {"layout": layout and dataclasses.asdict(layout), "circumstances": fit.circumstances}, folder / _STATE
+        )
+
+
+def circumstances_in(folder: Path) -> dict[str, Any]:
+    return torch.load(folder / _STATE).get("circumstances", {}) if (folder / _STATE).exists() else {}
 
 
 def layout_in(folder: Path) -> tuple[Layout | None, int]:

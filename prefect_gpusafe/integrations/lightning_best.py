@@ -46,5 +46,10 @@ def restore(trainer: Any, fit: FrameworkFit, folder: Path, kept: Kept) -> None:
             fit.copy_out(folder / OWN_FOLDER / f"kept-{index}", destination.parent if is_file else destination)
 
 
+def write_into(trainer: Any, folder: Path) -> None:
+    for index, callback in enumerate(_model_checkpoints(trainer).values()):
+        callback.dirpath = str(folder / str(index))
+
+
 def _model_checkpoints(trainer: Any) -> dict[str, Any]:
     return {one.state_key: one for one in trainer.checkpoint_callbacks if hasattr(one, "best_k_models")}

@@ -3,12 +3,15 @@
 import contextlib
 import shutil
 import signal
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..rank.changes import facts_of, settings_of
 from ..rank.context import current_rank, internals_of
 from . import lightning_best
-from .fit import FrameworkFit, hooked, replaced, resume_folder
+from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by
+from .lightning_loaders import loaders_of
 from .lightning_position import Position
 
 _FILE = "lightning.ckpt"
@@ -48,7 +51,9 @@ class CallbackHooks:
         self._loaded: tuple[Path, dict[str, Any]] | None = None  # the checkpoint of this fit, until it runs
         self._metrics_before: dict[str, Any] = {}  # the last batch
         self._saving: dict[str, Any] = {}
-        self._saved_step = -1
+        self._saved_circumstances: dict[str, Any] | None = None
+        self._settings: dict[str, Any] = {}  # of the optimizers, as the code has made them
+        self._saved_step = self._watched_step = -1
         self._is_finishing = False
 
     @property
@@ -62,6 +67,8 @@ class CallbackHooks:
         trainer.callbacks = [*(callback for callback in trainer.callbacks if callback is not self), self]
         if stage == "fit":
             self._hooks.close()
+            if folder := rehearsal_folder(self._me):
+                lightning_best.write_into(trainer, folder)
             self._loaded, position = None, Position(trainer, self._me.rank, self._hooks)
             # Sharding strategies read the checkpoint only after on_fit_start, and a Tuner's fit ends there.
             self._hooks.enter_context(hooked(trainer, "_run_stage", before=lambda: self._begin(trainer, position)))
@@ -73,7 +80,10 @@ class CallbackHooks:
                 lightning_best.point_to_new_folders(trainer, checkpoint["callbacks"], own.get("kept", []))
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        """A finder among the callbacks has made Lightning forget the rest of the checkpoint, which is still to come."""
+        self._settings = {}
+        for index, optimizer in enumerate(trainer.optimizers):
+            self._settings |= settings_of(f"optimizer {index}" if index else "the optimizer", optimizer)
+        # A finder among the callbacks has made Lightning forget the rest of the checkpoint, which is still to come.
         connector = trainer._checkpoint_connector
         if self._loaded and not connector._loaded_checkpoint:
             connector._ckpt_path, connector._loaded_checkpoint = str(self._loaded[0]), self._loaded[1]
@@ -82,12 +92,20 @@ class CallbackHooks:
         signal.signal(signal.SIGTERM, self._sigterm)  # Lightning's own handler exits without a save
         if self._fit:
             self._fit.saver.channel.note_sigterm_first()
-        self._saved_step = trainer.global_step
+        self._saved_step = self._watched_step = trainer.global_step
+        if self._fit:
+            trained, facts = trained_by(module, trainer.optimizers), facts_of(next(iter(loaders_of(trainer)), None))
+            self._fit.begin(trained, self._settings, trainer.global_step, self._saved_circumstances, facts)
+            self._skip_as_planned(trainer, self._fit)
 
-    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        if self._fit:
+            self._fit.watcher.begin_step(batch)
         self._metrics_before = dict(trainer._logger_connector._callback_metrics)
 
-    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+        if self._fit and isinstance(outputs, Mapping) and "loss" in outputs:
+            self._fit.watcher.note_metrics({"loss": outputs["loss"]})
         step, total = trainer.global_step, trainer.estimated_stepping_batches
         due = step % max(1, trainer.log_every_n_steps) == 0  # reading a metric makes the GPU catch up
         self._me.report(
@@ -116,6 +134,7 @@ class CallbackHooks:
         if resumed:
             lightning_best.restore(trainer, fit, resumed, loaded.get("kept", []))
         position.begin(loaded, fit.warn)
+        self._saved_circumstances = loaded.get("circumstances", {}) if resumed else None
         self._hooks.enter_context(fit.listening())
         self._is_finishing = False
         if resumed and fit.must_finish and not fit.has_stopped:
@@ -129,9 +148,30 @@ class CallbackHooks:
         self._hooks.enter_context(
             hooked(loop, "on_advance_end", after=lambda: self._save_if(trainer, fit, position, due=True))
         )
+        self._hooks.enter_context(hooked(loop, "on_run_end", before=lambda: fit.watcher.end()))
+
+    def _skip_as_planned(self, trainer: Any, fit: FrameworkFit) -> None:
+        """A step that is passed over still counts, as it does in the loop and the Trainer."""
+        loop = trainer.fit_loop.epoch_loop
+        if not trainer.lightning_module.automatic_optimization:  # Its code counts the steps itself.
+            return
+        run, progress = loop.automatic_optimization.run, loop.automatic_optimization.optim_progress.optimizer.step
+
+        def run_unless_skipped(*args: Any, **kwargs: Any) -> Any:
+            if not fit.watcher.skips(trainer.global_step + 1):
+                return run(*args, **kwargs)
+            if not loop._should_accumulate():
+                progress.increment_ready()
+                progress.increment_completed()
+            return {}
+
+        self._hooks.enter_context(replaced(loop.automatic_optimization, "run", run_unless_skipped))
 
     def _after_batch(self, trainer: Any, fit: FrameworkFit, position: Position) -> None:
         loop, step = trainer.fit_loop, trainer.global_step
+        if step != self._watched_step:
+            self._watched_step = step
+            fit.watcher.end_step(step)
         if loop.epoch_loop._is_training_done or (trainer.should_stop and loop._can_stop_early):
             return  # the end of the epoch comes next
         if step != self._saved_step and not loop._should_accumulate():
@@ -143,6 +183,7 @@ class CallbackHooks:
 
     def _save_if(self, trainer: Any, fit: FrameworkFit, position: Position, *, due: bool) -> None:
         fit.at_boundary(
+            trainer.global_step,
             lambda: self._commit(trainer, fit, position),
             is_due=due,
             ends_early=trainer.should_stop,
@@ -160,7 +201,7 @@ class CallbackHooks:
         # Sharding strategies write from every rank to rank 0's path, so it cannot be the checkpoint's own folder.
         shared = Path(trainer.strategy.broadcast(f"{trainer.default_root_dir}/{fit.private_name()}"))
         kept = fit.gather(lightning_best.files_to_keep(trainer))[0]
-        self._saving = position.state(fit) | {"kept": kept}
+        self._saving = position.state(fit) | {"kept": kept, "circumstances": fit.circumstances}
         try:
             trainer.save_checkpoint(shared / _FILE, weights_only=False)
         finally:

@@ -7,6 +7,8 @@ where the loaders were made before the checkpoint was read.
 import pickle
 from typing import Any
 
+import torch
+
 from ..rank.loop.data import parts
 
 
@@ -16,7 +18,18 @@ def loaders_of(trainer: Any) -> list[Any]:
 
 
 def stateful_loaders(trainer: Any) -> list[Any]:
-    return [loader for loader in loaders_of(trainer) if parts.has_own_state(loader)]
+    """A sampler that Lightning has wrapped hides its state from the loader, which is therefore read through."""
+    found = filter(parts.has_own_state, loaders_of(trainer))
+    return [one for one in found if type(getattr(one, "sampler", None)).__name__ != "DistributedSamplerWrapper"]
+
+
+def generators_of(trainer: Any) -> list[torch.Generator]:
+    """Those of the loaders and their samplers come first, in the order of an older release's checkpoints."""
+    loaders = loaders_of(trainer)
+    owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
+    found = [getattr(owner, "generator", None) for owner in owners]
+    found += [part for loader in loaders for part in parts.parts_of(loader)]
+    return [one for one in found if isinstance(one, torch.Generator)]
 
 
 def save(trainer: Any) -> bytes | None:

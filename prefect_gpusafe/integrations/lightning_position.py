@@ -16,7 +16,7 @@ from ..rank.context import current_rank
 from ..rank.random_state import derived_seed, get_random_state, seed_all, set_random_state
 from . import lightning_loaders
 from .fit import FrameworkFit, hooked
-from .lightning_loaders import loaders_of, stateful_loaders
+from .lightning_loaders import generators_of, loaders_of, stateful_loaders
 
 
 class Position:
@@ -38,7 +38,7 @@ class Position:
         self._batches, self._sums = loaded.get("batches", 0), self._own.get("sums", {})
         self._resumes_within_epoch = bool(self._batches)
         self._loader_states: bytes | None = self._own.get("loaders")
-        if self._loader_states or self._was_resized:
+        if "loaders" in self._own:
             self._loop._combined_loader_states_to_load = []
         if self._exact:
             trainer.should_stop = self._exact["should_stop"]
@@ -168,6 +168,7 @@ class Position:
         else:
             self._at_iter, self._at_first = None, self._own["at_epoch"]
         if self._loader_states:
+            self._set_random(self._at_iter or self._own["now"])
             lightning_loaders.restore_within_epoch(self._trainer, self._loader_states, self._batches)
         elif self._was_resized or not stateful_loaders(self._trainer):  # Lightning restores those of an older release.
             if self._at_iter:
@@ -205,17 +206,12 @@ class Position:
         if self._epoch_loop._is_training_done:
             self._sums = {}
 
-    def _generators(self) -> list[torch.Generator]:
-        owners = [owner for loader in loaders_of(self._trainer) for owner in (loader, getattr(loader, "sampler", None))]
-        generators = (getattr(owner, "generator", None) for owner in owners)
-        return [generator for generator in generators if isinstance(generator, torch.Generator)]
-
     def _random(self) -> tuple[Any, list[torch.Tensor]]:
-        return get_random_state(), [generator.get_state() for generator in self._generators()]
+        return get_random_state(), [generator.get_state() for generator in generators_of(self._trainer)]
 
     def _set_random(self, state: tuple[Any, list[torch.Tensor]]) -> None:
         set_random_state(state[0])
-        for generator, own in zip(self._generators(), state[1], strict=False):
+        for generator, own in zip(generators_of(self._trainer), state[1], strict=False):
             generator.set_state(own.cpu())
 
 

@@ -47,6 +47,7 @@ from .device import require_gpu_build, verify_device
 from .flow_file import no_flow_may_start, show_logging
 from .group import join_group
 from .lines import Lines
+from .rehearsing import seed_process
 from .saving import Saver
 from .script import enter_working_folder, run_as_main
 from .setting import Setting
@@ -120,6 +121,7 @@ def _exit_after_failure() -> NoReturn:
 def _run_function(target: FunctionTarget, assignment: Assignment, channel: Channel) -> None:
     job, attempt, info = assignment.job, assignment.attempt, assignment.info
     _reseed()
+    _seed_for_rehearsal(assignment)
     if info.gpus:
         channel.send(Starting(info.rank, "device"))
         require_gpu_build()
@@ -168,6 +170,7 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
 
     if assignment.info.gpus:
         after_import("torch", when_torch_is_imported)
+    _seed_for_rehearsal(assignment)
     target = enter_working_folder(target, assignment.job.cwd)
     _check_source(target, assignment.job.source_digest)
     _attach_integration(assignment.job)
@@ -201,11 +204,11 @@ def _attach_integration(job: Job) -> None:
 def _finishing_work(job: Job) -> Iterator[None]:
     """A target has succeeded only when its GPUs have finished without an error, and its saves are committed."""
     assert context.launched
-    saver, reports = context.launched._saver, context.launched._reports
+    saver = context.launched._saver
 
     def finish() -> None:
         gpu_work.finish()
-        reports.deliver_finished()
+        saver.readbacks.deliver_finished()
         saver.channel.stopwatch.catch_up()
         saver.commits.finish()
 
@@ -219,7 +222,7 @@ def _finishing_work(job: Job) -> Iterator[None]:
         raise
     except Exception:
         with contextlib.suppress(RuntimeError):  # CUDA's own error may be the cause.
-            reports.deliver_finished()
+            saver.readbacks.deliver_finished()
         raise
     finish()
     if job.integration and not saver.lines.any_fit_has_begun:
@@ -296,6 +299,8 @@ def _connect(assignment: Assignment) -> Channel:
         save_every_seconds=job.save_every_seconds,
         memory=assignment.memory,
         elastic=job.elastic,
+        nan=attempt.nan,
+        rehearsal=attempt.rehearsal,
     )
     context.launched = context.Rank(setting, saver)
     return channel
@@ -310,8 +315,14 @@ def _reseed() -> None:
     torch.seed()
 
 
+def _seed_for_rehearsal(assignment: Assignment) -> None:
+    if (plan := assignment.attempt.rehearsal) and plan.seed is not None:
+        seed_process(plan.seed + assignment.info.rank)
+
+
 def _check_source(target: Target, digest: str | None) -> None:
-    file = target.locate()
+    assert context.launched
+    file = context.launched._saver.code = target.locate()
     if digest and file and hashlib.sha256(file.read_bytes()).hexdigest() != digest:
         raise PayloadError(
             f"{file} differs from the flow's copy, so the nodes would not run the same code. Keep it in the "

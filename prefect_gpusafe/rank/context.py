@@ -45,7 +45,7 @@ class Rank:
         self.world_size = saver.world_size
         self.attempt = setting.attempt
         self.task_run_id, self.flow_run_id = setting.task_run_id, setting.flow_run_id
-        self._reports = Reports(saver.channel)
+        self._reports = Reports(saver.channel, saver.readbacks)
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
         self._setting = setting
 
@@ -86,6 +86,8 @@ class Rank:
         """
         step = self._channel.step if step is None else int(step)
         self._reports.add(metrics, step, None if total is None else int(total), reduce)
+        if metrics and self._saver.on_report:
+            self._saver.on_report(metrics)
 
     def should_stop(self) -> bool:
         """Whether to save and return, as the ranks were asked to stop. Call it equally often on all ranks."""

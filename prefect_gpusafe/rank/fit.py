@@ -38,6 +38,7 @@ class Fit:
         self._lines.cut_short |= saver.peers.all(self._channel.told_to_stop)
         self.line = self._lines.begin_fit()
         self._state = FitState.TRAINING
+        self.takes_snapshots = self.must_snapshot = False
         self._save_is_wanted = self._snapshot_is_wanted = False
 
     @property
@@ -62,8 +63,12 @@ class Fit:
             self._channel.note_sigterm_first()
             yield
 
-    def save_soon(self) -> None:
-        self._save_is_wanted = True
+    def keep_soon(self, *, in_memory: bool = False) -> None:
+        """Asks for a save at the next safe boundary, or for a snapshot if that is enough and the fit takes any."""
+        if in_memory and self.takes_snapshots:
+            self._snapshot_is_wanted = self.must_snapshot = True
+        else:
+            self._save_is_wanted = True
 
     def note_saved(self) -> None:
         self._save_is_wanted = False

@@ -72,6 +72,16 @@ class Seeds(NamedTuple):
         np.random.seed(self.numpy % 2**32)
         torch.default_generator.manual_seed(self.torch)
 
+    def apply_also_on_gpus(self) -> None:
+        self.apply()
+        for generator in torch_generators()[1:]:
+            generator.manual_seed(self.torch)
+
+
+def reseed_from_own_state() -> None:
+    """All later random numbers are other ones, and still the same in every attempt."""
+    Seeds.draw().apply_also_on_gpus()
+
 
 def seed_all(seed: int) -> None:
     Seeds(seed, seed, seed).apply()
@@ -90,9 +100,7 @@ class PrivateRandom:
         if self.state:
             set_raw_state(self.state)
         else:
-            self._seeds.apply()
-            for generator in _torch_generators()[1:]:
-                generator.manual_seed(self._seeds.torch)
+            self._seeds.apply_also_on_gpus()
 
     def __exit__(self, *_: object) -> None:
         self.state = _raw_state()
@@ -110,15 +118,15 @@ def random_state_kept() -> Iterator[None]:
 
 def _raw_state() -> list[Any]:
     """It is quicker than `get_random_state`, which packs the numbers."""
-    return [random.getstate(), np.random.get_state(), *(one.get_state() for one in _torch_generators())]
+    return [random.getstate(), np.random.get_state(), *(one.get_state() for one in torch_generators())]
 
 
 def set_raw_state(state: list[Any]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
-    for generator, own in zip(_torch_generators(), state[2:], strict=False):
+    for generator, own in zip(torch_generators(), state[2:], strict=False):
         generator.set_state(own)
 
 
-def _torch_generators() -> list[torch.Generator]:
+def torch_generators() -> list[torch.Generator]:
     return [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in own_gpus())]

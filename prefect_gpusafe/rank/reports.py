@@ -1,11 +1,12 @@
-"""Reads reported metrics off the GPU without making the training wait for it."""
+"""Reads reported metrics and other small values off the GPU without making the training wait for it."""
 
 import contextlib
+import functools
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..metrics import Reduction, Share, Shares, Value, snapshot
@@ -16,44 +17,60 @@ POLL_SECONDS = 0.02
 
 
 class _Pending(NamedTuple):
-    step: int | None
-    total: int | None
-    metrics: dict[str, Any]  # with a placeholder for each value that is on its way
-    on_host: dict[str, Any]  # the pinned tensors that will hold those values
+    values: dict[Any, Any]  # with a pinned tensor in the place of each that is on its way
     events: list[Any]
+    deliver: Callable[[dict[Any, Any]], None]
 
 
 class Reports:
-    """A value on a GPU is copied behind the work that makes it. Its report, and each later one, waits for the copy."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel, self._shares = channel, Shares()
-        self._pending: deque[_Pending] = deque(maxlen=REPORT_BACKLOG)
-        self._delivering = threading.Lock()
-        self._wake = threading.Event()
-        self._thread: threading.Thread | None = None
+    def __init__(self, channel: Channel, readbacks: "Readbacks") -> None:
+        self._channel, self._readbacks, self._shares = channel, readbacks, Shares()
 
     def add(
         self, metrics: Mapping[Any, Any] | None, step: int | None, total: int | None, reduce: Reduction | None
     ) -> None:
         on_gpu = (
-            {name: value for name, value in metrics.items() if _is_on_gpu(value)}
+            {name: value for name, value in metrics.items() if _is_on_gpu(value) and value.numel() == 1}
             if hasattr(metrics, "items") and metrics
             else {}
         )
         values = snapshot({**metrics, **dict.fromkeys(on_gpu, 0.0)} if on_gpu and metrics else metrics)
         shown: dict[str, Any] = values if reduce is None else self._shares.of(values, reduce, step)
-        if not (on_gpu or self._pending):
+        if not (on_gpu or self._readbacks.any_pending):
             self._channel.report(step, total, shown)
         elif self._channel.connected:
-            self._queue(_Pending(step, total, shown, *_start_copies(on_gpu)))
+            self._readbacks.when_on_host(on_gpu, functools.partial(self._deliver, step, total, shown))
+
+    def _deliver(self, step: int | None, total: int | None, shown: dict[str, Any], on_host: dict[Any, Any]) -> None:
+        arrived = {name: _filled(shown[name], value) for name, value in snapshot(on_host).items()}
+        self._channel.report(step, total, shown | arrived)
+
+
+class Readbacks:
+    """A value on a GPU is copied after the work that makes it. Its delivery, and each later one, waits for that."""
+
+    def __init__(self) -> None:
+        self._pending: deque[_Pending] = deque(maxlen=REPORT_BACKLOG)
+        self._delivering = threading.Lock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def any_pending(self) -> bool:
+        return bool(self._pending)
+
+    def when_on_host(self, values: dict[Any, Any], deliver: Callable[[dict[Any, Any]], None]) -> None:
+        on_gpu = {name: value for name, value in values.items() if _is_on_gpu(value)}
+        if on_gpu or self._pending:
+            on_host, events = _start_copies(on_gpu)
+            self._queue(_Pending(values | on_host, events, deliver))
+        else:
+            deliver(values)
 
     def deliver_finished(self) -> None:
         with self._delivering:
             while self._pending and all(event.query() for event in self._pending[0].events):
-                step, total, metrics, on_host, _ = self._pending[0]
-                arrived = {name: _filled(metrics[name], value) for name, value in snapshot(on_host).items()}
-                self._channel.report(step, total, metrics | arrived)
+                self._pending[0].deliver(self._pending[0].values)
                 self._pending.popleft()
 
     def _queue(self, report: _Pending) -> None:
@@ -79,15 +96,15 @@ def _is_on_gpu(value: Any) -> bool:
     if type(value) is float or not (torch := sys.modules.get("torch")):
         return False
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return bool(is_plain and value.is_cuda and value.numel() == 1 and not value.is_sparse)
+    return bool(is_plain and value.is_cuda and not value.is_sparse)
 
 
-def _start_copies(on_gpu: Mapping[Any, Any]) -> tuple[dict[str, Any], list[Any]]:
+def _start_copies(on_gpu: Mapping[Any, Any]) -> tuple[dict[Any, Any], list[Any]]:
     from .modes import default_modes
 
     cuda = sys.modules["torch"].cuda
     with default_modes():
-        on_host = {str(name): value.detach().to("cpu", non_blocking=True) for name, value in on_gpu.items()}
+        on_host = {name: value.detach().to("cpu", non_blocking=True) for name, value in on_gpu.items()}
     return on_host, [cuda.current_stream(device).record_event() for device in {one.device for one in on_gpu.values()}]
 
 

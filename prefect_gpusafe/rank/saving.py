@@ -22,6 +22,7 @@ from .channel import Channel
 from .commits import CommitQueue, as_future, wait_for
 from .lines import Lines
 from .peers import Peers
+from .reports import Readbacks
 from .shards import refuse_distributed_files, refusing_dtensors
 
 
@@ -40,6 +41,8 @@ class Saver:
     parameters: dict[str, Value] = field(default_factory=dict)
     collective_timeout_seconds: float = 1800
     began: float = field(default_factory=time.time)  # this attempt, on this node
+    code: Path | None = None  # the target's file
+    on_report: Callable[[Mapping[Any, Any]], None] | None = None  # A loop hears of the metrics of its steps.
     _saves: Counter[tuple[int, bool]] = field(default_factory=Counter)
     _sequence: int = 0
     _futures: list[Any] | None = None  # of the save under way
@@ -47,6 +50,10 @@ class Saver:
     @functools.cached_property
     def commits(self) -> CommitQueue:
         return CommitQueue(self.channel, self.folder, self.scratch)
+
+    @functools.cached_property
+    def readbacks(self) -> Readbacks:
+        return Readbacks()
 
     @functools.cached_property
     def peers(self) -> Peers:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from ..checkpoints.snapshots import NodeMemory
+from ..marks import NanPlan, RehearsalPlan
 from ..messages import RankInfo
 
 
@@ -21,3 +22,5 @@ class Setting:
     save_every_seconds: float | None = None
     elastic: tuple[int, int] | None = None  # the least and the most ranks
     memory: NodeMemory | None = None
+    nan: NanPlan = field(default_factory=NanPlan)
+    rehearsal: RehearsalPlan | None = None

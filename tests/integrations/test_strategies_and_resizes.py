@@ -11,7 +11,7 @@ import torch
 from framework_cases import SAMPLES
 from hypothesis import given
 from hypothesis import strategies as st
-from local import train, train_on_gpus
+from local import train, train_on_gpus, with_room_to_grow
 from processes import OUTSIDE, needs_outside
 from sim import Machine, needs_sim
 
@@ -102,22 +102,22 @@ def test_a_checkpoint_of_lightning_has_only_the_metrics_of_its_own_weights(tmp_p
     assert [(stored.step, "val" in stored.metrics) for stored in ran.kept] == [(36, False), (24, True), (12, False)]
 
 
-def resized(function, before, after, *, at, grows=False, **kwargs):
-    """The gang has room to grow from the given step on, or is preempted there and comes back smaller."""
-    cluster = LocalCluster(nodes=2, cpus=max(before, after))
-    large, spare = cluster.alive
-    small = type(spare)(spare.id, spare.address, spare.resources | {"CPU": min(before, after)})
-    cluster.alive = [small] if grows else [large]
+def preempted_and_smaller(before, after):
+    """The options for a gang that has less room after its first attempt."""
+    cluster = LocalCluster(cpus=before)
 
-    def change(event, controller):
-        if grows and isinstance(event, messages.Reports):
-            cluster.alive = [small, large]
-        if not grows and isinstance(event, events.AttemptEnded):
-            cluster.alive = [small]
+    def shrink(event, controller):
+        if isinstance(event, events.AttemptEnded):
+            cluster.alive = LocalCluster(cpus=after).alive
             controller.release()
 
-    options = {"workers": (min(before, after), max(before, after)), "cluster": cluster, "sink": change}
-    ran, samples = run(function, [] if grows else [at], kwargs={"slow": grows} | kwargs, **options, **FITS[function])
+    return {"workers": (after, before), "cluster": cluster, "sink": shrink}
+
+
+def resized(function, before, after, *, at=None, **kwargs):
+    """It grows at its second step, or shrinks after the step `at`. Returns the step of the resume too."""
+    options = (preempted_and_smaller if at else with_room_to_grow)(before, after) | FITS[function]
+    ran, samples = run(function, [at], kwargs={"slow": not at} | kwargs, **options)
     assert [(event.before, event.after) for event in ran.of_kind(events.Resized)] == [(before, after)]
     return ran, samples, int(re.search(r"starts from the checkpoint of step (\d+)", ran.logs)[1])
 
@@ -131,7 +131,7 @@ EACH_IN_BOTH_EPOCHS = Counter(2 * list(range(SAMPLES)))
 )
 def test_a_gang_that_can_keep_its_global_batch_grows_at_once_to_the_same_weights(shorten, function, options):
     shorten(growth_check=0.2)
-    ran, samples, step = resized(function, 1, 2, at=None, grows=True, **options)
+    ran, samples, step = resized(function, 1, 2, **options)
     calm, _ = run(function, kwargs=options, workers=(1, 2), cluster=LocalCluster(cpus=1), **FITS[function])
     assert step < 6
     assert samples == EACH_IN_BOTH_EPOCHS
@@ -149,7 +149,7 @@ def test_a_gang_that_can_keep_its_global_batch_grows_at_once_to_the_same_weights
 )
 def test_a_gang_that_cannot_keep_its_global_batch_grows_between_epochs(shorten, function, options, steps_per_epoch):
     shorten(growth_check=0.2)
-    ran, samples, step = resized(function, 1, 2, at=None, grows=True, **options)
+    ran, samples, step = resized(function, 1, 2, **options)
     assert (step, ran.result[0][0]) == (steps_per_epoch, steps_per_epoch * 3 // 2)
     assert samples == EACH_IN_BOTH_EPOCHS
     assert "global batch" in ran.warnings

@@ -87,6 +87,20 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
 
 
 @pytest.mark.long
+def test_a_resume_that_differs_and_weights_that_are_not_finite_are_events(server, tmp_path):
+    options = {"runner": GPUSafeTaskRunner(init_kwargs={"num_gpus": 0}), "retries": 1, "preload": None}
+    train("rehearsed:train", tmp_path, "own generator", kwargs={"kill_at": 5, "nan_at": [11]}, **options)
+
+    def payloads(name):
+        found = request("POST", "events/filter", filter={"event": {"name": [f"prefect-gpusafe.{name}"]}})["events"]
+        return sorted((event["payload"] for event in found), key=lambda payload: payload["attempt"])
+
+    differs = eventually(lambda: payloads("resume.differs"))[0]
+    assert (differs["attempt"], differs["step"], differs["parts"][0]) == (2, 3, "the change of the weights")
+    assert eventually(lambda: payloads("weights.not-finite"))[0]["tensor"] == "model.module.0.weight"
+
+
+@pytest.mark.long
 def test_a_run_that_goes_silent_is_crashed_and_then_run_again_at_most_three_times(server, tmp_path):
     shipped = yaml.safe_load((ROOT / "deployments" / "automations.yaml").read_text())
     shipped["automations"][0]["trigger"]["within"] = 10

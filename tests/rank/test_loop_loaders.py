@@ -10,7 +10,7 @@ import pytest
 import torch
 from in_process import next_attempt
 from loaders import BATCH, SAMPLES, Augmented, Threaded, one_ahead
-from local import train, train_on_gpus
+from local import train, train_on_gpus, with_room_to_grow
 from sim import Machine, needs_sim
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -284,6 +284,17 @@ def test_after_a_resize_each_sample_is_seen_once_or_the_log_says_what_is_not(tmp
     assert "other batches" not in after.warnings
     assert "went from 2 ranks to 3 after 2 batches of an epoch" in after.warnings
     assert "each rank skips its first 1. The samples of up to 4 batches may come twice" in after.warnings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [pytest.param("distributed", marks=pytest.mark.long), "prefetched_distributed"])
+def test_a_gang_grows_within_an_epoch_only_where_the_loader_can_be_split_anew(shorten, kind):
+    shorten(growth_check=0.2)
+    by_rank, first_step = train("loaders:grows", kind, preload=None, **with_room_to_grow(1, 2)).result
+    assert first_step == (3 if kind == "distributed" else SAMPLES // BATCH + 1)
+    for epoch in range(2):
+        seen = samples_of(epoch, by_rank[:1]) + samples_of(epoch, by_rank[1:], first_step - 1)
+        assert seen == Counter(range(SAMPLES))
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

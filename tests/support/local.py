@@ -5,18 +5,20 @@ import logging
 import sys
 import tempfile
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prefect_gpusafe import payload
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
 from prefect_gpusafe.controller.controller import Controller
 from prefect_gpusafe.controller.launch import Training
 from prefect_gpusafe.controller.policy import may_retry
+from prefect_gpusafe.controller.rehearsal.runs import Director
 from prefect_gpusafe.controller.requests import Requests
 from prefect_gpusafe.controller.sinks import LogSink, ResumeLogSink
 from prefect_gpusafe.controller.usage.monitor import UsageMonitor
 from prefect_gpusafe.flow.artifacts.state import ArtifactState
 from prefect_gpusafe.local import LocalCluster
+from prefect_gpusafe.messages import Reports
 from prefect_gpusafe.options import TaskOptions
 from prefect_gpusafe.targets import FunctionTarget, ScriptTarget
 
@@ -57,11 +59,9 @@ class Ran:
         return [event for event in self.events if isinstance(event, kind)]
 
 
-def train(target, *args, kwargs=None, retries=0, folder=None, cluster=None, sink=None, requests=None, **options):
-    """Runs one task, and retries it as Prefect would. By default it has no GPU and, to save time, no preload."""
-    ran, artifacts = Ran(), ArtifactState()
-    options = TaskOptions(**{"gpus_per_worker": 0, "preload": []} | options)
-    training = Training(
+def training_of(target, args, kwargs, options, retries=0):
+    options = TaskOptions(**{"gpus_per_worker": 0} | options)
+    return Training(
         run_id=str(uuid.uuid4()),
         options=options,
         retries=retries,
@@ -70,6 +70,23 @@ def train(target, *args, kwargs=None, retries=0, folder=None, cluster=None, sink
         import_paths=tuple(path for path in sys.path if not path.startswith((sys.prefix, sys.base_prefix))),
         cwd=options.cwd,
     )
+
+
+def rehearse(target, *args, kwargs=None, steps=20, **options):
+    """Returns the rehearsal, and all events."""
+    training, seen = training_of(target, args, kwargs, options), []
+    cluster = functools.partial(
+        LocalCluster, gpus=int(training.options.most_workers * training.options.gpus_per_worker)
+    )
+    folder = f"{_STORAGE.name}/{training.run_id}"
+    return Director(training, cluster, folder, [seen.append], Requests(), steps).rehearse(), seen
+
+
+def train(target, *args, kwargs=None, retries=0, folder=None, cluster=None, sink=None, requests=None, **options):
+    """Runs one task, and retries it as Prefect would. By default it has no GPU and, to save time, no preload."""
+    ran, artifacts = Ran(), ArtifactState()
+    training = training_of(target, args, kwargs, {"preload": []} | options, retries)
+    options = training.options
     logger = logging.Logger("task")
     logger.handle = lambda record: ran.records.append({"message": record.getMessage(), "level": record.levelno})
     checkpoints = CheckpointManager(
@@ -112,3 +129,16 @@ def train_on_gpus(target, *args, **options):
 
 def run_script(script, *args, **options):
     return train(ScriptTarget.of(script), *args, **options)
+
+
+def with_room_to_grow(before, after):
+    """The options for a gang that gets room for more ranks once it trains."""
+    cluster = LocalCluster(nodes=2, cpus=after)
+    large, spare = cluster.alive
+    cluster.alive = [small := replace(spare, resources=spare.resources | {"CPU": before})]
+
+    def add_a_node(event, controller):
+        if isinstance(event, Reports):
+            cluster.alive = [small, large]
+
+    return {"workers": (before, after), "cluster": cluster, "sink": add_a_node}

@@ -1,5 +1,6 @@
 """Stock code for the `integration` option: strategies, loaders, tuners and resizes."""
 
+import itertools
 import os
 import signal
 import time
@@ -14,17 +15,21 @@ from prefect_gpusafe import current_rank
 
 SAMPLES = 48
 
+_calls = itertools.count()
+
 
 class Disturbance:
     """Attempt n gets SIGTERM in the step `plan[n - 1]`. With `slow`, step 2 lasts until the gang is asked to grow."""
 
-    def __init__(self, folder, plan=(), slow=False):
-        self._me, self._folder, self._slow = current_rank(), folder, slow
+    def __init__(self, folder, plan=(), slow=False, kill_at=None):
+        self._me, self._folder, self._slow, self._kill_at = current_rank(), folder, slow, kill_at
         self._due = plan[self._me.attempt - 1] if self._me.attempt <= len(plan) else None
 
     def step(self, number, samples=()):
         with open(Path(self._folder, "seen"), "a") as journal:
             journal.write("".join(f"{int(one)}\n" for one in samples))
+        if number == self._kill_at and self._me.attempt == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
         if number == self._due:
             self._due = None
             os.kill(os.getpid(), signal.SIGTERM)
@@ -42,6 +47,9 @@ def network():
 
 
 def loss_of(net, numbers, noise):
+    """The sample that BAD_SAMPLE names is NaN. With UNKEPT_COUNTER, the loss depends on a count that nothing saves."""
+    numbers = numbers.where(numbers != int(os.environ.get("BAD_SAMPLE", -1)), torch.nan)
+    numbers = numbers + next(_calls) if "UNKEPT_COUNTER" in os.environ else numbers
     x = torch.stack([numbers / SAMPLES, (numbers / 7).sin()], dim=1).to(next(net.parameters()).dtype)
     return (net(torch.dropout(x, noise, True)) - x.flip(1)).float().square().mean()
 
@@ -61,7 +69,7 @@ def without_deepspeeds_kernels():
 # The Hugging Face Trainer
 
 
-def trainer(folder, plan=(), *, slow=False, noise=0.0, **options):
+def trainer(folder, plan=(), *, slow=False, kill_at=None, noise=0.0, **options):
     import transformers
 
     class Model(nn.Module):
@@ -75,7 +83,7 @@ def trainer(folder, plan=(), *, slow=False, noise=0.0, **options):
 
     if "deepspeed" in options:
         without_deepspeeds_kernels()
-    disturbance, model = Disturbance(folder, plan, slow), Model()
+    disturbance, model = Disturbance(folder, plan, slow, kill_at), Model()
     options = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "learning_rate": 0.01} | options
     arguments = transformers.TrainingArguments(folder, optim="adamw_torch", disable_tqdm=True, **options)
     fit = transformers.Trainer(model, arguments, train_dataset=[{"number": number} for number in range(SAMPLES)])
@@ -157,8 +165,10 @@ def fitted(fit, model, loader=None, held_out=None):
     return gather((fit.global_step, weights_of(model), torch.rand(1).item()))
 
 
-def lightning_fit(folder, plan=(), *, slow=False, **options):
-    return fitted(lightning_trainer(folder, **options), regressor(Disturbance(folder, plan, slow)))
+def lightning_fit(folder, plan=(), *, slow=False, kill_at=None, noise=0.0, learning_rate=0.05, **options):
+    model = regressor(Disturbance(folder, plan, slow, kill_at), noise)
+    model.lr = learning_rate
+    return fitted(lightning_trainer(folder, **options), model)
 
 
 def lightning_strategy(folder, plan, name):

@@ -7,6 +7,7 @@ import queue
 import random
 import signal
 import threading
+import time
 
 import numpy as np
 import torch
@@ -314,3 +315,16 @@ def stream_with_a_batch_size(is_split):
     me = current_rank()
     with me.resumable() as loop:
         return len(list(loop.batches(Counting(16, *((me.rank, me.world_size) if is_split else ())), 4)))
+
+
+def grows(kind):
+    """Its second step lasts until the gang is asked to grow. Returns the samples, and this attempt's first step."""
+    me, first_steps = current_rank(), []
+
+    def wait(loop):
+        first_steps.append(loop.step)
+        while me.attempt == 1 and loop.step == 2 and not me._channel._actions:
+            me.report()
+            time.sleep(0.05)
+
+    return gather(train(kind, me, wait)[0]), first_steps[0]

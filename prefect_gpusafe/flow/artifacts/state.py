@@ -25,6 +25,7 @@ class AttemptRow:
     offered: int | None = None
     resumed: int | None = None
     has_resume_args: bool = False
+    redone: str = ""  # how the steps that it did again compare
     outcome: str = "running"
     cause: str = ""
     stacks: Sequence[tuple[int, str]] = ()
@@ -53,6 +54,10 @@ class ArtifactState:
                 self.attempts[-1].has_resume_args = event.has_resume_args
             case Resumed(_, step):
                 self.attempts[-1].resumed = self.step = step
+            case events.ResumeAgrees(step):
+                self.attempts[-1].redone = f"Step {step} was done again, and agrees with its first run."
+            case events.ResumeDiffers():
+                self.attempts[-1].redone = f"The resumed run differs. {event.text}"
             case events.AttemptEnded(result, cause, stacks):
                 row = self.attempts[-1]
                 row.outcome, row.cause, row.stacks, row.seconds = result, cause, stacks, event.time - row.began
@@ -133,6 +138,7 @@ class ArtifactState:
         ]:
             numbers = ", ".join(str(row.number) for row in unused[-ROWS:])
             parts.append(f"A checkpoint was offered and never opened in {plural('attempt', len(unused))} {numbers}.")
+        parts += [f"Attempt {row.number}: {row.redone}" for row in self.attempts[-ROWS:] if row.redone]
         for row in self.attempts[-DETAILED_ATTEMPTS:]:
             if "\n" in row.cause or row.stacks or len(row.cause) > 200:
                 parts += [f"#### Attempt {row.number}", block(row.cause)]

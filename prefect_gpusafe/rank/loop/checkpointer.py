@@ -18,12 +18,14 @@ from ...checkpoints.format import Part
 from ...messages import CommitSnapshot, Overdue
 from ...timeouts import TIMEOUTS
 from .. import gpu_work
+from ..fit import Fit
 from ..gpu_work import Span
 from ..modes import default_modes
 from ..peers import Peers
 from ..random_state import get_random_state
 from ..saving import Saver
 from ..setting import Setting
+from ..watching import Watcher
 from .checksums import checksums
 from .pace import Pace
 from .position import Position
@@ -48,6 +50,7 @@ class _Meeting(NamedTuple):
     is_blocked: bool  # No snapshot could count now.
     has_missed: bool
     frozen_has_changed: bool
+    is_not_finite: bool
     has_no_room: bool
     lacks_baseline: bool
 
@@ -55,9 +58,10 @@ class _Meeting(NamedTuple):
 class Checkpointer:
     """All methods but `is_due` are collective."""
 
-    def __init__(self, state: State, saver: Saver, setting: Setting, line: int, pace: Mapping[str, Any]) -> None:
+    def __init__(self, state: State, fit: Fit, setting: Setting, watcher: Watcher, pace: Mapping[str, Any]) -> None:
         """`pace` holds the measurements of the attempt that this one goes on from."""
-        self._state, self._saver, self._setting, self._line = state, saver, setting, line
+        saver, self._watcher = fit.saver, watcher
+        self._state, self._saver, self._setting, self._line = state, saver, setting, fit.line
         self._channel, self._peers = saver.channel, saver.peers
         self._snapshotter = _snapshotter(saver, setting) if setting.memory else None
         self._schedule = Schedule(setting.seconds_between_failures, pace.get("costs", ()))
@@ -106,6 +110,8 @@ class Checkpointer:
                 self.wait()
             if met.frozen_has_changed:
                 self._state.check_frozen()
+            if met.is_not_finite or not self._snapshotter:
+                self._watcher.require_finite(position.step)
             self._schedule = replace(self._schedule, slowdown=met.slowdown)
             if met.cost and not met.has_missed:
                 self._schedule = self._schedule.with_cost(met.cost)
@@ -134,12 +140,20 @@ class Checkpointer:
             if isinstance(whole, Whole):
                 self._store(whole)
             else:
+                self._watcher.require_finite(step)
                 self._write_to_storage(captured, part)
         self._pace.forget_step()
         self._stored_at = time.monotonic()
         if position:
             self._note_kept()
         return part
+
+    def snapshot_now(self, position: Position) -> None:
+        """Whatever the schedule says, and it counts."""
+        part = self._next_part(position, position.step, None)
+        if job := self._take(self._state.settled_capture(), part, must_count=True):
+            self._result(job)
+        self._note_kept()
 
     def place(self, part: Part, position: Position) -> None:
         """Says where a resume from a save goes on. The state is still the one that it holds."""
@@ -179,6 +193,7 @@ class Checkpointer:
             bool(snapshotter and snapshotter.is_reserving) or (is_storing and self._miss is Miss.STORING),
             has_missed,
             has_missed and self._miss is Miss.FROZEN_CHANGED,
+            has_missed and self._miss is Miss.NOT_FINITE,
             any(job.done.done() and isinstance(job.done.exception(), NoRoom) for job in self._jobs),
             gpu_work.can_time() and len(steps["beside a copy"]) >= 2 > len(steps["alone"]),
         )
@@ -198,6 +213,7 @@ class Checkpointer:
             for earlier in self._jobs[:-1]:  # The host may be far ahead, and each snapshot holds some device memory.
                 self._wait_for(earlier.done)
             job = self._take(self._state.capture(), self._next_part(position, position.step, None), must_count=False)
+        self._watcher.note_kept()
         self._unawaited = job if self._state.optimizers else None
         self._snapshot_at, self._steps_since_snapshot, self._has_snapshot = time.monotonic(), 0, True
 
@@ -208,7 +224,12 @@ class Checkpointer:
         total = self._peers.reduce(sum(tensor.nbytes for tensor in captured.tensors.values()), max)
         early = snapshotter.changes_early if self._state.optimizers else captured.tensors.keys()
         with default_modes():
-            staging = Staging(captured, piece_size_for(total, self._setting.info.local_world_size), early)
+            staging = Staging(
+                captured,
+                piece_size_for(total, self._setting.info.local_world_size),
+                early,
+                self._watcher.start_finite_check,
+            )
         self._jobs.append(job := snapshotter.take(staging, self._tree(captured), part, must_count=must_count))
         if not staging.is_on_gpu:
             self._wait_for(job.done)
@@ -255,6 +276,7 @@ class Checkpointer:
         return result
 
     def _note_kept(self) -> None:
+        self._watcher.note_kept()
         self._snapshot_at = self._kept_at = time.monotonic()
         self._steps_since_snapshot, self._steps_at_risk, self._has_snapshot = 0, min(0, self._steps_at_risk), True
 
@@ -299,6 +321,7 @@ class Checkpointer:
     def _tree(self, captured: Captured) -> bytes:
         pace = {"costs": self._schedule.costs, "steps": tuple(self._pace.steps["alone"])}
         more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "pace": pace}
+        more["circumstances"] = self._state.circumstances
         return captured.tree_bytes(**more, random=get_random_state())
 
     @default_modes()

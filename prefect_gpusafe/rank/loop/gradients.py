@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import TensorWeakRef
+from torch.utils.weak import TensorWeakRef, WeakTensorKeyDictionary
 
 from ...errors import StorageError
 from .tensors import local_shard
@@ -25,6 +25,8 @@ from .tensors import local_shard
 # In a saved state, these stand for a gradient that is zero, and for one that a step has used.
 ZEROS, USED = "zeros", "used"
 PATIENCE = 1024  # An optimizer that has not stepped for this many boundaries is not accumulating.
+
+_stand_in_versions = WeakTensorKeyDictionary()  # of all loops, since the next step may be a later loop's
 
 
 class Clearing(enum.Enum):
@@ -55,7 +57,13 @@ class _Seen:
 
 def stand_in(parameter: torch.Tensor) -> torch.Tensor:
     """Negative zeros. They add nothing to a sum, and they show a `zero_()` even if that goes through `.data`."""
-    return (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()).neg_()
+    gradient = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()).neg_()
+    _stand_in_versions[gradient] = gradient._version
+    return gradient
+
+
+def _has_stand_in(parameter: torch.Tensor) -> bool:
+    return parameter.grad is not None and _stand_in_versions.get(parameter.grad) == parameter.grad._version
 
 
 class _StandIns:
@@ -88,8 +96,8 @@ def _has_bits(parameter: torch.Tensor) -> bool:
 
 
 class _Watch:
-    def __init__(self, optimizer: Optimizer, stand_ins: list[torch.Tensor] | None = None) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer, stand_ins = optimizer, list(filter(_has_stand_in, parameters(optimizer)))
         self.stand_ins = _StandIns(stand_ins) if stand_ins else None  # until the first step after a restore
         self.pending_for = 0  # boundaries
         self.has_stepped = False  # since the last boundary
@@ -209,9 +217,9 @@ class Gradients:
         """For each parameter that must have a gradient after a resume, by its index: the gradient, ZEROS or USED."""
         return self._watches[name].to_save()
 
-    def note_restored(self, stand_ins: Mapping[str, list[torch.Tensor]]) -> None:
-        """Whatever the replay did is forgotten. `stand_ins` has, for each optimizer, the parameters that got one."""
-        self._watches = {name: _Watch(watch.optimizer, stand_ins.get(name)) for name, watch in self._watches.items()}
+    def note_restored(self) -> None:
+        """Whatever the replay did is forgotten."""
+        self._watches = {name: _Watch(watch.optimizer) for name, watch in self._watches.items()}
         self._backward_ran = False
 
     def _after_backward(self) -> None:

@@ -8,14 +8,17 @@ import time
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar, overload
 
 from ...checkpoints.format import Part, is_key_folder
 from ...errors import GPUSafeError, StorageError
+from ..changes import Circumstances, describe, warn_of_changes
 from ..fit import Decision, Fit, StopReason
 from ..saving import Saver
 from ..setting import Setting
+from ..watching import Watcher
 from .adapters.base import UnkeptAdapter
 from .checkpointer import Checkpointer
 from .counters import advance_enumerates
@@ -68,10 +71,18 @@ class Loop:
         self._state, self._fit, self._setting, self._frame = state, fit, setting, frame
         self._saver, self._channel = fit.saver, fit.saver.channel
         stack.callback(delattr, self, "_frame")  # The frame holds the loop, and a cycle would keep the model alive.
+        self._watcher = Watcher(fit, setting, state.trained())
+        now = Circumstances.now(self._saver, [self._saver.code, Path(frame.f_code.co_filename)], state.settings())
         self._restorer = self._restore(stack)
+        # They are said at the first iterator, whose data may have changed too.
+        self._changes = now.go_on_from(self._restorer.circumstances, self._saver) if self._restorer else None
+        state.circumstances = vars(now)
         self._cursor = self._new_cursor()
+        self._restored_step = self._cursor.position.step
         pace = self._restorer.pace if self._restorer else {}
-        self._checkpointer = Checkpointer(state, self._saver, setting, fit.line, pace)
+        self._checkpointer = Checkpointer(state, fit, setting, self._watcher, pace)
+        fit.takes_snapshots, self._watcher.wait_until_kept = setting.memory is not None, self._checkpointer.wait
+        self._unwatched: int | None = None  # the step, or without steps the epoch, whose end the watcher awaits
         self._progress = Progress(self._channel)
         self._last_save: _LastSave | None = None
         self._stop_calls = self._channel.calls  # of should_stop(), at the last boundary
@@ -83,6 +94,9 @@ class Loop:
         stack.enter_context(state.gradients.watching(self._channel.warn_once))
         stack.enter_context(self._checkpointer.guarding_optimizers())
         stack.enter_context(self._saver.lines.around(fit.line, self._cursor.place, self._checkpointer.store_newest))
+        stack.callback(setattr, self._saver, "on_report", self._saver.on_report)
+        self._saver.on_report = self._watcher.note_metrics
+        self._watcher.begin(self._cursor.position.step, was_restored=self._restorer is not None)
         self._note_lead_in()
 
     @property
@@ -159,6 +173,7 @@ class Loop:
         self._arrive()
         cursor.begin_steps(own, relation)
         source, start = source_at(cursor.position), cursor.position.taken
+        self._say_changes(source.facts)
         left, items = source.count(start), None
         self._progress.expect(cursor, left, source.count(0))
         while True:
@@ -175,6 +190,11 @@ class Loop:
                 break
             cursor.take_step(item[1])
             self._begin_work()
+            left = left and left - 1
+            if self._watcher.skips(cursor.position.step):
+                advance_enumerates(1, self._frame)
+                continue
+            self._watch(cursor.position.step, None if of_steps else item[0])
             yield item[0]
             if cursor.steps is not own and not self.stopped:
                 raise GPUSafeError(
@@ -182,7 +202,6 @@ class Loop:
                     "a later one has begun. Use a DataLoader there, or another `with me.resumable(...)`."
                 )
             feeding.note_request()
-            left = left and left - 1
         cursor.steps = None
         self._note_lead_in()
 
@@ -219,6 +238,9 @@ class Loop:
                 raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
             if self._restorer and cursor.knows_the_way:
                 return  # The code had left this epoch by `break`, and the position lies after it.
+            self._say_changes({})
+            if not (cursor.position.step or self._restorer):  # The epochs are all that the loop sees of the training.
+                self._watch(epoch + 1, None)
             self._heed_own_stop(left_early=cursor.was_left)
             if self.stopped:
                 break
@@ -251,6 +273,7 @@ class Loop:
             return
         position = self._cursor.position
         self._state.gradients.note_boundary()
+        self._end_step()
         self._most_stop_calls = max(self._most_stop_calls, self._channel.calls - self._stop_calls)
         self._stop_calls = self._channel.calls
         self._progress.report(self._cursor)
@@ -261,6 +284,9 @@ class Loop:
             self._checkpointer.begin()
         is_due = self._progress.has_begun and self._checkpointer.is_due()
         match self._fit.decide(snapshot_is_due=is_due, can_resize=lambda _: can_resize, is_safe=self._is_safe):
+            case Decision.SNAPSHOT if self._fit.must_snapshot:
+                self._fit.must_snapshot = False
+                self._checkpointer.snapshot_now(position)
             case Decision.SNAPSHOT:
                 self._checkpointer.meet(position)
             case Decision.SAVE:
@@ -272,6 +298,23 @@ class Loop:
     def _begin_work(self) -> None:
         self._progress.has_begun, self._last_save = True, None
         self._channel.step = self._cursor.position.step or None
+
+    def _watch(self, step: int, batch: Any) -> None:
+        self._unwatched = step
+        self._watcher.begin_step(batch)
+
+    def _end_step(self) -> None:
+        step, self._unwatched = self._unwatched, None
+        if step is not None:
+            self._watcher.end_step(step, gradients_are_pending=self._state.gradients.are_pending)
+
+    def _say_changes(self, facts: dict[str, int]) -> None:
+        """Once after a resume. `facts` are those of the iterator that begins."""
+        at = self._cursor.position
+        pairs = self._state.data.note_facts(at.iterator, facts) if facts else {}
+        if self._changes is not None and not self._restorer:
+            warn_of_changes(describe(pairs) + self._changes, self._restored_step, self._saver)
+            self._changes = None
 
     def _note_lead_in(self) -> None:
         self._state.data.note_lead_in(in_replay=self._restorer is not None)
@@ -285,7 +328,7 @@ class Loop:
         if not self._last_save or self._last_save.is_placed:
             return
         if not self._is_safe():
-            self._fit.save_soon()
+            self._fit.keep_soon()
             self._last_save = None
         elif self._save_if_changed(position) and self._saver.rank == 0:
             self._channel.warn_once(
@@ -350,6 +393,8 @@ class Loop:
         self._progress.report(cursor, at_once=True)
         if self._restorer:
             self._leave_in_replay()
+            self._say_changes({})
+            self._watcher.end()
             return
         left_early = cursor.was_left or cursor.epochs is not None
         self._heed_own_stop(left_early=left_early)
@@ -358,6 +403,8 @@ class Loop:
             return
         cursor.leave_epochs()
         self._state.gradients.note_boundary()
+        self._end_step()
+        self._watcher.end()
         self._save_if_changed(replace(cursor.position, ended_by=self._setting.call_id))
         if left_early and self._saver.peers.any(self._channel.preempted):
             raise SystemExit("Interrupted, after a last checkpoint.")

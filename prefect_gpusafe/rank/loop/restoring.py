@@ -14,6 +14,7 @@ from ...checkpoints.loop_files import LoopCheckpoint, SavedRank, TreePath, fill,
 from ...checkpoints.resume import Offer
 from ...errors import StorageError
 from .. import gpu_work
+from ..changes import Circumstances
 from ..modes import default_modes, without_autograd
 from ..random_state import set_random_state
 from ..saving import Saver
@@ -35,6 +36,7 @@ class Restorer:
 
     position: Position
     pace: dict[str, Any]  # what the last attempt has measured
+    circumstances: Circumstances  # of the save
 
     def __init__(self, state: State, saver: Saver) -> None:
         self._state, self._saver = state, saver
@@ -46,6 +48,10 @@ class Restorer:
         self._resized = self._saved.tree["world_size"] != self._saver.world_size
         self.position = Position.from_json(offer.position or self._saved.tree["position"])
         self.pace = self._saved.tree.get("pace", {}) if offer.in_memory else {}
+        # Of the first layout's, only the number of ranks and the arguments are known.
+        ranks = {"the number of ranks": self._saved.tree["world_size"]}
+        known = {"facts": ranks, "arguments": dict(offer.checkpoint.parameters), "digests": {}}
+        self.circumstances = Circumstances(**self._saved.tree.get("circumstances") or known)
         self._refuse_misfit()
         if data := self._saved.tree.get("data"):  # The first layout had none.
             on_host = fill(data, ("data",), lambda *stub: SavedTensor(self._saved, *stub).new(torch.device("cpu")))
@@ -108,7 +114,9 @@ class Restorer:
 
     def _fingerprint_as_restored(self) -> Fingerprint:
         """It first restores what any code may have changed: the gradients and the random state."""
-        self._state.gradients.note_restored({name: self._restore_gradients(name) for name in self._state.optimizers})
+        for name in self._state.optimizers:
+            self._restore_gradients(name)
+        self._state.gradients.note_restored()
         restored = self._state.settled_capture()
         self._set_random_state()  # last, since a loader's state_dict() may draw from it
         return self._state.fingerprint(restored)
@@ -129,9 +137,8 @@ class Restorer:
                 "that state_dict() gives, or give resumable() the object that it wraps."
             )
 
-    def _restore_gradients(self, name: str) -> list[torch.Tensor]:
-        """Returns the parameters that got a stand-in."""
-        stubs, stand_ins = self._saved.tree["gradients"].get(name, {}), []
+    def _restore_gradients(self, name: str) -> None:
+        stubs = self._saved.tree["gradients"].get(name, {})
         for index, parameter in enumerate(parameters(self._state.optimizers[name])):
             stub = stubs.get(index)
             with default_modes():
@@ -147,10 +154,8 @@ class Restorer:
                     parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
                 elif isinstance(stub, str) and stub == USED:
                     parameter.grad = stand_in(parameter)
-                    stand_ins.append(parameter)
                 else:
                     parameter.grad = None if stub is None else stub.to(parameter.device, copy=True)
-        return stand_ins
 
     def _part(self, name: str) -> SavedPart:
         description, sources = self._saved.tree["kinds"][name], [self._saved]

@@ -40,6 +40,7 @@ class Miss(enum.Enum):
     STORING = "earlier snapshots are still on their way to the storage"
     TORN = "the state changes while it is being copied"
     FROZEN_CHANGED = "a frozen weight has changed"
+    NOT_FINITE = "the weights are not finite"
     NO_DEVICE_MEMORY = "the GPU has no room for its buffer"
 
 
@@ -119,12 +120,12 @@ class Snapshotter:
         began, digests = monotonic(), staging.wait_for_digests()
         gpu_work.raise_if_aborted()
         large = {digests[key] for key, tensor in staging.tensors.items() if tensor.nbytes >= SHARED_BYTES}
-        own = large, self.memory.pinned(), staging.frozen_has_changed
-        common, pinned, frozen_has_changed = self._peers.reduce(
-            own, lambda a, b: (a[0] & b[0], a[1] | b[1], a[2] or b[2])
+        own = large, self.memory.pinned(), staging.is_not_finite, staging.frozen_has_changed
+        common, pinned, is_not_finite, frozen_has_changed = self._peers.reduce(
+            own, lambda a, b: (a[0] & b[0], a[1] | b[1], a[2] or b[2], a[3] or b[3])
         )
-        if frozen_has_changed:
-            return Miss.FROZEN_CHANGED
+        if is_not_finite or frozen_has_changed:
+            return Miss.NOT_FINITE if is_not_finite else Miss.FROZEN_CHANGED
         self._unplaced = None
         while isinstance(plan := self._plan(staging, digests, common, pinned, must_count, gpu), Miss):
             if not must_count:

@@ -8,7 +8,7 @@ host. So a piece counts only if the very bytes that reached the host are those o
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,7 +60,13 @@ class _Readback:
 class Staging:
     """One snapshot's tensors. The training's thread makes it, and the snapshot thread does the rest."""
 
-    def __init__(self, captured: Captured, piece_size: int, changes_early: Collection[str]) -> None:
+    def __init__(
+        self,
+        captured: Captured,
+        piece_size: int,
+        changes_early: Collection[str],
+        start_finite_check: Callable[[], Callable[[], str | None]],
+    ) -> None:
         """`changes_early` has the keys of the tensors that may change before an optimizer's next step."""
         tensors = dict(captured.tensors)
         if gpu_work.own_gpus() and any(one.is_cpu and one.is_pinned() for one in tensors.values()):
@@ -83,6 +89,7 @@ class Staging:
         self._frozen = [(pieces_of(tensor), expected) for tensor, expected in captured.frozen]
         self._piece_size = piece_size
 
+        self._not_finite = start_finite_check()  # Its result is on the host before the checksums are.
         checksums: dict[torch.device, Checksums] = {}
         for own in (*self.pieces.values(), *(pieces for pieces, _ in self._frozen)):
             for piece in own:
@@ -91,7 +98,7 @@ class Staging:
         self._at_boundary = {device: _Readback(one) for device, one in checksums.items()}
         self._checksums: dict[str, list[int]] = {}
         self._in_flight: list[tuple[list[Transfer], _Readback]] = []
-        self.frozen_has_changed = False
+        self.frozen_has_changed = self.is_not_finite = False
 
     def wait_for_digests(self) -> dict[str, int]:
         """For each key, a number that stands for the key and the tensor's dtype, shape and bytes."""
@@ -100,6 +107,7 @@ class Staging:
         def take(pieces: list[Piece]) -> list[int]:
             return [next(found[piece.tensor.device]) for piece in pieces]
 
+        self.is_not_finite = self._not_finite() is not None
         self._checksums = {key: take(pieces) for key, pieces in self.pieces.items()}
         self.frozen_has_changed = any([tuple(take(pieces)) != expected for pieces, expected in self._frozen])  # noqa: C419
         facts = {

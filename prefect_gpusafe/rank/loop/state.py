@@ -11,13 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ...checkpoints.loop_files import TENSOR, Reference, TreePath, map_leaves
 from .. import gpu_work
+from ..changes import settings_of
 from ..modes import default_modes
 from ..random_state import get_random_state
+from ..weights import Trained
 from .adapters import adapters_for
-from .adapters.base import Adapter
+from .adapters.base import Adapter, TensorAdapter
+from .adapters.loaders import LoaderAdapter
 from .adapters.modules import ModuleAdapter, TrainableAdapter
 from .adapters.optimizers import OptimizerAdapter
 from .checksums import checksums
@@ -94,6 +98,7 @@ class State:
         self.optimizers: dict[str, Optimizer] = {
             name: adapter.part for name, adapter in self.adapters.items() if isinstance(adapter, OptimizerAdapter)
         }
+        self.circumstances: dict[str, Any] = {}  # They are saved with it, and are no part of it.
         self.gradients, self.data = Gradients(self.optimizers), DataState()
 
     def live_objects(self) -> dict[tuple[Any, ...], Any]:
@@ -104,6 +109,17 @@ class State:
             if isinstance(adapter, ModuleAdapter):
                 found |= {(name, index): one for index, one in enumerate(adapter.part.parameters())}
         return found
+
+    def trained(self) -> Trained:
+        """A loader's state is left out, since it need not be the same after a restore."""
+        kept = {name: one for name, one in self.adapters.items() if not isinstance(one, LoaderAdapter)}
+        holders = {name: one.part for name, one in kept.items() if isinstance(one, ModuleAdapter | TensorAdapter)}
+        return Trained(holders, self.optimizers, lambda: {name: one.state() for name, one in kept.items()})
+
+    def settings(self) -> dict[str, Any]:
+        """Those of the optimizers and the schedulers."""
+        parts = {name: one.part for name, one in self.adapters.items() if isinstance(one.part, Optimizer | LRScheduler)}
+        return {key: value for name, part in parts.items() for key, value in settings_of(name, part).items()}
 
     def check_frozen(self) -> None:
         """It waits for the GPUs. A frozen tensor that has changed is saved from now on."""

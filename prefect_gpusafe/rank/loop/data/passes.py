@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ....errors import GPUSafeError, plural
+from ...changes import facts_of
 from ...random_state import Seeds
 from ...saving import Saver
 from ..adapters.loaders import LoaderAdapter
@@ -70,6 +71,8 @@ class Pass:
         self._agreed = self._peers.reduce(facts, _Agreed.combine)
         self._order = order if self._agreed.share_an_order else None
         self._has_loaded_a_state = False
+        inner = next(filter(parts.is_torch_loader, reader.parts), None)
+        self.facts = facts_of(inner) or ({} if reader.length is None else {"the loader's length": reader.length})
         self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
 
     def count(self, start: int) -> int | None:

@@ -6,12 +6,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...changes import changed
 from ...modes import default_modes
 from ...random_state import get_random_state, set_random_state
 from . import parts
 from .marks import Mark
 
-REMEMBERED_CARRIERS = 64
+REMEMBERED_CARRIERS, REMEMBERED_ITERATORS = 64, 16
 
 Place = tuple[int, tuple[int, ...]]  # the epoch, and the iterator's numbers
 # The digest of a carrier's first state with its number among those that began alike, and its loader's length
@@ -92,14 +93,27 @@ class DataState:
         self.carried = Carried({})
         self.version = 0  # It rises when a pass has ended, which may have changed what is carried.
         self._lead_in: bytes | None = None
+        self._facts: dict[tuple[int, ...], dict[str, int]] = {}  # of each iterator's data
 
     def state(self) -> dict[str, Any]:
         last_pass = self.last_pass and vars(self.last_pass).copy()
-        return {"last_pass": last_pass, "carried": list(self.carried.states().items()), "lead_in": self._lead_in}
+        return {
+            "last_pass": last_pass,
+            "carried": list(self.carried.states().items()),
+            "lead_in": self._lead_in,
+            "facts": list(self._facts.items()),
+        }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.last_pass = saved["last_pass"] and PassRecord(**saved["last_pass"])
         self.carried, self._lead_in = Carried(dict(saved["carried"])), saved["lead_in"]
+        self._facts = dict(saved["facts"])
+
+    def note_facts(self, iterator: tuple[int, ...], facts: dict[str, int]) -> dict[str, tuple[int, int]]:
+        """Returns the old and the new value of each that has changed since this iterator's last pass."""
+        old = self._facts.pop(iterator, {})
+        self._facts = dict([*self._facts.items(), (iterator, facts)][-REMEMBERED_ITERATORS:])
+        return changed(old, facts)
 
     def note_lead_in(self, *, in_replay: bool) -> None:
         """The code sets out for its next iterator, and may shuffle its data on the way.

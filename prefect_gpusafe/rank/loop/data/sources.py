@@ -2,9 +2,10 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ...changes import BATCH_SIZE, DATASET_LENGTH
 from ...saving import Saver
 from ..position import Position
 from ..state import State
@@ -21,6 +22,10 @@ class Source(Protocol):
     def can_resize(self) -> bool:
         """Whether another number of ranks could go on after the last item, and see each sample once."""
 
+    @property
+    def facts(self) -> dict[str, int]:
+        """What a resume compares with the saved ones, by names that read well in a sentence."""
+
     def count(self, start: int) -> int | None:
         """The items that are left, if that is known."""
 
@@ -35,6 +40,7 @@ SourceAt = Callable[[Position], Source]  # It is given the position of the itera
 class _SameAtAnySize:
     count: Callable[[int], int | None]
     load: Callable[[int], Iterator[tuple[Any, int]]]
+    facts: dict[str, int] = field(default_factory=dict)
     can_resize = True
 
 
@@ -67,7 +73,8 @@ def batches_of_dataset(
         loaded = batches.load((seed, at.epoch, at.iterator), start, feeding.compare_stream)
         return weighted(loaded, start, batches.split, state, saver.channel.warn_once) if most_ranks else loaded
 
-    return lambda at: _SameAtAnySize(batches.count, lambda start: load(at, start))
+    facts = {BATCH_SIZE: size} | ({} if batches.count(0) is None else {DATASET_LENGTH: len(dataset)})
+    return lambda at: _SameAtAnySize(batches.count, lambda start: load(at, start), facts)
 
 
 def batches_of_loader(loader: Any, options: dict[str, Any], state: State, saver: Saver) -> SourceAt:

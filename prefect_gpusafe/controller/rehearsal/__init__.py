@@ -1,0 +1,1 @@
+"""A rehearsal: the first steps of a task, with and without restarts."""

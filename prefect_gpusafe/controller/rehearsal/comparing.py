@@ -1,0 +1,184 @@
+"""Tells a bad resume from noise, by the marks of a disturbed run and of several undisturbed ones. Pure.
+
+GPU kernels need not repeat, and a difference in rounding grows from step to step. So a difference in a number counts
+only if it is far larger than that between the undisturbed runs, and has come at once. What does not depend on rounding
+counts if the undisturbed runs agree on it.
+"""
+
+import itertools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...errors import plural
+from ...marks import StepKey, StepMark
+
+Run = Mapping[StepKey, Mapping[int, StepMark]]  # in the order of the steps, and by rank
+
+MARGIN = 10  # by which a difference must exceed the noise, and the difference of the step before
+LEAST_SHARE = 1e-3  # of what an ordinary step changes. Less may be rounding that the undisturbed runs did not show.
+LOOK_AHEAD = 2  # The noise of so many later steps counts too, since one step is a small sample.
+
+WEIGHTS = "the trained weights"
+BATCH, RATE, RANDOM = "the batch", "the learning rate", "the random state"
+_CAUSES = {
+    BATCH: "another batch. The data or its order depends on something that a restart does not bring back",
+    RATE: "another learning rate. A scheduler was not given to resumable(), or the code counts its own steps",
+    RANDOM: "other random numbers. The code seeds again, or draws numbers in only one of the runs",
+    None: "state that was not given to resumable(), such as a local variable, a generator or a loader",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    could_be_noise: bool = False  # Only numbers differ, so more undisturbed runs could still explain that.
+
+
+def compare(calm: Sequence[Run], disturbed: Run, restarts: Mapping[StepKey, str]) -> Comparison:
+    """`restarts` says of the first step after each restart what had ended the attempt before."""
+    keys = [key for key in calm[0] if key[1] and all(key in run for run in calm)]
+    ranks = [_RankComparison(rank, keys, calm, disturbed) for rank in sorted(calm[0][keys[0]])] if keys else []
+    doubts = list(dict.fromkeys(doubt for one in ranks for doubt in one.doubts()))
+    if len(keys) < len(calm[0]) - 1:
+        doubts.append("The undisturbed runs made different steps, so only those that all made were compared.")
+    for index, key in enumerate(keys):
+        found = defaultdict(list)
+        for one in ranks if key in disturbed else ():
+            for part in one.differing_parts(index):
+                found[part].append(one.rank)
+        where = _where(keys, index, restarts)
+        if key not in disturbed:
+            return Comparison(
+                [f"{where} was never made in the run with restarts. Likely cause: {_CAUSES[None]}."], doubts
+            )
+        if found:
+            cause = next((part for part in _CAUSES if part in found), None)
+            if len(found) > 1 and any(part.startswith("the state of") for part in found):
+                found.pop(WEIGHTS, None)
+            sentences = [
+                f"{where}: {part} {'differ' if part == WEIGHTS else 'differs'} on {_ranks(own)}. "
+                f"Likely cause: {_CAUSES[part if part in _CAUSES else cause]}."
+                for part, own in found.items()
+            ]
+            return Comparison(sentences, doubts, could_be_noise=cause is None)
+    if extra := [key for key in disturbed if key[1] and not any(key in run for run in calm)]:
+        return Comparison(
+            [f"Step {extra[0][1]} was made only in the run with restarts. Likely cause: {_CAUSES[None]}."]
+        )
+    return Comparison([], doubts + list(dict.fromkeys(doubt for one in ranks for doubt in one.small_differences()))[:1])
+
+
+class _RankComparison:
+    def __init__(self, rank: int, keys: list[StepKey], calm: Sequence[Run], disturbed: Run) -> None:
+        self.rank, self._keys = rank, keys
+        self._calm = [[run[key][rank] for key in keys] for run in calm]
+        self._disturbed = [disturbed[key].get(rank) if key in disturbed else None for key in keys]
+        self._exact = [[_exact(mark) for mark in run] for run in self._calm]
+        self._numbers = [[_numbers(mark) for mark in run] for run in self._calm]
+        names = list(dict.fromkeys(name for numbers in self._numbers[0] for name in numbers))
+        self._scale = {name: self._ordinary_change(name) for name in names}
+        self._noise = {name: self._noise_shares(name) for name in names}
+
+    def differing_parts(self, index: int) -> list[str]:
+        if not (mark := self._disturbed[index]):
+            return []
+        # Once rounding differs, so may a value that the code computes from it, such as a best loss.
+        rounding_differs = self._share(WEIGHTS, index) > 0 or self._noise[WEIGHTS][index] > 0
+        parts = [
+            name
+            for name, value in _exact(mark).items()
+            if value != self._exact[0][index].get(name, value) and self._repeats(name, index)
+            if name in _CAUSES or not rounding_differs
+        ]
+        return list(dict.fromkeys([*parts, *(name for name in self._scale if self._exceeds_noise(name, index))]))
+
+    def doubts(self) -> Iterable[str]:
+        last = len(self._keys) - 1
+        for name in (BATCH, RATE, RANDOM):
+            if not self._repeats(name, last):
+                step = next(key[1] for index, key in enumerate(self._keys) if not self._repeats(name, index))
+                yield f"From step {step} on, {name} differs between two undisturbed runs, so it cannot be judged."
+        too_noisy = (key[1] for key, noise in zip(self._keys, self._noise[WEIGHTS], strict=True) if MARGIN * noise >= 1)
+        if (step := next(too_noisy, None)) is not None:
+            yield (
+                f"From step {step} on, the noise is too large to judge the weights: two undisturbed runs differ by "
+                f"{1 / MARGIN:.0%} of a step's change or more. Try torch.use_deterministic_algorithms(True)."
+            )
+
+    def small_differences(self) -> Iterable[str]:
+        for index, key in enumerate(self._keys):
+            if (share := self._share(WEIGHTS, index)) and not self._noise[WEIGHTS][-1]:
+                yield (
+                    f"From step {key[1]} on, the weights differ by {share:.1g} of a step's change. That may be "
+                    "rounding, although the undisturbed runs agree exactly."
+                )
+                return
+
+    def _repeats(self, name: str, index: int) -> bool:
+        """Whether the undisturbed runs agree on it, up to a little beyond that step."""
+        ahead = range(min(len(self._keys), index + 1 + LOOK_AHEAD))
+        return all(run[step].get(name) == self._exact[0][step].get(name) for run in self._exact for step in ahead)
+
+    def _exceeds_noise(self, name: str, index: int) -> bool:
+        of_weights, own = self._noise[WEIGHTS], self._noise[name]
+        if name != WEIGHTS and (own[-1] > 1 / MARGIN or (own[-1] and not of_weights[-1])):
+            return False  # It does not follow from the training alone, as a speed does not.
+        before = max(self._share(name, index - 1), self._share(WEIGHTS, index - 1)) if index else 0
+        return self._share(name, index) > max(LEAST_SHARE, MARGIN * max(own[index], of_weights[index], before))
+
+    def _share(self, name: str, index: int) -> float:
+        """How far the disturbed run is from the nearest undisturbed one, in ordinary steps."""
+        if not (mark := self._disturbed[index]):
+            return 0
+        own = _numbers(mark).get(name)
+        return min(_distance(own, run[index].get(name)) for run in self._numbers) / self._scale[name]
+
+    def _ordinary_change(self, name: str) -> float:
+        values = [numbers[name] for numbers in self._numbers[0] if name in numbers]
+        changes = [one for one in itertools.starmap(_distance, itertools.pairwise(values)) if 0 < one < math.inf]
+        sizes = [size for one in values if (size := _distance(one, (0.0,) * len(one))) < math.inf]
+        return statistics.fmean(changes) if changes else max(sizes, default=0) or 1
+
+    def _noise_shares(self, name: str) -> list[float]:
+        """For each step, the most by which two undisturbed runs differ up to a little beyond it."""
+        by_step = [
+            max(_distance(a[index].get(name), b[index].get(name)) for a, b in itertools.combinations(self._numbers, 2))
+            for index in range(len(self._keys))
+        ]
+        return [max(by_step[: index + 1 + LOOK_AHEAD]) / self._scale[name] for index in range(len(by_step))]
+
+
+def _exact(mark: StepMark) -> dict[str, object]:
+    plain = {f"the state of {name}": digest for name, digest in mark.plain.items()}
+    return {BATCH: mark.batch, RATE: mark.rates, RANDOM: mark.random, **plain}
+
+
+def _numbers(mark: StepMark) -> dict[str, tuple[float, ...]]:
+    state = {f"the state of {name}" if name else WEIGHTS: sketch for name, sketch in mark.state.items()}
+    return state | {f"the metric {name!r}": (value,) for name, value in mark.metrics.items()}
+
+
+def _distance(a: Sequence[float] | None, b: Sequence[float] | None) -> float:
+    """A metric that only one of two runs has reported in a step, as by a clock, is no evidence."""
+    if a is None or b is None or repr(a) == repr(b):
+        return 0
+    distance = math.dist(a, b) if len(a) == len(b) else math.inf
+    return math.inf if math.isnan(distance) else distance
+
+
+def _where(keys: list[StepKey], index: int, restarts: Mapping[StepKey, str]) -> str:
+    fit = " of an inner fit" if keys[index][0] != keys[-1][0] and len({line for line, _ in keys}) > 1 else ""
+    restart = next((key for key in reversed(keys[: index + 1]) if key in restarts), None)
+    if not restart:
+        return f"Step {keys[index][1]}{fit}, before any restart"
+    when = "the first" if restart == keys[index] else f"{index - keys.index(restart) + 1} steps"
+    return f"Step {keys[index][1]}{fit}, {when} after the restart from {restarts[restart]}"
+
+
+def _ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"{plural('rank', len(ranks))} {shown}"

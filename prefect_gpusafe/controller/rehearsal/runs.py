@@ -1,0 +1,224 @@
+"""Runs a task's first steps undisturbed and with restarts, each run through a controller of its own."""
+
+import contextlib
+import math
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ...checkpoints import storage
+from ...checkpoints.manager import CheckpointManager
+from ...errors import GPUSafeError, PayloadError, RankError
+from ...marks import Disturbance, RehearsalPlan, StepKey, StepMark
+from ...messages import Began, Event, Marked
+from ...timeouts import TIMEOUTS
+from ..controller import Controller
+from ..events import Sink
+from ..launch import Training
+from ..protocol import Cluster
+from ..requests import Requests
+from .comparing import Comparison, compare
+
+LEAST_STEPS = 4
+MOST_UNDISTURBED_RUNS = 4
+# Where each restart falls. With 20 steps they are prime numbers, which no counter of the code's is likely to divide.
+RESTARTS = {Disturbance.PREEMPTION: 0.15, Disturbance.KILL_AFTER_SNAPSHOT: 0.35, Disturbance.KILL_AFTER_SAVE: 0.65}
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What `task.rehearse()` has found.
+
+    Attributes:
+        differences: A sentence for each part that differs after a restart, at the first step at which any does.
+        doubts: A sentence for each thing that could not be judged, as where a GPU's kernels are too noisy.
+        steps, restarts: How many were compared, and how many the disturbed run had.
+    """
+
+    differences: list[str]
+    doubts: list[str]
+    steps: int
+    restarts: int
+
+    @property
+    def same(self) -> bool:
+        """Whether no difference was found."""
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return self.same
+
+    def __str__(self) -> str:
+        verdict = "trains the same as" if self.same else "trains something else than"
+        head = f"With {self.restarts} restarts in {self.steps} steps, the task {verdict} it does undisturbed."
+        return "\n".join([head, *self.differences, *self.doubts])
+
+
+@dataclass
+class _Run:
+    """A sink that gathers one run's marks. Of a step that is done again, the later mark counts."""
+
+    marks: dict[StepKey, dict[int, StepMark]] = field(default_factory=lambda: defaultdict(dict))
+    restarts: dict[StepKey, str] = field(default_factory=dict)  # by the first step after each
+    restart: str | None = None  # what has ended the last attempt, until the next has made a step
+    deadline: float = math.inf  # for the first step
+
+    @property
+    def steps(self) -> list[StepKey]:
+        return [key for key in self.marks if key[1]]
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Began):
+            self.deadline = min(self.deadline, time.monotonic() + TIMEOUTS.first_rehearsed_step)
+        if not self.marks and time.monotonic() > self.deadline:
+            self.deadline = math.inf
+            raise _saw_no_step(f" within {TIMEOUTS.first_rehearsed_step:g} s")
+        if isinstance(event, Marked):
+            self.marks[event.mark.key][event.rank] = event.mark
+            if self.restart and event.mark.step:
+                self.restarts[event.mark.key], self.restart = self.restart, None
+
+
+class Director:
+    def __init__(
+        self,
+        training: Training,
+        cluster: Callable[[], Cluster],
+        folder: str,
+        sinks: Sequence[Sink],
+        requests: Requests,
+        steps: int,
+    ) -> None:
+        """`folder` is a new one in the storage, which is removed again."""
+        if not isinstance(steps, int) or steps < LEAST_STEPS:
+            raise ValueError(
+                f"A rehearsal needs room for its restarts: give steps={LEAST_STEPS} or more, not {steps!r}."
+            )
+        self._training, self._cluster, self._folder = _for_rehearsal(training), cluster, folder
+        self._sinks, self._requests = sinks, requests
+        self._plan = RehearsalPlan(steps, seed=secrets.randbelow(2**31))
+
+    def rehearse(self) -> Rehearsal:
+        try:
+            calm = [self._undisturbed(), self._undisturbed()]
+            if not _begin_alike(*calm):
+                self._plan = replace(self._plan, start=f"{self._folder}/start")
+                calm = [self._undisturbed(writes_start=True), self._undisturbed()]
+            disturbed, failure = self._disturbed(calm[0].steps)
+            while True:
+                found = compare([run.marks for run in calm], disturbed.marks, disturbed.restarts)
+                if not found.could_be_noise or len(calm) == MOST_UNDISTURBED_RUNS:
+                    return _summed_up(found, calm[0], disturbed, failure)
+                calm.append(self._undisturbed())
+        finally:
+            storage.remove_tree(self._folder)
+
+    def _undisturbed(self, *, writes_start: bool = False) -> _Run:
+        run, plan = _Run(), replace(self._plan, writes_start=writes_start)
+        with self._checkpoints() as checkpoints, self._controller(checkpoints, run, lambda: plan) as controller:
+            controller.run()
+        if not run.steps:
+            raise _saw_no_step()
+        return run
+
+    def _disturbed(self, steps: list[StepKey]) -> tuple[_Run, str | None]:
+        """The run, and the sentence about an error that ended it."""
+        run, attempts = _Run(), _attempts(replace(self._plan, last=steps[-1]), steps)
+        current: list[RehearsalPlan] = []
+
+        def next_plan() -> RehearsalPlan:
+            run.restart = current[-1].disturbance[1].value if current and current[-1].disturbance else None
+            current.append(next(attempts))
+            return current[-1]
+
+        with self._checkpoints() as checkpoints:
+            for is_new_launcher in (False, True):
+                with self._controller(checkpoints, run, next_plan, hashes_anew=is_new_launcher) as controller:
+                    try:
+                        while not self._ends(controller, current):
+                            if current[-1].disturbance and current[-1].disturbance[1] is Disturbance.KILL_AFTER_SAVE:
+                                break  # The next controller gets new nodes, which have no snapshot.
+                        else:
+                            return run, None
+                    except GPUSafeError as error:
+                        if len(current) < 2:
+                            raise
+                        after = run.restart or list(run.restarts.values())[-1]
+                        step = run.steps[-1][1] if run.steps else 0
+                        return run, f"Step {step}: after the restart from {after}, the run failed. {error}"
+        return run, None
+
+    def _ends(self, controller: Controller, plans: list[RehearsalPlan]) -> bool:
+        """Runs attempts until the run has ended, or a planned kill has come."""
+        try:
+            controller.run()
+        except RankError as error:
+            disturbance = plans[-1].disturbance if plans else None
+            if disturbance and disturbance[1] is not Disturbance.PREEMPTION and "SIGKILL" in str(error):
+                return False
+            raise
+        return True
+
+    @contextlib.contextmanager
+    def _checkpoints(self) -> Iterator[CheckpointManager]:
+        checkpoints = CheckpointManager(f"{self._folder}/{secrets.token_hex(4)}", lambda _: None, keep_last=1)
+        try:
+            yield checkpoints
+        finally:
+            checkpoints.close(None)
+            storage.remove_tree(checkpoints.folder)
+
+    @contextlib.contextmanager
+    def _controller(
+        self, checkpoints: CheckpointManager, run: _Run, plan: Callable[[], RehearsalPlan], *, hashes_anew: bool = False
+    ) -> Iterator[Controller]:
+        """The order of a set of strings is the same in all runs, until a restart has a new Python, as after a move."""
+        options = self._training.options
+        env = {"PYTHONHASHSEED": (self._plan.seed or 0) + 1 + hashes_anew} | options.env
+        training = replace(self._training, options=options.model_copy(update={"env": env}), rehearsal=plan)
+        controller = Controller(training, self._cluster(), checkpoints, [run, *self._sinks], self._requests)
+        try:
+            yield controller
+        finally:
+            controller.release()
+
+
+def _saw_no_step(when: str = "") -> PayloadError:
+    return PayloadError(
+        f"The rehearsal saw no step{when}. It needs the loop of me.resumable(), or a Trainer or a Lightning fit with "
+        "the integration option or this package's callback."
+    )
+
+
+def _for_rehearsal(training: Training) -> Training:
+    options = training.options
+    changes = {"workers": options.least_workers, "max_preemptions": options.max_preemptions + 1, "on_nan": "ignore"}
+    changes |= dict.fromkeys(["checkpoint_key", "time_budget_seconds", "save_every_seconds", "keep_best"])  # type: ignore[arg-type]
+    return replace(training, options=options.model_copy(update=changes), retries=len(RESTARTS))
+
+
+def _attempts(plan: RehearsalPlan, steps: list[StepKey]) -> Iterator[RehearsalPlan]:
+    """A kill comes one step after its snapshot. A step must lie between two restarts, and one after the last."""
+    index = -1
+    for disturbance, share in RESTARTS.items():
+        index = max(index + 1, round(share * len(steps)) - 1)
+        if index < len(steps) - 1:
+            yield replace(plan, disturbance=(steps[index], disturbance))
+            plan = replace(plan, seed=None)
+    while True:
+        yield plan
+
+
+def _begin_alike(first: _Run, second: _Run) -> bool:
+    start = next(iter(first.marks))
+    return first.marks[start] == second.marks.get(start)
+
+
+def _summed_up(found: Comparison, calm: _Run, disturbed: _Run, failure: str | None) -> Rehearsal:
+    differences = [one for one in found.differences if not (failure and "never made" in one)]
+    doubts = list(found.doubts)
+    if not (disturbed.restarts or failure):
+        doubts.append("No restart fell between two steps, so nothing was proved. Give more steps.")
+    return Rehearsal(differences + ([failure] if failure else []), doubts, len(calm.steps), len(disturbed.restarts))

@@ -1,0 +1,62 @@
+"""What ranks and the controller exchange to prove a resume: marks of steps, and plans for rehearsals and for NaN."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+StepKey = tuple[int, int]  # a fit's line, and a step of it
+
+
+class RandomDigests(NamedTuple):
+    torch: int  # on the CPU and the rank's GPUs
+    python: int
+    numpy: int
+
+
+class StepMark(NamedTuple):
+    """What one rank saw of one step. The batch, the rates and the random state do not depend on rounding."""
+
+    line: int
+    step: int
+    rates: tuple[float, ...]
+    random: RandomDigests
+    batch: int = 0
+    metrics: Mapping[str, float] = {}
+    change: tuple[float, ...] = ()  # by how much the step moved a few of the weights
+    # Only in a rehearsal, by the part's name:
+    state: Mapping[str, tuple[float, ...]] = {}  # a sketch of its tensors
+    plain: Mapping[str, int] = {}  # a digest of its other values
+
+    @property
+    def key(self) -> StepKey:
+        return self.line, self.step
+
+
+class Disturbance(enum.Enum):
+    PREEMPTION = "a preemption"
+    KILL_AFTER_SNAPSHOT = "a kill"
+    KILL_AFTER_SAVE = "a kill, from the storage"
+
+
+@dataclass(frozen=True)
+class RehearsalPlan:
+    """What one attempt of a rehearsal does."""
+
+    steps: int  # It ends after so many, or after the step `last` if that is known.
+    last: StepKey | None = None
+    seed: int | None = (
+        None  # for the process. A restart has none, and so gets new random numbers, as it would at night.
+    )
+    start: str | None = None  # a folder in the storage, with the state from which all runs begin
+    writes_start: bool = False
+    disturbance: tuple[StepKey, Disturbance] | None = None
+
+
+@dataclass(frozen=True)
+class NanPlan:
+    """What an attempt does about weights that are not finite."""
+
+    checks: bool = True
+    replay_until: StepKey | None = None  # Up to there, each step is checked by itself.
+    skipped: frozenset[StepKey] = frozenset()

@@ -1,0 +1,117 @@
+"""A rank's part in a rehearsal: it begins from the common state, is disturbed as planned, and ends after its steps."""
+
+import functools
+import os
+import random
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ..checkpoints import storage
+from ..marks import Disturbance, RehearsalPlan, StepKey
+from ..messages import Returned
+from . import gpu_work
+from .after_import import after_import
+
+if TYPE_CHECKING:
+    from .fit import Fit
+    from .saving import Saver
+
+
+def seed_process(seed: int) -> None:
+    """Code that seeds nothing then builds the same data and weights in each run. It imports neither library."""
+    random.seed(seed)
+    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
+    after_import("torch", lambda: sys.modules["torch"].manual_seed(seed))
+
+
+class Rehearser:
+    """A rank has one for all its fits."""
+
+    def __init__(self, plan: RehearsalPlan, saver: "Saver") -> None:
+        self._plan, self._saver = plan, saver
+        self._steps = 0
+        self._outermost: int | None = None
+        self._kill_follows: int | None = None  # the next snapshot or save of this line
+        self._is_to_be_killed = False
+
+    def begin_fit(self, line: int, state: Callable[[], Any]) -> bool:
+        """Returns whether it is the start of a run."""
+        if self._outermost is not None:
+            return False
+        self._outermost = line
+        if self._plan.start and self._plan.seed is not None:
+            self._share_start(self._plan.start, state())
+        return self._plan.seed is not None
+
+    def after_step(self, key: StepKey, fit: "Fit", wait_until_kept: Callable[[], None]) -> None:
+        """Its mark has been sent."""
+        self._steps += 1
+        plan = self._plan
+        if key == plan.last or self._steps >= plan.steps:
+            self._end()
+        if self._is_to_be_killed:  # One step is lost, as it would be at night.
+            wait_until_kept()
+            self._saver.commits.wait_until_done()
+            self._die()
+        if plan.disturbance and plan.disturbance[0] == key:
+            self._disturb(plan.disturbance[1], fit)
+
+    def note_kept(self, line: int) -> None:
+        self._is_to_be_killed |= self._kill_follows == line
+
+    def end_fit(self, line: int) -> None:
+        if line == self._outermost:
+            self._end()
+
+    def _disturb(self, disturbance: Disturbance, fit: "Fit") -> None:
+        if disturbance is Disturbance.PREEMPTION:
+            self._saver.peers.barrier()
+            os.kill(os.getpid(), signal.SIGTERM)
+            return
+        self._kill_follows = fit.line
+        fit.keep_soon(in_memory=disturbance is Disturbance.KILL_AFTER_SNAPSHOT)
+
+    def _die(self) -> None:
+        self._saver.peers.barrier()
+        if self._saver.rank == self._saver.world_size - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        threading.Event().wait()
+
+    def _end(self) -> NoReturn:
+        """No line of the user's runs after it, not even a `finally`."""
+        gpu_work.finish()
+        self._saver.commits.wait_until_done()
+        self._saver.peers.barrier()
+        self._saver.channel.send(Returned(self._saver.rank))
+        os._exit(0)
+
+    def _share_start(self, folder: str, state: Any) -> None:
+        """For code that takes its seeds from the clock or the system."""
+        import torch
+
+        from ..checkpoints.loop_files import leaves
+        from .loop.tensors import dense_parts
+        from .modes import default_modes
+        from .random_state import get_random_state, set_random_state
+
+        name = f"start-{self._saver.rank}.pt"
+        file = self._saver.scratch / name
+        with default_modes(), self._saver.channel.busy("start"):
+            tensors = [part for one in leaves(state).values() for part in dense_parts(one)]
+            if self._plan.writes_start:
+                torch.save((tensors, get_random_state()), file)
+                storage.upload(f"{folder}/{name}", file)
+                return
+            storage.download(folder, [name], file.parent)
+            saved, random_state = torch.load(file, "cpu", mmap=True)
+            for tensor, values in zip(tensors, saved, strict=True):
+                tensor.copy_(values)
+            set_random_state(random_state)
+
+
+@functools.cache
+def rehearser_of(plan: RehearsalPlan, saver: "Saver") -> Rehearser:
+    return Rehearser(plan, saver)

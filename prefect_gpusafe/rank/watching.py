@@ -1,0 +1,113 @@
+"""Watches a fit's steps, for the loop and the frameworks alike: it marks them, and keeps NaN out of what is saved."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..errors import RankError
+from ..marks import StepMark
+from ..messages import Marked, NotFinite
+from . import gpu_work
+from .fit import Fit
+from .marking import Marker
+from .random_state import reseed_from_own_state
+from .rehearsing import rehearser_of
+from .setting import Setting
+from .weights import FiniteCheck, Trained
+
+MARKED_STEPS = 4  # after each snapshot, save and resume. A retry would do those again first.
+
+
+class Watcher:
+    """It is made before the fit's state is restored. All ranks call each method at the same step."""
+
+    def __init__(self, fit: Fit, setting: Setting, trained: Trained) -> None:
+        self._fit, self._saver, self._nan, self._trained = fit, fit.saver, setting.nan, trained
+        self._finite = FiniteCheck(trained) if setting.nan.checks else None
+        self._marker = Marker(trained, fit.line, fit.saver.readbacks)
+        self._rehearser = rehearser_of(setting.rehearsal, fit.saver) if setting.rehearsal else None
+        self._to_mark = 0
+        self._last_update = 0  # the last step after which no gradients were pending
+        self.wait_until_kept: Callable[[], None] = lambda: None
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self._rehearser is not None
+
+    def begin(self, step: int, *, was_restored: bool) -> None:
+        if was_restored:
+            self.require_finite(step, was_restored=True)
+        self._last_update = step
+        self.note_kept()
+        if self._rehearser and self._rehearser.begin_fit(self._fit.line, self._trained.state):
+            self._mark(0)
+
+    def skips(self, step: int) -> bool:
+        """Whether the step's batch is passed over. Later steps then get new random numbers, which may be data."""
+        if (self._fit.line, step) not in self._nan.skipped:
+            return False
+        reseed_from_own_state()
+        self._last_update = step
+        return True
+
+    def begin_step(self, batch: Any) -> None:
+        if self._to_mark or self._rehearser:
+            self._marker.begin_step(batch)
+
+    def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
+        if self._marker.is_open:
+            self._marker.note_metrics(metrics)
+
+    def end_step(self, step: int, *, gradients_are_pending: bool = False) -> None:
+        until = self._nan.replay_until
+        if until and until[0] == self._fit.line and step <= until[1]:
+            self.require_finite(step, steps=range(self._last_update + 1, step + 1))
+            if step == until[1] and not self._nan.skipped and self._saver.rank == 0:
+                self._saver.channel.warn_once(
+                    f"The weights have stayed finite through step {step} this time, so the training goes on: the "
+                    "fault did not repeat, and may lie in the hardware."
+                )
+        if not gradients_are_pending:
+            self._last_update = step
+        if self._marker.is_open:
+            self._to_mark = max(0, self._to_mark - 1)
+            self._mark(step)
+            if self._rehearser:
+                self._rehearser.after_step((self._fit.line, step), self._fit, self.wait_until_kept)
+
+    def note_kept(self) -> None:
+        """A resume could go on from here."""
+        self._to_mark = MARKED_STEPS if self._saver.channel.connected else 0
+        if self._rehearser:
+            self._rehearser.note_kept(self._fit.line)
+
+    def end(self) -> None:
+        """The fit has made its last step. In a rehearsal, the process may end here."""
+        if self._rehearser:
+            self._rehearser.end_fit(self._fit.line)
+
+    def start_finite_check(self) -> Callable[[], str | None]:
+        """For this rank's weights as they are now. The function waits for the GPU, and names one that is not finite."""
+        return self._finite.start() if self._finite else lambda: None
+
+    def require_finite(self, step: int, *, steps: range | None = None, was_restored: bool = False) -> None:
+        """It waits for the GPUs. `steps` are those that have changed the weights since they were last seen finite."""
+        if not self._finite:
+            return
+        own = self._finite.start()()
+        gpu_work.raise_if_aborted()
+        if name := self._saver.peers.reduce(own, lambda a, b: a or b):
+            self._saver.channel.send(NotFinite(self._saver.rank, self._fit.line, step, name, steps, was_restored))
+            raise RankError(
+                f"The weights are not finite after step {step}, first in {name}. They were not saved. With "
+                'on_nan="ignore", a task goes on all the same.',
+                retryable=False,
+            )
+
+    def _mark(self, step: int) -> None:
+        def send(mark: StepMark) -> None:
+            self._saver.channel.send(Marked(self._saver.rank, mark))
+
+        self._marker.end_step(step, send, with_state=self.is_rehearsal)
+        if self.is_rehearsal:
+            gpu_work.finish()
+            self._saver.readbacks.deliver_finished()

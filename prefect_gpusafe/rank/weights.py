@@ -1,0 +1,78 @@
+"""The weights that a fit trains, and the check that they are still finite."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .loop.tensors import dense_parts
+from .modes import default_modes
+
+_JUDGED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a fit was given."""
+
+    holders: Mapping[str, nn.Module | torch.Tensor]
+    optimizers: Mapping[str, Optimizer]
+    state: Callable[[], dict[str, Any]]  # Each part's tree, with tensors that are views of the live ones.
+
+    def optimized(self) -> list[torch.Tensor]:
+        return [one for own in self.optimizers.values() for group in own.param_groups for one in group["params"]]
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """By name: the parameters that train, also those that only an optimizer has."""
+        named: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, holder in self.holders.items():
+            own = holder.named_parameters(name) if isinstance(holder, nn.Module) else [(name, holder)]
+            named |= {id(one): (key, one) for key, one in own if one.requires_grad}
+        for index, one in enumerate(self.optimized()):
+            if one.requires_grad or one.grad is not None:
+                named.setdefault(id(one), (f"parameter {index} of the optimizer", one))
+        return dict(named.values())
+
+
+class FiniteCheck:
+    """It sums each weight where it is. A NaN or an infinity anywhere in it shows in the sum."""
+
+    def __init__(self, trained: Trained) -> None:
+        """Before any restore. A weight that the code builds with infinities, as a mask may be, is allowed them."""
+        self._trained, self._infinite = trained, set[str]()
+        self._infinite = {name for name, total in self._start_sums()() if total.isinf()}
+
+    def start(self) -> Callable[[], str | None]:
+        """Queues the work. The function waits for it, and gives the name of a weight that is not finite."""
+        sums = self._start_sums()
+
+        def first_that_is_not_finite() -> str | None:
+            return next((name for name, total in sums() if total.isnan() or name not in self._infinite), None)
+
+        return first_that_is_not_finite
+
+    @default_modes()
+    def _start_sums(self) -> Callable[[], list[tuple[str, torch.Tensor]]]:
+        """The function gives only the sums that are not finite."""
+        by_device: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
+        for name, weight in self._trained.weights().items():
+            for part in dense_parts(weight):
+                if part.dtype in _JUDGED and part.untyped_storage().nbytes():
+                    total = part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None)
+                    by_device.setdefault(part.device, []).append((name, total))
+        names = [name for own in by_device.values() for name, _ in own]
+        on_host = [torch.stack([one for _, one in own]).to("cpu", non_blocking=True) for own in by_device.values()]
+        events = [torch.cuda.current_stream(one).record_event() for one in by_device if one.type == "cuda"]
+
+        @default_modes()
+        def wait() -> list[tuple[str, torch.Tensor]]:
+            for event in events:
+                if not event.query():
+                    event.synchronize()
+            sums = torch.cat(on_host) if on_host else torch.zeros(0)
+            return [(names[index], sums[index]) for index in (~sums.isfinite()).nonzero().flatten().tolist()]
+
+        return wait

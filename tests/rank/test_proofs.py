@@ -1,0 +1,148 @@
+"""At night, a resume is compared with the run before it, says what has changed, and never goes on from NaN."""
+
+import math
+import re
+
+import pytest
+import torch
+from in_process import next_attempt
+from local import train, train_on_gpus
+from sim import Machine, needs_sim
+
+from prefect_gpusafe import RankError
+from prefect_gpusafe.checkpoints.checkpoint import reference_to
+from prefect_gpusafe.controller import events
+from prefect_gpusafe.controller.not_finite import MOST_REPLAYS, NanHistory, judge
+from prefect_gpusafe.messages import NotFinite
+
+FORKED = {"preload": None, "retries": 1}
+
+
+def run(tmp_path, fault=None, *, runner=train, options=None, **kwargs):
+    return runner("rehearsed:train", tmp_path, fault, kwargs=kwargs, **FORKED | (options or {}))
+
+
+@needs_sim
+@pytest.mark.slow
+def test_on_two_gpus_a_redone_step_is_said_to_agree_in_spite_of_noise(tmp_path):
+    with Machine(tmp_path, 2).environment():
+        ran = run(tmp_path, runner=train_on_gpus, options={"workers": 2}, kill_at=10, noise=1e-3)
+    assert not ran.of_kind(events.ResumeDiffers)
+    assert re.search(r"has done step \d+ again, and it agrees", ran.logs)
+    assert re.search(r"Attempt 2: Step \d+ was done again, and agrees", ran.artifacts["attempts"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "part"),
+    [
+        ("own generator", "the change of the weights"),
+        pytest.param("unseeded data", "the batch", marks=pytest.mark.long),
+        pytest.param("scheduler", "the learning rate", marks=pytest.mark.long),
+        pytest.param("first step draws", "the random state", marks=pytest.mark.long),
+    ],
+)
+def test_a_redone_step_that_differs_is_named_with_what_differs(tmp_path, fault, part):
+    ran = run(tmp_path, fault, kill_at=5, seeding="unseeded")
+    [differs] = ran.of_kind(events.ResumeDiffers)
+    assert (differs.step, differs.rank, differs.parts[0]) == (3, 0, part)
+    assert f"step 3 differs from its first run in {part}" in ran.warnings
+    assert f"step 3 differs from its first run in {part}" in ran.artifacts["attempts"]
+    assert not ran.of_kind(events.ResumeAgrees)
+
+
+def is_finite(stored):
+    return all(one.isfinite().all() for one in reference_to(stored).state_dict("model").values())
+
+
+@pytest.mark.slow
+def test_a_bad_batch_fails_the_task_after_a_replay_and_leaves_only_finite_checkpoints(tmp_path):
+    ran = run(tmp_path, nan_at=[11], options={"keep_checkpoints": 2})
+    assert isinstance(ran.error, RankError)
+    assert re.match(
+        r"Step 11 has made model.module.0.weight NaN.*last good checkpoint is of step 10: /", str(ran.error)
+    )
+    assert (len(ran.of_kind(events.Launching)), ran.errors) == (2, [])
+    assert [(stored.step, is_finite(stored)) for stored in ran.kept] == [(10, True), (6, True)]
+
+
+@pytest.mark.slow
+def test_when_nan_is_ignored_the_task_succeeds_with_it_and_a_later_call_goes_back_to_a_finite_checkpoint(tmp_path):
+    options = {"folder": tmp_path / "keys" / "nightly"}
+    ignoring = run(tmp_path, nan_at=[63], options=options | {"on_nan": "ignore"})
+    assert math.isnan(ignoring.result[0][0][0][0])
+    assert [is_finite(stored) for stored in ignoring.kept[:2]] == [False, True]
+    later = run(tmp_path, options=options)
+    assert "Passing over the checkpoint of step 64 for that of step 62" in later.warnings
+    assert math.isfinite(later.result[0][0][0][0])
+
+
+@pytest.mark.slow
+def test_a_fault_that_does_not_repeat_costs_a_replay_and_changes_nothing(tmp_path):
+    ran = run(tmp_path, "hardware", nan_at=[11])
+    assert ran.result == run(tmp_path).result
+    assert "stayed finite through step" in ran.warnings
+    assert not ran.errors
+
+
+@needs_sim
+@pytest.mark.slow
+def test_on_two_gpus_skip_passes_over_the_batches_of_the_bad_step_and_says_which(tmp_path):
+    with Machine(tmp_path, 2).environment():
+        options = {"workers": 2, "on_nan": "skip"}
+        ran = run(tmp_path, runner=train_on_gpus, options=options, nan_at=[11, 24], accumulate=2)
+    assert re.findall("passes over (.*?)\\.", ran.warnings) == [
+        f"the batches of steps {one}" for one in ("11 to 12", "23 to 24")
+    ]
+    assert ran.result[0] == ran.result[1]
+    assert all(map(is_finite, ran.kept))
+    assert (ran.kept[0].step, ran.errors) == (32, [])
+
+
+@pytest.mark.long
+def test_skip_gives_up_after_five_batches(tmp_path):
+    ran = run(tmp_path, nan_at=range(3, 60, 2), options={"on_nan": "skip"})
+    assert re.match(r"Step 13 has made .* has passed over a batch 5 times, so it gives up", str(ran.error))
+
+
+def test_replays_that_never_show_the_fault_again_have_an_end():
+    history, found = NanHistory(), NotFinite(0, line=1, step=9, tensor="w")
+    for _ in range(MOST_REPLAYS):
+        verdict = judge(found, "fail", history, None)
+        history = verdict.history
+        assert (verdict.error, history.plan.replay_until) == (None, (1, 9))
+    assert "Check the hardware" in str(judge(found, "fail", history, None).error)
+
+
+@pytest.mark.parametrize(
+    ("change", "fails"),
+    [
+        (lambda weights, mask: weights.data[1].fill_(math.inf), True),
+        (lambda weights, mask: weights.data.fill_(60_000), False),
+        (lambda weights, mask: mask.data[1].fill_(math.nan), True),
+        (lambda weights, mask: setattr(weights, "grad", torch.full_like(weights, math.inf)), False),
+    ],
+    ids=["infinite weight", "large float16 weights", "NaN in a mask", "gradients that overflow"],
+)
+def test_only_the_weights_are_judged_and_one_that_was_built_with_infinities_may_keep_them(tmp_path, change, fails):
+    weights, mask = torch.nn.Parameter(torch.ones(4).half()), torch.nn.Parameter(torch.tensor([-math.inf, 0]))
+    me = next_attempt(tmp_path)
+    with pytest.raises(RankError, match="not finite after step 1") if fails else torch.no_grad():
+        with me.resumable(weights=weights, mask=mask, optimizer=torch.optim.SGD([weights, mask])) as loop:
+            for _ in loop.steps(1):
+                change(weights, mask)
+    assert (me.latest_checkpoint() is None) == fails
+
+
+def test_another_number_of_ranks_length_batch_size_and_code_are_said_in_one_warning(tmp_path, project):
+    code = "from rehearsed import at_a_rate\ndef train(*args): return at_a_rate(*args)\n"
+    options = {"folder": tmp_path / "keys" / "nightly", "preload": None}
+    project("nightly.py", code)
+    assert "has changed" not in train("nightly:train", 0.1, 3, 20, 2, **options).warnings
+    project("nightly.py", f"{code}# edited\n")
+    [warning] = re.findall("This has changed.*", train("nightly:train", 0.1, 5, 24, 4, workers=2, **options).warnings)
+    assert re.fullmatch(
+        "This has changed since the save at step 3: the batch size was 2 and is 4; the dataset's length was 20 and is "
+        r"24; the number of ranks was 1 and is 2; the checksum of the code in nightly.py was '\w+' and is '\w+'.",
+        warning,
+    )
