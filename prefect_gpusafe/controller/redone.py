@@ -23,6 +23,7 @@ class RedoneSteps:
     def __init__(self) -> None:
         self._ranks = 1
         self._marks: defaultdict[int, dict[StepKey, StepMark]] = defaultdict(dict)  # by rank, the oldest first
+        self._earlier: dict[int, dict[StepKey, StepMark]] = {}  # of the attempts before, and not yet done again
         self._begin_attempt()
 
     def record(self, event: Event) -> Iterator[Event]:

@@ -94,7 +94,6 @@ class FrameworkFit(Fit):
 
     def at_boundary(
         self,
-        step: int,
         commit: Callable[[], None],
         *,
         is_due: bool,
@@ -108,7 +107,7 @@ class FrameworkFit(Fit):
         if ends_early:
             self.exit_if_ended_by_sigterm()
         if is_due or decision in (Decision.SAVE, Decision.STOP):
-            self.watcher.require_finite(step)
+            self.watcher.require_finite()
             commit()
             self.watcher.note_kept()
         if decision is Decision.STOP:

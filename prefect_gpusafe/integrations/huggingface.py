@@ -153,7 +153,7 @@ class _Training:
             nonlocal is_skipped
             if is_skipped := watcher.skips(trainer.state.global_step + 1):
                 return torch.zeros((), device=args.device)
-            watcher.begin_step(inputs)
+            watcher.begin_step(trainer.state.global_step + 1, inputs)
             watcher.note_metrics({"loss": (loss := training_step(model, inputs, *more, **options))})
             return loss
 
@@ -161,7 +161,8 @@ class _Training:
             return None if is_skipped else optimizer_step(*more, **options)
 
         self.hooks.enter_context(replaced(trainer, "training_step", watched_step))
-        self.hooks.enter_context(replaced(trainer.optimizer, "step", step_unless_skipped))
+        if watcher.skips_any:
+            self.hooks.enter_context(replaced(trainer.optimizer, "step", step_unless_skipped))
 
     def _resume(self, folder: Path) -> None:
         trainer = self._trainer
@@ -178,12 +179,11 @@ class _Training:
         ending = control.should_training_stop
         if self._watched_step != state.global_step:
             self._watched_step = state.global_step
-            self.fit.watcher.end_step(state.global_step)
+            self.fit.watcher.end_step()
         if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
             return  # the end of the epoch comes next, and a resume from here would skip its evaluation
         early = ending and state.global_step < state.max_steps
         self.fit.at_boundary(
-            state.global_step,
             lambda: self._commit(stopped_early=early),
             is_due=self.due or ending,
             ends_early=early,
@@ -200,7 +200,7 @@ class _Training:
         """The epochs may run out before the last step, if a loader is shorter than it says."""
         self.fit.watcher.end()
         if self._saved_step != self._trainer.state.global_step and not self.fit.has_stopped:
-            self.fit.watcher.require_finite(self._trainer.state.global_step)
+            self.fit.watcher.require_finite()
             self._commit(stopped_early=True)
 
     def _commit(self, *, stopped_early: bool) -> None:
@@ -243,7 +243,7 @@ def _wrap_inner_loop() -> None:
                     stack.enter_context(callback._around_inner_loop(trainer, kwargs.get("resume_from_checkpoint")))
             return inner_loop(trainer, *args, **kwargs)
 
-    Trainer._inner_training_loop = with_callbacks  # type: ignore[method-assign]
+    Trainer._inner_training_loop = with_callbacks  # type: ignore[method-assign, assignment]
 
 
 def _calling_trainer() -> tuple[Trainer, Path | None]:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from transformers.trainer_utils import has_length
+
 from .fit import replaced
 
 Batch = tuple[int, int]  # the samples of one rank's pass, and the passes of one step
@@ -80,10 +82,8 @@ class Resizing:
 
     def _counted(self, loader: Any, epochs: int, steps_per_epoch: int, *more: int) -> tuple[Any, ...]:
         """Takes and gives what `Trainer.set_initial_training_values` returns."""
-        from transformers.trainer_utils import has_length
-
         *unchanged, passes_per_epoch, max_steps = more
-        self.layout = replace(self.layout, steps_per_epoch=steps_per_epoch if has_length(loader) else None)  # type: ignore[no-untyped-call]
+        self.layout = replace(self.layout, steps_per_epoch=steps_per_epoch if has_length(loader) else None)
         if not (saved := self._saved):
             return epochs, steps_per_epoch, *more
         self.layout, repeated = self.layout.going_on_from(saved, self._step)

@@ -98,12 +98,12 @@ class CallbackHooks:
             self._fit.begin(trained, self._settings, trainer.global_step, self._saved_circumstances, facts)
             self._skip_as_planned(trainer, self._fit)
 
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
-            self._fit.watcher.begin_step(batch)
+            self._fit.watcher.begin_step(trainer.global_step + 1, batch)
         self._metrics_before = dict(trainer._logger_connector._callback_metrics)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._fit and isinstance(outputs, Mapping) and "loss" in outputs:
             self._fit.watcher.note_metrics({"loss": outputs["loss"]})
         step, total = trainer.global_step, trainer.estimated_stepping_batches
@@ -153,7 +153,7 @@ class CallbackHooks:
     def _skip_as_planned(self, trainer: Any, fit: FrameworkFit) -> None:
         """A step that is passed over still counts, as it does in the loop and the Trainer."""
         loop = trainer.fit_loop.epoch_loop
-        if not trainer.lightning_module.automatic_optimization:  # Its code counts the steps itself.
+        if not (fit.watcher.skips_any and trainer.lightning_module.automatic_optimization):
             return
         run, progress = loop.automatic_optimization.run, loop.automatic_optimization.optim_progress.optimizer.step
 
@@ -171,7 +171,7 @@ class CallbackHooks:
         loop, step = trainer.fit_loop, trainer.global_step
         if step != self._watched_step:
             self._watched_step = step
-            fit.watcher.end_step(step)
+            fit.watcher.end_step()
         if loop.epoch_loop._is_training_done or (trainer.should_stop and loop._can_stop_early):
             return  # the end of the epoch comes next
         if step != self._saved_step and not loop._should_accumulate():
@@ -183,7 +183,6 @@ class CallbackHooks:
 
     def _save_if(self, trainer: Any, fit: FrameworkFit, position: Position, *, due: bool) -> None:
         fit.at_boundary(
-            trainer.global_step,
             lambda: self._commit(trainer, fit, position),
             is_due=due,
             ends_early=trainer.should_stop,

@@ -19,8 +19,11 @@ def loaders_of(trainer: Any) -> list[Any]:
 
 def stateful_loaders(trainer: Any) -> list[Any]:
     """A sampler that Lightning has wrapped hides its state from the loader, which is therefore read through."""
-    found = filter(parts.has_own_state, loaders_of(trainer))
-    return [one for one in found if type(getattr(one, "sampler", None)).__name__ != "DistributedSamplerWrapper"]
+    return [
+        loader
+        for loader in filter(parts.has_own_state, loaders_of(trainer))
+        if not any(type(part).__name__ == "DistributedSamplerWrapper" for part in parts.parts_of(loader))
+    ]
 
 
 def generators_of(trainer: Any) -> list[torch.Generator]:

@@ -45,7 +45,7 @@ class Position:
             trainer.accumulate_grad_batches = self._exact["accumulate"]
             _set_flags(trainer.lightning_module, self._exact.get("flags", {}))
         if self._was_resized:
-            self._resize(saved_ranks, warn)
+            self._resize(saved_ranks, loaded["exact"].get("shares_an_order", False), warn)
         for hook in (
             hooked(self._loop, "on_run_start", after=self._start_fit),
             hooked(self._loop, "run", after=self._call_hooks_of_ended_fit),
@@ -97,7 +97,7 @@ class Position:
         passes, rest = divmod(self._trainer.accumulate_grad_batches * ranks_before, ranks)
         return passes if not rest and self._trainer.lightning_module.automatic_optimization else None
 
-    def _resize(self, before: int, warn: Callable[[str], None]) -> None:
+    def _resize(self, before: int, shared_an_order: bool, warn: Callable[[str], None]) -> None:
         """Lightning counts each rank's batches, so the same count is now another place in the data."""
         trainer, ranks, changes = self._trainer, self._trainer.world_size, []
         if passes := self._passes_per_step(before, ranks):
@@ -112,7 +112,7 @@ class Position:
         if taken:
             progress = self._epoch_loop.batch_progress.current
             progress.ready = progress.started = progress.processed = progress.completed = self._batches
-        if taken and not self._exact.get("shares_an_order"):
+        if taken and not shared_an_order:
             changes.append(
                 f"The samples of up to {taken} batches may come twice in this epoch, and as many not at all."
             )

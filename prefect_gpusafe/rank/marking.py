@@ -44,12 +44,15 @@ class Marker:
             self._before = self._probe()
         self._batch += mark_of(batch)
 
+    def cancel_step(self) -> None:
+        self.is_open = False
+
     @default_modes()
     def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
         for name, value in list(metrics.items())[:MARKED_METRICS]:
-            if isinstance(value, torch.Tensor) and type(value) is torch.Tensor and value.numel() == 1:
+            if type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex():
                 self._metrics[str(name)] = value.detach().clone()
-            elif isinstance(value, int | float | np.number):
+            elif isinstance(value, int | float | np.floating | np.integer):
                 self._metrics[str(name)] = value
 
     @default_modes()
@@ -67,8 +70,8 @@ class Marker:
             state=state,
             plain=plain,
         )
-        values = {("batch", index): one for index, one in enumerate(self._batch)}
-        values |= {("metric", name): one for name, one in self._metrics.items()} | {("change", 0): change}  # type: ignore[misc]
+        values: dict[Any, Any] = {("batch", index): one for index, one in enumerate(self._batch)}
+        values |= {("metric", name): one for name, one in self._metrics.items()} | {("change", 0): change}
         self._batch, self._metrics, self._before, self._probed = [], {}, None, []
         self._readbacks.when_on_host(values, functools.partial(_complete, mark, deliver))
 
@@ -107,9 +110,11 @@ def _complete(mark: StepMark, deliver: Callable[[StepMark], None], values: dict[
 
 
 def _random_digests() -> RandomDigests:
-    _, keys, place, *_ = np.random.get_state()
+    of_numpy: Any = np.random.get_state()
     of_torch = b"".join(one.get_state().numpy().tobytes() for one in torch_generators())
-    return RandomDigests(zlib.crc32(of_torch), hash(random.getstate()[1]), zlib.crc32(keys.tobytes(), place))
+    return RandomDigests(
+        zlib.crc32(of_torch), hash(random.getstate()[1]), zlib.crc32(of_numpy[1].tobytes(), of_numpy[2])
+    )
 
 
 def _sketch(tensors: list[torch.Tensor]) -> tuple[float, ...]:

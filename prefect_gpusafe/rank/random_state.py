@@ -60,8 +60,8 @@ class Seeds(NamedTuple):
     @default_modes()
     def draw(cls) -> "Seeds":
         """From torch it draws what a DataLoader draws when a pass begins."""
-        own = random.getrandbits(32), np.random.randint(2**31), torch.empty((), dtype=torch.int64).random_()
-        return cls(*map(int, own))
+        of_torch = torch.empty((), dtype=torch.int64).random_()
+        return cls(random.getrandbits(32), int(np.random.randint(2**31)), int(of_torch))
 
     def derived(self, purpose: object) -> "Seeds":
         return Seeds(*(derived_seed((one, purpose)) for one in self))

@@ -26,6 +26,7 @@ class Watcher:
         self._marker = Marker(trained, fit.line, fit.saver.readbacks)
         self._rehearser = rehearser_of(setting.rehearsal, fit.saver) if setting.rehearsal else None
         self._to_mark = 0
+        self._step = 0  # that is under way, or was the last
         self._last_update = 0  # the last step after which no gradients were pending
         self.wait_until_kept: Callable[[], None] = lambda: None
 
@@ -33,10 +34,14 @@ class Watcher:
     def is_rehearsal(self) -> bool:
         return self._rehearser is not None
 
+    @property
+    def skips_any(self) -> bool:
+        return bool(self._nan.skipped)
+
     def begin(self, step: int, *, was_restored: bool) -> None:
+        self._step = self._last_update = step
         if was_restored:
-            self.require_finite(step, was_restored=True)
-        self._last_update = step
+            self.require_finite(was_restored=True)
         self.note_kept()
         if self._rehearser and self._rehearser.begin_fit(self._fit.line, self._trained.state):
             self._mark(0)
@@ -46,22 +51,28 @@ class Watcher:
         if (self._fit.line, step) not in self._nan.skipped:
             return False
         reseed_from_own_state()
-        self._last_update = step
+        self._step = self._last_update = step
         return True
 
-    def begin_step(self, batch: Any) -> None:
+    def begin_step(self, step: int, batch: Any) -> None:
+        self._step = step
         if self._to_mark or self._rehearser:
             self._marker.begin_step(batch)
+
+    def cancel_step(self) -> None:
+        """It has turned out to be an epoch that has steps of its own."""
+        self._step = 0
+        self._marker.cancel_step()
 
     def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
         if self._marker.is_open:
             self._marker.note_metrics(metrics)
 
-    def end_step(self, step: int, *, gradients_are_pending: bool = False) -> None:
-        until = self._nan.replay_until
-        if until and until[0] == self._fit.line and step <= until[1]:
-            self.require_finite(step, steps=range(self._last_update + 1, step + 1))
-            if step == until[1] and not self._nan.skipped and self._saver.rank == 0:
+    def end_step(self, *, gradients_are_pending: bool = False) -> None:
+        step = self._step
+        if self._is_replay:
+            self.require_finite()
+            if (self._fit.line, step) == self._nan.replay_until and not self._nan.skipped and self._saver.rank == 0:
                 self._saver.channel.warn_once(
                     f"The weights have stayed finite through step {step} this time, so the training goes on: the "
                     "fault did not repeat, and may lie in the hardware."
@@ -89,19 +100,27 @@ class Watcher:
         """For this rank's weights as they are now. The function waits for the GPU, and names one that is not finite."""
         return self._finite.start() if self._finite else lambda: None
 
-    def require_finite(self, step: int, *, steps: range | None = None, was_restored: bool = False) -> None:
-        """It waits for the GPUs. `steps` are those that have changed the weights since they were last seen finite."""
+    def require_finite(self, *, was_restored: bool = False) -> None:
+        """It waits for the GPUs."""
         if not self._finite:
             return
         own = self._finite.start()()
         gpu_work.raise_if_aborted()
         if name := self._saver.peers.reduce(own, lambda a, b: a or b):
+            step = self._step
+            steps = range(min(self._last_update + 1, step), step + 1) if self._is_replay else None
             self._saver.channel.send(NotFinite(self._saver.rank, self._fit.line, step, name, steps, was_restored))
             raise RankError(
                 f"The weights are not finite after step {step}, first in {name}. They were not saved. With "
                 'on_nan="ignore", a task goes on all the same.',
                 retryable=False,
             )
+
+    @property
+    def _is_replay(self) -> bool:
+        """Whether each step is checked, to find the one that does it."""
+        until = self._nan.replay_until
+        return until is not None and until[0] == self._fit.line and self._step <= until[1]
 
     def _mark(self, step: int) -> None:
         def send(mark: StepMark) -> None:

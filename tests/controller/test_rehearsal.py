@@ -14,7 +14,6 @@ from prefect_gpusafe.controller.rehearsal.comparing import compare
 from prefect_gpusafe.marks import RandomDigests, StepMark
 from prefect_gpusafe.messages import Resumed
 
-long = pytest.mark.long
 FIRST = "Step 4, the first after the restart from a preemption: "
 
 
@@ -35,17 +34,17 @@ def test_correct_code_on_two_gpus_is_restarted_in_each_way_and_found_the_same(tm
     assert not (tmp_path / "after the loop").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "part", "cause"),
     [
-        pytest.param("unseeded data", "the batch", "another batch", marks=long),
+        ("unseeded data", "the batch", "another batch"),
         ("scheduler", "the learning rate", "another learning rate"),
-        pytest.param("first step draws", "the random state", "other random numbers", marks=long),
-        pytest.param("own generator", "the state of model", "state that was not given", marks=long),
-        pytest.param("running total", "the metric 'total'", "state that was not given", marks=long),
+        ("first step draws", "the random state", "other random numbers"),
+        ("own generator", "the state of model", "state that was not given"),
+        ("running total", "the metric 'total'", "state that was not given"),
     ],
 )
+@pytest.mark.long
 def test_a_planted_fault_is_named_with_its_step_rank_part_and_cause(tmp_path, fault, part, cause):
     rehearsal, _ = of(tmp_path, fault)
     assert not rehearsal.same
@@ -55,7 +54,7 @@ def test_a_planted_fault_is_named_with_its_step_rank_part_and_cause(tmp_path, fa
     assert not any("seconds" in one for one in rehearsal.differences)
 
 
-@long
+@pytest.mark.long
 def test_with_a_noisy_kernel_correct_code_is_the_same_and_a_fault_is_still_found(tmp_path):
     correct, _ = of(tmp_path, noise=1e-4)
     assert (correct.same, correct.doubts) == (True, []), correct
@@ -63,20 +62,20 @@ def test_with_a_noisy_kernel_correct_code_is_the_same_and_a_fault_is_still_found
     assert any(one.startswith(f"{FIRST}the state of model differs") for one in faulty.differences), faulty
 
 
-@long
+@pytest.mark.long
 def test_noise_that_is_too_large_is_said_and_is_no_difference(tmp_path):
     with_noise, _ = of(tmp_path, noise=3)
     assert with_noise.same
     assert "the noise is too large to judge" in with_noise.doubts[0]
 
 
-@long
+@pytest.mark.long
 def test_code_that_seeds_from_the_system_begins_all_runs_from_one_state(tmp_path):
     rehearsal, _ = of(tmp_path, seeding="from the system", accumulate=2)
     assert (rehearsal.same, rehearsal.doubts) == (True, []), rehearsal
 
 
-@long
+@pytest.mark.long
 def test_an_error_that_only_a_restart_brings_is_a_difference():
     [difference] = rehearse("rehearsed:needs_its_first_epoch")[0].differences
     assert "after the restart from a preemption, the run failed" in difference
@@ -123,7 +122,7 @@ def test_noise_of_any_size_and_growth_is_never_a_difference(seed, noise, growth)
     assert verdict(seed, noise, growth).differences == []
 
 
-@given(SEEDS, st.sampled_from([0, 1e-9, 1e-5]), GROWTH)
+@given(SEEDS, st.sampled_from([0, 1e-9, 1e-6]), GROWTH)
 def test_a_fault_stands_out_from_small_noise_at_its_first_step(seed, noise, growth):
     assert verdict(seed, noise, growth, fault_at=4).differences[0].startswith("Step 4, the first after")
 

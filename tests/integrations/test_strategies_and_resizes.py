@@ -80,6 +80,7 @@ def test_lightning_keeps_the_place_of_each_ranks_stateful_loader():
     assert_ends_the_same("lightning_loaders", [2, 5, 7], preemptions=9, workers=2, **LIGHTNING)
 
 
+@pytest.mark.long
 def test_lightning_keeps_a_thawed_backbone_and_the_rate_that_a_finder_found():
     assert_ends_the_same("lightning_tuned", [17], preemptions=3, **LIGHTNING)
 
@@ -91,12 +92,14 @@ def test_a_checkpoint_of_the_trainer_has_only_the_metrics_of_its_own_weights(tmp
     assert [(stored.step, stored.metrics["eval_loss"]) for stored in ran.kept] == [(12, 64), (4, 0)]
 
 
+@pytest.mark.long
 def test_a_trainer_that_saves_nothing_itself_ends_with_a_checkpoint_of_its_end(tmp_path):
     ran = train("framework_cases:trainer_with_its_best_at_step_four", tmp_path, "no", **TRAINER)
     assert ran.result.step == 12
     assert [(stored.step, stored.metrics.get("eval_loss")) for stored in ran.kept] == [(12, 64), (5, None)]
 
 
+@pytest.mark.long
 def test_a_checkpoint_of_lightning_has_only_the_metrics_of_its_own_weights(tmp_path):
     ran = train("framework_cases:lightning_validating_now_and_then", tmp_path, **LIGHTNING)
     assert [(stored.step, "val" in stored.metrics) for stored in ran.kept] == [(36, False), (24, True), (12, False)]

@@ -37,6 +37,13 @@ def test_the_examples_of_a_page_run(page, cpus, project):
 
 
 @pytest.mark.long
+def test_the_readmes_rehearsal_passes_in_a_plain_pytest(cpus, project):
+    _, test = (project(re.match(r"# (\S+\.py)\n", one)[1], one) for one in examples(ROOT / "README.md"))
+    env = {"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address}
+    assert "1 passed" in python("-m", "pytest", test, env=env).stdout
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("number", range(2), ids=["torchrun", "accelerate"])
 def test_a_script_that_was_moved_as_the_manual_shows_survives_a_kill_with_the_same_weights(project, number):
     lines = re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.S)[number].splitlines()

@@ -1,5 +1,6 @@
 """At night, a resume is compared with the run before it, says what has changed, and never goes on from NaN."""
 
+import contextlib
 import math
 import re
 
@@ -32,16 +33,16 @@ def test_on_two_gpus_a_redone_step_is_said_to_agree_in_spite_of_noise(tmp_path):
     assert re.search(r"Attempt 2: Step \d+ was done again, and agrees", ran.artifacts["attempts"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "part"),
     [
         ("own generator", "the change of the weights"),
-        pytest.param("unseeded data", "the batch", marks=pytest.mark.long),
-        pytest.param("scheduler", "the learning rate", marks=pytest.mark.long),
-        pytest.param("first step draws", "the random state", marks=pytest.mark.long),
+        ("unseeded data", "the batch"),
+        ("scheduler", "the learning rate"),
+        ("first step draws", "the random state"),
     ],
 )
+@pytest.mark.long
 def test_a_redone_step_that_differs_is_named_with_what_differs(tmp_path, fault, part):
     ran = run(tmp_path, fault, kill_at=5, seeding="unseeded")
     [differs] = ran.of_kind(events.ResumeDiffers)
@@ -66,7 +67,7 @@ def test_a_bad_batch_fails_the_task_after_a_replay_and_leaves_only_finite_checkp
     assert [(stored.step, is_finite(stored)) for stored in ran.kept] == [(10, True), (6, True)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_when_nan_is_ignored_the_task_succeeds_with_it_and_a_later_call_goes_back_to_a_finite_checkpoint(tmp_path):
     options = {"folder": tmp_path / "keys" / "nightly"}
     ignoring = run(tmp_path, nan_at=[63], options=options | {"on_nan": "ignore"})
@@ -77,7 +78,7 @@ def test_when_nan_is_ignored_the_task_succeeds_with_it_and_a_later_call_goes_bac
     assert math.isfinite(later.result[0][0][0][0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_fault_that_does_not_repeat_costs_a_replay_and_changes_nothing(tmp_path):
     ran = run(tmp_path, "hardware", nan_at=[11])
     assert ran.result == run(tmp_path).result
@@ -97,6 +98,12 @@ def test_on_two_gpus_skip_passes_over_the_batches_of_the_bad_step_and_says_which
     assert ran.result[0] == ran.result[1]
     assert all(map(is_finite, ran.kept))
     assert (ran.kept[0].step, ran.errors) == (32, [])
+
+
+@pytest.mark.long
+def test_the_step_is_found_also_where_it_ends_with_a_save_or_is_a_whole_epoch(tmp_path):
+    assert str(run(tmp_path, nan_at=[10]).error).startswith("Step 10 has made")
+    assert str(train("rehearsed:with_only_epochs", 3, **FORKED).error).startswith("Step 4 has made weights NaN")
 
 
 @pytest.mark.long
@@ -127,10 +134,10 @@ def test_replays_that_never_show_the_fault_again_have_an_end():
 def test_only_the_weights_are_judged_and_one_that_was_built_with_infinities_may_keep_them(tmp_path, change, fails):
     weights, mask = torch.nn.Parameter(torch.ones(4).half()), torch.nn.Parameter(torch.tensor([-math.inf, 0]))
     me = next_attempt(tmp_path)
-    with pytest.raises(RankError, match="not finite after step 1") if fails else torch.no_grad():
-        with me.resumable(weights=weights, mask=mask, optimizer=torch.optim.SGD([weights, mask])) as loop:
-            for _ in loop.steps(1):
-                change(weights, mask)
+    outcome = pytest.raises(RankError, match="not finite after step 1") if fails else contextlib.nullcontext()
+    with outcome, me.resumable(weights=weights, mask=mask, optimizer=torch.optim.SGD([weights, mask])) as loop:
+        for _ in loop.steps(1):
+            change(weights, mask)
     assert (me.latest_checkpoint() is None) == fails
 
 

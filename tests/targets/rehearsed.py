@@ -73,6 +73,13 @@ def needs_its_first_epoch():
             weights += scale
 
 
+def with_only_epochs(nan_in):
+    weights = torch.zeros(1, requires_grad=True)
+    with current_rank().resumable(weights=weights) as loop:
+        for epoch in loop.epochs(6):
+            weights.data += math.nan if epoch == nan_in else 1
+
+
 def without_a_loop(seconds=0):
     time.sleep(seconds)
 

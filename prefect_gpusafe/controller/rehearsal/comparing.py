@@ -103,9 +103,9 @@ class _RankComparison:
                 step = next(key[1] for index, key in enumerate(self._keys) if not self._repeats(name, index))
                 yield f"From step {step} on, {name} differs between two undisturbed runs, so it cannot be judged."
         too_noisy = (key[1] for key, noise in zip(self._keys, self._noise[WEIGHTS], strict=True) if MARGIN * noise >= 1)
-        if (step := next(too_noisy, None)) is not None:
+        if (first := next(too_noisy, None)) is not None:
             yield (
-                f"From step {step} on, the noise is too large to judge the weights: two undisturbed runs differ by "
+                f"From step {first} on, the noise is too large to judge the weights: two undisturbed runs differ by "
                 f"{1 / MARGIN:.0%} of a step's change or more. Try torch.use_deterministic_algorithms(True)."
             )
 

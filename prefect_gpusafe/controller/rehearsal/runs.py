@@ -195,7 +195,7 @@ def _saw_no_step(when: str = "") -> PayloadError:
 def _for_rehearsal(training: Training) -> Training:
     options = training.options
     changes = {"workers": options.least_workers, "max_preemptions": options.max_preemptions + 1, "on_nan": "ignore"}
-    changes |= dict.fromkeys(["checkpoint_key", "time_budget_seconds", "save_every_seconds", "keep_best"])  # type: ignore[arg-type]
+    changes |= dict.fromkeys(["checkpoint_key", "time_budget_seconds", "save_every_seconds", "keep_best"])
     return replace(training, options=options.model_copy(update=changes), retries=len(RESTARTS))
 
 

@@ -111,7 +111,7 @@ class Checkpointer:
             if met.frozen_has_changed:
                 self._state.check_frozen()
             if met.is_not_finite or not self._snapshotter:
-                self._watcher.require_finite(position.step)
+                self._watcher.require_finite()
             self._schedule = replace(self._schedule, slowdown=met.slowdown)
             if met.cost and not met.has_missed:
                 self._schedule = self._schedule.with_cost(met.cost)
@@ -140,7 +140,7 @@ class Checkpointer:
             if isinstance(whole, Whole):
                 self._store(whole)
             else:
-                self._watcher.require_finite(step)
+                self._watcher.require_finite()
                 self._write_to_storage(captured, part)
         self._pace.forget_step()
         self._stored_at = time.monotonic()

@@ -82,7 +82,7 @@ class Loop:
         pace = self._restorer.pace if self._restorer else {}
         self._checkpointer = Checkpointer(state, fit, setting, self._watcher, pace)
         fit.takes_snapshots, self._watcher.wait_until_kept = setting.memory is not None, self._checkpointer.wait
-        self._unwatched: int | None = None  # the step, or without steps the epoch, whose end the watcher awaits
+        self._is_in_step = False  # In a loop that has only epochs, the watcher takes those for its steps.
         self._progress = Progress(self._channel)
         self._last_save: _LastSave | None = None
         self._stop_calls = self._channel.calls  # of should_stop(), at the last boundary
@@ -172,6 +172,9 @@ class Loop:
             advance_enumerates(at.step - at.first_step, self._frame, unless_at=own_starts)
         self._arrive()
         cursor.begin_steps(own, relation)
+        if self._is_in_step and not cursor.position.step:
+            self._is_in_step = False
+            self._watcher.cancel_step()
         source, start = source_at(cursor.position), cursor.position.taken
         self._say_changes(source.facts)
         left, items = source.count(start), None
@@ -194,7 +197,7 @@ class Loop:
             if self._watcher.skips(cursor.position.step):
                 advance_enumerates(1, self._frame)
                 continue
-            self._watch(cursor.position.step, None if of_steps else item[0])
+            self._begin_step(cursor.position.step, None if of_steps else item[0])
             yield item[0]
             if cursor.steps is not own and not self.stopped:
                 raise GPUSafeError(
@@ -226,6 +229,8 @@ class Loop:
                 if epoch >= count or self.stopped:
                     break
                 self._begin_work()
+                if not cursor.position.step:
+                    self._begin_step(epoch + 1, None)
             cursor.enter_epoch(own)
             self._note_lead_in()
             try:
@@ -239,8 +244,6 @@ class Loop:
             if self._restorer and cursor.knows_the_way:
                 return  # The code had left this epoch by `break`, and the position lies after it.
             self._say_changes({})
-            if not (cursor.position.step or self._restorer):  # The epochs are all that the loop sees of the training.
-                self._watch(epoch + 1, None)
             self._heed_own_stop(left_early=cursor.was_left)
             if self.stopped:
                 break
@@ -299,19 +302,24 @@ class Loop:
         self._progress.has_begun, self._last_save = True, None
         self._channel.step = self._cursor.position.step or None
 
-    def _watch(self, step: int, batch: Any) -> None:
-        self._unwatched = step
-        self._watcher.begin_step(batch)
+    def _begin_step(self, step: int, batch: Any) -> None:
+        self._is_in_step = True
+        self._watcher.begin_step(step, batch)
 
     def _end_step(self) -> None:
-        step, self._unwatched = self._unwatched, None
-        if step is not None:
-            self._watcher.end_step(step, gradients_are_pending=self._state.gradients.are_pending)
+        if self._is_in_step:
+            self._is_in_step = False
+            self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
 
     def _say_changes(self, facts: dict[str, int]) -> None:
         """Once after a resume. `facts` are those of the iterator that begins."""
         at = self._cursor.position
-        pairs = self._state.data.note_facts(at.iterator, facts) if facts else {}
+        line = at.sites[-1][0] if facts else 0
+        pairs = (
+            self._state.data.note_facts(at.iterator, line, facts, is_same_code=self._cursor.knows_the_way)
+            if facts
+            else {}
+        )
         if self._changes is not None and not self._restorer:
             warn_of_changes(describe(pairs) + self._changes, self._restored_step, self._saver)
             self._changes = None

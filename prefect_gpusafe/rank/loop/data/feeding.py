@@ -49,7 +49,7 @@ class Feeding:
             self._note_draw(iterator)
             return draw(iterator)
 
-        _BaseDataLoaderIter.__next__ = watched_draw  # type: ignore[method-assign]
+        _BaseDataLoaderIter.__next__ = watched_draw  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:

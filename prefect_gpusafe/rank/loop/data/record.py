@@ -93,7 +93,7 @@ class DataState:
         self.carried = Carried({})
         self.version = 0  # It rises when a pass has ended, which may have changed what is carried.
         self._lead_in: bytes | None = None
-        self._facts: dict[tuple[int, ...], dict[str, int]] = {}  # of each iterator's data
+        self._facts: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}  # each iterator's line and data
 
     def state(self) -> dict[str, Any]:
         last_pass = self.last_pass and vars(self.last_pass).copy()
@@ -109,11 +109,16 @@ class DataState:
         self.carried, self._lead_in = Carried(dict(saved["carried"])), saved["lead_in"]
         self._facts = dict(saved["facts"])
 
-    def note_facts(self, iterator: tuple[int, ...], facts: dict[str, int]) -> dict[str, tuple[int, int]]:
-        """Returns the old and the new value of each that has changed since this iterator's last pass."""
-        old = self._facts.pop(iterator, {})
-        self._facts = dict([*self._facts.items(), (iterator, facts)][-REMEMBERED_ITERATORS:])
-        return changed(old, facts)
+    def note_facts(
+        self, iterator: tuple[int, ...], line: int, facts: dict[str, int], *, is_same_code: bool
+    ) -> dict[str, tuple[int, int]]:
+        """Returns the old and the new value of each that has changed since this iterator's last pass.
+
+        In the same code, an iterator of that number in another line is another one, as a validation in some epochs is.
+        """
+        old_line, old = self._facts.pop(iterator, (line, {}))
+        self._facts = dict([*self._facts.items(), (iterator, (line, facts))][-REMEMBERED_ITERATORS:])
+        return {} if is_same_code and old_line != line else changed(old, facts)
 
     def note_lead_in(self, *, in_replay: bool) -> None:
         """The code sets out for its next iterator, and may shuffle its data on the way.
