@@ -14,7 +14,7 @@ from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
 from ..errors import PayloadError
 from ..rank.adopting import copy_own_share
-from ..rank.changes import Circumstances, warn_of_changes
+from ..rank.changes import Circumstances
 from ..rank.context import Rank, current_rank, internals_of
 from ..rank.fit import Decision, Fit, StopReason
 from ..rank.watching import Watcher
@@ -88,7 +88,7 @@ class FrameworkFit(Fit):
         now = Circumstances.now(self.saver, [self.saver.code], settings)
         now.facts |= facts
         if saved:
-            warn_of_changes(now.go_on_from(Circumstances(**saved), self.saver), step, self.saver)
+            now.go_on_from(Circumstances(**saved), step, self.saver).warn()
         self.circumstances = vars(now)
         self.watcher.begin(step, was_restored=saved is not None and self.newest is not None)
 
@@ -141,13 +141,12 @@ class FrameworkFit(Fit):
 
 
 def trained_by(model: nn.Module, optimizers: Iterable[Any]) -> Trained:
-    """A framework's optimizer may be a wrapper, and its `state_dict` may be collective."""
+    """An optimizer's own state is the framework's to keep. Its parameters may be master weights, as under DeepSpeed."""
     named = {f"optimizer {index}" if index else "optimizer": one for index, one in enumerate(optimizers)}
 
     def state() -> dict[str, Any]:
-        own = {name: [group["params"] for group in one.param_groups] for name, one in named.items()}
-        states = {name: [own[name], *getattr(one, "state", {}).values()] for name, one in named.items()}
-        return {"model": [*model.parameters(), *model.buffers()], **states}
+        optimized = [group["params"] for one in named.values() for group in one.param_groups]
+        return {"model": [*model.parameters(), *model.buffers(), optimized]}
 
     return Trained({"model": model}, named, state)
 

@@ -119,7 +119,7 @@ class _Training:
         self, me: Rank, fit: FrameworkFit, trainer: Any, resumed: Path | None, resizing: Resizing | None
     ) -> None:
         self._me, self.fit, self._trainer, self._resizing = me, fit, trainer, resizing
-        self._saved_step = self._watched_step = trainer.state.global_step
+        self._saved_step = trainer.state.global_step
         self.output = Path(trainer._get_output_dir(trainer._trial))
         self.metrics: dict[str, Any] = {}  # that were logged since the weights last changed
         self.due = False  # the Trainer has saved since the last commit
@@ -177,9 +177,7 @@ class _Training:
     def _between_steps(self) -> None:
         state, control = self._trainer.state, self._trainer.control
         ending = control.should_training_stop
-        if self._watched_step != state.global_step:
-            self._watched_step = state.global_step
-            self.fit.watcher.end_step()
+        self.fit.watcher.end_step()
         if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
             return  # the end of the epoch comes next, and a resume from here would skip its evaluation
         early = ending and state.global_step < state.max_steps

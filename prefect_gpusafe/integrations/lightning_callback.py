@@ -49,7 +49,7 @@ class CallbackHooks:
         self._hooks = contextlib.ExitStack()
         self._fit: FrameworkFit | None = None
         self._loaded: tuple[Path, dict[str, Any]] | None = None  # the checkpoint of this fit, until it runs
-        self._metrics_before: dict[str, Any] = {}  # the last batch
+        self._metrics_before: dict[str, Any] = {}  # as they were before the last batch
         self._saving: dict[str, Any] = {}
         self._saved_circumstances: dict[str, Any] | None = None
         self._settings: dict[str, Any] = {}  # of the optimizers, as the code has made them
@@ -90,10 +90,9 @@ class CallbackHooks:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         signal.signal(signal.SIGTERM, self._sigterm)  # Lightning's own handler exits without a save
-        if self._fit:
-            self._fit.saver.channel.note_sigterm_first()
         self._saved_step = self._watched_step = trainer.global_step
         if self._fit:
+            self._fit.saver.channel.note_sigterm_first()
             trained, facts = trained_by(module, trainer.optimizers), facts_of(next(iter(loaders_of(trainer)), None))
             self._fit.begin(trained, self._settings, trainer.global_step, self._saved_circumstances, facts)
             self._skip_as_planned(trainer, self._fit)

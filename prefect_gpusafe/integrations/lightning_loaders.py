@@ -50,6 +50,12 @@ def restore_before_epoch(trainer: Any, saved: bytes) -> None:
             loader.load_state_dict(state)
 
 
+def forget_restored_states(trainer: Any) -> None:
+    """After the epoch that was taken up. A Hugging Face stream would begin each later one at the restored place."""
+    for loader in stateful_loaders(trainer):
+        parts.forget_loaded_states(parts.parts_of(loader))
+
+
 def restore_within_epoch(trainer: Any, saved: bytes, batches_done: int) -> None:
     """Begins the epoch's pass anew, at the saved place."""
     (states, ahead), fetcher = pickle.loads(saved), trainer.fit_loop._data_fetcher

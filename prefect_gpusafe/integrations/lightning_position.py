@@ -1,8 +1,8 @@
 """Puts a resumed Lightning fit exactly where it was.
 
 Left alone, Lightning guesses from its counters what is still to do, and may skip a validation or a scheduler's step.
-It also forgets the random state, the place in the epoch's data, the logged metrics, which layers it had
-thawed, and that it had stopped.
+It also forgets the random state, the place in the epoch's data, the logged metrics, which layers it had thawed, and
+that it had stopped.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ class Position:
         """Its hooks into the fit's loops are left on the stack. The loaders may be made before `begin`."""
         self._trainer, self._rank, self._hooks = trainer, rank, hooks
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._started = self._replay_due = False
+        self._started = self._replay_due = self._has_restored_loaders = False
         self._at_iter: Any = None  # the random state from which the epoch's iterator was made
         self._at_first: Any = None  # and that from which its first batch was taken
         hooks.enter_context(hooked(self._loop, "_load_combined_loader_states", after=self._note_iter))
@@ -144,6 +144,9 @@ class Position:
         self._at_iter = self._random()
 
     def _before_epoch(self) -> None:
+        if self._has_restored_loaders:
+            self._has_restored_loaders = False
+            lightning_loaders.forget_restored_states(self._trainer)
         if self._loader_states and not self._resumes_within_epoch:
             lightning_loaders.restore_before_epoch(self._trainer, self._loader_states)
         if self._trainer.current_epoch:  # the first epoch's iterator was made with the loaders
@@ -170,6 +173,7 @@ class Position:
         if self._loader_states:
             self._set_random(self._at_iter or self._own["now"])
             lightning_loaders.restore_within_epoch(self._trainer, self._loader_states, self._batches)
+            self._has_restored_loaders = True
         elif self._was_resized or not stateful_loaders(self._trainer):  # Lightning restores those of an older release.
             if self._at_iter:
                 if not self._trainer.current_epoch:

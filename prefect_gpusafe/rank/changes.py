@@ -34,8 +34,8 @@ class Circumstances:
         digests = {key: one for key, one in digests.items() if key.removeprefix("argument ") not in arguments}
         return cls(facts, arguments, digests, dict(settings))
 
-    def go_on_from(self, saved: "Circumstances", saver: Saver) -> list[str]:
-        """Takes over the saved settings, and returns a phrase for each change.
+    def go_on_from(self, saved: "Circumstances", step: int, saver: Saver) -> "Changes":
+        """Takes over the settings that were saved at that step, and returns what has changed.
 
         An argument that has changed just as a setting has is taken to be that setting's source. It has no effect, so
         later checkpoints record its old value.
@@ -45,8 +45,8 @@ class Circumstances:
             if pair not in overridden.values():  # A scheduler repeats its optimizer's rate.
                 overridden[name] = pair
         arguments = changed(saved.arguments, self.arguments)
-        phrases = describe(changed(saved.facts, self.facts))
-        phrases += describe({f"the argument {name}": pair for name, pair in arguments.items()})
+        phrases = _describe(changed(saved.facts, self.facts))
+        phrases += _describe({f"the argument {name}": pair for name, pair in arguments.items()})
         phrases += [f"the {name} has another value" for name in changed(saved.digests, self.digests)]
         phrases += [
             f"{name} was {_shown(old)} and is {_shown(new)} in the code, but the restore overrides that"
@@ -55,7 +55,24 @@ class Circumstances:
         unused = {name: pair[0] for name, pair in arguments.items() if pair in overridden.values()}
         saver.parameters = saver.parameters | unused
         self.arguments, self.settings = self.arguments | unused, self.settings | saved.settings
-        return phrases
+        return Changes(saver, step, phrases)
+
+
+@dataclass
+class Changes:
+    saver: Saver
+    step: int = 0
+    phrases: list[str] | None = None  # None where nothing was resumed, and once they have been said
+
+    def warn(self, more: Mapping[str, tuple[Any, Any]] | None = None) -> None:
+        """Only the first call counts. `more` has the old and the new value of what is known only by then."""
+        if self.phrases is None:
+            return
+        phrases, self.phrases = _describe(more or {}) + self.phrases, None
+        if len(phrases) > MOST_NAMED:
+            phrases[MOST_NAMED:] = [f"and {len(phrases) - MOST_NAMED} more"]
+        if phrases and self.saver.rank == 0:
+            self.saver.channel.warn_once(f"This has changed since the save at step {self.step}: {'; '.join(phrases)}.")
 
 
 def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -63,16 +80,8 @@ def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[A
     return {name: (old[name], new[name]) for name in new if name in old and repr(old[name]) != repr(new[name])}
 
 
-def describe(pairs: Mapping[str, tuple[Any, Any]]) -> list[str]:
+def _describe(pairs: Mapping[str, tuple[Any, Any]]) -> list[str]:
     return [f"{name} was {_shown(old)} and is {_shown(new)}" for name, (old, new) in pairs.items()]
-
-
-def warn_of_changes(phrases: list[str], step: int, saver: Saver) -> None:
-    if phrases and saver.rank == 0:
-        more = f"; and {len(phrases) - MOST_NAMED} more" if len(phrases) > MOST_NAMED else ""
-        saver.channel.warn_once(
-            f"This has changed since the save at step {step}: {'; '.join(phrases[:MOST_NAMED])}{more}."
-        )
 
 
 def facts_of(loader: Any) -> dict[str, int]:

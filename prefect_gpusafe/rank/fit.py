@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterator
 from .saving import Saver
 
 
-class Decision(enum.Enum):
+class Decision(enum.IntEnum):
+    """Each does what those before it do."""
+
     GO_ON = enum.auto()
-    SNAPSHOT = enum.auto()
+    SNAPSHOT = enum.auto()  # if the schedule has one due
+    SNAPSHOT_NOW = enum.auto()
     SAVE = enum.auto()
     STOP = enum.auto()  # The caller saves, and then calls `Fit.stop`.
 
@@ -32,14 +35,14 @@ class FitState(enum.Enum):
 class Fit:
     """All ranks come to the same decision at the same boundary."""
 
-    def __init__(self, saver: Saver) -> None:
+    def __init__(self, saver: Saver, *, takes_snapshots: bool = False) -> None:
         self.saver, self._channel, self._lines = saver, saver.channel, saver.lines
         # The code before this fit may have stopped by itself.
         self._lines.cut_short |= saver.peers.all(self._channel.told_to_stop)
         self.line = self._lines.begin_fit()
         self._state = FitState.TRAINING
-        self.takes_snapshots = self.must_snapshot = False
-        self._save_is_wanted = self._snapshot_is_wanted = False
+        self._takes_snapshots = takes_snapshots
+        self._wanted: set[Decision] = set()  # They wait for a safe boundary.
 
     @property
     def state(self) -> FitState:
@@ -65,13 +68,10 @@ class Fit:
 
     def keep_soon(self, *, in_memory: bool = False) -> None:
         """Asks for a save at the next safe boundary, or for a snapshot if that is enough and the fit takes any."""
-        if in_memory and self.takes_snapshots:
-            self._snapshot_is_wanted = self.must_snapshot = True
-        else:
-            self._save_is_wanted = True
+        self._wanted.add(Decision.SNAPSHOT_NOW if in_memory and self._takes_snapshots else Decision.SAVE)
 
     def note_saved(self) -> None:
-        self._save_is_wanted = False
+        self._wanted.discard(Decision.SAVE)
 
     def decide(
         self,
@@ -91,17 +91,14 @@ class Fit:
             must_stop = self._channel.poll()
         if must_stop:
             self._state = FitState.STOPPING
-        self._save_is_wanted |= self._channel.take("save")
-        self._snapshot_is_wanted |= self._channel.take("snapshot") or snapshot_is_due
-        if self._state is FitState.STOPPING:
-            decision = Decision.STOP
-        elif self._save_is_wanted:
-            decision = Decision.SAVE
-        else:
-            decision = Decision.SNAPSHOT if self._snapshot_is_wanted else Decision.GO_ON
-        if decision is Decision.GO_ON or not is_safe():
+            self._wanted.add(Decision.STOP)
+        if self._channel.take("save"):
+            self._wanted.add(Decision.SAVE)
+        if self._channel.take("snapshot") or snapshot_is_due:
+            self._wanted.add(Decision.SNAPSHOT)
+        if not (self._wanted and is_safe()):
             return Decision.GO_ON
-        self._save_is_wanted = self._snapshot_is_wanted = False
+        decision, self._wanted = max(self._wanted), set()
         return decision
 
     def stop(self) -> None:

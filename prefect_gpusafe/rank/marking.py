@@ -81,7 +81,7 @@ class Marker:
         state = {"": _sketch([part for one in self._trained.weights().values() for part in dense_parts(one)])}
         plain = {}
         for name, tree in self._trained.state().items():
-            values = list(leaves(tree).values())
+            values = [one for _, one in sorted(leaves(tree).items(), key=lambda leaf: repr(leaf[0]))]
             state[name] = _sketch([part for one in values for part in dense_parts(one)])
             simple = [one for one in values if isinstance(one, int | float | str | list | tuple | np.number)]
             plain[name] = zlib.crc32(repr(simple).encode())

@@ -46,14 +46,13 @@ class Rehearser:
             self._share_start(self._plan.start, state())
         return self._plan.seed is not None
 
-    def after_step(self, key: StepKey, fit: "Fit", wait_until_kept: Callable[[], None]) -> None:
+    def after_step(self, key: StepKey, fit: "Fit") -> None:
         """Its mark has been sent."""
         self._steps += 1
         plan = self._plan
         if key == plan.last or self._steps >= plan.steps:
             self._end()
         if self._is_to_be_killed:  # One step is lost, as it would be at night.
-            wait_until_kept()
             self._saver.commits.wait_until_done()
             self._die()
         if plan.disturbance and plan.disturbance[0] == key:

@@ -27,8 +27,8 @@ class Watcher:
         self._rehearser = rehearser_of(setting.rehearsal, fit.saver) if setting.rehearsal else None
         self._to_mark = 0
         self._step = 0  # that is under way, or was the last
+        self._is_in_step = False
         self._last_update = 0  # the last step after which no gradients were pending
-        self.wait_until_kept: Callable[[], None] = lambda: None
 
     @property
     def is_rehearsal(self) -> bool:
@@ -55,13 +55,13 @@ class Watcher:
         return True
 
     def begin_step(self, step: int, batch: Any) -> None:
-        self._step = step
+        self._step, self._is_in_step = step, True
         if self._to_mark or self._rehearser:
             self._marker.begin_step(batch)
 
     def cancel_step(self) -> None:
-        """It has turned out to be an epoch that has steps of its own."""
-        self._step = 0
+        """A loop without steps gives its epochs as steps. This one has turned out to have steps of its own."""
+        self._step, self._is_in_step = 0, False
         self._marker.cancel_step()
 
     def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
@@ -69,7 +69,10 @@ class Watcher:
             self._marker.note_metrics(metrics)
 
     def end_step(self, *, gradients_are_pending: bool = False) -> None:
-        step = self._step
+        """It does nothing unless a step is under way."""
+        if not self._is_in_step:
+            return
+        step, self._is_in_step = self._step, False
         if self._is_replay:
             self.require_finite()
             if (self._fit.line, step) == self._nan.replay_until and not self._nan.skipped and self._saver.rank == 0:
@@ -83,7 +86,7 @@ class Watcher:
             self._to_mark = max(0, self._to_mark - 1)
             self._mark(step)
             if self._rehearser:
-                self._rehearser.after_step((self._fit.line, step), self._fit, self.wait_until_kept)
+                self._rehearser.after_step((self._fit.line, step), self._fit)
 
     def note_kept(self) -> None:
         """A resume could go on from here."""

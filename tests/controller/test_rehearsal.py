@@ -132,3 +132,13 @@ def test_rounding_that_only_the_restarted_run_shows_is_a_doubt():
     found = compare(calm, simulated(2, 1e-7, 3), {})
     assert (found.differences, len(found.doubts)) == ([], 1)
     assert "That may be rounding" in found.doubts[0]
+
+
+def test_pythons_random_state_alone_is_a_doubt_and_with_other_weights_the_cause():
+    def shifted(run):
+        return {key: {0: one[0]._replace(random=RandomDigests(0, key[1] >= 4, 0))} for key, one in run.items()}
+
+    calm = [simulated(seed, 0, 1) for seed in range(2)]
+    harmless, harmful = (compare(calm, shifted(simulated(2, 0, 1, fault_at=step)), {}) for step in (None, 6))
+    assert (harmless.differences, "nothing has followed" in harmless.doubts[0]) == ([], True)
+    assert "the trained weights differ on rank 0. Likely cause: other random numbers" in " ".join(harmful.differences)

@@ -15,6 +15,7 @@ from prefect_gpusafe.checkpoints.checkpoint import reference_to
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.not_finite import MOST_REPLAYS, NanHistory, judge
 from prefect_gpusafe.messages import NotFinite
+from prefect_gpusafe.rank.loop.data.marks import mark_of
 
 FORKED = {"preload": None, "retries": 1}
 
@@ -153,3 +154,9 @@ def test_another_number_of_ranks_length_batch_size_and_code_are_said_in_one_warn
         r"24; the number of ranks was 1 and is 2; the checksum of the code in nightly.py was '\w+' and is '\w+'.",
         warning,
     )
+
+
+def test_a_batchs_mark_does_not_depend_on_its_layout_and_sees_a_change_in_any_sample():
+    images = torch.rand(4, 3, 32, 32)
+    assert mark_of(images) == mark_of(images.contiguous(memory_format=torch.channels_last))
+    assert all(mark_of(images) != mark_of(images.index_fill(0, torch.tensor(row), 0)) for row in range(4))

@@ -23,10 +23,12 @@ LOOK_AHEAD = 2  # The noise of so many later steps counts too, since one step is
 
 WEIGHTS = "the trained weights"
 BATCH, RATE, RANDOM = "the batch", "the learning rate", "the random state"
+OTHER_RANDOM = "the random state of Python or NumPy"
 _CAUSES = {
     BATCH: "another batch. The data or its order depends on something that a restart does not bring back",
     RATE: "another learning rate. A scheduler was not given to resumable(), or the code counts its own steps",
     RANDOM: "other random numbers. The code seeds again, or draws numbers in only one of the runs",
+    OTHER_RANDOM: "other random numbers",
     None: "state that was not given to resumable(), such as a local variable, a generator or a loader",
 }
 
@@ -36,6 +38,7 @@ class Comparison:
     differences: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     could_be_noise: bool = False  # Only numbers differ, so more undisturbed runs could still explain that.
+    lacks_a_step: bool = False  # That is the only difference.
 
 
 def compare(calm: Sequence[Run], disturbed: Run, restarts: Mapping[StepKey, str]) -> Comparison:
@@ -45,31 +48,37 @@ def compare(calm: Sequence[Run], disturbed: Run, restarts: Mapping[StepKey, str]
     doubts = list(dict.fromkeys(doubt for one in ranks for doubt in one.doubts()))
     if len(keys) < len(calm[0]) - 1:
         doubts.append("The undisturbed runs made different steps, so only those that all made were compared.")
+    slight: list[str] = []
     for index, key in enumerate(keys):
-        found = defaultdict(list)
-        for one in ranks if key in disturbed else ():
-            for part in one.differing_parts(index):
-                found[part].append(one.rank)
         where = _where(keys, index, restarts)
         if key not in disturbed:
-            return Comparison(
-                [f"{where} was never made in the run with restarts. Likely cause: {_CAUSES[None]}."], doubts
-            )
-        if found:
-            cause = next((part for part in _CAUSES if part in found), None)
-            if len(found) > 1 and any(part.startswith("the state of") for part in found):
-                found.pop(WEIGHTS, None)
-            sentences = [
-                f"{where}: {part} {'differ' if part == WEIGHTS else 'differs'} on {_ranks(own)}. "
-                f"Likely cause: {_CAUSES[part if part in _CAUSES else cause]}."
-                for part, own in found.items()
-            ]
-            return Comparison(sentences, doubts, could_be_noise=cause is None)
-    if extra := [key for key in disturbed if key[1] and not any(key in run for run in calm)]:
-        return Comparison(
-            [f"Step {extra[0][1]} was made only in the run with restarts. Likely cause: {_CAUSES[None]}."]
-        )
-    return Comparison([], doubts + list(dict.fromkeys(doubt for one in ranks for doubt in one.small_differences()))[:1])
+            lacking = f"{where}: the run with restarts never made it."
+            if any(one.is_noisy for one in ranks):  # Noise may have made it stop early.
+                return Comparison([], [*doubts, lacking])
+            return Comparison([f"{lacking} Likely cause: {_CAUSES[None]}."], doubts, lacks_a_step=True)
+        found = defaultdict(list)
+        for one in ranks:
+            for part in one.differing_parts(index):
+                found[part].append(one.rank)
+        if found.keys() == {OTHER_RANDOM}:  # A library may draw from it once in each process.
+            slight.append(f"{where}: {OTHER_RANDOM} differs, but so far nothing has followed from that.")
+        elif found:
+            return _first_difference(where, found, doubts)
+    slight += [doubt for one in ranks for doubt in one.small_differences()]
+    return Comparison([], doubts + slight[:1])
+
+
+def _first_difference(where: str, ranks_by_part: dict[str, list[int]], doubts: list[str]) -> Comparison:
+    """A part that does not depend on rounding is the likely cause of the others."""
+    cause = next((part for part in _CAUSES if part in ranks_by_part), None)
+    if any(part.startswith("the state of") for part in ranks_by_part):
+        ranks_by_part.pop(WEIGHTS, None)
+    sentences = [
+        f"{where}: {part} {'differ' if part == WEIGHTS else 'differs'} on {_ranks(ranks)}. "
+        f"Likely cause: {_CAUSES[part if part in _CAUSES else cause]}."
+        for part, ranks in ranks_by_part.items()
+    ]
+    return Comparison(sentences, doubts, could_be_noise=cause is None)
 
 
 class _RankComparison:
@@ -82,6 +91,10 @@ class _RankComparison:
         names = list(dict.fromkeys(name for numbers in self._numbers[0] for name in numbers))
         self._scale = {name: self._ordinary_change(name) for name in names}
         self._noise = {name: self._noise_shares(name) for name in names}
+
+    @property
+    def is_noisy(self) -> bool:
+        return self._noise[WEIGHTS][-1] > 0
 
     def differing_parts(self, index: int) -> list[str]:
         if not (mark := self._disturbed[index]):
@@ -111,7 +124,7 @@ class _RankComparison:
 
     def small_differences(self) -> Iterable[str]:
         for index, key in enumerate(self._keys):
-            if (share := self._share(WEIGHTS, index)) and not self._noise[WEIGHTS][-1]:
+            if (share := self._share(WEIGHTS, index)) and not self.is_noisy:
                 yield (
                     f"From step {key[1]} on, the weights differ by {share:.1g} of a step's change. That may be "
                     "rounding, although the undisturbed runs agree exactly."
@@ -125,7 +138,7 @@ class _RankComparison:
 
     def _exceeds_noise(self, name: str, index: int) -> bool:
         of_weights, own = self._noise[WEIGHTS], self._noise[name]
-        if name != WEIGHTS and (own[-1] > 1 / MARGIN or (own[-1] and not of_weights[-1])):
+        if name != WEIGHTS and (own[-1] > 1 / MARGIN or (own[-1] and not self.is_noisy)):
             return False  # It does not follow from the training alone, as a speed does not.
         before = max(self._share(name, index - 1), self._share(WEIGHTS, index - 1)) if index else 0
         return self._share(name, index) > max(LEAST_SHARE, MARGIN * max(own[index], of_weights[index], before))
@@ -154,7 +167,7 @@ class _RankComparison:
 
 def _exact(mark: StepMark) -> dict[str, object]:
     plain = {f"the state of {name}": digest for name, digest in mark.plain.items()}
-    return {BATCH: mark.batch, RATE: mark.rates, RANDOM: mark.random, **plain}
+    return {BATCH: mark.batch, RATE: mark.rates, RANDOM: mark.random.torch, OTHER_RANDOM: mark.random[1:], **plain}
 
 
 def _numbers(mark: StepMark) -> dict[str, tuple[float, ...]]:

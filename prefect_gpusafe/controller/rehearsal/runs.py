@@ -1,6 +1,7 @@
 """Runs a task's first steps undisturbed and with restarts, each run through a controller of its own."""
 
 import contextlib
+import itertools
 import math
 import secrets
 import time
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from ...checkpoints import storage
 from ...checkpoints.manager import CheckpointManager
-from ...errors import GPUSafeError, PayloadError, RankError
+from ...errors import GPUSafeError, PayloadError
 from ...marks import Disturbance, RehearsalPlan, StepKey, StepMark
 from ...messages import Began, Event, Marked
 from ...timeouts import TIMEOUTS
@@ -60,14 +61,24 @@ class Rehearsal:
 class _Run:
     """A sink that gathers one run's marks. Of a step that is done again, the later mark counts."""
 
+    plans: Iterator[RehearsalPlan]  # for its attempts
     marks: dict[StepKey, dict[int, StepMark]] = field(default_factory=lambda: defaultdict(dict))
     restarts: dict[StepKey, str] = field(default_factory=dict)  # by the first step after each
-    restart: str | None = None  # what has ended the last attempt, until the next has made a step
+    planned: Disturbance | None = None  # for the attempt under way
+    restart: Disturbance | None = None  # the last one so far
+    failure: str | None = None  # a sentence about an error after a restart
+    has_stepped: bool = False  # in the attempt under way
     deadline: float = math.inf  # for the first step
 
     @property
     def steps(self) -> list[StepKey]:
         return [key for key in self.marks if key[1]]
+
+    def next_plan(self) -> RehearsalPlan:
+        plan = next(self.plans)
+        self.restart, self.has_stepped = self.planned or self.restart, False
+        self.planned = plan.disturbance[1] if plan.disturbance else None
+        return plan
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Began):
@@ -77,8 +88,9 @@ class _Run:
             raise _saw_no_step(f" within {TIMEOUTS.first_rehearsed_step:g} s")
         if isinstance(event, Marked):
             self.marks[event.mark.key][event.rank] = event.mark
-            if self.restart and event.mark.step:
-                self.restarts[event.mark.key], self.restart = self.restart, None
+            if self.restart and not self.has_stepped:
+                self.restarts[event.mark.key] = self.restart.value
+            self.has_stepped = True
 
 
 class Director:
@@ -106,60 +118,33 @@ class Director:
             if not _begin_alike(*calm):
                 self._plan = replace(self._plan, start=f"{self._folder}/start")
                 calm = [self._undisturbed(writes_start=True), self._undisturbed()]
-            disturbed, failure = self._disturbed(calm[0].steps)
+            disturbed = self._disturbed(calm[0].steps)
             while True:
                 found = compare([run.marks for run in calm], disturbed.marks, disturbed.restarts)
                 if not found.could_be_noise or len(calm) == MOST_UNDISTURBED_RUNS:
-                    return _summed_up(found, calm[0], disturbed, failure)
+                    return _summed_up(found, calm[0], disturbed)
                 calm.append(self._undisturbed())
         finally:
             storage.remove_tree(self._folder)
 
     def _undisturbed(self, *, writes_start: bool = False) -> _Run:
-        run, plan = _Run(), replace(self._plan, writes_start=writes_start)
-        with self._checkpoints() as checkpoints, self._controller(checkpoints, run, lambda: plan) as controller:
+        run = _Run(itertools.repeat(replace(self._plan, writes_start=writes_start)))
+        with self._checkpoints() as checkpoints, self._controller(checkpoints, run) as controller:
             controller.run()
         if not run.steps:
             raise _saw_no_step()
         return run
 
-    def _disturbed(self, steps: list[StepKey]) -> tuple[_Run, str | None]:
-        """The run, and the sentence about an error that ended it."""
-        run, attempts = _Run(), _attempts(replace(self._plan, last=steps[-1]), steps)
-        current: list[RehearsalPlan] = []
-
-        def next_plan() -> RehearsalPlan:
-            run.restart = current[-1].disturbance[1].value if current and current[-1].disturbance else None
-            current.append(next(attempts))
-            return current[-1]
-
+    def _disturbed(self, steps: list[StepKey]) -> _Run:
+        run = _Run(_disturbed_attempts(replace(self._plan, last=steps[-1]), steps))
         with self._checkpoints() as checkpoints:
-            for is_new_launcher in (False, True):
-                with self._controller(checkpoints, run, next_plan, hashes_anew=is_new_launcher) as controller:
-                    try:
-                        while not self._ends(controller, current):
-                            if current[-1].disturbance and current[-1].disturbance[1] is Disturbance.KILL_AFTER_SAVE:
-                                break  # The next controller gets new nodes, which have no snapshot.
-                        else:
-                            return run, None
-                    except GPUSafeError as error:
-                        if len(current) < 2:
-                            raise
-                        after = run.restart or list(run.restarts.values())[-1]
-                        step = run.steps[-1][1] if run.steps else 0
-                        return run, f"Step {step}: after the restart from {after}, the run failed. {error}"
-        return run, None
-
-    def _ends(self, controller: Controller, plans: list[RehearsalPlan]) -> bool:
-        """Runs attempts until the run has ended, or a planned kill has come."""
-        try:
-            controller.run()
-        except RankError as error:
-            disturbance = plans[-1].disturbance if plans else None
-            if disturbance and disturbance[1] is not Disturbance.PREEMPTION and "SIGKILL" in str(error):
-                return False
-            raise
-        return True
+            for has_moved in (False, True):  # A new controller has new launchers, which hold no snapshot.
+                with self._controller(checkpoints, run, has_moved=has_moved) as controller:
+                    while (kill := _until_a_kill(controller, run)) is Disturbance.KILL_AFTER_SNAPSHOT:
+                        pass
+                if not kill:
+                    break
+        return run
 
     @contextlib.contextmanager
     def _checkpoints(self) -> Iterator[CheckpointManager]:
@@ -172,12 +157,12 @@ class Director:
 
     @contextlib.contextmanager
     def _controller(
-        self, checkpoints: CheckpointManager, run: _Run, plan: Callable[[], RehearsalPlan], *, hashes_anew: bool = False
+        self, checkpoints: CheckpointManager, run: _Run, *, has_moved: bool = False
     ) -> Iterator[Controller]:
         """The order of a set of strings is the same in all runs, until a restart has a new Python, as after a move."""
         options = self._training.options
-        env = {"PYTHONHASHSEED": (self._plan.seed or 0) + 1 + hashes_anew} | options.env
-        training = replace(self._training, options=options.model_copy(update={"env": env}), rehearsal=plan)
+        env = {"PYTHONHASHSEED": (self._plan.seed or 0) + 1 + has_moved} | options.env
+        training = replace(self._training, options=options.model_copy(update={"env": env}), rehearsal=run.next_plan)
         controller = Controller(training, self._cluster(), checkpoints, [run, *self._sinks], self._requests)
         try:
             yield controller
@@ -199,7 +184,22 @@ def _for_rehearsal(training: Training) -> Training:
     return replace(training, options=options.model_copy(update=changes), retries=len(RESTARTS))
 
 
-def _attempts(plan: RehearsalPlan, steps: list[StepKey]) -> Iterator[RehearsalPlan]:
+def _until_a_kill(controller: Controller, run: _Run) -> Disturbance | None:
+    """Runs attempts, and returns the planned kill that has ended one. None means that the run has ended."""
+    try:
+        controller.run()
+    except GPUSafeError as error:
+        if run.planned not in (None, Disturbance.PREEMPTION) and "SIGKILL" in str(error):
+            return run.planned
+        if not run.restart:
+            raise
+        run.failure = (
+            f"Step {run.steps[-1][1] + 1}: after the restart from {run.restart.value}, the run failed. {error}"
+        )
+    return None
+
+
+def _disturbed_attempts(plan: RehearsalPlan, steps: list[StepKey]) -> Iterator[RehearsalPlan]:
     """A kill comes one step after its snapshot. A step must lie between two restarts, and one after the last."""
     index = -1
     for disturbance, share in RESTARTS.items():
@@ -216,8 +216,9 @@ def _begin_alike(first: _Run, second: _Run) -> bool:
     return first.marks[start] == second.marks.get(start)
 
 
-def _summed_up(found: Comparison, calm: _Run, disturbed: _Run, failure: str | None) -> Rehearsal:
-    differences = [one for one in found.differences if not (failure and "never made" in one)]
+def _summed_up(found: Comparison, calm: _Run, disturbed: _Run) -> Rehearsal:
+    failure = disturbed.failure
+    differences = [] if failure and found.lacks_a_step else found.differences
     doubts = list(found.doubts)
     if not (disturbed.restarts or failure):
         doubts.append("No restart fell between two steps, so nothing was proved. Give more steps.")

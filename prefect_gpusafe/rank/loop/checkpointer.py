@@ -321,7 +321,7 @@ class Checkpointer:
     def _tree(self, captured: Captured) -> bytes:
         pace = {"costs": self._schedule.costs, "steps": tuple(self._pace.steps["alone"])}
         more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "pace": pace}
-        more["circumstances"] = self._state.circumstances
+        more["circumstances"] = vars(self._state.circumstances)
         return captured.tree_bytes(**more, random=get_random_state())
 
     @default_modes()

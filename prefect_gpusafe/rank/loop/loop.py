@@ -14,14 +14,14 @@ from typing import Any, TypeVar, overload
 
 from ...checkpoints.format import Part, is_key_folder
 from ...errors import GPUSafeError, StorageError
-from ..changes import Circumstances, describe, warn_of_changes
+from ..changes import Changes, Circumstances
 from ..fit import Decision, Fit, StopReason
 from ..saving import Saver
 from ..setting import Setting
 from ..watching import Watcher
 from .adapters.base import UnkeptAdapter
 from .checkpointer import Checkpointer
-from .counters import advance_enumerates
+from .counters import advance_enumerates, restore_enumerates
 from .data.feeding import Feeding
 from .data.sources import SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
 from .position import Cursor, Opened, Position, Relation
@@ -52,7 +52,7 @@ class _LastSave:
 @contextlib.contextmanager
 def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, frame: FrameType) -> Iterator["Loop"]:
     """`frame` is that of the function that holds the `with` block."""
-    state, fit = State(parts), Fit(saver)
+    state, fit = State(parts), Fit(saver, takes_snapshots=setting.memory is not None)
     for adapter in state.adapters.values():
         if isinstance(adapter, UnkeptAdapter) and saver.rank == 0:
             saver.channel.warn_once(f"This training cannot resume after a failure: {adapter.problem}")
@@ -72,17 +72,11 @@ class Loop:
         self._saver, self._channel = fit.saver, fit.saver.channel
         stack.callback(delattr, self, "_frame")  # The frame holds the loop, and a cycle would keep the model alive.
         self._watcher = Watcher(fit, setting, state.trained())
-        now = Circumstances.now(self._saver, [self._saver.code, Path(frame.f_code.co_filename)], state.settings())
+        self._changes = Changes(self._saver)  # They are said at the first iterator, whose data may have changed too.
         self._restorer = self._restore(stack)
-        # They are said at the first iterator, whose data may have changed too.
-        self._changes = now.go_on_from(self._restorer.circumstances, self._saver) if self._restorer else None
-        state.circumstances = vars(now)
         self._cursor = self._new_cursor()
-        self._restored_step = self._cursor.position.step
         pace = self._restorer.pace if self._restorer else {}
         self._checkpointer = Checkpointer(state, fit, setting, self._watcher, pace)
-        fit.takes_snapshots, self._watcher.wait_until_kept = setting.memory is not None, self._checkpointer.wait
-        self._is_in_step = False  # In a loop that has only epochs, the watcher takes those for its steps.
         self._progress = Progress(self._channel)
         self._last_save: _LastSave | None = None
         self._stop_calls = self._channel.calls  # of should_stop(), at the last boundary
@@ -159,24 +153,21 @@ class Loop:
     # The iterators
 
     def _steps(self, line: int, source_at: SourceAt, *, of_steps: bool) -> Generator[Any]:
-        cursor, feeding = self._cursor, self._feeding
+        cursor, feeding, data = self._cursor, self._feeding, self._state.data
         if not (opened := self._open(line, lambda at: source_at(at).count(at.taken) == 0, of_epochs=False)):
             return
         own, relation = opened
         feeding.begin(of_steps=of_steps)
         feeding.note_request()
-        if relation is Relation.AT and (at := cursor.position).sites and at.taken:
-            # Code that was told the restored step may have started its counter there itself.
+        if relation is Relation.AT:
             was_told = own.numbers == (1,) or not cursor.knows_the_way
-            own_starts = {at.step, at.step + 1} - {1} if was_told else set()
-            advance_enumerates(at.step - at.first_step, self._frame, unless_at=own_starts)
+            restore_enumerates(cursor.position, self._frame, code_knows_the_step=was_told)
         self._arrive()
         cursor.begin_steps(own, relation)
-        if self._is_in_step and not cursor.position.step:
-            self._is_in_step = False
+        if not cursor.position.step:
             self._watcher.cancel_step()
         source, start = source_at(cursor.position), cursor.position.taken
-        self._say_changes(source.facts)
+        self._changes.warn(data.note_facts(cursor.position, source.facts, is_same_code=cursor.knows_the_way))
         left, items = source.count(start), None
         self._progress.expect(cursor, left, source.count(0))
         while True:
@@ -197,7 +188,7 @@ class Loop:
             if self._watcher.skips(cursor.position.step):
                 advance_enumerates(1, self._frame)
                 continue
-            self._begin_step(cursor.position.step, None if of_steps else item[0])
+            self._watcher.begin_step(cursor.position.step, None if of_steps else item[0])
             yield item[0]
             if cursor.steps is not own and not self.stopped:
                 raise GPUSafeError(
@@ -230,7 +221,7 @@ class Loop:
                     break
                 self._begin_work()
                 if not cursor.position.step:
-                    self._begin_step(epoch + 1, None)
+                    self._watcher.begin_step(epoch + 1, None)
             cursor.enter_epoch(own)
             self._note_lead_in()
             try:
@@ -243,7 +234,8 @@ class Loop:
                 raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
             if self._restorer and cursor.knows_the_way:
                 return  # The code had left this epoch by `break`, and the position lies after it.
-            self._say_changes({})
+            if not self._restorer:
+                self._changes.warn()
             self._heed_own_stop(left_early=cursor.was_left)
             if self.stopped:
                 break
@@ -275,7 +267,6 @@ class Loop:
         if self.stopped:
             return
         position = self._cursor.position
-        self._state.gradients.note_boundary()
         self._end_step()
         self._most_stop_calls = max(self._most_stop_calls, self._channel.calls - self._stop_calls)
         self._stop_calls = self._channel.calls
@@ -287,8 +278,7 @@ class Loop:
             self._checkpointer.begin()
         is_due = self._progress.has_begun and self._checkpointer.is_due()
         match self._fit.decide(snapshot_is_due=is_due, can_resize=lambda _: can_resize, is_safe=self._is_safe):
-            case Decision.SNAPSHOT if self._fit.must_snapshot:
-                self._fit.must_snapshot = False
+            case Decision.SNAPSHOT_NOW:
                 self._checkpointer.snapshot_now(position)
             case Decision.SNAPSHOT:
                 self._checkpointer.meet(position)
@@ -302,27 +292,9 @@ class Loop:
         self._progress.has_begun, self._last_save = True, None
         self._channel.step = self._cursor.position.step or None
 
-    def _begin_step(self, step: int, batch: Any) -> None:
-        self._is_in_step = True
-        self._watcher.begin_step(step, batch)
-
     def _end_step(self) -> None:
-        if self._is_in_step:
-            self._is_in_step = False
-            self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
-
-    def _say_changes(self, facts: dict[str, int]) -> None:
-        """Once after a resume. `facts` are those of the iterator that begins."""
-        at = self._cursor.position
-        line = at.sites[-1][0] if facts else 0
-        pairs = (
-            self._state.data.note_facts(at.iterator, line, facts, is_same_code=self._cursor.knows_the_way)
-            if facts
-            else {}
-        )
-        if self._changes is not None and not self._restorer:
-            warn_of_changes(describe(pairs) + self._changes, self._restored_step, self._saver)
-            self._changes = None
+        self._state.gradients.note_boundary()
+        self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
 
     def _note_lead_in(self) -> None:
         self._state.data.note_lead_in(in_replay=self._restorer is not None)
@@ -401,7 +373,7 @@ class Loop:
         self._progress.report(cursor, at_once=True)
         if self._restorer:
             self._leave_in_replay()
-            self._say_changes({})
+            self._changes.warn()
             self._watcher.end()
             return
         left_early = cursor.was_left or cursor.epochs is not None
@@ -410,7 +382,6 @@ class Loop:
             self._checkpointer.wait()
             return
         cursor.leave_epochs()
-        self._state.gradients.note_boundary()
         self._end_step()
         self._watcher.end()
         self._save_if_changed(replace(cursor.position, ended_by=self._setting.call_id))
@@ -436,10 +407,13 @@ class Loop:
 
     def _restore(self, stack: contextlib.ExitStack) -> Restorer | None:
         saver, line = self._saver, self._fit.line
+        now = Circumstances.now(saver, [saver.code, Path(self._frame.f_code.co_filename)], self._state.settings())
+        self._state.circumstances = now
         if offer := saver.lines.offers.get(line):
             restorer = stack.enter_context(contextlib.closing(Restorer(self._state, saver)))
             with self._channel.busy("start"):
                 restorer.begin(offer, line, self._setting)
+            self._changes = now.go_on_from(restorer.circumstances, restorer.position.step, saver)
             return restorer
         is_first = line == 1 and self._setting.attempt == 1 and is_key_folder(saver.folder)
         if is_first and (other := saver.lines.unopened(0)):

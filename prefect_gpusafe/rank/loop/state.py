@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...checkpoints.loop_files import TENSOR, Reference, TreePath, map_leaves
 from .. import gpu_work
-from ..changes import settings_of
+from ..changes import Circumstances, settings_of
 from ..modes import default_modes
 from ..random_state import get_random_state
 from ..weights import Trained
@@ -98,7 +98,7 @@ class State:
         self.optimizers: dict[str, Optimizer] = {
             name: adapter.part for name, adapter in self.adapters.items() if isinstance(adapter, OptimizerAdapter)
         }
-        self.circumstances: dict[str, Any] = {}  # They are saved with it, and are no part of it.
+        self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
         self.gradients, self.data = Gradients(self.optimizers), DataState()
 
     def live_objects(self) -> dict[tuple[Any, ...], Any]:

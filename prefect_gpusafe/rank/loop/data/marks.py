@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -30,16 +31,22 @@ def settled(mark: Mark) -> tuple[int, ...]:
 
 def _sampled(value: Any, depth: int) -> Iterator[int | torch.Tensor]:
     if type(value) is torch.Tensor and value.layout == torch.strided and not (value.is_nested or value.is_meta):
-        sample = value.detach().flatten()[:: value.numel() // MARKED_ELEMENTS | 1]
-        sample = sample.clone(memory_format=torch.contiguous_format)
+        sample = value.detach()[_grid(value.shape)].clone(memory_format=torch.contiguous_format).flatten()
         yield _checksum(sample) if sample.is_cpu else sample
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield zlib.crc32(value.flat[:: value.size // MARKED_ELEMENTS | 1].tobytes())
+        yield zlib.crc32(value[_grid(value.shape)].tobytes())
     elif isinstance(value, str | bytes | int | float):
         yield zlib.crc32(repr(value[:MARKED_ELEMENTS] if isinstance(value, str | bytes) else value).encode())
     elif depth:
         for inner in _values_within(value):
             yield from itertools.islice(_sampled(inner, depth - 1), MARKED_VALUES // 2)
+
+
+def _grid(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """About MARKED_ELEMENTS places. It is a view in any layout, where `flatten` might copy the whole batch."""
+    per_axis = math.ceil(MARKED_ELEMENTS ** (1 / max(1, len(shape))))
+    steps = (max(1, size // per_axis) for size in shape)
+    return tuple(slice(step // 2, None, step) for step in steps)
 
 
 def _values_within(value: Any) -> Iterable[Any]:

@@ -78,12 +78,13 @@ def begins_anew(part: Any) -> bool:
     return isinstance(part, DataLoader) or _package(part) in ("datasets", "torchdata")
 
 
-def forget_loaded_state(part: Any) -> None:
-    """For one that `begins_anew`. Torchdata keeps a loaded state until its next pass, and Hugging Face for good."""
-    if hasattr(type(part), "load_state_dict") and (is_torch_loader(part) or _package(part) == "datasets"):
-        part.load_state_dict({})
-    for name in vars(part).keys() & {"next_iter_state", "next_yielded"}:
-        setattr(part, name, None)
+def forget_loaded_states(parts: list[Any]) -> None:
+    """Of those that `begins_anew`. Torchdata keeps a loaded state until its next pass, and Hugging Face for good."""
+    for part in filter(begins_anew, filter(has_own_state, parts)):
+        if is_torch_loader(part) or _package(part) == "datasets":
+            part.load_state_dict({})
+        for name in vars(part).keys() & {"next_iter_state", "next_yielded"}:
+            setattr(part, name, None)
 
 
 def carriers(parts: list[Any]) -> list[Any]:

@@ -225,7 +225,7 @@ class Pass:
 
     def _forget_loaded_states(self) -> None:
         if self._has_loaded_a_state:
-            self._reader.forget_loaded_states()
+            parts.forget_loaded_states(self._reader.parts)
         self._has_loaded_a_state = False
 
     # The steps

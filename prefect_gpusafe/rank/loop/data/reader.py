@@ -103,11 +103,6 @@ class Reader:
         ahead = self.sampled.num_workers * (self.sampled.prefetch_factor or 0) + LOOK_AHEAD
         return self.can_skip or 0 <= self._taps[0].drawn - given <= ahead
 
-    def forget_loaded_states(self) -> None:
-        for part in self.parts:
-            if parts.has_own_state(part) and parts.begins_anew(part):
-                parts.forget_loaded_state(part)
-
 
 def _length(loader: Any) -> int | None:
     try:

@@ -9,6 +9,7 @@ from typing import Any
 from ...changes import changed
 from ...modes import default_modes
 from ...random_state import get_random_state, set_random_state
+from ..position import Position
 from . import parts
 from .marks import Mark
 
@@ -109,15 +110,14 @@ class DataState:
         self.carried, self._lead_in = Carried(dict(saved["carried"])), saved["lead_in"]
         self._facts = dict(saved["facts"])
 
-    def note_facts(
-        self, iterator: tuple[int, ...], line: int, facts: dict[str, int], *, is_same_code: bool
-    ) -> dict[str, tuple[int, int]]:
+    def note_facts(self, at: Position, facts: dict[str, int], *, is_same_code: bool) -> dict[str, tuple[int, int]]:
         """Returns the old and the new value of each that has changed since this iterator's last pass.
 
         In the same code, an iterator of that number in another line is another one, as a validation in some epochs is.
         """
-        old_line, old = self._facts.pop(iterator, (line, {}))
-        self._facts = dict([*self._facts.items(), (iterator, (line, facts))][-REMEMBERED_ITERATORS:])
+        line = at.sites[-1][0]
+        old_line, old = self._facts.pop(at.iterator, (line, {}))
+        self._facts = dict([*self._facts.items(), (at.iterator, (line, facts))][-REMEMBERED_ITERATORS:])
         return {} if is_same_code and old_line != line else changed(old, facts)
 
     def note_lead_in(self, *, in_replay: bool) -> None:
