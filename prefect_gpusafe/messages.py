@@ -53,6 +53,7 @@ class Job:
     all_results: bool = False  # and not only rank 0's
     flow_run_id: str | None = None
     parameters: dict[str, Value] = field(default_factory=dict)  # for the markers
+    modules_of_flow: tuple[str, ...] = ()  # the user's own that the flow has imported, if it has a command line
 
 
 @dataclass(frozen=True)
@@ -309,6 +310,7 @@ class Heartbeat(RankEvent):
     spent: Spent = Spent()
     step: int | None = None  # of a loop that is under way
     gathering: bool = False  # that loop is waiting for the other ranks
+    line: int = 0  # of that loop's checkpoints
 
 
 @dataclass(frozen=True)

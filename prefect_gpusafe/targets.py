@@ -7,7 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Self
 
@@ -77,6 +77,8 @@ class FunctionTarget(Target):
 
     function: str
     flow_module: str | None = None  # the flow's process has the file under this name, which no rank could import
+    # The flow's command line, as it stood when the task was defined.
+    argv: tuple[str, ...] = field(default_factory=lambda: tuple(sys.argv[1:]), compare=False, repr=False, kw_only=True)
 
     can_fork: ClassVar[bool] = True  # from a launcher that has imported torch
     has_folder: ClassVar[bool] = False  # $PREFECT_GPUSAFE_FOLDER
@@ -159,6 +161,7 @@ class ScriptTarget(Target):
     """A module or a file that each rank runs as `__main__`, as under torchrun."""
 
     flow_module: ClassVar[None] = None
+    argv: ClassVar[tuple[str, ...]] = ()
     can_fork: ClassVar[bool] = False
     has_folder: ClassVar[bool] = True
     has_result: ClassVar[bool] = False

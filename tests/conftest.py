@@ -15,7 +15,6 @@ os.environ |= {
     "PREFECT_HOME": HOME,
     "RAY_enable_worker_prestart": "0",  # most would never be used
     "PREFECT_GPUSAFE_GPU_LOCK_FILE": f"{HOME}/gpus",  # and simulated GPUs of its own
-    "RAY_worker_niceness": "0",  # or the tests that need no Ray starve those that do
     "PREFECT_API_URL": f"http://127.0.0.1:{PORT}/api",
     "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.3",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",

@@ -36,6 +36,7 @@ def _is_denied(error: Exception) -> bool:
     return (
         isinstance(error, PermissionError)
         or getattr(error, "errno", None) == errno.EROFS
+        or (type(error) is OSError and str(error).startswith("Forbidden"))  # It is all that gcsfs keeps of a 403.
         or any(kind.__name__ in _DENIED_TYPES for kind in type(error).__mro__)
         or any(getattr(error, name, None) in _DENIED_STATUSES for name in ("code", "status_code"))
     )

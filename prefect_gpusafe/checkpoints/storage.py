@@ -107,13 +107,13 @@ def write(url: str, content: bytes) -> None:
         sync(draft.replace(url).parent)
     else:
         filesystem, path = _locate_for_writing(url)
-        filesystem.pipe_file(path, content)
+        filesystem.pipe_file(path, content, **_checked(filesystem))
 
 
 @with_retries
 def upload(url: str, file: Path) -> None:
     filesystem, path = _locate_for_writing(url)
-    filesystem.put_file(str(file), path)
+    filesystem.put_file(str(file), path, **_checked(filesystem))
 
 
 @with_retries
@@ -185,3 +185,8 @@ def _locate_for_writing(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     if not filesystem.async_impl:  # the object stores have no folders, and would make a bucket instead
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
     return filesystem, path
+
+
+def _checked(filesystem: fsspec.AbstractFileSystem) -> dict[str, str]:
+    """The options with which an upload is compared with what has arrived. Only gcsfs does not do that by itself."""
+    return {"consistency": "md5"} if getattr(filesystem, "consistency", None) == "none" else {}

@@ -16,6 +16,7 @@ DRAIN_CHECK_SECONDS = 1
 
 class AgentActor(Agent):
     def __init__(self, name: str, declared_gpus: int, timeouts: Timeouts) -> None:
+        ray_private.restore_oom_score()
         super().__init__(name, declared_gpus, ray_private.node_environment(), timeouts)
         self._drain_check_due = 0.0
 

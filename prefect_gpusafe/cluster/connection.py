@@ -8,7 +8,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,8 +41,9 @@ class Connection:
 class _Owner:
     """Holds Ray open from a thread of its own, since an embedded Ray dies with the thread that started it."""
 
-    def __init__(self, address: str | None, init_kwargs: dict[str, Any]) -> None:
+    def __init__(self, address: str | None, init_kwargs: dict[str, Any], own_folders: Sequence[str]) -> None:
         self.init_kwargs = init_kwargs
+        self._own_folders = [*own_folders, *filter(None, [init_kwargs.get("_temp_dir")])]
         self.users = 0
         self.opened: Future[Connection] = Future()
         self._released = threading.Event()
@@ -74,11 +75,11 @@ class _Owner:
         """Returns when the last user has left, or the connection has broken."""
         options = dict(self.init_kwargs)
         if address:
-            connection = _join(address, options, stack)
+            connection = _join(address, options, self._own_folders, stack)
             LINK.opened(ray_private.client_has_given_up())
             address = ray.get_runtime_context().gcs_address if address == "auto" else address
         else:
-            connection = _embed(options, stack)
+            connection = _embed(options, self._own_folders, stack)
             processes = ray_private.embedded_processes()
             LINK.opened(lambda: any(process.poll() is not None for process in processes))
         if not self.opened.done():
@@ -103,11 +104,15 @@ _owner: _Owner | None = None
 
 @contextlib.contextmanager
 def connect(
-    address: str | None, init_kwargs: dict[str, Any], configured: Callable[[], str | None] = lambda: None
+    address: str | None,
+    init_kwargs: dict[str, Any],
+    configured: Callable[[], str | None] = lambda: None,
+    own_folders: Callable[[], Sequence[str]] = tuple,
 ) -> Iterator[Connection]:
     """Uses the open connection if there is one. The last user closes what this module opened.
 
     `configured` gives the address from the settings, and is asked only when a cluster must be chosen.
+    `own_folders` gives those that are not sent to the nodes with the project, and is asked only if that is sent.
     """
     global _owner
     # At a worker's first line of output, Ray would put its own print in place of the one behind log_prints.
@@ -117,7 +122,9 @@ def connect(
     with _lock:
         if _owner is None and not ray.is_initialized():
             chosen = (address or configured() or os.environ.get("RAY_ADDRESS", "")).strip()
-            _owner = _Owner(None if chosen in ("", "local") else chosen, init_kwargs)
+            joined = None if chosen in ("", "local") else chosen
+            may_ship = joined or "working_dir" in (init_kwargs.get("runtime_env") or {})
+            _owner = _Owner(joined, init_kwargs, own_folders() if may_ship else ())
         if owner := _owner:
             owner.users += 1
     if not owner:  # in a Ray worker, or after the user's own ray.init
@@ -172,10 +179,10 @@ def _is_passing(error: Exception) -> bool:
     return isinstance(error, ConnectionAbortedError) or "timed out during startup" in str(error)
 
 
-def _embed(options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:
+def _embed(options: dict[str, Any], own_folders: Sequence[str], stack: contextlib.ExitStack) -> Connection:
     project = Project()
     if "working_dir" in (runtime_env := options.get("runtime_env") or {}):
-        project, options["runtime_env"] = ship(dict(runtime_env))
+        project, options["runtime_env"] = ship(dict(runtime_env), own_folders)
     stack.enter_context(ray_private.loopback_only(dashboard=bool(options.get("include_dashboard"))))
     if "_temp_dir" not in options:
         options |= _short_temporary_folder(stack)
@@ -200,11 +207,11 @@ def _reach(address: str) -> None:
     socket.create_connection((url.hostname, url.port or 10001), TIMEOUTS.reach_cluster).close()
 
 
-def _join(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> Connection:
+def _join(address: str, options: dict[str, Any], own_folders: Sequence[str], stack: contextlib.ExitStack) -> Connection:
     try:
         if address != "auto":  # Ray itself would keep trying for many minutes
             _reach(address)
-        project, options["runtime_env"] = ship(dict(options.get("runtime_env") or {}))
+        project, options["runtime_env"] = ship(dict(options.get("runtime_env") or {}), own_folders)
         _init(address, options, stack)
     except GPUSafeError:
         raise

@@ -20,6 +20,7 @@ from ..devices.gpu import CLAIMED, Gpu
 from ..timeouts import TIMEOUTS
 from . import ray_private
 from .link import LINK
+from .ray_private import with_usual_niceness
 from .node import RayNode, is_ready
 from .queue import QUEUE, Ticket
 from .reservation import RayReservation
@@ -201,7 +202,8 @@ class Grants:
 
     def _node(self, host: Host) -> RayNode:
         if host.id not in self._nodes:
-            self._nodes[host.id] = RayNode(host, self._runtime_env)
+            runtime_env = self._runtime_env if self._embedded else with_usual_niceness(self._runtime_env)
+            self._nodes[host.id] = RayNode(host, runtime_env)
         return self._nodes[host.id]
 
 

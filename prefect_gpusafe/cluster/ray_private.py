@@ -23,6 +23,7 @@ def loopback_only(dashboard: bool) -> Iterator[None]:
 
     tokens = AuthenticationTokenLoader.instance()
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
     variables["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")  # not every release's default
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
@@ -70,6 +71,19 @@ def granted_slots() -> list[int]:
 def node_environment() -> dict[str, str]:
     """In a worker: what its node was started with, whatever Ray, a runtime_env or a hook has set since."""
     return psutil.Process(int(os.environ["RAY_RAYLET_PID"])).environ()
+
+
+def with_usual_niceness(runtime_env: dict[str, Any]) -> dict[str, Any]:
+    """A worker gives itself a niceness of 15, which its children inherit and only root could take back."""
+    variables = runtime_env.get("env_vars", {})
+    return runtime_env | {"env_vars": {"RAY_worker_niceness": "0"} | variables}
+
+
+def restore_oom_score() -> None:
+    """In a worker: Ray marks it as the first that the kernel is to kill for memory, and its children inherit that."""
+    with contextlib.suppress(OSError):  # A sandbox may have no such file.
+        of_node = Path(f"/proc/{os.environ['RAY_RAYLET_PID']}/oom_score_adj").read_text()
+        Path("/proc/self/oom_score_adj").write_text(of_node)
 
 
 def draining() -> bool:

@@ -227,7 +227,8 @@ class Controller:
             nan=replace(self._history.nan.plan, checks=options.on_nan != "ignore"),
             rehearsal=self._training.rehearsal() if self._training.rehearsal else None,
         )
-        self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments)))
+        line = next(iter(checkpoints.offered), 0)
+        self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments), line))
         settings = MonitorSettings(
             options.stall_timeout_seconds,
             options.grace_seconds,

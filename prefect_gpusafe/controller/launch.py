@@ -26,6 +26,7 @@ class Training:
     import_paths: tuple[str, ...]
     source_digest: str | None = None
     module_in_flow: str | None = None
+    modules_of_flow: tuple[str, ...] = ()
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
     call_id: str | None = None  # if it is to outlast the task run
     cwd: str | None = None
@@ -54,23 +55,24 @@ class Training:
     def launch(self, checkpoints: CheckpointManager) -> Launch:
         options = self.options
         job = Job(
-            self.target,
-            self.import_paths,
-            checkpoints.folder,
-            checkpoints.lease.uri,
-            self.source_digest,
-            self.module_in_flow,
-            self._preload(),
-            self.call,
-            self.call_id or self.run_id,
-            options.save_every_seconds,
-            options.integration,
-            self.cwd,
-            options.grace_seconds,
-            options.workers if isinstance(options.workers, tuple) else None,
-            options.results == "all",
-            self.flow_run_id,
-            self.parameters,
+            target=self.target,
+            import_paths=self.import_paths,
+            checkpoint_folder=checkpoints.folder,
+            lease=checkpoints.lease.uri,
+            source_digest=self.source_digest,
+            module_in_flow=self.module_in_flow,
+            modules_of_flow=self.modules_of_flow,
+            preload=self._preload(),
+            call=self.call,
+            call_id=self.call_id or self.run_id,
+            save_every_seconds=options.save_every_seconds,
+            integration=options.integration,
+            cwd=self.cwd,
+            grace_seconds=options.grace_seconds,
+            elastic=options.workers if isinstance(options.workers, tuple) else None,
+            all_results=options.results == "all",
+            flow_run_id=self.flow_run_id,
+            parameters=self.parameters,
         )
         secrets = options.secret_env()
         alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either

@@ -19,7 +19,7 @@ from ..checkpoints.manager import CheckpointManager
 from ..cluster.cluster import RayCluster
 from ..cluster.connection import Connection
 from ..cluster.placement import PlacementConfig
-from ..cluster.project import import_paths
+from ..cluster.project import import_paths, own_modules
 from ..controller.controller import Controller
 from ..controller.events import Sink
 from ..controller.launch import Training
@@ -169,6 +169,7 @@ def training_for(call: Call, arguments: Arguments, connection: Connection, *, ru
         import_paths=tuple(map(connection.project.on_node, import_paths())),
         source_digest=None if connection.embedded or options.runtime_env else source.digest,
         module_in_flow=call.module_in_flow(),
+        modules_of_flow=own_modules() if target.argv else (),
         cwd=connection.project.on_node(Path(options.cwd)) if options.cwd and is_absolute else options.cwd,
     )
 

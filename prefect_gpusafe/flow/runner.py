@@ -21,11 +21,13 @@ from prefect.states import Cancelled
 from prefect.task_runners import TaskRunner
 from prefect_ray.task_runners import RayTaskRunner
 
+from ..checkpoints.storage import is_local
 from ..cluster.connection import connect
 from ..cluster.link import LINK
 from ..controller.rehearsal.runs import Rehearsal
 from ..controller.requests import Stop
 from ..controller.waiter import SLICE_SECONDS, Waiter
+from ..errors import GPUSafeError
 from ..scratch import process_scratch
 from ..settings import Settings, choose_storage
 from ..storage_blocks import Storage, is_block, resolve
@@ -78,11 +80,12 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         with contextlib.ExitStack() as stack:
             TaskRunner.__enter__(self)
             stack.callback(TaskRunner.__exit__, self, None, None, None)
-            self._connection = stack.enter_context(connect(self.address, self.init_kwargs, lambda: Settings().address))
+            stack.enter_context(saving_on_sigusr1())  # before Ray starts, since the signal would end the process
+            connecting = connect(self.address, self.init_kwargs, lambda: Settings().address, self._own_folders)
+            self._connection = stack.enter_context(connecting)
             threads = get_current_settings().tasks.runner.thread_pool_max_workers or THREADS
             self._pool = concurrent.futures.ThreadPoolExecutor(threads, "gpusafe-task")
             stack.callback(self._pool.shutdown, wait=False, cancel_futures=True)
-            stack.enter_context(saving_on_sigusr1())
             self._stop = Stop()
             self._nested_turns = threading.Semaphore(os.cpu_count() or 1)
             self._faulty_places: set[str] = set()
@@ -178,6 +181,13 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         """Runs in the caller's thread."""
         arguments = call.arguments(resolve_futures_to_results(call.parameters))
         return rehearse(call, arguments, steps, self._config(), self._stop)
+
+    def _own_folders(self) -> list[str]:
+        """Prefect's home and the storage. A block that cannot be read gets its error when a task needs it."""
+        folders = [str(get_current_settings().home)]
+        with contextlib.suppress(GPUSafeError):
+            folders += filter(is_local, [choose_storage(self.storage)])
+        return folders
 
     def _config(self) -> RunnerConfig:
         storage = choose_storage(self.storage)

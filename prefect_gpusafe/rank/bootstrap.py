@@ -44,13 +44,14 @@ from .after_import import after_import
 from .channel import Channel
 from .ddp import patch_ddp
 from .device import require_gpu_build, verify_device
-from .flow_file import no_flow_may_start, show_logging
+from .flow_file import import_target, no_flow_may_start, show_logging
 from .group import join_group
 from .lines import Lines
 from .rehearsing import seed_process
 from .saving import Saver
 from .script import enter_working_folder, run_as_main
 from .setting import Setting
+from .waiting import patch_fsdp
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
@@ -132,12 +133,11 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
 
     # The mask is locked and the device is proved. Only from here on may the user's code load.
     sys.path[:0] = map(os.path.abspath, job.import_paths)
-    sys.argv = [target.file or target.module or ""]
     show_logging()
     _check_source(job.target, job.source_digest)
     _attach_integration(job)
     with _naming_missing_modules(), no_flow_may_start(target):
-        module = sys.modules[payload.TARGET_MODULE] = target.import_module()
+        module = sys.modules[payload.TARGET_MODULE] = import_target(job)
         args, kwargs = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
     function = target.find_function(module)
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
@@ -184,6 +184,7 @@ def _begin(assignment: Assignment, channel: Channel) -> None:
     info = assignment.info
     if info.local_world_size * info.num_nodes > 1:
         after_import("torch", functools.partial(patch_ddp, channel.stopwatch))
+        after_import("torch.distributed.fsdp", functools.partial(patch_fsdp, channel.stopwatch))
     after_import("torch", _protect_loader_workers)
     channel.send(Began(info.rank))
     channel.stopwatch.target_is_called()

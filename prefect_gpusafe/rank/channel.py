@@ -57,6 +57,7 @@ class Channel:
         self.own_collectives = 0  # beside those of the process group
         self.gathering = False  # A fit is waiting for the other ranks.
         self.step: int | None = None  # of a loop that is under way
+        self._line = 0  # of that loop's checkpoints
         self.stopwatch = Stopwatch()
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
@@ -145,13 +146,14 @@ class Channel:
         self.send(ReadyToResize(self.rank))
 
     @contextlib.contextmanager
-    def saving_on_request(self) -> Iterator[None]:
-        step = self.step
-        self._fits += 1
+    def saving_on_request(self, line: int) -> Iterator[None]:
+        outer = self._line, self.step
+        self._fits, self.step, self._line = self._fits + 1, None, line
         try:
             yield
         finally:
-            self._fits, self.step = self._fits - 1, step
+            self._fits, self.step = self._fits - 1, None
+            self._line, self.step = outer
 
     @contextlib.contextmanager
     def waiting_for_peers(self) -> Iterator[None]:
@@ -172,7 +174,7 @@ class Channel:
         counts = collectives.count()
         counts = counts and counts | {"loop": Collectives(self.own_collectives)}
         can_stop = bool(self.calls or self._fits)
-        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering)
+        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering, self._line)
 
     def _has_own_handler(self) -> bool:
         handler = signal.getsignal(signal.SIGTERM)

@@ -4,8 +4,8 @@ import functools
 import sys
 from typing import Any
 
-from .gpu_work import Span
 from .stopwatch import Stopwatch
+from .waiting import time_ddp_gradients
 
 
 def patch_ddp(stopwatch: Stopwatch) -> None:
@@ -32,7 +32,7 @@ def patch_ddp(stopwatch: Stopwatch) -> None:
             self.reducer._push_all_rebuilt_params()
             self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
         if (first := next((one for one in self.parameters() if one.requires_grad), None)) is not None:
-            first.register_post_accumulate_grad_hook(functools.partial(_measure_waiting, stopwatch))
+            first.register_post_accumulate_grad_hook(functools.partial(time_ddp_gradients, stopwatch))
 
     parallel.__init__, parallel._ddp_init_helper = construct_and_watch, make_reducer_in_backward_order
 
@@ -44,16 +44,3 @@ def _needs_fixed_layout(ddp: Any, static_graph: bool) -> bool:
     """
     rebuilds = static_graph or not ddp.find_unused_parameters
     return bool(rebuilds and ddp.process_group.size() > 2)
-
-
-def _measure_waiting(stopwatch: Stopwatch, parameter: Any) -> None:
-    """Times the wait for the other ranks, from the last gradient of a backward pass to its end.
-
-    The last gradient is, as a rule, the first parameter's. The slowest rank waits least.
-    """
-    torch = sys.modules["torch"]
-    if torch.compiler.is_compiling() or (parameter.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return
-    engine = torch.autograd.Variable._execution_engine
-    end = functools.partial(stopwatch.add, "waiting", Span(on_gpu=parameter.is_cuda))
-    engine.queue_callback(lambda: engine.queue_callback(end))  # It is queued twice, to come after DDP's own callback.

@@ -62,7 +62,7 @@ class Fit:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Within it, the controller knows that this rank will save and stop when it is asked to."""
-        with self._channel.saving_on_request():
+        with self._channel.saving_on_request(self.line):
             self._channel.note_sigterm_first()
             yield
 

@@ -5,10 +5,11 @@ import functools
 import logging
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from ..messages import Job
 from ..targets import Target, missing_guard
-from .after_import import after_import
+from .after_import import after_import, around_import
 
 _STARTERS = (
     ("prefect.flows", "Flow", ("__call__", "serve", "deploy")),
@@ -37,6 +38,26 @@ def no_flow_may_start(target: Target) -> Iterator[None]:
             yield
         finally:
             importing = False
+
+
+def import_target(job: Job) -> Any:
+    """A module that the flow has imported sees the flow's command line here too, and so parses the same values.
+
+    Any other code sees none, since the flow's arguments were not meant for it.
+    """
+
+    @contextlib.contextmanager
+    def flows_command_line() -> Iterator[None]:
+        before, sys.argv = sys.argv, [sys.argv[0], *job.target.argv]
+        try:
+            yield
+        finally:
+            sys.argv = before
+
+    sys.argv = [job.target.file or job.target.module or ""]
+    around_import(job.modules_of_flow, flows_command_line)
+    with flows_command_line() if job.module_in_flow else contextlib.nullcontext():
+        return job.target.import_module()
 
 
 def show_logging() -> None:

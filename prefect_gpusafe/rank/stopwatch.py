@@ -45,16 +45,17 @@ class Stopwatch:
         finally:
             self._timing = False
 
-    def add(self, label: Activity | Literal["waiting"], span: Span) -> None:
-        """Ends the span, which counts once the GPU has finished it."""
+    def add(self, label: Activity | Literal["waiting", "backward"], span: Span) -> None:
+        """Ends the span, which counts once the GPU has finished it. "backward" is a wait that ends a backward pass."""
         self._pending.add(label, span)
         self.catch_up()
 
     def catch_up(self) -> None:
         for label, seconds in self._pending.take_finished():
             totals, activity, began = self._state
-            self._state = totals | {label: totals[label] + seconds}, activity, began
-            self._backward_passes += label == "waiting"
+            part = "waiting" if label == "backward" else label
+            self._state = totals | {part: totals[part] + seconds}, activity, began
+            self._backward_passes += label == "backward"
 
     def read(self) -> Spent:
         totals, activity, began = self._state

@@ -32,8 +32,8 @@ def follow(*timed):
     return monitor, found
 
 
-def beat(step=None, rank=0, time=0, **spent):
-    return Heartbeat(rank, None, spent=Spent(**spent), step=step, time=time)
+def beat(step=None, rank=0, time=0, line=0, **spent):
+    return Heartbeat(rank, None, spent=Spent(**spent), step=step, line=line, time=time)
 
 
 def running(ranks=1):
@@ -66,6 +66,32 @@ def test_a_night_with_one_failure_is_split_into_its_parts():
         "It reserved 4.0 GPU minutes, and kept 76% as training.",
         "Nothing slowed it much.",
     ]
+
+
+@pytest.mark.parametrize("first_fit_steps", [5, 1000])
+def test_a_retry_in_a_second_fit_redoes_nothing_of_the_first(first_fit_steps):
+    monitor, _ = follow(
+        *running(),
+        (0, beat(1, line=1)),
+        (100, beat(first_fit_steps, line=1)),
+        (100, beat(1, line=2)),
+        (130, beat(31, line=2)),
+        (130, events.AttemptEnded("failed")),
+        (130, events.Launching(2, Checkpoint(20, "/x"), line=2)),
+        (130, Began(0)),
+        (130, Resumed(0, 20)),
+        (150, Returned(0)),
+        (150, events.AttemptEnded("succeeded")),
+    )
+    seconds = monitor.usage().gpu_seconds
+    assert (seconds["redone"], seconds["training"]) == (pytest.approx(10), pytest.approx(140))
+
+
+@pytest.mark.parametrize(("seconds", "said"), [(8, "Nothing slowed it much."), (90, "What slowed it: start took 100%.")])
+def test_the_start_is_named_only_if_it_is_long_by_the_clock(seconds, said):
+    ended = Began(0), Returned(0), events.AttemptEnded("succeeded")
+    monitor, _ = follow((0, events.Reserved(1, 8)), *((seconds, event) for event in ended))
+    assert summary(monitor)[-1] == said
 
 
 def test_a_run_that_fails_with_no_checkpoint_has_kept_nothing():
@@ -201,6 +227,14 @@ def test_in_a_plain_ddp_loop_the_slow_rank_is_named_with_its_throttled_gpu(tmp_p
     said = usage_page(ran.usage)
     slow = rows(said[said.index("| Rank") :])[0]
     assert (slow["Rank"], slow["Mean W"], slow["Peak °C"]) == ("1", "250", "91")
+
+
+@needs_sim
+@pytest.mark.slow
+def test_the_slow_rank_is_named_under_fsdp2_too(tmp_path):
+    with Machine(tmp_path, 2).environment():
+        ran = train_on_gpus("paced:steps", [0.26, 0.2], 40, kwargs={"sharded": True}, workers=2)
+    assert ran.usage.usage().slow_ranks == [0]
 
 
 @pytest.mark.long

@@ -12,10 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 from prefect_gpusafe import current_rank
 
 
-def steps(seconds_by_rank, count):
-    """A plain DDP loop that only reports. The host runs ahead of the simulated GPU, whose clock has 1 GHz."""
+def steps(seconds_by_rank, count, sharded=False):
+    """A plain loop that only reports. The host runs ahead of the simulated GPU, whose clock has 1 GHz."""
+    from torch.distributed.fsdp import fully_shard
+
     me = current_rank()
-    model = DistributedDataParallel(torch.nn.Linear(4, 1).to(me.device))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)).to(me.device)
+    if sharded:
+        for part in (*model, model):
+            fully_shard(part)
+    else:
+        model = DistributedDataParallel(model)
     for step in range(1, count + 1):
         torch.cuda._sleep(int(seconds_by_rank[me.rank] * 1e9))
         model(torch.ones(4, device=me.device)).sum().backward()

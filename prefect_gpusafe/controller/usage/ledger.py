@@ -15,8 +15,9 @@ MARKS = 4000
 
 
 class _Mark(NamedTuple):
-    """The work that had been done at a step."""
+    """The work that had been done at a step. Each fit counts its steps anew, in a line of its own."""
 
+    line: int
     step: int
     training: float
     data: float
@@ -29,19 +30,23 @@ class Ledger:
         self.on_gpu = self.has_loop = False
         self._resumes_by_itself = resumes_by_itself
         self._ranks, self._weight, self._time = 0, 0.0, 0.0
+        self._greatest_weight = 0.0
         self._part = self._overhead = "start"  # the second is what time outside the training counts as
         self._began: set[int] = set()
         self._returned: set[int] = set()
         self._spent: dict[int, Spent] = {}
         self._marks: list[_Mark] = []
-        self._in_loop = self._succeeded = False
-        self._saved_step: int | None = None
+        self._succeeded = False
+        self._saved: tuple[int, int] | None = None  # the line and the step
         self._unopened: _Mark | None = None  # the work behind an offered checkpoint, until the ranks open it
         self._training_at_progress = 0.0
 
     @property
     def running(self) -> bool:
         return self._part == "training"
+
+    def wall_seconds(self, part: str) -> float:
+        return self.seconds[part] / self._greatest_weight if self._greatest_weight else 0
 
     def record(self, event: Event, now: float) -> None:
         if isinstance(event, messages.Saved) and self._returned and not self.running:  # the nodes were still storing
@@ -52,13 +57,14 @@ class Ledger:
         match event:
             case events.Reserved(ranks, gpus):
                 self._ranks, self._weight, self.on_gpu = ranks, gpus or ranks, bool(gpus)
+                self._greatest_weight = max(self._greatest_weight, self._weight)
             case events.Released():
                 self._weight = 0
-            case events.Launching(_, offered):
-                self._began, self._returned, self._spent, self._in_loop = set(), set(), {}, False
-                self._go_back(offered.step if offered else None)
-                self._saved_step = offered.step if offered else None
-                self._unopened = self._mark(0) if offered else None
+            case events.Launching(_, offered, line=line):
+                self._began, self._returned, self._spent = set(), set(), {}
+                self._saved = (line, offered.step) if offered else None
+                self._go_back(self._saved)
+                self._unopened = self._mark(line, 0) if offered else None
             case messages.Began(rank):
                 self._began.add(rank)
                 self._part = "training" if len(self._began) == self._ranks else self._part
@@ -70,9 +76,11 @@ class Ledger:
             case messages.Heartbeat():
                 self._heartbeat(event)
             case messages.Saved(marker):
-                self._saved_step = marker.part.step
-                if not self._in_loop and self.running:
-                    self._add_mark(marker.part.step)
+                self._saved = line, step = marker.part.line, marker.part.step
+                # A loop's heartbeats have marked the step before its save arrives.
+                is_marked = line and any(mark.line == line and mark.step >= step for mark in self._marks)
+                if self.running and not is_marked:
+                    self._add_mark(line, step)
             case messages.Returned(rank):
                 self._returned.add(rank)
                 self._part = self._overhead if len(self._returned) == self._ranks else self._part
@@ -82,7 +90,7 @@ class Ledger:
     def finish(self) -> None:
         """After a failure, the work behind the last checkpoint is lost."""
         if not self._succeeded:
-            self._go_back(self._saved_step)
+            self._go_back(self._saved)
 
     def _end_attempt(self, ended: events.AttemptEnded) -> None:
         self._succeeded = ended.result == "succeeded"
@@ -100,35 +108,45 @@ class Ledger:
         self._move("training", "data", share * (spent.data - before.data))
         self._move("training", "saving", share * (spent.saving - before.saving))
         if heartbeat.rank == 0 and heartbeat.step is not None:
-            self._in_loop = self.has_loop = True
-            self._add_mark(heartbeat.step - 1)
+            self.has_loop = True
+            self._add_mark(heartbeat.line, heartbeat.step - 1)
 
     def _move(self, source: str, target: str, seconds: float) -> None:
         seconds = max(0, min(seconds, self.seconds[source]))
         self.seconds[source] -= seconds
         self.seconds[target] += seconds
 
-    def _mark(self, step: int) -> _Mark:
-        return _Mark(step, self.seconds["training"], self.seconds["data"])
+    def _mark(self, line: int, step: int) -> _Mark:
+        return _Mark(line, step, self.seconds["training"], self.seconds["data"])
 
-    def _add_mark(self, step: int) -> None:
-        if not self._marks or self._marks[-1].step != step:
-            self._marks.append(self._mark(step))
+    def _add_mark(self, line: int, step: int) -> None:
+        if not self._marks or self._marks[-1][:2] != (line, step):
+            self._marks.append(self._mark(line, step))
         if len(self._marks) > MARKS:  # a retry seldom goes back far
             self._marks[: MARKS // 2] = self._marks[: MARKS // 2 : 2]
 
-    def _go_back(self, step: int | None) -> None:
-        """What was done after this step, or with None, all, is to be done again."""
-        if step is None and self._resumes_by_itself:
+    def _go_back(self, saved: tuple[int, int] | None) -> None:
+        """What was done after this step of this line, or with None, all, is to be done again."""
+        if saved is None and self._resumes_by_itself:
             return
-        later = None
-        while self._marks and (step is None or self._marks[-1].step > step):
-            later = self._marks.pop()
-        kept = self._marks[-1] if self._marks else _Mark(step or 0, 0, 0)
-        if step is not None and step > kept.step:
-            later = later or self._mark(step)
-            share = (step - kept.step) / (later.step - kept.step)
-            kept = _Mark(step, *(old + share * (new - old) for old, new in zip(kept[1:], later[1:], strict=True)))
-            self._marks.append(kept)
+        kept = self._work_at(*saved) if saved else _Mark(0, 0, 0, 0)
+        self._marks = [*(mark for mark in self._marks if mark.training < kept.training), kept] if saved else []
         self._move("training", "redone", self.seconds["training"] - kept.training)
         self._move("data", "redone", self.seconds["data"] - kept.data)
+
+    def _work_at(self, line: int, step: int) -> _Mark:
+        """It is estimated from the marks around the step."""
+        marks = self._marks
+        of_line = [index for index, mark in enumerate(marks) if mark.line == line]
+        last = max((index for index in of_line if marks[index].step <= step), default=None)
+        if last is None:  # The fit had only just begun.
+            nearest = marks[of_line[0]] if of_line else marks[-1] if marks else _Mark(line, step, 0, 0)
+            return nearest._replace(line=line, step=step)
+        before = marks[last]
+        if before.step == step:
+            return before
+        after = next((marks[index] for index in of_line if index > last), None)
+        if after is None:  # The fit came to that step before the next one began.
+            return (marks[last + 1] if marks[last + 1 :] else self._mark(line, step))._replace(line=line, step=step)
+        share = (step - before.step) / (after.step - before.step)
+        return _Mark(line, step, *(old + share * (new - old) for old, new in zip(before[2:], after[2:], strict=True)))
