@@ -21,8 +21,10 @@ automations:
         state: CRASHED
         message: Its heartbeats stopped.
 
-  - name: gpusafe-rerun-crashed-runs
-    description: Schedules a run again if it crashed while running, at most three times.
+  # A worker reports one crash twice. A run that was scheduled at the first report would be crashed again by the second.
+  # So one automation notes that the run is to come back, and the next schedules it a minute later.
+  - name: gpusafe-note-crashed-runs
+    description: Names a run AwaitingRerun if it crashed while running, at most three times.
     trigger:
       type: event
       posture: Reactive
@@ -36,6 +38,34 @@ automations:
       for_each: [prefect.resource.id]
       threshold: 1
       within: 2592000 # 30 days, the longest run that is covered
+    actions:
+      - type: change-flow-run-state
+        state: CRASHED
+        name: AwaitingRerun
+        force: true
+        message: It crashed, and is scheduled again in a minute.
+
+  - name: gpusafe-schedule-noted-runs
+    description: Schedules a run that is AwaitingRerun, unless someone has dealt with it meanwhile.
+    trigger:
+      type: event
+      posture: Proactive
+      match:
+        prefect.resource.id: prefect.flow-run.*
+      match_related:
+        prefect.resource.id: prefect.tag.gpusafe
+      after: [prefect.flow-run.AwaitingRerun]
+      expect:
+        - prefect.flow-run.AwaitingRetry
+        - prefect.flow-run.Scheduled
+        - prefect.flow-run.Pending
+        - prefect.flow-run.Running
+        - prefect.flow-run.Cancelled
+        - prefect.flow-run.Failed
+        - prefect.flow-run.Completed
+      for_each: [prefect.resource.id]
+      threshold: 1
+      within: 60
     actions:
       - type: change-flow-run-state
         state: SCHEDULED

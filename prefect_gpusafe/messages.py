@@ -54,6 +54,7 @@ class Job:
     flow_run_id: str | None = None
     parameters: dict[str, Value] = field(default_factory=dict)  # for the markers
     modules_of_flow: tuple[str, ...] = ()  # the user's own that the flow has imported, if it has a command line
+    output_folder: str | None = None  # in the storage, for the ranks' whole output
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,22 @@ class DumpCollectives:
     """Asks a rank what its flight recorder holds."""
 
 
-Command = Setup | OpenStore | Verify | Start | Poll | Ask | ActAt | KeepSnapshot | End | DumpCollectives
+@dataclass(frozen=True)
+class ShowStacks:
+    """Asks each rank where its threads stand, while it goes on."""
+
+    request: str  # an id, which the answer has too
+
+
+@dataclass(frozen=True)
+class Profile:
+    request: str
+    rank: int
+    steps: int
+
+
+RankCommand = Ask | ActAt | DumpCollectives | ShowStacks | Profile
+Command = Setup | OpenStore | Verify | Start | Poll | KeepSnapshot | End | RankCommand
 
 
 # Events, towards the controller
@@ -254,12 +270,17 @@ class Ended(Event):
 
     snapshots: tuple[Part, ...] = ()  # those that are whole in its memory
     unkillable: bool = False  # a process is left after all, and may hold a GPU
-    is_storing: bool = False  # Snapshots are still on their way to the storage.
+    is_storing: bool = False  # Snapshots or output are still on their way to the storage.
 
 
 @dataclass(frozen=True)
 class RankEvent(Event):
     rank: int
+
+
+@dataclass(frozen=True)
+class Spawned(RankEvent):
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -276,6 +297,13 @@ class Began(RankEvent):
 
 @dataclass(frozen=True)
 class Output(RankEvent):
+    text: str
+
+
+@dataclass(frozen=True)
+class Printed(RankEvent):
+    """For the node's output keeper. Unlike `Output`, no line is dropped."""
+
     text: str
 
 
@@ -311,6 +339,7 @@ class Heartbeat(RankEvent):
     step: int | None = None  # of a loop that is under way
     gathering: bool = False  # that loop is waiting for the other ranks
     line: int = 0  # of that loop's checkpoints
+    snapshot_age: float | None = None  # in seconds, of the newest one that is whole
 
 
 @dataclass(frozen=True)
@@ -434,3 +463,30 @@ class FlightRecord(RankEvent):
     """For the launcher, which adds it to the rank's stack."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class StacksShown(RankEvent):
+    """The answer to ShowStacks."""
+
+    request: str
+    threads: dict[str, str]  # each one's stack, by its name
+
+
+@dataclass(frozen=True)
+class TraceWritten(RankEvent):
+    """For the node's output keeper, which stores it and answers with Profiled."""
+
+    request: str
+    file: Path
+    steps: int
+
+
+@dataclass(frozen=True)
+class Profiled(RankEvent):
+    """The answer to Profile."""
+
+    request: str
+    uri: str = ""
+    steps: int = 0
+    problem: str = ""

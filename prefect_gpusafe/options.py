@@ -71,6 +71,7 @@ class TaskOptions(BaseModel):
     keep_checkpoints: PositiveInt | None = None
     keep_best: tuple[str, Literal["min", "max"]] | None = None
     checkpoint_key: Annotated[str, Field(min_length=1)] | None = None
+    resume_from: str | None = None
     save_every_seconds: Seconds | None = 300
     time_budget_seconds: Seconds | None = None
     integration: Literal["huggingface", "lightning"] | None = None
@@ -109,6 +110,15 @@ class TaskOptions(BaseModel):
     @classmethod
     def _path(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("resume_from", mode="before")
+    @classmethod
+    def _checkpoint_or_its_folder(cls, value: object) -> object:
+        """Empty text, as from a flow's parameter that was left blank, chooses none."""
+        uri = getattr(value, "uri", value)
+        if not isinstance(uri, str | os.PathLike | None):
+            raise ValueError(f"it is a {type(value).__name__}: give a Checkpoint, or the folder or URL of one")
+        return os.fspath(uri or "").strip().rstrip("/") or None
 
     @field_validator("resume_args", mode="before")
     @classmethod
@@ -181,7 +191,8 @@ class TaskOptions(BaseModel):
     def identity(self) -> str:
         """The options that change what is trained, for cache keys and checkpoint folders."""
         identity = repr((self.workers, sorted(self.identifying_env().items())))
-        return identity if self.cwd is None else f"{identity} in {self.cwd}"
+        identity += "" if self.cwd is None else f" in {self.cwd}"
+        return f"{identity} from {self.resume_from.rpartition('/')[2]}" if self.resume_from else identity
 
     def identifying_env(self) -> dict[str, str]:
         """All but the credentials, since a new token makes no other training. What may be a secret is hashed."""

@@ -14,8 +14,13 @@ class Settings(PrefectBaseSettings):
     address: str | None = Field(default=None, description="The Ray cluster to join.")
     storage: str | None = Field(default=None, description="The folder, URL or block slug for checkpoints.")
     wait_for_nodes: bool = Field(default=False, description="Wait for a cluster that is too small to grow.")
+    storage_outlives_container: bool = Field(default=False, description="The flow's container is kept for its retries.")
+
+
+def given_storage(given: Storage | None) -> Storage:
+    of_runner = getattr(getattr(FlowRunContext.get(), "task_runner", None), "storage", None)
+    return given or of_runner or Settings().storage or get_current_settings().home / "gpusafe"
 
 
 def choose_storage(given: Storage | None) -> str:
-    of_runner = getattr(getattr(FlowRunContext.get(), "task_runner", None), "storage", None)
-    return resolve(given or of_runner or Settings().storage or get_current_settings().home / "gpusafe")
+    return resolve(given_storage(given))

@@ -26,6 +26,13 @@ def is_block(storage: Storage) -> bool:
     return kind in _READERS and bool(name) and "/" not in name and not os.path.isdir(storage.strip())
 
 
+def slug_of(storage: Storage) -> str | None:
+    """None unless it is a block that has been saved."""
+    if isinstance(storage, Block):
+        return storage._block_document_name and f"{storage.get_block_type_slug()}/{storage._block_document_name}"
+    return str(storage).strip() if is_block(storage) else None
+
+
 def resolve(storage: Storage) -> str:
     """An absolute path or a URL, which this process can then open."""
     if isinstance(storage, Block):

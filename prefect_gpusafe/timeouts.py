@@ -46,6 +46,9 @@ class Timeouts:
     cleanup_helpers: float = 3  # for torch's and multiprocessing's helpers to remove shared memory
     transient_gpu_fault: float = 2  # for a GPU's last user to leave
     stack_dump: float = 0.3
+    stack_answer: float = 2  # A rank that has not shown its stack by then is asked with a signal.
+    output_interval: float = 5  # between two writes of the ranks' output to the storage
+    store_output: float = 10  # for the last of them
     work_at_risk: float = 30  # less is never worth a warning
 
     # The storage
@@ -67,6 +70,10 @@ class Timeouts:
     # The command line
     doctor_answer: float = 180
     audit_import: float = 600
+    gather_stacks: float = 10
+    board_interval: float = 1  # at which a flow shows its gangs, and looks for questions
+    silent_flow: float = 30
+    forget_flow: float = 900
 
     def adopt(self, other: "Timeouts") -> None:
         """How a node's processes take on the controller's values."""

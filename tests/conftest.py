@@ -1,20 +1,20 @@
 import os
 import shutil
-import socket
 import sys
 import tempfile
 
 import pytest
 from hypothesis import settings
+from processes import unused_port
 
 # Prefect reads these when it is imported. Each test process gets a server and a home of its own.
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    PORT = probe.getsockname()[1]
+PORT = unused_port()
 HOME = tempfile.mkdtemp(prefix="tests-prefect-")
 os.environ |= {
     "PREFECT_HOME": HOME,
     "RAY_enable_worker_prestart": "0",  # most would never be used
     "PREFECT_GPUSAFE_GPU_LOCK_FILE": f"{HOME}/gpus",  # and simulated GPUs of its own
+    "PREFECT_GPUSAFE_STORAGE_OUTLIVES_CONTAINER": "true",  # The tests themselves may run in one.
     "PREFECT_API_URL": f"http://127.0.0.1:{PORT}/api",
     "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.3",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",

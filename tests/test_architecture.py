@@ -12,6 +12,7 @@ import prefect_gpusafe
 
 PACKAGE = Path(prefect_gpusafe.__file__).parent
 BASE = {
+    "board",
     "errors",
     "host_memory",
     "marks",
@@ -36,7 +37,7 @@ MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "targets
     "cluster": {"controller", "devices", "messages", "node", "ray"},
     "flow": {"checkpoints", "cluster", "controller", "devices", "messages", "options", "payload", "settings", "targets"}
     | {"storage_blocks", "prefect", "prefect_ray", "ray"},
-    "cli": {"checkpoints", "cluster", "node", "settings", "targets", "ray"},
+    "cli": {"checkpoints", "cluster", "node", "settings", "targets", "prefect", "ray"},
 }
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file

@@ -1,6 +1,7 @@
 """Finds and prunes the checkpoints of earlier runs, for warm starts and for the command line."""
 
 import contextlib
+import functools
 import heapq
 import logging
 import os
@@ -10,8 +11,9 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from ..errors import StorageError
-from . import damage, storage
+from . import damage, rank_output, storage
 from .format import key_folder, slug
+from .leases import live_leases
 from .retention import surplus
 from .stored import StoredCheckpoint, scan
 
@@ -21,20 +23,56 @@ logger = logging.getLogger("prefect.gpusafe")
 
 
 def find_folders(root: str, task: str | None, flow_run_id: str | UUID | None, key: str | None) -> list[str]:
+    runs, calls = _selection(task, flow_run_id, key)
     if key is not None:
-        if task or flow_run_id:
-            raise StorageError("Checkpoints under a key belong to no task or flow run. Give the key alone.")
         return [f"{root}/{key_folder(key)}"]
-    tops = _UUID if task else f"{_UUID}|keys"
-    runs = [str(flow_run_id).strip().lower()] if flow_run_id else storage.names(root)
-    calls = rf"{slug(task)}(-[0-9a-f]{{16}}-\d+|-{_UUID})?" if task else ".*"
     return [
         f"{root}/{run}/{call}"
-        for run in runs
-        if re.fullmatch(tops, run)
+        for run in ([str(flow_run_id).strip().lower()] if flow_run_id else storage.names(root))
+        if re.fullmatch(runs, run)
         for call in storage.names(f"{root}/{run}")
         if re.fullmatch(calls, call)
     ]
+
+
+def _selection(task: str | None, flow_run_id: str | UUID | None, key: str | None) -> tuple[str, str]:
+    """Patterns for the two names in the path of a call's folder."""
+    if key is not None:
+        if task or flow_run_id:
+            raise StorageError("Checkpoints under a key belong to no task or flow run. Give the key alone.")
+        return "keys", re.escape(key_folder(key).removeprefix("keys/"))
+    runs = _UUID if task else f"{_UUID}|keys"
+    if flow_run_id:
+        runs = f"(?={re.escape(str(flow_run_id).strip().lower())}(/|$))({runs})"
+    return runs, rf"{slug(task)}(-[0-9a-f]{{16}}-\d+|-{_UUID})?" if task else ".*"
+
+
+def prunable_output(
+    root: str,
+    selection: tuple[str | None, UUID | None, str | None],
+    days: float,
+    pruned: Sequence[StoredCheckpoint],
+) -> list[str]:
+    """The output folders of the task runs that have ended, and that have no checkpoint beside the `pruned` ones.
+
+    The selection is a task, a flow run and a key, as for `find_folders`.
+    """
+    runs, calls = _selection(*selection)
+    gone, cutoff = {stored.uri for stored in pruned}, time.time() - days * 86400
+
+    @functools.cache
+    def remaining(call: str) -> list[str] | None:
+        folder = f"{root}/{call}"
+        return None if live_leases(folder) else [one.name for one in scan(folder).stored if one.uri not in gone]
+
+    def is_unwanted(origin: rank_output.About) -> bool:
+        if origin.time >= cutoff or not re.fullmatch(f"({runs})/({calls})", origin.call):
+            return False
+        names = remaining(origin.call)
+        return names is not None and not any(f"-{origin.token}" in name for name in names)
+
+    folders = (rank_output.run_folder(root, run) for run in rank_output.task_runs(root))
+    return [folder for folder in folders if (found := rank_output.origins(folder)) and all(map(is_unwanted, found))]
 
 
 def newest_first(folders: list[str]) -> list[StoredCheckpoint]:

@@ -1,5 +1,6 @@
 """The reference to a checkpoint that users hold."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,18 @@ class Checkpoint:
         from .loop_files import LoopCheckpoint
 
         return LoopCheckpoint.in_folder(self.path).state_dict(name)
+
+    def export(self, name: str, folder: str | os.PathLike[str], *, max_shard_bytes: float = 1e9) -> Path:
+        """Writes one module of a loop's state as safetensors, as `from_pretrained` reads them. Returns the folder.
+
+        It holds one shard in memory at a time, however the training was sharded.
+
+        Example:
+            config.save_pretrained(checkpoint.export("model", "release"))
+        """
+        from .export import export
+
+        return export(self.path, name, folder, max_shard_bytes)
 
 
 def reference_to(stored: StoredCheckpoint) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import mmap
 import os
 from collections import OrderedDict
@@ -140,7 +141,7 @@ class LoopCheckpoint:
     def region(self, path: TreePath, offset: tuple[int, ...], block: torch.Tensor) -> torch.Tensor:
         """Fills a block of the sharded tensor at this place in the ranks' trees, from the shards that overlap it."""
         for rank in range(self.world_size):
-            stub = functools.reduce(lambda node, step: node[step], path, self._tree(rank))
+            stub = self.node(path, rank)
             size = stub["size"] if "size" in stub else self._tensor(rank, stub[TENSOR]).shape
             starts = [max(ours, theirs) for ours, theirs in zip(offset, stub["offset"], strict=True)]
             ends = [min(a + n, b + m) for a, n, b, m in zip(offset, block.shape, stub["offset"], size, strict=True)]
@@ -149,31 +150,54 @@ class LoopCheckpoint:
                 block[_slices(starts, ends, offset)] = shard[_slices(starts, ends, stub["offset"])]
         return block
 
-    def state_dict(self, name: str) -> Any:
+    def description(self, name: str) -> dict[str, Any]:
+        """Of a part that the checkpoint holds."""
         if name not in (parts := self._tree(0)["state"]):
             raise KeyError(
                 f"The checkpoint has {', '.join(map(repr, parts))}, but no {name!r}.{suggestion(name, parts)}"
             )
-        if problem := self._tree(0)["kinds"][name].get("problem"):
+        description: dict[str, Any] = self._tree(0)["kinds"][name]
+        if problem := description.get("problem"):
             raise StorageError(f"The checkpoint does not hold {name!r}: {problem}")
-        state = self._whole_state(name, 0)
-        for rank in range(1, self.world_size) if self._tree(0)["kinds"][name].get("partitioned") else ():
-            state["state"] = dict(sorted((state["state"] | self._whole_state(name, rank)["state"]).items()))
+        return description
+
+    def state_dict(self, name: str) -> Any:
+        def of_rank(rank: int) -> Any:
+            return fill(self.node(("state", name), rank), ("state", name), functools.partial(self.whole, rank=rank))
+
+        others = range(1, self.world_size) if self.description(name).get("partitioned") else ()
+        state = of_rank(0)
+        for rank in others:
+            state["state"] = dict(sorted((state["state"] | of_rank(rank)["state"]).items()))
         return state
 
-    def _whole_state(self, name: str, rank: int) -> Any:
-        def whole(stub: dict[str, Any], path: TreePath) -> torch.Tensor:
-            if stub.get("lazy"):
-                return torch.nn.UninitializedBuffer()
-            if "parts" in stub:
-                parts = {name: whole(part, (*path, "parts", name)) for name, part in stub["parts"].items()}
-                return rebuild(stub, parts, stub["shape"])
-            saved = self._tensor(rank, stub[TENSOR])
-            if "offset" in stub:
-                saved = self.region(path, (0,) * len(stub["shape"]), saved.new_empty(stub["shape"]))
-            return rebuild(stub, saved if "offset" in stub else saved.clone(), tuple(saved.shape))
+    def node(self, path: TreePath, rank: int = 0) -> Any:
+        """What stands at this place in a rank's tree, with stubs for its tensors."""
+        return functools.reduce(lambda node, step: node[step], path, self._tree(rank))
 
-        return fill(self._tree(rank)["state"][name], ("state", name), whole)
+    def whole(self, stub: dict[str, Any], path: TreePath, rank: int = 0) -> torch.Tensor:
+        """A copy of the tensor, put together from its shards."""
+        if stub.get("lazy"):
+            return torch.nn.UninitializedBuffer()
+        if "parts" in stub:
+            parts = {name: self.whole(part, (*path, "parts", name), rank) for name, part in stub["parts"].items()}
+            return rebuild(stub, parts, stub["shape"])
+        saved = self._tensor(rank, stub[TENSOR])
+        if "offset" in stub:
+            saved = self.region(path, (0,) * len(stub["shape"]), saved.new_empty(stub["shape"]))
+        return rebuild(stub, saved if "offset" in stub else saved.clone(), tuple(saved.shape))
+
+    def origin(self, path: TreePath) -> tuple[tuple[int, str], int]:
+        """Of a dense tensor: where its first element is stored, which tied ones share, and all its bytes."""
+        stub = self.node(path)
+        first = self._tensor(0, stub[TENSOR])
+        keys = ((rank, self.node(path, rank)[TENSOR]) for rank in range(self.world_size if "offset" in stub else 1))
+        place = next((key for key in keys if self._tensor(*key).numel()), (0, stub[TENSOR]))
+        return place, math.prod(stub.get("shape", first.shape)) * first.itemsize
+
+    def unmap(self) -> None:
+        """Gives back the memory of what has been read from the tensors' files."""
+        self._loaded = {name: one for name, one in self._loaded.items() if name.startswith("state-")}
 
     def _tree(self, rank: int, map_location: Any = "cpu") -> dict[str, Any]:
         name = f"state-{rank}.pt"

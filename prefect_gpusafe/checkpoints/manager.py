@@ -22,6 +22,7 @@ from .format import Marker, Part, is_key_folder
 from .leases import Lease, live_leases
 from .resume import Offer, plan_resume, worth_storing
 from .retention import surplus
+from .starting_point import StartingPoint
 from .stored import StoredCheckpoint, refuse_unknown_format, scan
 from .writing import empty_save, with_position
 
@@ -49,12 +50,18 @@ class CheckpointManager:
         keep_last: int | None = None,
         keep_best: tuple[str, str] | None = None,
         has_saved: bool = False,
+        resume_from: str | None = None,
     ) -> None:
         """`has_saved` says that an earlier try of the flow run left checkpoints in the folder."""
         self.folder, self._warn, self.has_saved = folder, warn, has_saved
         self._keep_last, self._keep_best = keep_last, keep_best
         if has_saved and not storage.names(folder):  # before the lease makes the folder anew
             raise self._vanished()
+        self._start = StartingPoint(resume_from) if resume_from else None
+        if self._start and self._start.problem:
+            if not any(stored.complete and self._start.is_origin_of(stored) for stored in scan(folder).stored):
+                raise StorageError(self._start.problem)
+            warn(f"The checkpoint that resume_from names is gone, so only those saved since count: {resume_from}")
         self.lease = Lease(folder)
         self._tokens: list[str] = []
         self._inherited: set[str] | None = None
@@ -85,7 +92,7 @@ class CheckpointManager:
             for marker in listing.unreadable:
                 self._warn(f"Passing over a damaged checkpoint: {marker} cannot be read.")
             if self._inherited is None:
-                self._inherited = {stored.uri for stored in listing.stored}
+                self._inherited = {stored.uri for stored in listing.stored if self._may_inherit(stored)}
             ours = self._newest_first(one for one in listing.stored if one.complete and self._is_ours(one))
             if self.has_saved and not (ours or listing.unreadable or snapshots):
                 raise self._vanished()
@@ -103,7 +110,8 @@ class CheckpointManager:
         self._verified |= {offer.checkpoint.uri for offer in plan.offers.values() if not offer.in_memory}
         self._sizes, self._warned_of_size = {stored.line: stored.size for stored in reversed(plan.usable)}, False
         self._tokens.append(secrets.token_hex(6))
-        return AttemptCheckpoints(self._tokens[-1], self._generation, plan.offers, tuple(passed_over))
+        offers = self._with_start(plan.offers, verify)
+        return AttemptCheckpoints(self._tokens[-1], self._generation, offers, tuple(passed_over))
 
     def pass_over(self, uri: str) -> None:
         """The next attempt gets the whole checkpoint before this one, if there is one."""
@@ -118,7 +126,8 @@ class CheckpointManager:
 
     def offers(self, snapshots: Sequence[Part]) -> dict[int, Offer]:
         """What each line would resume from, as far as that is known without reading a file."""
-        return plan_resume(self.kept(), snapshots, lambda _: None, self._passed_over).offers
+        own = plan_resume(self.kept(), snapshots, lambda _: None, self._passed_over).offers
+        return self._with_start(own, lambda _: None)
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
@@ -202,6 +211,13 @@ class CheckpointManager:
             reverse=True,
         )
 
+    def _with_start(self, own: dict[int, Offer], verify: damage.Check) -> dict[int, Offer]:
+        return own | self._start.offers(own, verify) if self._start else own
+
+    def _may_inherit(self, stored: StoredCheckpoint) -> bool:
+        """Under a key, the checkpoints that resume_from has gone back from are neither resumed nor pruned."""
+        return not self._start or self._start.is_origin_of(stored)
+
     def _is_ours(self, stored: StoredCheckpoint) -> bool:
         return stored.uri in (self._inherited or ()) or self._wrote(stored.name)
 
@@ -211,7 +227,8 @@ class CheckpointManager:
     def _vanished(self) -> StorageError:
         return StorageError(
             f"This run has saved checkpoints in {self.folder}, but none is there now, so it does not start again "
-            "from nothing. Check that the storage is still mounted. To start afresh, begin a new flow run.",
+            "from nothing. Check that the storage is still mounted, and that it outlives a container. To start afresh, "
+            "begin a new flow run.",
             retryable=True,
         )
 

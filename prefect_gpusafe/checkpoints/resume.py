@@ -17,6 +17,7 @@ class Offer:
     checkpoint: Checkpoint
     position: dict[str, Any] | None = None  # where a loop goes on
     in_memory: bool = False  # The nodes hold it as a snapshot, which may not have reached the storage yet.
+    is_chosen: bool = False  # by resume_from
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,69 @@ from uuid import UUID
 
 import typer
 
-from ..errors import GPUSafeError
+from ..errors import GPUSafeError, plural
 
 app = typer.Typer(
-    help="Explains GPUs, imports and checkpoints.",
+    help="Looks into running gangs, and explains GPUs, imports and checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+TaskRun = Annotated[str, typer.Argument(metavar="ID", help="A task run's id, or its first characters.")]
+Address = Annotated[
+    str | None,
+    typer.Option(help="A standing Ray cluster. By default: this machine's flows, and the settings' cluster."),
+]
+StorageName = Annotated[str | None, typer.Option(help="A folder, URL or block slug. By default, the settings'.")]
+Rank = Annotated[int, typer.Option(min=0)]
+
+
+@app.command()
+def ps(address: Address = None, as_json: Json = False) -> None:
+    """Lists the gangs that run or wait."""
+    from . import gangs
+
+    gangs.list_gangs(address, as_json)
+
+
+@app.command()
+def stacks(task_run: TaskRun, address: Address = None, as_json: Json = False) -> None:
+    """Prints where the threads of every rank stand. The training goes on."""
+    from . import gangs
+
+    gangs.show_stacks(task_run, address, as_json)
+
+
+@app.command()
+def profile(
+    task_run: TaskRun,
+    rank: Rank = 0,
+    steps: Annotated[int, typer.Option(min=1, max=50)] = 5,
+    timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for those steps.")] = 600,
+    address: Address = None,
+    as_json: Json = False,
+) -> None:
+    """Records one rank's next steps with torch's profiler, and prints the path of the trace."""
+    from . import gangs
+
+    gangs.profile(task_run, address, as_json, rank=rank, steps=steps, seconds=timeout)
+
+
+@app.command()
+def logs(
+    task_run: TaskRun,
+    rank: Rank = 0,
+    attempt: Annotated[int | None, typer.Option(min=1, help="By default, the last one with any output.")] = None,
+    storage: StorageName = None,
+    as_json: Json = False,
+) -> None:
+    """Prints all that one rank has printed, during the run or after it."""
+    from ..settings import choose_storage
+    from . import logs
+
+    logs.show(choose_storage(storage), task_run, attempt, rank, as_json)
 
 
 @app.command()
@@ -53,7 +106,7 @@ def audit(
 @app.command()
 def checkpoints(
     action: Annotated[Literal["list", "prune"], typer.Argument()] = "list",
-    storage: Annotated[str | None, typer.Option(help="A folder, URL or block slug. By default, the settings'.")] = None,
+    storage: StorageName = None,
     task: Annotated[str | None, typer.Option(help="Only those of the task with this name.")] = None,
     flow_run: Annotated[UUID | None, typer.Option(help="Only those of this flow run.")] = None,
     key: Annotated[str | None, typer.Option(help="Only those under this checkpoint_key.")] = None,
@@ -63,13 +116,13 @@ def checkpoints(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be pruned.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Lists whole checkpoints, newest first, or prunes those that no run is using."""
+    """Lists whole checkpoints, newest first, or prunes those that no run is using, and their ranks' output."""
     metric, _, mode = (keep_best or "").rpartition(":")
     if keep_best and not (metric and mode in ("min", "max")):
         raise typer.BadParameter("Write it as loss:min or accuracy:max.", param_hint="--keep-best")
     if (action == "prune") != (keep is not None or older_than is not None):
         raise typer.BadParameter("prune needs --keep or --older-than, and list takes neither.")
-    from ..checkpoints import catalog
+    from ..checkpoints import catalog, rank_output
     from ..settings import choose_storage
     from . import checkpoints
 
@@ -80,9 +133,15 @@ def checkpoints(
         return
     best = (metric, mode) if keep_best else None
     unwanted = [one for folder in folders for one in checkpoints.prunable(folder, keep or 0, older_than or 0, best)]
+    outputs = catalog.prunable_output(root, (task, flow_run, key), older_than or 0, unwanted)
     if not dry_run:
         catalog.delete(unwanted)
-    checkpoints.show(unwanted, root, as_json, "Would prune" if dry_run else "Pruned")
+        for output in outputs:
+            rank_output.delete(output)
+    verb = "Would prune" if dry_run else "Pruned"
+    checkpoints.show(unwanted, root, as_json, verb)
+    if outputs and not as_json:
+        print(f"{verb} the output of {len(outputs)} {plural('task run', len(outputs))}.")
 
 
 def main() -> None:

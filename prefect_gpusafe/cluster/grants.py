@@ -20,9 +20,9 @@ from ..devices.gpu import CLAIMED, Gpu
 from ..timeouts import TIMEOUTS
 from . import ray_private
 from .link import LINK
-from .ray_private import with_usual_niceness
 from .node import RayNode, is_ready
 from .queue import QUEUE, Ticket
+from .ray_private import with_usual_niceness
 from .reservation import RayReservation
 
 

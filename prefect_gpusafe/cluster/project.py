@@ -30,7 +30,7 @@ def import_paths() -> list[Path]:
 
 def own_modules() -> tuple[str, ...]:
     """The names of the modules that this process has imported from the user's own files."""
-    not_own = tuple(os.path.join(folder, "") for folder in (*_installed(), Path(__file__).parents[1]))
+    not_own = tuple(os.path.join(folder, "") for folder in (*_installed(), str(Path(__file__).parents[1])))
     modules = {name: module for name, module in sys.modules.copy().items() if isinstance(module, types.ModuleType)}
     files = {name: inspect.getattr_static(module, "__file__", None) for name, module in modules.items()}
     return tuple(name for name, file in files.items() if isinstance(file, str) and not file.startswith(not_own))

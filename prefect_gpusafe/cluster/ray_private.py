@@ -163,23 +163,32 @@ def no_automatic_start() -> contextlib.AbstractContextManager[object]:
 
 
 class SharedValues:
-    """Ray's key-value store, which all flows of a cluster reach without a worker."""
+    """Ray's key-value store, which all flows of a cluster reach without a worker.
 
-    def __init__(self, namespace: str) -> None:
-        from ray.experimental import internal_kv
+    Ray ends a process whose call has waited a minute for the head. `seconds` makes such a call fail before that.
+    """
 
-        self._store, self._namespace = internal_kv, namespace
+    def __init__(self, namespace: str, seconds: float | None = None) -> None:
+        self._namespace, self._seconds = namespace.encode(), seconds
 
     def put(self, key: str, value: object) -> None:
-        self._store._internal_kv_put(key.encode(), json.dumps(value).encode(), namespace=self._namespace)
+        self._call("put", key.encode(), json.dumps(value).encode(), overwrite=True)
 
     def delete(self, key: str) -> None:
-        self._store._internal_kv_del(key.encode(), namespace=self._namespace)
+        self._call("del", key.encode(), del_by_prefix=False)
 
     def read(self) -> dict[str, Any]:
-        keys = self._store._internal_kv_list(b"", namespace=self._namespace)
-        values = {key.decode(): self._store._internal_kv_get(key, namespace=self._namespace) for key in keys}
+        values = {key.decode(): self._call("get", key) for key in self._call("keys", b"")}
         return {key: json.loads(value) for key, value in values.items() if value}
+
+    def _call(self, operation: str, *arguments: bytes, **options: bool) -> Any:
+        from ray.experimental import internal_kv
+
+        if ray.util.client.ray.is_connected():
+            function = getattr(internal_kv, "_internal_kv_list" if operation == "keys" else f"_internal_kv_{operation}")
+            return function(*arguments, namespace=self._namespace, **options)
+        function = getattr(internal_kv.internal_kv_get_gcs_client(), f"internal_kv_{operation}")
+        return function(*arguments, namespace=self._namespace, timeout=self._seconds, **options)
 
 
 def walk_shipped(folder: Path, excludes: Sequence[str], visit: Callable[[Path], None]) -> None:

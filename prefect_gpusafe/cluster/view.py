@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 
+from ..board import Board
 from ..controller.resources import Host
 from ..controller.waiter import Waiter
 from ..timeouts import TIMEOUTS
@@ -20,6 +21,10 @@ _free_resources = ray.remote(num_cpus=0)(ray_private.free_resources)
 def alive_hosts() -> list[Host]:
     hosts = [Host(n["NodeID"], n["NodeManagerAddress"], n["Resources"]) for n in ray.nodes() if n["Alive"]]
     return sorted(hosts, key=lambda host: (host.address, host.id))
+
+
+def cluster_board() -> Board:
+    return Board(lambda name: ray_private.SharedValues(f"gpusafe-{name}", TIMEOUTS.reach_cluster))
 
 
 def can_grow(waiter: Waiter) -> bool:

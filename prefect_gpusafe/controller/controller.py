@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.manager import CheckpointManager
-from ..errors import PlacementError
+from ..errors import PlacementError, RankError
 from ..messages import Attempt, Event, NotFinite, Notice
 from ..timeouts import TIMEOUTS
 from . import events, states
@@ -52,6 +52,7 @@ class Controller:
         )
         self._history = History()
         self._attempts = self._size = 0
+        self._launched = 0  # the last attempt that came as far as that
         self._first_launch: float | None = None
         self._requests = requests
         self._growth = Growth(options.most_workers, self._room)
@@ -86,7 +87,7 @@ class Controller:
                     )
                 case Retry(error) | GiveUp(error):
                     self._failure = None if self.was_cut_short else error
-                    raise error
+                    raise self._naming_output(error)
 
     @property
     def was_cut_short(self) -> bool:
@@ -109,6 +110,13 @@ class Controller:
                 stack.callback(lambda: self._emit(events.Released()))
                 stack.callback(state.gang.close)
                 self._finish_storing(state.gang)
+
+    def _naming_output(self, error: Exception) -> Exception:
+        if isinstance(error, RankError) and self._launched == self._attempts:
+            rank = error.rank or 0
+            if command := self._training.logs_command("--rank", rank, "--attempt", self._attempts):
+                error.args = (f"{error}\n\nAll that rank {rank} has printed: {command}",)
+        return error
 
     def _refuse_empty_retry(self) -> None:
         has_checkpoint = self._checkpoints.has_saved or self._has_snapshot
@@ -227,7 +235,7 @@ class Controller:
             nan=replace(self._history.nan.plan, checks=options.on_nan != "ignore"),
             rehearsal=self._training.rehearsal() if self._training.rehearsal else None,
         )
-        line = next(iter(checkpoints.offered), 0)
+        self._launched, line = attempt.number, next(iter(checkpoints.offered), 0)
         self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments), line))
         settings = MonitorSettings(
             options.stall_timeout_seconds,

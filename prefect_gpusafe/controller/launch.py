@@ -1,10 +1,11 @@
 """Turns a task's options into what the cluster, the nodes and the ranks are asked for."""
 
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..checkpoints import credentials, storage
+from ..checkpoints import credentials, rank_output, starting_point, storage
 from ..checkpoints.manager import AttemptCheckpoints, CheckpointManager
 from ..marks import RehearsalPlan
 from ..messages import SCRIPT_FOLDER, Attempt, Job, Launch
@@ -12,6 +13,14 @@ from ..metrics import Value
 from ..options import TaskOptions
 from ..targets import TaskTarget
 from .resources import ResourceRequest
+
+
+@dataclass(frozen=True)
+class KeptOutput:
+    """Where the ranks' whole output goes."""
+
+    root: str  # of the storage
+    storage_name: str  # by which the command line finds that, with its credentials
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Training:
     imports_prefect: bool = False  # the target's file does
     borrows_cpus: bool = False  # from an ordinary task that waits for it
     rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
+    output: KeptOutput | None = None
 
     def request(self, gpus: float) -> ResourceRequest:
         """`gpus` is gpus_per_worker, with "auto" resolved."""
@@ -63,7 +73,7 @@ class Training:
             module_in_flow=self.module_in_flow,
             modules_of_flow=self.modules_of_flow,
             preload=self._preload(),
-            call=self.call,
+            call=self.call | starting_point.mark(options.resume_from),
             call_id=self.call_id or self.run_id,
             save_every_seconds=options.save_every_seconds,
             integration=options.integration,
@@ -73,6 +83,7 @@ class Training:
             all_results=options.results == "all",
             flow_run_id=self.flow_run_id,
             parameters=self.parameters,
+            output_folder=rank_output.run_folder(self.output.root, self.run_id) if self.output else None,
         )
         secrets = options.secret_env()
         alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
@@ -92,6 +103,13 @@ class Training:
             collective_timeout_seconds=self.options.collective_timeout_seconds,
             gpu_share=request.share,
         )
+
+    def logs_command(self, *flags: object) -> str | None:
+        """The command that prints the ranks' whole output, if that is kept."""
+        if not self.output:
+            return None
+        words = "prefect-gpusafe", "logs", self.run_id, *flags, "--storage", self.output.storage_name
+        return shlex.join(map(str, words))
 
     def more_arguments(self, folder: str) -> tuple[str, ...]:
         left_files = self.options.resume_args and storage.sizes(f"{folder}/{SCRIPT_FOLDER}")

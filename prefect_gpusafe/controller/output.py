@@ -19,7 +19,8 @@ Line = tuple[int, str]  # a logging level, and the text
 
 
 class OutputLimit:
-    def __init__(self) -> None:
+    def __init__(self, logs_command: str | None = None) -> None:
+        self._remedy = f"This shows all lines: {logs_command}" if logs_command else "Print less, or on one rank only."
         self._lines, self._errors = Bucket(BURST_LINES, LINES_PER_SECOND), Bucket(BURST_ERRORS, ERRORS_PER_SECOND)
         self._last: defaultdict[int, deque[str | None]] = defaultdict(lambda: deque(maxlen=LAST_LINES_OF_RANK))
         self._dropped, self._notice_due = 0, 0.0
@@ -51,7 +52,7 @@ class OutputLimit:
         dropped, self._dropped = self._dropped, 0
         return logging.WARNING, (
             f"The ranks print faster than the log takes ({LINES_PER_SECOND} lines a second), so lines are dropped: "
-            f"{dropped:,} since the last notice. Print less, or on one rank only."
+            f"{dropped:,} since the last notice. {self._remedy}"
         )
 
 

@@ -34,11 +34,13 @@ class RequestRelay:
         self._budget_ends = self._budget_ends or now + self._budget_seconds
         self._began_at, self._save_asked_at, self._cancelled = now, -math.inf, False
         self._growth.begin_attempt()
+        self._requests.commands.clear()
         self._begins_to_finish(now)
         return self.finishing
 
     def commands(self, monitor: AttemptMonitor, now: float) -> list[Command]:
-        commands = []
+        asked = self._requests.commands
+        commands = [asked.popleft() for _ in range(len(asked))]
         if self._requests.stopped() and not self._cancelled:
             self._cancelled = True
             self._emit(events.Asking("interrupt", "The task was cancelled or timed out"))

@@ -3,7 +3,10 @@
 import math
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
+
+from ..messages import Command
 
 
 class Stop:
@@ -28,6 +31,7 @@ class SaveRequests:
 class Requests:
     stops: tuple[Stop, ...] = ()
     finish: threading.Event = field(default_factory=threading.Event)  # stop at the next step, and succeed
+    commands: deque[Command] = field(default_factory=deque)  # of a person who looks into the running ranks
 
     def stopped(self) -> bool:
         return any(stop.requested.is_set() for stop in self.stops)

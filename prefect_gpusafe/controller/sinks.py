@@ -14,10 +14,13 @@ from .output import OutputLimit
 
 class LogSink:
     def __init__(
-        self, logger: logging.Logger | logging.LoggerAdapter[Any], backed_up: Callable[[], bool] = lambda: False
+        self,
+        logger: logging.Logger | logging.LoggerAdapter[Any],
+        backed_up: Callable[[], bool] = lambda: False,
+        logs_command: str | None = None,
     ) -> None:
         """`backed_up` says whether too many records are still on their way."""
-        self._logger, self._backed_up, self._output = logger, backed_up, OutputLimit()
+        self._logger, self._backed_up, self._output = logger, backed_up, OutputLimit(logs_command)
         self._notices: set[str] = set()
 
     def __call__(self, event: Event) -> None:

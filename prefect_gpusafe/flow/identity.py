@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from prefect.context import FlowRunContext, TaskRunContext
 
 from .. import payload
-from ..checkpoints import storage
+from ..checkpoints import starting_point, storage
 from ..checkpoints.format import key_folder, slug
 from ..checkpoints.stored import scan
 from ..options import TaskOptions
@@ -67,11 +67,12 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     if keyed:
         return Identity(keyed, call_id, parts)
     existing = storage.names(run_folder)
-    if own not in existing and former in existing:
+    if own not in existing and former in existing and not options.resume_from:
         own = former
     if flow.flow_run.run_count > 1 and own not in existing:
         unclaimed = [one for one in existing if _is_unclaimed_call(one, name, flow)]
-        _warn_of_other_calls([f"{run_folder}/{one}" for one in sorted(unclaimed)[:COMPARED_CALLS]], parts, warn)
+        folders = [f"{run_folder}/{one}" for one in sorted(unclaimed)[:COMPARED_CALLS]]
+        _warn_of_other_calls(folders, parts | starting_point.mark(options.resume_from), warn)
     return Identity(f"{run_folder}/{own}", call_id, parts)
 
 

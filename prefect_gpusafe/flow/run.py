@@ -1,6 +1,7 @@
 """Gives one Prefect task run its controller, checkpoints and sinks. Each of Prefect's tries is one call of `train`."""
 
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import logging
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from prefect import Task
-from prefect.context import TaskRunContext
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging import get_run_logger
 
 from .. import payload
+from ..checkpoints import starting_point
 from ..checkpoints.manager import CheckpointManager
 from ..cluster.cluster import RayCluster
 from ..cluster.connection import Connection
@@ -22,7 +24,8 @@ from ..cluster.placement import PlacementConfig
 from ..cluster.project import import_paths, own_modules
 from ..controller.controller import Controller
 from ..controller.events import Sink
-from ..controller.launch import Training
+from ..controller.inspection import GangStatus, Inspector
+from ..controller.launch import KeptOutput, Training
 from ..controller.requests import Requests, Stop
 from ..controller.sinks import LogSink, ResumeLogSink
 from ..controller.usage.summary import summary
@@ -32,10 +35,13 @@ from ..payload import Arguments
 from ..timeouts import TIMEOUTS
 from .artifacts.publisher import ArtifactSink
 from .call import Call
+from .containers import storage_warning
 from .delivery import logs_are_backed_up
+from .earlier_tries import is_in_earlier_artifact
 from .handle import Handle
 from .identity import Identity, identify
 from .notifications import EventSink
+from .showing import showing
 from .signals import stopping
 
 T = TypeVar("T")
@@ -47,6 +53,7 @@ class RunnerConfig:
 
     connection: Connection
     storage: str
+    storage_name: str  # as the command line takes it
     wait_for_nodes: bool
     faulty_places: set[str]  # that the runner's tasks have found
 
@@ -72,6 +79,7 @@ class Run:
         self._requests = Requests((stop,), handle.finish)
         self._identity: Identity | None = None
         self._session: _Session | None = None
+        self._shown = contextlib.ExitStack()
         self.was_cut_short = False  # The result came from ranks that had been asked to finish.
 
     def train(self, arguments: Arguments) -> Any:
@@ -100,6 +108,7 @@ class Run:
             try:
                 session.controller.release()
             finally:
+                self._shown.close()
                 if self._identity and session.checkpoints.has_saved:
                     self._identity.note_saved()
                 self._sum_up(session)
@@ -125,20 +134,31 @@ class Run:
             name, self._call, arguments, config.storage, logger.warning
         )
         training = self._training(arguments, identity)
+        if warning := storage_warning(config.storage):
+            logger.warning("%s", warning)
         checkpoints = CheckpointManager(
             identity.folder,
             logger.warning,
             keep_last=options.keep_checkpoints,
             keep_best=options.keep_best,
-            has_saved=identity.saved_in_earlier_try(),
+            has_saved=identity.saved_in_earlier_try() or is_in_earlier_artifact(name, identity.folder),
+            resume_from=options.resume_from and starting_point.locate(options.resume_from, config.storage),
         )
         usage = self._handle.usage
         artifacts, notifications = ArtifactSink(name, checkpoints.kept, usage, logger), EventSink(name)
-        sinks: list[Sink] = [LogSink(logger, logs_are_backed_up), ResumeLogSink(logger), artifacts, notifications]
-        sinks.append(self._handle.metrics)
+        log = LogSink(logger, logs_are_backed_up, training.logs_command("--rank", 0))
+        inspector = Inspector(self._status(training.run_id), self._requests)
+        sinks: list[Sink] = [log, ResumeLogSink(logger), artifacts, notifications, self._handle.metrics, inspector]
         cluster = config.cluster(options)
         controller = Controller(training, cluster, checkpoints, sinks, self._requests, config.faulty_places, usage)
+        self._shown.enter_context(showing(inspector, config.connection))
         return _Session(controller, checkpoints, artifacts, notifications, logger)
+
+    def _status(self, run_id: str) -> GangStatus:
+        context = FlowRunContext.get()
+        if not (context and context.flow and context.flow_run):
+            return GangStatus(run_id, self._task.name)
+        return GangStatus(run_id, self._task.name, context.flow.name, context.flow_run.name, str(context.flow_run.id))
 
     def _training(self, arguments: Arguments, identity: Identity) -> Training:
         run = cast(TaskRunContext, TaskRunContext.get()).task_run
@@ -148,6 +168,7 @@ class Run:
             retries=self._task.retries,
             call=identity.parts,
             call_id=identity.call_id,
+            output=KeptOutput(self._config.storage, self._config.storage_name),
         )
 
 

@@ -29,11 +29,12 @@ from ..controller.requests import Stop
 from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..errors import GPUSafeError
 from ..scratch import process_scratch
-from ..settings import Settings, choose_storage
-from ..storage_blocks import Storage, is_block, resolve
+from ..settings import Settings, choose_storage, given_storage
+from ..storage_blocks import Storage, is_block, resolve, slug_of
 from ..timeouts import TIMEOUTS
 from . import delivery, futures, ordinary
 from .call import Call
+from .earlier_tries import crash_abandoned_task_runs
 from .engine import STOPPED_EARLY, Engine
 from .handle import Handle
 from .rehearsing import rehearse
@@ -92,6 +93,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             self._unfinished = futures.Unfinished()
             self._longest_grace = 0.0
             self._deadline = math.inf
+            self._tidy_up = functools.cache(crash_abandoned_task_runs)  # once, when the flow run is known
             self._stack = stack.pop_all()
         return self
 
@@ -132,6 +134,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             raise RuntimeError("The task runner must be started before submitting work.")
         if (context := FlowRunContext.get()) and context.flow and context.flow.timeout_seconds and not context.detached:
             self._deadline = context.start_time.timestamp() + context.flow.timeout_seconds
+        self._tidy_up()
         run_id, upstream = uuid4(), futures.within([parameters, wait_for])
 
         def to_ray() -> PrefectFuture[Any]:
@@ -173,6 +176,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
 
     def call(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, return_state: bool) -> Any:
         """Runs a GPU task in the caller's thread."""
+        self._tidy_up()
         engine = self._engine(task, parameters, wait_for, Handle.for_call(cast(Call, task.fn)))
         engine.execute()
         return engine.state if return_state else engine.result()
@@ -190,8 +194,10 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         return folders
 
     def _config(self) -> RunnerConfig:
-        storage = choose_storage(self.storage)
-        return RunnerConfig(self._connection, storage, Settings().wait_for_nodes, self._faulty_places)
+        given = given_storage(self.storage)
+        storage = resolve(given)
+        name = slug_of(given) or storage
+        return RunnerConfig(self._connection, storage, name, Settings().wait_for_nodes, self._faulty_places)
 
     def _engine(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, handle: Handle) -> Engine:
         run = Run(task, self._config(), self._stop, handle)

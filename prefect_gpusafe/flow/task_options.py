@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from prefect.tasks import TaskOptions as PrefectOptions
 
+from ..checkpoints import Checkpoint
+
 
 class CommonOptions(PrefectOptions, total=False):
     workers: int | tuple[int, int]
@@ -24,6 +26,7 @@ class CommonOptions(PrefectOptions, total=False):
     keep_checkpoints: int | None
     keep_best: tuple[str, Literal["min", "max"]] | None
     checkpoint_key: str | None
+    resume_from: Checkpoint | str | os.PathLike[str] | None
     save_every_seconds: float | timedelta | None
     time_budget_seconds: float | timedelta | None
     integration: Literal["huggingface", "lightning"] | None

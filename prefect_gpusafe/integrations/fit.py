@@ -12,7 +12,7 @@ from torch import nn
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
-from ..errors import PayloadError
+from ..errors import PayloadError, StorageError
 from ..rank.adopting import copy_own_share
 from ..rank.changes import Circumstances
 from ..rank.context import Rank, current_rank, internals_of
@@ -32,8 +32,14 @@ def resume_folder(telltale: str) -> Path | None:
     lines = internals_of(current_rank())[0].lines
     line = lines.next_line()
     last = lines.newest(line) or (lines.newest(0) if line == 1 else None)
+    is_chosen = last is not None and last == lines.chosen
     folder = last.path if last else None
     if not (folder and (folder / telltale).exists()):
+        if is_chosen:
+            raise StorageError(
+                f"The checkpoint that resume_from names has no {telltale}, so this framework did not save it, and "
+                "cannot resume from it. Choose another, or load its weights in your code."
+            )
         return None
     _meant_for[folder] = line
     return folder

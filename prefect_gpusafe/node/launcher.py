@@ -32,6 +32,7 @@ from ..scratch import SCRATCH_VARIABLE
 from ..timeouts import TIMEOUTS
 from ..wire import Wire
 from . import processes, store
+from .output_keeper import KeeperLink
 from .rank_process import RankProcess
 from .ranks import Ranks
 from .reaper import LAST_SAVE_SIGNAL
@@ -69,6 +70,7 @@ class Launcher:
         gc.disable()
         self._threads = psutil.Process().num_threads()
         self._import(("torch.distributed", "numpy.random"))  # the service needs torch too
+        self._keeper = KeeperLink(setup, self._fork, self._emit)
         self._service = ServiceLink(setup, self._fork)
         self._service.start()
         self._service.submit("check")
@@ -127,7 +129,7 @@ class Launcher:
                 self._handle(act)
 
     def _finish_jobs(self) -> None:
-        while self._service.jobs:
+        while self._service.jobs or self._keeper.is_storing:
             self._listen()
 
     def _orphaned(self) -> bool:
@@ -156,7 +158,7 @@ class Launcher:
 
     def _listen(self, seconds: float = ANSWER_SECONDS) -> list[Command]:
         owners = {descriptor: rank for rank in self._ranks for descriptor in rank.descriptors}
-        wires = [self._service.wire] if self._agent_is_gone else [self._service.wire, self._agent]
+        wires = filter(None, [self._service.wire, self._keeper.wire, None if self._agent_is_gone else self._agent])
         poller = select.poll()
         for descriptor in (*owners, self._signals, *(wire.socket.fileno() for wire in wires)):
             poller.register(descriptor, select.POLLIN)
@@ -170,6 +172,8 @@ class Launcher:
                 rank.read(descriptor)
         if self._signals in ready:
             self._ranks.reap()
+        if self._keeper.wire and self._keeper.wire.socket.fileno() in ready:
+            self._keeper.receive()
         has_answered = self._service.wire.socket.fileno() in ready
         for event in self._service.receive() if has_answered else self._service.check():
             self._emit(event)
@@ -193,6 +197,8 @@ class Launcher:
                 self._after_jobs = command
             case messages.Ask() | messages.ActAt():
                 self._ranks.tell(command)
+            case messages.ShowStacks() | messages.Profile():
+                self._ranks.inspect(command)
             case messages.KeepSnapshot(uri) if self._memory:
                 self._keep_snapshot(self._memory, uri)
             case messages.End():
@@ -208,6 +214,7 @@ class Launcher:
                 shutil.rmtree(download)
         self._memory = self._memory or NodeMemory.create(len(start.ranks), scratch)
         self._whole_gang, self._terminated = start.ranks[0].num_nodes == 1, False
+        self._keeper.begin_attempt(start)
         for info in start.ranks:
             rank = RankProcess(self._setup, start, info, self._memory, self._emit)
             self._ranks.add(rank)
@@ -215,7 +222,8 @@ class Launcher:
 
     def _end(self, stacks: bool) -> None:
         had_ranks = bool(self._ranks)
-        self._ranks.end(stacks=stacks, spare=self._service.pid)
+        self._ranks.end(stacks=stacks, spare=(self._service.pid, self._keeper.pid))
+        self._keeper.end_attempt()
         if self._target.has_folder and had_ranks:
             self._service.submit("push")
         self._after_jobs = messages.Ended()
@@ -236,6 +244,8 @@ class Launcher:
         return tuple(self._placed.get(part.uri, part) for part in parts)
 
     def _is_waiting_for_service(self) -> bool:
+        if self._waits_for_snapshots and self._keeper.is_storing:
+            return True
         background = () if self._waits_for_snapshots else (messages.CommitSnapshot, messages.CommitPosition)
         return any(not isinstance(job, background) for job in self._service.jobs)
 
@@ -245,6 +255,9 @@ class Launcher:
                 if isinstance(event, messages.CommitPosition):
                     self._placed = dict([*self._placed.items(), (event.part.uri, event.part)][-2 * len(SLOTS) :])
                 self._service.submit(event)
+                return
+            case messages.Printed() | messages.TraceWritten():
+                self._keeper.keep(event)
                 return
             case messages.CheckFailed():
                 event.error.args = (self._redact(str(event.error)),)
@@ -261,12 +274,13 @@ class Launcher:
         elif due and not self._is_waiting_for_service():
             self._after_jobs = None
             if isinstance(due, messages.Ended):
-                due = messages.Ended(self._whole_snapshots(), self._ranks.unkillable, bool(self._service.jobs))
+                is_storing = bool(self._service.jobs) or self._keeper.is_storing
+                due = messages.Ended(self._whole_snapshots(), self._ranks.unkillable, is_storing)
             self._events.append(due)
         now = time.monotonic()
         if self._answer_by is None or not (self._events or now >= self._answer_by):
             return
-        self._agent.send(self._ranks.take() + self._events)
+        self._agent.send(self._ranks.take(self._keeper.pid) + self._events)
         self._events, self._answer_by = [], None
 
     def _fork(self, work: Callable[[], NoReturn], new_rank: RankProcess | None = None) -> int:
@@ -277,7 +291,7 @@ class Launcher:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL if new_rank else signal.SIG_IGN)  # a last save needs the others
         signal.set_wakeup_fd(-1)
-        for wire in (self._agent, self._service.wire):
+        for wire in filter(None, (self._agent, self._service.wire, self._keeper.wire)):
             wire.socket.close()
         for rank in self._ranks:
             rank.close(keep_stack=rank is new_rank)

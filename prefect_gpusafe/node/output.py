@@ -23,11 +23,12 @@ _BAR = re.compile(r"\d%\|[^|a-zA-Z]*\||\[[\d:]+:\d\d(<[\d:?]+)?, *[\d.?]+ ?(\w+/
 
 
 class Log:
-    """The lines of one rank. `take` hands over those that the rate limit let through."""
+    """The lines of one rank. `take` hands over those that the rate limit let through, and `take_all` every one."""
 
     def __init__(self, redact: Redactor, now: float) -> None:
         self.redact = redact
         self._lines: list[str] = []
+        self._all_lines: list[str] = []
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._verdicts: list[str] = []
         self._credit, self._refilled = float(BURST_CHARACTERS), now
@@ -38,11 +39,15 @@ class Log:
     def add(self, raw: bytes, *, redrawn: bool = False, cut: int = 0) -> None:
         """`cut` is the number of bytes that followed, and were not kept."""
         text = _ESCAPES.sub("", raw.decode(errors="replace")).rstrip()
-        if not text or _NOISE in text:
+        if _NOISE in text:
             return
         text = self.redact(text, limit=3 * len(text))
         if cut:  # that may have split a secret, whose first part no longer matches
             text = f"{text[: max(0, len(text) - self.redact.longest)]} [about {cut:,} more bytes dropped]"
+        if not redrawn:
+            self._all_lines.append(f"{text}\n")
+        if not text:
+            return
         if redrawn or _BAR.search(text):
             self._bar = text
             return
@@ -58,6 +63,10 @@ class Log:
 
     def tail(self) -> str:
         return "\n".join([*(line for line in self._verdicts if line not in self._tail), *self._tail])
+
+    def take_all(self) -> str:
+        lines, self._all_lines = self._all_lines, []
+        return "".join(lines)
 
     def take(self, now: float, *, final: bool = False) -> list[str]:
         self._credit = min(BURST_CHARACTERS, self._credit + (now - self._refilled) * CHARACTERS_PER_SECOND)
@@ -86,10 +95,14 @@ class Stream:
         *lines, rest = data.split(b"\n")
         for line in lines:
             self._extend(line)
-            self.finish()
+            self._end_line()
         self._extend(rest)
 
     def finish(self) -> None:
+        if self._partial:
+            self._end_line()
+
+    def _end_line(self) -> None:
         self._log.add(self._partial, cut=self._cut)
         self._partial, self._cut = b"", 0
 

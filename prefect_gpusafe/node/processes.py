@@ -7,7 +7,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -32,6 +32,24 @@ def signal_pipe(*signals: signal.Signals) -> int:
     return read
 
 
+def set_command_line(words: Sequence[str]) -> None:
+    """Overwrites the arguments that a forked process has inherited, as far as there is room. See proc_pid_stat(5)."""
+    with contextlib.suppress(OSError):  # A sandbox may not allow it.
+        start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:47])
+        text = b"\0".join(map(os.fsencode, words))[: max(0, end - start - 1)]
+        with open("/proc/self/mem", "r+b", buffering=0) as memory:
+            memory.seek(start)
+            memory.write(text.ljust(end - start, b"\0"))
+
+
+def has_handler(pid: int, number: int) -> bool:
+    """Without one, most signals would end the process."""
+    with contextlib.suppress(OSError):
+        if caught := re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes()):
+            return bool(int(caught[1], 16) >> (number - 1) & 1)
+    return False
+
+
 def reap() -> Iterator[tuple[int, int]]:
     """The id and exit status (negative for a signal) of each child that has ended."""
     with contextlib.suppress(ChildProcessError):
@@ -39,13 +57,13 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def kill_descendants(spare: int | None = None, seconds: float = math.inf) -> list[int]:
+def kill_descendants(spare: Collection[int] = (), seconds: float = math.inf) -> list[int]:
     """Returns when none is left but `spare`, or after `seconds` with the ids of those that did not die.
 
     The children of the killed are adopted, and so come next. The helpers that remove shared memory come last.
     """
     began, killed = time.monotonic(), set()
-    while children := [child for child in psutil.Process().children() if child.pid != spare]:
+    while children := [child for child in psutil.Process().children() if child.pid not in spare]:
         if (waited := time.monotonic() - began) > seconds:
             break
         for child in children:

@@ -25,6 +25,8 @@ from ..messages import (
     FlightRecord,
     Heartbeat,
     Output,
+    Printed,
+    Profiled,
     Raised,
     RankInfo,
     Reports,
@@ -32,6 +34,9 @@ from ..messages import (
     Returned,
     Saved,
     Setup,
+    ShowStacks,
+    Spawned,
+    StacksShown,
     Start,
     Terminated,
 )
@@ -39,6 +44,7 @@ from ..metrics import Report
 from ..rank import bootstrap
 from ..redaction import Redactor
 from ..targets import FOLDER, with_folder
+from ..timeouts import TIMEOUTS
 from ..wire import Wire
 from . import processes
 from .mirror import script_folder
@@ -86,6 +92,8 @@ class RankProcess:
         self._heartbeat: Heartbeat | None = None
         self.terminated = self.raised = False
         self._flight_record = ""
+        self._stack_requests: dict[str, float] = {}  # those without an answer, and when each was made
+        self._signalled_at: float | None = None
         self._oom_kills = processes.oom_kills()
 
         ours, theirs = socket.socketpair()
@@ -124,15 +132,17 @@ class RankProcess:
         os.close(self._stderr)
         os.environ.update(self._environment)
         if forks:
+            processes.set_command_line(["prefect-gpusafe", *self._title()])
             bootstrap.main(assignment)
         file = assignment.scratch / f"assignment-{self.rank}"
         file.write_bytes(pickle.dumps(assignment))
         for descriptor in (assignment.channel_fd, assignment.signals_fd, assignment.stack_fd):
             os.set_inheritable(descriptor, True)
-        os.execv(sys.executable, [sys.executable, "-uP", "-m", "prefect_gpusafe.rank", str(file)])
+        os.execv(sys.executable, [sys.executable, "-uP", "-m", "prefect_gpusafe.rank", str(file), *self._title()])
 
     def started(self, pid: int) -> None:
         self.pid = pid
+        self._emit(Spawned(self.rank, pid))
         for descriptor in (self._stdout, self._stderr, self._assignment.channel_fd, self._assignment.signals_fd):
             os.close(descriptor)
 
@@ -143,6 +153,11 @@ class RankProcess:
     def terminate(self) -> None:
         if self.pid and not self.terminated:  # to some frameworks, a second SIGTERM means "do not save"
             os.kill(self.pid, signal.SIGTERM)
+
+    def show_stacks(self, command: ShowStacks) -> None:
+        if self.pid:
+            self._stack_requests[command.request] = time.monotonic()
+            self.tell(command)
 
     def ask_for_stack(self) -> None:
         if self.pid:
@@ -161,6 +176,7 @@ class RankProcess:
                     raise EOFError
                 self.bytes_read += len(data)
                 self._streams[descriptor].feed(data)
+                self._keep_output()
             else:
                 self._read_signals()  # first, so that no result overtakes the SIGTERM that came before it
                 if descriptor != self._signals:
@@ -181,6 +197,7 @@ class RankProcess:
         self.drain()
         for stream in self._streams.values():
             stream.finish()
+        self._keep_output()
         if status == 0 and not self._assignment.job.target.has_result:
             self._emit(Returned(self.rank))
         self._emit(Exited(self.rank, status, self._log.tail(), processes.oom_kills() > self._oom_kills))
@@ -188,7 +205,7 @@ class RankProcess:
     def kill_unless_exiting(self) -> None:
         """Keeps what the rank prints and saves, but not its complaints about peers that were killed first."""
         emit = self._emit
-        self._emit = lambda event: emit(event) if isinstance(event, Saved | Commit | Resumed) else None
+        self._emit = lambda event: emit(event) if isinstance(event, Saved | Commit | Resumed | Printed) else None
         if self.pid and not self.raised:
             os.kill(self.pid, signal.SIGKILL)
 
@@ -206,12 +223,40 @@ class RankProcess:
             events.append(self._heartbeat)
         self._reports.clear()
         self._reported, self._heartbeat = 0, None
-        return events
+        return events if final else events + self._stacks_by_signal()
 
     def close(self, *, keep_stack: bool = False) -> None:
         self._wire.socket.close()
         for descriptor in (self._signals, *self._streams, *(() if keep_stack else (self._stack,))):
             os.close(descriptor)
+
+    def _title(self) -> list[str]:
+        """The words by which `ps` and `nvidia-smi` tell a rank."""
+        job, attempt, info = self._assignment.job, self._assignment.attempt, self._assignment.info
+        rank = f"{info.rank}/{info.local_world_size * info.num_nodes}"
+        return ["rank", rank, "attempt", str(attempt.number), "task-run", attempt.run_id, job.target.short_name]
+
+    def _keep_output(self, more: str = "") -> None:
+        if text := self._log.take_all() + more:
+            self._emit(Printed(self.rank, text))
+
+    def _stacks_by_signal(self) -> list[Event]:
+        """A rank cannot answer while native code holds the GIL. Then faulthandler writes its stacks."""
+        now = time.monotonic()
+        if self._signalled_at is None:
+            is_late = any(now > asked_at + TIMEOUTS.stack_answer for asked_at in self._stack_requests.values())
+            if is_late and self.pid and processes.has_handler(self.pid, bootstrap.STACK_SIGNAL):
+                os.kill(self.pid, bootstrap.STACK_SIGNAL)
+                self._signalled_at = now
+            return []
+        if now < self._signalled_at + TIMEOUTS.stack_dump:
+            return []
+        requests, stack = self._stack_requests, self.stack()
+        self._stack_requests, self._signalled_at = {}, None
+        os.ftruncate(self._stack, 0)
+        os.lseek(self._stack, 0, os.SEEK_SET)  # The rank shares this offset.
+        threads = {"all threads, while native code holds the GIL": stack}
+        return [StacksShown(self.rank, request, threads) for request in requests if stack]
 
     def _read_signals(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -229,12 +274,19 @@ class RankProcess:
                 self._heartbeat = event
             case FlightRecord():
                 self._flight_record = event.text
+            case StacksShown():
+                self._stack_requests.pop(event.request, None)
+                threads = {self._redact(name): self._redact(stack) for name, stack in event.threads.items()}
+                self._emit(replace(event, threads=threads))
+            case Profiled():
+                self._emit(replace(event, problem=self._redact(event.problem)))
             case Terminated():
                 self.terminated = True
                 self._emit(event)
             case Raised():
                 self.raised = True
                 message, traceback = self._redact(event.message, 2000), self._redact(event.traceback)
+                self._keep_output(f"{traceback}\n")
                 self._emit(replace(event, message=message, traceback=traceback, last_output=self._log.tail()))
             case _:
                 self.raised = self.raised or isinstance(event, CheckFailed)

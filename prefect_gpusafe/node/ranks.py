@@ -1,7 +1,7 @@
 """The ranks of one attempt on a node: what they have in common, and how they are ended."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import psutil
 
@@ -37,6 +37,13 @@ class Ranks:
                 rank.terminate()
             rank.tell(command)
 
+    def inspect(self, command: messages.ShowStacks | messages.Profile) -> None:
+        for rank in self:
+            if isinstance(command, messages.ShowStacks):
+                rank.show_stacks(command)
+            elif rank.rank == command.rank:
+                rank.tell(command)
+
     def reap(self) -> None:
         for pid, status in processes.reap():
             self._reaped.add(pid)
@@ -44,21 +51,21 @@ class Ranks:
                 if rank.pid == pid:
                     rank.exited(status)
 
-    def take(self) -> list[Event]:
-        """The events that may wait for a poll."""
+    def take(self, keeper: int) -> list[Event]:
+        """The events that may wait for a poll. What the output keeper writes is no sign of progress."""
         taken, now = [event for rank in self for event in rank.take()], time.monotonic()
         if any(isinstance(event, messages.Reports) for event in taken):  # progress is plain without a search
             self._io_bytes, self._io_check_due = 0, now + IO_CHECK_SECONDS
         if self._ranks and now >= self._io_check_due:
-            family = psutil.Process().children(recursive=True)
+            family = [one for one in psutil.Process().children(recursive=True) if one.pid != keeper]
             io_bytes = processes.io_bytes(family) - sum(rank.bytes_read for rank in self)
             if 0 < self._io_bytes < io_bytes:
                 taken.append(messages.IoActivity(io_bytes - self._io_bytes))
             self._io_bytes, self._io_check_due = max(1, io_bytes), now + IO_CHECK_SECONDS
         return taken
 
-    def end(self, *, stacks: bool, spare: int) -> None:
-        """Kills every process below the launcher but `spare`."""
+    def end(self, *, stacks: bool, spare: Collection[int]) -> None:
+        """Kills every process below the launcher but those in `spare`."""
         self.reap()
         for rank in self:
             rank.drain()

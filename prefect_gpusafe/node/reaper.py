@@ -16,6 +16,7 @@ from . import processes
 LAST_SAVE_SIGNAL = signal.SIGUSR1  # from a launcher that has lost its agent, and has work to save
 NOTICE_SECONDS = 1.5  # for it to say so
 LAST_SAVE_SECONDS = 600
+TITLE_BYTES = 100  # of room in the launcher's command line, which a forked rank overwrites with its own
 
 
 def main(liveness: int, wire: int, scratch: str) -> None:
@@ -26,7 +27,7 @@ def main(liveness: int, wire: int, scratch: str) -> None:
     signals = processes.signal_pipe(signal.SIGCHLD, signal.SIGTERM, LAST_SAVE_SIGNAL)
     try:
         # Exec'ed, not forked: the launcher could not see that CUDA had been started before a fork.
-        command = [sys.executable, "-uP", "-m", f"{__package__}.launcher", str(wire)]
+        command = [sys.executable, "-uP", "-m", f"{__package__}.launcher", str(wire), " " * TITLE_BYTES]
         launcher = subprocess.Popen(command, pass_fds=[wire])
         os.close(wire)
         _watch(launcher, liveness, signals)

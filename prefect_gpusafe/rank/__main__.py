@@ -1,4 +1,4 @@
-"""The entry of a rank that was exec'ed instead of forked: python -m prefect_gpusafe.rank FILE."""
+"""The entry of a rank that was exec'ed instead of forked: python -m prefect_gpusafe.rank FILE TITLE..."""
 
 import pickle
 import sys

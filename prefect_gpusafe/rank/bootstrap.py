@@ -209,6 +209,7 @@ def _finishing_work(job: Job) -> Iterator[None]:
 
     def finish() -> None:
         gpu_work.finish()
+        saver.channel.profiler.finish()
         saver.readbacks.deliver_finished()
         saver.channel.stopwatch.catch_up()
         saver.commits.finish()
@@ -226,6 +227,8 @@ def _finishing_work(job: Job) -> Iterator[None]:
             saver.readbacks.deliver_finished()
         raise
     finish()
+    if saver.lines.chosen and saver.rank == 0:
+        saver.channel.warn_once("resume_from had no effect: no loop, fit or latest_checkpoint() opened its checkpoint.")
     if job.integration and not saver.lines.any_fit_has_begun:
         saver.channel.warn_once(f"integration={job.integration!r} found no Trainer that trained, so nothing was saved.")
 

@@ -14,7 +14,6 @@ from ..messages import (
     Ack,
     ActAt,
     Action,
-    Ask,
     Busy,
     Collectives,
     DumpCollectives,
@@ -22,13 +21,18 @@ from ..messages import (
     FlightRecord,
     Heartbeat,
     Notice,
+    Profile,
+    RankCommand,
     ReadyToResize,
     Reports,
+    ShowStacks,
+    StacksShown,
     Terminated,
 )
 from ..metrics import Report, Share, Value
 from ..wire import Wire
 from . import collectives
+from .inspecting import Profiler, stacks_of_threads
 from .stopwatch import Activity, Stopwatch
 
 FLUSH_SECONDS = 0.25
@@ -58,7 +62,8 @@ class Channel:
         self.gathering = False  # A fit is waiting for the other ranks.
         self.step: int | None = None  # of a loop that is under way
         self._line = 0  # of that loop's checkpoints
-        self.stopwatch = Stopwatch()
+        self.snapshot_at: float | None = None  # on the monotonic clock, of the newest one that is whole
+        self.stopwatch, self.profiler = Stopwatch(), Profiler(rank, self.send)
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
 
@@ -174,7 +179,8 @@ class Channel:
         counts = collectives.count()
         counts = counts and counts | {"loop": Collectives(self.own_collectives)}
         can_stop = bool(self.calls or self._fits)
-        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering, self._line)
+        age = None if self.snapshot_at is None else time.monotonic() - self.snapshot_at
+        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering, self._line, age)
 
     def _has_own_handler(self) -> bool:
         handler = signal.getsignal(signal.SIGTERM)
@@ -213,7 +219,7 @@ class Channel:
     def leave_to_parent(self) -> None:
         """Silences the copy that a forked child, such as a data loader's worker, inherits."""
         self._wire, self.preempted, self._agreement = None, False, threading.Condition()
-        self._asked = set()
+        self._asked, self.profiler = set(), Profiler(self.rank, self.send)
 
     def _serve(self, wire: Wire) -> None:
         next_heartbeat = 0.0
@@ -227,17 +233,25 @@ class Channel:
                     self.send(self.heartbeat())
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
-    def _handle(self, command: Ask | ActAt | DumpCollectives) -> None:
-        if isinstance(command, DumpCollectives):
-            self.send(FlightRecord(self.rank, collectives.flight_record()))
-            return
+    def _handle(self, command: RankCommand) -> None:
+        match command:
+            case DumpCollectives():
+                self.send(FlightRecord(self.rank, collectives.flight_record()))
+            case ShowStacks(request):
+                self.send(StacksShown(self.rank, request, stacks_of_threads()))
+            case Profile():
+                self.profiler.request(command, is_in_fit=bool(self._fits))
+            case ActAt(action):
+                with self._agreement:
+                    self._asked.discard(action)
+                    self._actions.append(command)
+                    self._agreement.notify_all()
+            case _:
+                self._acknowledge(command.action)
+
+    def _acknowledge(self, action: Action) -> None:
         with self._agreement:
-            if isinstance(command, ActAt):
-                self._asked.discard(command.action)
-                self._actions.append(command)
-                self._agreement.notify_all()
-                return
-            self._asked.add(command.action)
-            self.preempted = self.preempted or command.action == "interrupt"
+            self._asked.add(action)
+            self.preempted = self.preempted or action == "interrupt"
             listens = bool(self.calls or self._busy or self._fits or self._has_own_handler())
-            self.send(Ack(self.rank, command.action, self._polls, self.calls, bool(self._fits), listens))
+            self.send(Ack(self.rank, action, self._polls, self.calls, bool(self._fits), listens))

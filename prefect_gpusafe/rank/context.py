@@ -86,6 +86,7 @@ class Rank:
         """
         step = self._channel.step if step is None else int(step)
         self._reports.add(metrics, step, None if total is None else int(total), reduce)
+        self._channel.profiler.note_step("report")
         if metrics and self._saver.on_report:
             self._saver.on_report(metrics)
 

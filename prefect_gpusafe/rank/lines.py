@@ -44,6 +44,12 @@ class Lines:
         return self._known[-1][1] if self._known else None
 
     @property
+    def chosen(self) -> Checkpoint | None:
+        """That of resume_from, while the task has none of its own and the code has not opened it."""
+        line, newest = next(iter(self.offers.items()), (0, None))
+        return self.unopened(line) if newest and newest.is_chosen else None
+
+    @property
     def any_fit_has_begun(self) -> bool:
         return bool(self._begun)
 

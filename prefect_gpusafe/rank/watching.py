@@ -55,6 +55,7 @@ class Watcher:
         return True
 
     def begin_step(self, step: int, batch: Any) -> None:
+        self._saver.channel.profiler.note_step("fit")
         self._step, self._is_in_step = step, True
         if self._to_mark or self._rehearser:
             self._marker.begin_step(batch)
@@ -96,6 +97,7 @@ class Watcher:
 
     def end(self) -> None:
         """The fit has made its last step. In a rehearsal, the process may end here."""
+        self._saver.channel.profiler.finish()
         if self._rehearser:
             self._rehearser.end_fit(self._fit.line)
 

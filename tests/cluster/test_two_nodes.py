@@ -1,6 +1,7 @@
 """A standing cluster of two nodes that lack the user's code, reached through ray:// and from its head."""
 
 import json
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import ray
 from prefect import flow, task
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
 from processes import SUPPORT, TARGETS, eventually, python
 from ray_cluster import Cluster, needs_namespaces
 from sim import needs_sim, uuid
@@ -16,7 +17,10 @@ from tables import rows
 
 from flows import all_free
 from flows import train_on_gpus as train
-from prefect_gpusafe import GPUSafeTaskRunner, PayloadError, StorageError
+from prefect_gpusafe import GPUSafeTaskRunner, PayloadError, StorageError, gpu_task
+from prefect_gpusafe.cluster.project import ship
+from prefect_gpusafe.cluster.ray_private import walk_shipped
+from prefect_gpusafe.cluster.view import cluster_board
 
 pytestmark = [needs_sim, needs_namespaces]
 
@@ -112,6 +116,14 @@ class TestThroughRayClient:
         assert not (tmp_path / "ran").exists()
 
     @pytest.mark.long
+    def test_ranks_do_not_inherit_the_niceness_of_rays_workers_and_are_shown_on_the_clusters_board(self, client):
+        @flow(task_runner=GPUSafeTaskRunner())
+        def night():
+            future = gpu_task("on_call:describes_its_process", gpus_per_worker=0, preload=[]).submit()
+            return eventually(cluster_board().gangs)[0]["task"], future.result()[1]
+
+        assert night() == ("describes_its_process", os.nice(0))
+
     def test_what_git_ignores_and_dotenv_stay_behind(self, client):
         assert set(train("listing.py:work").result) - {"__pycache__"} == {".gitignore", "lib", "listing.py", "needy.py"}
 
@@ -127,6 +139,20 @@ class TestThroughRayClient:
 
         with temporary_settings({PREFECT_API_URL: client.api}):
             assert ordinary() == 42
+
+
+def test_rays_folder_prefects_home_and_the_storage_stay_behind(project, tmp_path, monkeypatch):
+    for name in ("temp [1]/ray/session/log", "home/prefect.db", "runs/weights", "lib/runs/kept.py", "temp [1]/kept.py"):
+        project(name)
+    project("other/1_ray_pkg_0123.zip")
+    monkeypatch.setenv("RAY_TMPDIR", "temp [1]")
+    for given in ({}, {"working_dir": "."}):
+        with temporary_settings({PREFECT_HOME: tmp_path / "home"}):
+            _, runtime_env = ship(given, GPUSafeTaskRunner(storage="runs")._own_folders())
+        shipped = []
+        walk_shipped(tmp_path, runtime_env["excludes"], shipped.append)
+        files = sorted(str(path.relative_to(tmp_path)) for path in shipped if path.is_file())
+        assert files == ["lib/runs/kept.py", "temp [1]/kept.py"]
 
 
 def test_a_project_over_the_limit_is_refused_before_it_is_read(cluster, project, tmp_path):

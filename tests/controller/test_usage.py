@@ -87,7 +87,9 @@ def test_a_retry_in_a_second_fit_redoes_nothing_of_the_first(first_fit_steps):
     assert (seconds["redone"], seconds["training"]) == (pytest.approx(10), pytest.approx(140))
 
 
-@pytest.mark.parametrize(("seconds", "said"), [(8, "Nothing slowed it much."), (90, "What slowed it: start took 100%.")])
+@pytest.mark.parametrize(
+    ("seconds", "said"), [(8, "Nothing slowed it much."), (90, "What slowed it: start took 100%.")]
+)
 def test_the_start_is_named_only_if_it_is_long_by_the_clock(seconds, said):
     ended = Began(0), Returned(0), events.AttemptEnded("succeeded")
     monitor, _ = follow((0, events.Reserved(1, 8)), *((seconds, event) for event in ended))

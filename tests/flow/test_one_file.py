@@ -45,6 +45,26 @@ if __name__ == "__main__":
 """
 SCORES = "[Score(rank=0, config=Config(lr=0.5)), Score(rank=1, config=Config(lr=0.5))]"
 
+PARSES = """
+import argparse
+
+parser = argparse.ArgumentParser()
+parser.add_argument("{flag}", dest="value", default="default")
+VALUE = parser.parse_known_args()[0].value
+"""
+USES_WHAT_IT_PARSED = """
+from prefect_gpusafe import gpu_task
+
+@gpu_task(gpus_per_worker=0, preload=[])
+def train():
+    import of_ranks_alone, settings
+    return [VALUE, settings.VALUE, of_ranks_alone.VALUE]
+
+if __name__ == "__main__":
+    import settings
+    print(train())
+"""
+
 EAGER = """
 import ctypes
 import os
@@ -85,6 +105,12 @@ class TestOnCpu:
     def test_a_deployments_entry_point_does_too(self, project, monkeypatch):
         monkeypatch.setattr(sys, "path", list(sys.path))
         assert repr(load_flow_from_entrypoint(f"{project('entry/deployed.py', ONE_FILE)}:nightly")()) == SCORES
+
+    def test_what_the_flow_has_parsed_from_its_command_line_is_the_same_in_the_ranks(self, project):
+        for name, flag in (("settings", "--batch"), ("of_ranks_alone", "--lr")):
+            project(f"{name}.py", PARSES.format(flag=flag))
+        done = run(project("night.py", PARSES.format(flag="--lr") + USES_WHAT_IT_PARSED), "--lr", "0.5", "--batch=8")
+        assert done.stdout.splitlines()[-1] == "['0.5', '8', 'default']"
 
     def test_a_file_that_starts_its_flow_on_import_is_told_of_the_guard(self, project):
         file = project("unguarded.py", ONE_FILE.replace('if __name__ == "__main__":', "if True:"))

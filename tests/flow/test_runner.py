@@ -193,3 +193,24 @@ def test_an_embedded_ray_whose_raylet_dies_at_its_start_is_started_again(start, 
     assert "timed out during startup" in ran.stderr
     assert ("works" in ran.stdout) == starts
     assert eventually(lambda: not marked(tmp_path))
+
+
+SIGNALLED = """
+import os, signal, threading, time
+import psutil
+from prefect_gpusafe import GPUSafeTaskRunner
+
+def signal_while_ray_starts():
+    while not any(child.name() == "gcs_server" for child in psutil.Process().children()):
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGUSR1)
+
+(sender := threading.Thread(target=signal_while_ray_starts)).start()
+with GPUSafeTaskRunner(init_kwargs={"num_gpus": 0}):
+    sender.join()
+print("survived")
+"""
+
+
+def test_sigusr1_while_ray_starts_does_not_end_the_flow():
+    assert python("-c", SIGNALLED).stdout.splitlines()[-1] == "survived"

@@ -2,7 +2,6 @@
 
 import base64
 import re
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
@@ -11,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 from prefect.blocks.system import Secret
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from processes import eventually
+from processes import eventually, unused_port
 from pydantic import SecretStr
 from tables import rows
 
@@ -33,8 +32,7 @@ def test_secrets_show_in_no_log_artifact_or_error(cpus, tmp_path):
 @pytest.mark.timeout(600)
 @pytest.mark.long
 def test_training_goes_on_while_the_api_is_down_for_two_minutes_and_artifacts_catch_up(cpus, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        server = Server(probe.getsockname()[1], tmp_path)
+    server = Server(unused_port(), tmp_path)
 
     def step():
         return int(eventually((tmp_path / "running-1-0").read_text))

@@ -2,33 +2,33 @@
 
 import http.server
 import json
-import socket
+import os
 import threading
 
+import psutil
 import pytest
 import yaml
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.events import emit_event
 from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from processes import BIN, ROOT, eventually, python
+from prefect.workers.process import ProcessWorker
+from processes import BIN, ROOT, background, eventually, python, unused_port
 
 from flows import Server, read, request, train
-from prefect_gpusafe import GPUSafeTaskRunner
+from prefect_gpusafe import GPUSafeTaskRunner, list_checkpoints
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     EventsWorker.drain_all()  # it keeps to the server that it first talked to
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with pytest.MonkeyPatch.context() as patch:
         for service in ("TRIGGERS", "EVENT_PERSISTER"):
             patch.setenv(f"PREFECT_SERVER_SERVICES_{service}_ENABLED", "true")
         patch.setenv("PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL", "1")
         patch.setenv("PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY", "PT1S")
         with (
-            Server(port, tmp_path_factory.mktemp("server")) as server,
+            Server(unused_port(), tmp_path_factory.mktemp("server")) as server,
             temporary_settings({PREFECT_API_URL: server.url}),
         ):
             patch.setenv("PREFECT_API_URL", server.url)
@@ -60,7 +60,7 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
     block.save("team")
     python(ROOT / "deployments" / "notify.py", "custom-webhook/team")
     python(ROOT / "deployments" / "notify.py", "custom-webhook/team")  # which makes no second one
-    assert len(read("automations")) == 1
+    assert [one["name"] for one in read("automations")].count("gpusafe-notify") == 1
 
     runner = GPUSafeTaskRunner(init_kwargs={"num_gpus": 0})
     options = {"runner": runner, "retries": 1, "env": {"HF_TOKEN": "hf_do_not_show"}}
@@ -100,12 +100,73 @@ def test_a_resume_that_differs_and_weights_that_are_not_finite_are_events(server
     assert eventually(lambda: payloads("weights.not-finite"))[0]["tensor"] == "model.module.0.weight"
 
 
-@pytest.mark.long
-def test_a_run_that_goes_silent_is_crashed_and_then_run_again_at_most_three_times(server, tmp_path):
+@pytest.fixture(scope="module")
+def automations(server, tmp_path_factory):
+    """The shipped ones, with the least waits that Prefect allows."""
     shipped = yaml.safe_load((ROOT / "deployments" / "automations.yaml").read_text())
-    shipped["automations"][0]["trigger"]["within"] = 10
-    (tmp_path / "automations.yaml").write_text(yaml.safe_dump(shipped))
-    python(BIN / "prefect", "automation", "create", "--from-file", tmp_path / "automations.yaml")
+    for automation in shipped["automations"]:
+        if automation["trigger"]["posture"] == "Proactive":
+            automation["trigger"]["within"] = 10
+    # A real flow sends a heartbeat only every three minutes.
+    silence = shipped["automations"][0]["trigger"]
+    silence["match_related"] = [silence["match_related"], {"prefect.resource.id": "prefect.tag.silent"}]
+    (file := tmp_path_factory.mktemp("automations") / "automations.yaml").write_text(yaml.safe_dump(shipped))
+    python(BIN / "prefect", "automation", "create", "--from-file", file)
+
+
+KILLED = """
+import os
+import time
+from pathlib import Path
+
+from prefect import flow
+from prefect_gpusafe import GPUSafeTaskRunner, current_rank, gpu_task
+
+@gpu_task(gpus_per_worker=0, preload=[])
+def save_and_stay():
+    me = current_rank()
+    if last := me.latest_checkpoint():
+        return (last.path / "work").read_text()
+    with me.save_checkpoint(1) as folder:
+        (folder / "work").write_text("of the first process")
+    time.sleep(600)
+
+@flow(task_runner=GPUSafeTaskRunner(init_kwargs={"num_gpus": 0}))
+def killed(folder: str):
+    Path(folder, "flow").write_text(str(os.getpid()))
+    Path(folder, "resumed").write_text(save_and_stay.submit().result())
+"""
+
+
+@pytest.mark.timeout(480)
+def test_a_flow_process_that_is_killed_under_a_real_worker_is_run_again_and_resumes(automations, project, tmp_path):
+    project("mine.py", KILLED)
+    template = ProcessWorker.get_default_base_job_template()
+    request("POST", "work_pools/", name="gpu", type="process", base_job_template=template)
+    place = {"entrypoint": "mine.py:killed", "path": str(tmp_path), "work_pool_name": "gpu"}
+    flow_id = request("POST", "flows/", name="killed")["id"]
+    deployment = request("POST", "deployments/", name="night", flow_id=flow_id, tags=["gpusafe"], **place)["id"]
+    scheduled = {"parameters": {"folder": str(tmp_path)}, "state": {"type": "SCHEDULED"}}
+    run = request("POST", f"deployments/{deployment}/create_flow_run", **scheduled)["id"]
+    env = os.environ | {
+        "PREFECT_WORKER_QUERY_SECONDS": "1",
+        "PREFECT_GPUSAFE_STORAGE": str(tmp_path / "storage"),
+    }
+    with background(BIN / "prefect", "worker", "start", "--pool", "gpu", log=tmp_path / "log", env=env):
+        eventually(lambda: list_checkpoints(tmp_path / "storage"), 200)
+        eventually(lambda: read("task_runs", flow_runs={"id": {"any_": [run]}}))
+        psutil.Process(int((tmp_path / "flow").read_text())).kill()
+        eventually(lambda: request("GET", f"flow_runs/{run}")["state_name"] == "Completed", 200)
+    assert (tmp_path / "resumed").read_text() == "of the first process"
+
+    def states():
+        return sorted(one["state_name"] for one in read("task_runs", flow_runs={"id": {"any_": [run]}}))
+
+    assert eventually(lambda: states() == ["Completed", "Crashed"])
+
+
+@pytest.mark.long
+def test_a_run_that_goes_silent_is_crashed_and_then_run_again_at_most_three_times(automations):
     flow_id = request("POST", "flows/", name="night")["id"]
     deployment = request("POST", "deployments/", name="night", flow_id=flow_id, tags=["gpusafe"])["id"]
     run, witness = (request("POST", f"deployments/{deployment}/create_flow_run")["id"] for _ in range(2))
@@ -118,8 +179,10 @@ def test_a_run_that_goes_silent_is_crashed_and_then_run_again_at_most_three_time
         return request("GET", f"flow_runs/{run_id}")["state_name"]
 
     enter(run, "PENDING", "RUNNING")
-    tag = {"prefect.resource.id": "prefect.tag.gpusafe", "prefect.resource.role": "tag"}
-    emit_event("prefect.flow-run.heartbeat", {"prefect.resource.id": f"prefect.flow-run.{run}"}, related=[tag])
+    tags = [
+        {"prefect.resource.id": f"prefect.tag.{tag}", "prefect.resource.role": "tag"} for tag in ("gpusafe", "silent")
+    ]
+    emit_event("prefect.flow-run.heartbeat", {"prefect.resource.id": f"prefect.flow-run.{run}"}, related=tags)
     for _ in range(3):
         eventually(lambda: state(run) == "AwaitingRetry")
         enter(run, "PENDING", "RUNNING", "CRASHED")

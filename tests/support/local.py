@@ -82,10 +82,12 @@ def rehearse(target, *args, kwargs=None, steps=20, **options):
     return Director(training, cluster, folder, [seen.append], Requests(), steps).rehearse(), seen
 
 
-def train(target, *args, kwargs=None, retries=0, folder=None, cluster=None, sink=None, requests=None, **options):
+def train(
+    target, *args, kwargs=None, retries=0, folder=None, cluster=None, sink=None, requests=None, output=None, **options
+):
     """Runs one task, and retries it as Prefect would. By default it has no GPU and, to save time, no preload."""
     ran, artifacts = Ran(), ArtifactState()
-    training = training_of(target, args, kwargs, {"preload": []} | options, retries)
+    training = replace(training_of(target, args, kwargs, {"preload": []} | options, retries), output=output)
     options = training.options
     logger = logging.Logger("task")
     logger.handle = lambda record: ran.records.append({"message": record.getMessage(), "level": record.levelno})
@@ -94,6 +96,7 @@ def train(target, *args, kwargs=None, retries=0, folder=None, cluster=None, sink
         logger.warning,
         keep_last=options.keep_checkpoints,
         keep_best=options.keep_best,
+        resume_from=options.resume_from,
     )
     sinks = [ran.events.append, LogSink(logger), ResumeLogSink(logger), artifacts.record]
     if sink:

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -27,6 +29,16 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.1)
     return value
+
+
+def unused_port():
+    """It lies above Ray's ports and below those that the kernel hands out, so nothing takes it before it is needed."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(12000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 def alive(pid):

@@ -55,7 +55,9 @@ def _slowness(monitor: UsageMonitor, total: float) -> str:
         f"rank {slow.rank} was {slow.percent}% slower than the others" + (slow.cause and f", as {slow.cause}")
         for slow in list(monitor.slow.values())[:4]
     ]
-    beyond_remedy = ("training",) if monitor.ledger.wall_seconds("start") > USUAL_START_SECONDS else ("training", "start")
+    beyond_remedy = (
+        ("training",) if monitor.ledger.wall_seconds("start") > USUAL_START_SECONDS else ("training", "start")
+    )
     reasons += [
         f"{PART_NAMES[part]} took {seconds[part] / total:.0%}"
         for part in sorted(seconds, key=seconds.__getitem__, reverse=True)

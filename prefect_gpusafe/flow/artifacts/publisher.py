@@ -16,7 +16,7 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from ...checkpoints.format import slug
 from ...checkpoints.stored import StoredCheckpoint
 from ...controller.usage.monitor import UsageMonitor
-from ...messages import Event
+from ...messages import Event, Saved
 from ...timeouts import TIMEOUTS
 from .state import ArtifactState
 from .usage import usage_page
@@ -40,7 +40,7 @@ class ArtifactSink:
         self._state = ArtifactState()
         self._lock = threading.Lock()
         self._published: dict[str, tuple[UUID, Any]] = {}
-        self._closing = threading.Event()
+        self._closing, self._is_urgent = threading.Event(), threading.Event()
         self._give_up_at = float("inf")
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._serve,), name="gpusafe-artifacts", daemon=True
@@ -50,11 +50,14 @@ class ArtifactSink:
     def __call__(self, event: Event) -> None:
         with self._lock:
             self._state.record(event)
+        if isinstance(event, Saved) and "checkpoints" not in self._published:  # A retry in a new process looks for it.
+            self._is_urgent.set()
 
     def close(self, seconds: float | None) -> None:
         """Waits for a last update, which is tried again for a while if the API is down."""
         self._give_up_at = time.monotonic() + (seconds or TIMEOUTS.artifacts_catch_up)
         self._closing.set()
+        self._is_urgent.set()
         self._thread.join(min(TIMEOUTS.announce_wait, self._give_up_at - time.monotonic()))
         if self._thread.is_alive():
             left = max(0, self._give_up_at - time.monotonic())
@@ -71,7 +74,10 @@ class ArtifactSink:
     def _publish_until_closed(self) -> None:
         warned, began = False, time.monotonic()
         while time.monotonic() < self._give_up_at:
-            closing = self._closing.wait(min(SLOWEST_SECONDS, UPDATE_SECONDS + (time.monotonic() - began) / 4))
+            if not self._closing.is_set():
+                self._is_urgent.wait(min(SLOWEST_SECONDS, UPDATE_SECONDS + (time.monotonic() - began) / 4))
+            self._is_urgent.clear()
+            closing = self._closing.is_set()
             try:
                 for kind, content in self._render().items():
                     self._publish(kind, content)

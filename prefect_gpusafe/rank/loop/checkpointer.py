@@ -273,6 +273,7 @@ class Checkpointer:
         self._miss = result if isinstance(result, Miss) else None
         if isinstance(result, Whole) and result.part.resumable:
             self._kept_at, self._steps_at_risk = max(self._kept_at, result.taken_at), min(0, self._steps_at_risk)
+            self._saver.channel.snapshot_at = result.taken_at
         return result
 
     def _note_kept(self) -> None:

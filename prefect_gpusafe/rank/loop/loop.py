@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar, overload
 
+from ...checkpoints import starting_point
 from ...checkpoints.format import Part, is_key_folder
 from ...errors import GPUSafeError, StorageError
 from ..changes import Changes, Circumstances
@@ -416,18 +417,24 @@ class Loop:
             self._changes = now.go_on_from(restorer.circumstances, restorer.position.step, saver)
             return restorer
         is_first = line == 1 and self._setting.attempt == 1 and is_key_folder(saver.folder)
-        if is_first and (other := saver.lines.unopened(0)):
+        if (other := saver.lines.unopened(0)) and ((is_chosen := other == saver.lines.chosen) or is_first):
+            origin, remedy = (
+                ("that resume_from names", "choose another")
+                if is_chosen
+                else ("under this checkpoint_key", "use another key")
+            )
             raise StorageError(
-                f"The checkpoint of step {other.step} under this checkpoint_key was not saved by resumable(), so the "
-                "loop cannot resume from it. Nothing was overwritten. Load me.latest_checkpoint() before the loop to "
-                "start from its weights, or use another key."
+                f"The checkpoint of step {other.step} {origin} was not saved by resumable(), so the loop cannot resume "
+                "from it. Nothing was overwritten. Load me.latest_checkpoint() before the loop to start from its "
+                f"weights, or {remedy}."
             )
         return None
 
     def _new_cursor(self) -> Cursor:
         source = linecache.getlines(self._frame.f_code.co_filename, self._frame.f_globals)
         # Without the source, nothing shows that the code is the same.
-        program = zlib.crc32(repr((source, sorted(self._saver.call.items()))).encode()) if source else None
+        call = sorted(part for part in self._saver.call.items() if part[0] != starting_point.MARK)
+        program = zlib.crc32(repr((source, call)).encode()) if source else None
         target = self._restorer.position if self._restorer else None
         if not (target and target.ended_by):
             return Cursor(program, target)
