@@ -5,13 +5,13 @@ Messages hold only built-in values and this package's own classes, so that readi
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from .checkpoints.format import Marker, Part
 from .checkpoints.resume import Offer
-from .checkpoints.snapshots import RankFiles
+from .checkpoints.snapshots import NodeMemory, RankFiles
 from .checkpoints.stored import StoredCheckpoint
 from .devices.gpu import Reading
 from .errors import GPUSafeError
@@ -32,28 +32,54 @@ SCRIPT_FOLDER = "files"
 Action = Literal["interrupt", "finish", "save", "snapshot", "resize"]
 
 
-@dataclass(frozen=True)
-class Job:
-    """What the ranks run. Relative paths start at the project that Ray shipped."""
+@dataclass(frozen=True, kw_only=True)
+class RankOptions:
+    """The task's options that its nodes and ranks need. Each is copied from `TaskOptions` by its name.
 
-    target: TaskTarget
-    import_paths: tuple[str, ...]
-    checkpoint_folder: str
-    lease: str  # a file that the controller wrote there, and that every node must see
-    source_digest: str | None = None
-    module_in_flow: str | None = None  # the name under which the flow process has the target's module
-    preload: tuple[str, ...] = ()  # modules that the launcher imports, after torch
-    call: dict[str, str] = field(default_factory=dict)  # for the markers
-    call_id: str = ""  # the same on a flow's retry, and for no other call
+    The defaults are those of a plain Python run, outside any task.
+    """
+
+    workers: int | tuple[int, int] = 1
+    backend: str | None = None
+    collective_timeout_seconds: float = 1800
+    grace_seconds: float = 30
     save_every_seconds: float | None = None
     integration: str | None = None
-    cwd: str | None = None
-    grace_seconds: float = 30
-    elastic: tuple[int, int] | None = None  # the least and the most ranks
-    all_results: bool = False  # and not only rank 0's
+    results: str = "first"
+    preload: tuple[str, ...] = ()  # The launcher imports these modules after torch.
+
+    @property
+    def most_elastic_workers(self) -> int:
+        """Is 0 for a gang of a fixed size."""
+        return self.workers[1] if isinstance(self.workers, tuple) else 0
+
+    @classmethod
+    def of(cls, options: object) -> "RankOptions":
+        return cls(**{one.name: getattr(options, one.name) for one in fields(cls)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What the ranks run, in every attempt of a task run. Relative paths start at the project that Ray shipped."""
+
+    # The flow knows these when the task is called.
+    target: TaskTarget
+    task_run_id: str | None = None
     flow_run_id: str | None = None
-    parameters: dict[str, Value] = field(default_factory=dict)  # for the markers
-    modules_of_flow: tuple[str, ...] = ()  # the user's own that the flow has imported, if it has a command line
+    call_id: str = ""  # It is the same on a flow's retry, and no other call has it.
+    call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, for the markers
+    parameters: dict[str, Value] = field(default_factory=dict)  # the plain arguments, for the markers
+    cwd: str | None = None
+    import_paths: tuple[str, ...] = ()
+    source_digest: str | None = None
+    module_in_flow: str | None = None  # the name under which the flow process has the target's module
+    modules_of_flow: tuple[str, ...] = ()  # the user's modules that the flow has imported, if it has a command line
+
+    # The controller adds these when it sets up the nodes.
+    options: RankOptions = field(default_factory=RankOptions)
+    max_restarts: int = 0
+    checkpoint_folder: str = ""
+    lease: str = ""  # The controller has written this file there, and every node must see it.
     output_folder: str | None = None  # in the storage, for the ranks' whole output
 
 
@@ -96,19 +122,15 @@ class Verify:
     nodes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Attempt:
-    """One launch of a gang. The same for all of its ranks."""
+    """One launch of a gang. It is the same for all ranks."""
 
-    number: int
-    run_id: str
-    token: str
-    generation: int
-    offered: dict[int, Offer]  # by line, newest first
-    max_restarts: int
-    backend: str | None
-    collective_timeout_seconds: float
-    gpu_share: float
+    token: str  # It is in the name of each checkpoint that the attempt saves.
+    number: int = 1
+    generation: int = 0
+    offered: dict[int, Offer] = field(default_factory=dict)  # by line, newest first
+    gpu_share: float = 1
     first_launch: float = 0  # Unix time, of the task run's first attempt
     seconds_between_failures: float = math.inf  # so far
     finishing: bool = False  # the ranks were asked to finish before this attempt began
@@ -126,7 +148,21 @@ class RankInfo:
     node_rank: int = 0
     local_world_size: int = 1
     num_nodes: int = 1
+    world_size: int = 1
     gpus: tuple[tuple[int, str], ...] = ()  # ordinal under the mask, and UUID
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a rank knows of its task."""
+
+    job: Job
+    attempt: Attempt
+    info: RankInfo
+    scratch: Path  # the node's private temporary folder
+    node: str = ""  # its name
+    memory: NodeMemory | None = None  # for snapshots
+    secret_variables: tuple[str, ...] = ()  # These are names, since an assignment may be written to a file.
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,13 @@ class Bucket:
     used: float = 0
     time: float = 0
 
-    def take(self, amount: float, now: float) -> bool:
+    def refill(self, now: float) -> None:
         self.used, self.time = max(0, self.used - (now - self.time) * self.rate), now
+
+    def take(self, amount: float, now: float | None = None) -> bool:
+        """Returns whether the amount fits. Given the time, the bucket is refilled first."""
+        if now is not None:
+            self.refill(now)
         if fits := self.used + amount <= self.size:
             self.used += amount
         return fits

@@ -1,5 +1,7 @@
-"""The deadlines that are not a task's options, in one object that tests can shorten."""
+"""The deadlines that are not a task's options, in one object that tests can shorten, and a loop to wait with."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -81,3 +83,16 @@ class Timeouts:
 
 
 TIMEOUTS = Timeouts()
+
+
+def polling(seconds: float, interval: float = 0) -> Iterator[float]:
+    """Yields the seconds that are left: at once, then after each interval, and a last time when none is left.
+
+    Example:
+        is_there = any(file.exists() for _ in polling(10, interval=0.1))
+    """
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        yield left
+        time.sleep(max(0, min(interval, deadline - time.monotonic())))
+    yield 0

@@ -19,7 +19,7 @@ from rich.table import Table
 from ..board import Board
 from ..errors import GPUSafeError, plural
 from ..settings import Settings
-from ..timeouts import TIMEOUTS
+from ..timeouts import TIMEOUTS, polling
 from .logs import whole_id
 
 POLL_SECONDS = 0.2
@@ -105,18 +105,15 @@ def _ask(typed: str, address: str | None, question: dict[str, Any], seconds: flo
 
 
 def _wait_for_answer(board: Board, question: dict[str, Any], seconds: float) -> dict[str, Any]:
-    name, deadline = secrets.token_hex(6), time.monotonic() + seconds
+    name = secrets.token_hex(6)
     board.requests.put(name, question | {"time": time.time()})
     try:
-        for turn in itertools.count(1):
+        for turn, _ in enumerate(polling(seconds, POLL_SECONDS), 1):
             is_gone = turn % 10 == 0 and all(one["task_run_id"] != question["task_run_id"] for one in board.gangs())
             if answer := board.answers.read().get(name):
                 return {key: value for key, value in answer.items() if key != "time"}
             if is_gone:
                 return {"problem": "The task run has ended without an answer."}
-            if time.monotonic() > deadline:
-                break
-            time.sleep(POLL_SECONDS)
     finally:
         board.requests.delete(name)
         board.answers.delete(name)

@@ -219,15 +219,19 @@ class Controller:
         return self._cluster.room(self._request, self.state.gang.reservation, faulty | self._faulty_places)
 
     def _run_ranks(self, gang: Gang, waiter: Waiter) -> Outcome:
-        options, target = self._training.options, self._training.target
+        options, target = self._training.options, self._training.job.target
         checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter), gang.snapshots)
         for uri, reason in checkpoints.passed_over:
             self._emit(events.CheckpointPassedOver(uri, reason))
         waiter.check()
         self._first_launch = self._first_launch or time.time()
         failures = self._attempts - 1
-        attempt = replace(
-            self._training.attempt(self._attempts, self._request, checkpoints),
+        attempt = Attempt(
+            number=self._attempts,
+            token=checkpoints.token,
+            generation=checkpoints.generation,
+            offered=checkpoints.offered,
+            gpu_share=self._request.share,
             first_launch=self._first_launch,
             seconds_between_failures=(time.time() - self._first_launch) / failures if failures else math.inf,
             finishing=self._relay.begin_attempt(time.monotonic()),

@@ -249,6 +249,7 @@ def _member(reservation: Reservation, index: int) -> _Member:
             node_rank=index,
             local_world_size=count,
             num_nodes=len(reservation.nodes),
+            world_size=count * len(reservation.nodes),
             gpus=tuple((ordinal, gpus[ordinal].uuid) for ordinal in ordinals),
         )
         for local_rank, ordinals in enumerate(arrange(len(gpus), count))

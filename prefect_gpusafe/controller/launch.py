@@ -3,15 +3,13 @@
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from ..checkpoints import credentials, rank_output, starting_point, storage
-from ..checkpoints.manager import AttemptCheckpoints, CheckpointManager
+from ..checkpoints.manager import CheckpointManager
 from ..marks import RehearsalPlan
-from ..messages import SCRIPT_FOLDER, Attempt, Job, Launch
-from ..metrics import Value
+from ..messages import SCRIPT_FOLDER, Job, Launch, RankOptions
 from ..options import TaskOptions
-from ..targets import TaskTarget
 from .resources import ResourceRequest
 
 
@@ -25,26 +23,21 @@ class KeptOutput:
 
 @dataclass(frozen=True)
 class Training:
-    """One call of a GPU task. Its paths are written as the nodes see them."""
+    """One call of a GPU task: the job for its ranks, and what only the controller needs."""
 
-    run_id: str
+    job: Job
     options: TaskOptions
-    retries: int
-    target: TaskTarget
     pack_arguments: Callable[[], bytes]
-    import_paths: tuple[str, ...]
-    source_digest: str | None = None
-    module_in_flow: str | None = None
-    modules_of_flow: tuple[str, ...] = ()
-    call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
-    call_id: str | None = None  # if it is to outlast the task run
-    cwd: str | None = None
-    flow_run_id: str | None = None
-    parameters: dict[str, Value] = field(default_factory=dict)
+    retries: int = 0
     imports_prefect: bool = False  # the target's file does
     borrows_cpus: bool = False  # from an ordinary task that waits for it
     rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
     output: KeptOutput | None = None
+
+    @property
+    def run_id(self) -> str:
+        assert self.job.task_run_id
+        return self.job.task_run_id
 
     def request(self, gpus: float) -> ResourceRequest:
         """`gpus` is gpus_per_worker, with "auto" resolved."""
@@ -64,25 +57,14 @@ class Training:
 
     def launch(self, checkpoints: CheckpointManager) -> Launch:
         options = self.options
-        job = Job(
-            target=self.target,
-            import_paths=self.import_paths,
+        job = replace(
+            self.job,
+            options=replace(RankOptions.of(options), preload=self._preload()),
+            max_restarts=self.retries + options.max_preemptions,
+            call=self.job.call | starting_point.mark(options.resume_from),
+            call_id=self.job.call_id or self.run_id,
             checkpoint_folder=checkpoints.folder,
             lease=checkpoints.lease.uri,
-            source_digest=self.source_digest,
-            module_in_flow=self.module_in_flow,
-            modules_of_flow=self.modules_of_flow,
-            preload=self._preload(),
-            call=self.call | starting_point.mark(options.resume_from),
-            call_id=self.call_id or self.run_id,
-            save_every_seconds=options.save_every_seconds,
-            integration=options.integration,
-            cwd=self.cwd,
-            grace_seconds=options.grace_seconds,
-            elastic=options.workers if isinstance(options.workers, tuple) else None,
-            all_results=options.results == "all",
-            flow_run_id=self.flow_run_id,
-            parameters=self.parameters,
             output_folder=rank_output.run_folder(self.output.root, self.run_id) if self.output else None,
         )
         secrets = options.secret_env()
@@ -90,19 +72,6 @@ class Training:
         threads = None if alone else max(1, int(options.cpus_per_worker or 1))
         env = options.plain_env() | secrets | credentials.KNOWN.as_environment()
         return Launch(job, os.getcwd(), threads, env, (*secrets.values(), *credentials.KNOWN.secrets()))
-
-    def attempt(self, number: int, request: ResourceRequest, checkpoints: AttemptCheckpoints) -> Attempt:
-        return Attempt(
-            number=number,
-            run_id=self.run_id,
-            token=checkpoints.token,
-            generation=checkpoints.generation,
-            offered=checkpoints.offered,
-            max_restarts=self.retries + self.options.max_preemptions,
-            backend=self.options.backend,
-            collective_timeout_seconds=self.options.collective_timeout_seconds,
-            gpu_share=request.share,
-        )
 
     def logs_command(self, *flags: object) -> str | None:
         """The command that prints the ranks' whole output, if that is kept."""
@@ -118,7 +87,7 @@ class Training:
     def _preload(self) -> tuple[str, ...]:
         if self.options.preload is not None:
             return self.options.preload
-        if not (self.target.can_fork and (self.options.most_workers > 1 or self.retries)):
+        if not (self.job.target.can_fork and (self.options.most_workers > 1 or self.retries)):
             return ()
         dynamo = "torch._dynamo"  # every optimizer imports it, which takes seconds
         return (dynamo, "prefect.main", "prefect_gpusafe.flow.tasks") if self.imports_prefect else (dynamo,)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from ..errors import PlacementError
-from ..timeouts import TIMEOUTS
+from ..timeouts import TIMEOUTS, polling
 
 SLICE_SECONDS = 0.2
 
@@ -54,16 +54,13 @@ class Waiter:
             self._announce(self.reason)
 
     def sleep(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
+        for _ in polling(seconds, interval=SLICE_SECONDS):
             self.check()
-            time.sleep(min(left, SLICE_SECONDS))
 
     def until(self, happens_within: Callable[[float], object], seconds: float = math.inf) -> bool:
         """Whether something happens in time. The function waits for it, for at most the seconds that it is given."""
-        deadline = time.monotonic() + seconds
-        while not happens_within(SLICE_SECONDS):
+        for left in polling(seconds):
+            if happens_within(SLICE_SECONDS if left else 0):
+                return True
             self.check()
-            if time.monotonic() >= deadline:
-                return False
-        return True
+        return False

@@ -7,7 +7,6 @@ worker flushes once it falls idle, and until then leaves a file that the flow pr
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import psutil
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
-from ..timeouts import TIMEOUTS
+from ..timeouts import TIMEOUTS, polling
 
 IDLE_SECONDS = 0.5
 LOG_BACKLOG = 5000
@@ -54,8 +53,7 @@ def logs_are_backed_up() -> bool:
 
 def wait_for_workers(folder: str) -> None:
     """In the flow process."""
-    deadline = time.monotonic() + TIMEOUTS.deliver_logs
-    for pending in Path(folder).glob("undelivered-*"):
-        worker = int(pending.name.partition("-")[2])
-        while pending.exists() and psutil.pid_exists(worker) and time.monotonic() < deadline:
-            time.sleep(0.02)
+    workers = {pending: int(pending.name.partition("-")[2]) for pending in Path(folder).glob("undelivered-*")}
+    for _ in polling(TIMEOUTS.deliver_logs, interval=0.02):
+        if not any(pending.exists() and psutil.pid_exists(worker) for pending, worker in workers.items()):
+            return

@@ -20,6 +20,7 @@ from ..cluster.link import LINK
 from ..controller.usage.monitor import Usage
 from ..controller.waiter import SLICE_SECONDS
 from ..errors import PlacementError
+from ..timeouts import polling
 from .handle import Handle
 
 _LOST = "The connection to Ray was lost, and with it this task."
@@ -111,10 +112,9 @@ class RayFuture(PrefectRayFuture[Any]):
         return True
 
     def wait(self, timeout: float | None = None) -> None:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self.has_ended(max(0, min(SLICE_SECONDS, deadline - time.monotonic()))):
-            if time.monotonic() >= deadline:
-                return
+        seconds = math.inf if timeout is None else timeout
+        if not any(self.has_ended(min(SLICE_SECONDS, left)) for left in polling(seconds)):
+            return
         if not (self._final_state or self.lost):
             super().wait()
         if not self._final_state and self.lost:

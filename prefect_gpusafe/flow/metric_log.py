@@ -1,11 +1,13 @@
 """Keeps the values that `future.metrics()` gives, in bounded memory."""
 
+import math
 import threading
 from dataclasses import dataclass, field
 
 from ..controller import events
 from ..messages import Event, Reports, Resumed
 from ..metrics import Value, values_of
+from ..series import Series, first
 from .artifacts.state import METRICS
 
 POINTS = 10_000  # for each name
@@ -14,7 +16,7 @@ POINTS = 10_000  # for each name
 @dataclass
 class _Values:
     rank: int
-    points: list[tuple[int, Value]] = field(default_factory=list)
+    series: Series = field(default_factory=lambda: Series(POINTS, first, exact=POINTS // 2))
     count: int = 0
 
 
@@ -41,7 +43,7 @@ class MetricLog:
 
     def read(self) -> dict[str, list[tuple[int, Value]]]:
         with self._lock:
-            return {name: list(values.points) for name, values in self._values.items()}
+            return {name: values.series.points() for name, values in self._values.items()}
 
     def _add(self, rank: int, name: str, step: int | None, value: Value) -> None:
         values = self._values.get(name)
@@ -51,16 +53,14 @@ class MetricLog:
             return
         if name in self._of_last_attempt and step is not None:
             self._of_last_attempt.remove(name)
-            self._forget_from(step, values.points)
+            self._forget_from(step, values.series)
         values.count += 1
-        values.points.append((values.count if step is None else step, value))
-        if len(values.points) > POINTS:
-            del values.points[1 : POINTS // 2 : 2]
+        values.series.add(values.count if step is None else step, value)
 
-    def _forget_from(self, step: int, points: list[tuple[int, Value]]) -> None:
-        """A retry does these steps again. Where the steps start anew, the values before are another fit's."""
-        if points and self._resumed is not None and step < points[-1][0] <= self._resumed:
+    def _forget_from(self, step: int, series: Series) -> None:
+        """A retry does these steps again. Where the steps start anew, the earlier values belong to another fit."""
+        if series.last and self._resumed is not None and step < series.last.x <= self._resumed:
             return
-        later = None
-        while points and points[-1][0] >= step and (later is None or points[-1][0] <= later):
-            later = points.pop()[0]
+        later = math.inf
+        while series.last and step <= series.last.x <= later:
+            later = series.pop().x

@@ -30,6 +30,7 @@ from ..controller.requests import Requests, Stop
 from ..controller.sinks import LogSink, ResumeLogSink
 from ..controller.usage.summary import summary
 from ..controller.waiter import SLICE_SECONDS
+from ..messages import Job
 from ..options import TaskOptions
 from ..payload import Arguments
 from ..timeouts import TIMEOUTS
@@ -162,14 +163,11 @@ class Run:
 
     def _training(self, arguments: Arguments, identity: Identity) -> Training:
         run = cast(TaskRunContext, TaskRunContext.get()).task_run
-        return replace(
-            training_for(self._call, arguments, self._config.connection, run_id=str(run.id)),
-            flow_run_id=str(run.flow_run_id) if run.flow_run_id else None,
-            retries=self._task.retries,
-            call=identity.parts,
-            call_id=identity.call_id,
-            output=KeptOutput(self._config.storage, self._config.storage_name),
-        )
+        training = training_for(self._call, arguments, self._config.connection, run_id=str(run.id))
+        flow_run_id = str(run.flow_run_id) if run.flow_run_id else None
+        job = replace(training.job, flow_run_id=flow_run_id, call=identity.parts, call_id=identity.call_id)
+        output = KeptOutput(self._config.storage, self._config.storage_name)
+        return replace(training, job=job, retries=self._task.retries, output=output)
 
 
 def training_for(call: Call, arguments: Arguments, connection: Connection, *, run_id: str) -> Training:
@@ -178,20 +176,22 @@ def training_for(call: Call, arguments: Arguments, connection: Connection, *, ru
         as_written = source.file == Path(target.file).absolute() and connection.project.root is None
         target = target if as_written else replace(target, file=connection.project.on_node(source.file))
     is_absolute = options.cwd and os.path.isabs(options.cwd)
-    return Training(
-        run_id=run_id,
-        parameters=call.plain_arguments(arguments),
-        imports_prefect=source.imports_prefect,
-        borrows_cpus=connection.in_ray_task,
-        options=options,
-        retries=0,
+    job = Job(
         target=target,
-        pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
+        task_run_id=run_id,
+        parameters=call.plain_arguments(arguments),
+        cwd=connection.project.on_node(Path(options.cwd)) if options.cwd and is_absolute else options.cwd,
         import_paths=tuple(map(connection.project.on_node, import_paths())),
         source_digest=None if connection.embedded or options.runtime_env else source.digest,
         module_in_flow=call.module_in_flow(),
         modules_of_flow=own_modules() if target.argv else (),
-        cwd=connection.project.on_node(Path(options.cwd)) if options.cwd and is_absolute else options.cwd,
+    )
+    return Training(
+        job=job,
+        options=options,
+        pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
+        imports_prefect=source.imports_prefect,
+        borrows_cpus=connection.in_ray_task,
     )
 
 

@@ -43,9 +43,9 @@ def _unless_left_by_an_attempt(resume: Any, output_dir: str) -> Any:
 
     if resume is True:
         resume = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None  # type: ignore[no-untyped-call]
-    _, setting = context.internals_of(context.current_rank())
-    if resume and setting.attempt > 1 and Path(resume).resolve().is_relative_to(Path(output_dir).resolve()):
-        return None if os.path.isdir(resume) and os.path.getmtime(resume) > setting.first_launch else resume
+    attempt = context.saver_of(context.current_rank()).assignment.attempt
+    if resume and attempt.number > 1 and Path(resume).resolve().is_relative_to(Path(output_dir).resolve()):
+        return None if os.path.isdir(resume) and os.path.getmtime(resume) > attempt.first_launch else resume
     return resume
 
 

@@ -15,7 +15,7 @@ from ..checkpoints.writing import files_in
 from ..errors import PayloadError, StorageError
 from ..rank.adopting import copy_own_share
 from ..rank.changes import Circumstances
-from ..rank.context import Rank, current_rank, internals_of
+from ..rank.context import Rank, current_rank, saver_of
 from ..rank.fit import Decision, Fit, StopReason
 from ..rank.watching import Watcher
 from ..rank.weights import Trained
@@ -29,7 +29,7 @@ _meant_for: dict[Path, int] = {}  # the line for which `resume_folder` gave each
 
 def resume_folder(telltale: str) -> Path | None:
     """For the next fit. The first also takes a checkpoint from outside any fit, if it has the file `telltale`."""
-    lines = internals_of(current_rank())[0].lines
+    lines = saver_of(current_rank()).lines
     line = lines.next_line()
     last = lines.newest(line) or (lines.newest(0) if line == 1 else None)
     is_chosen = last is not None and last == lines.chosen
@@ -48,13 +48,13 @@ def resume_folder(telltale: str) -> Path | None:
 def warn(me: Rank, text: str) -> None:
     """For what holds on all ranks."""
     if me.rank == 0:
-        internals_of(me)[0].channel.warn_once(text)
+        saver_of(me).channel.warn_once(text)
 
 
 def rehearsal_folder(me: Rank) -> Path | None:
     """In a rehearsal, a framework writes there. In its own folder it could replace the checkpoints of a real run."""
-    saver, setting = internals_of(me)
-    return saver.scratch / f"rehearsal-{saver.token}" if setting.rehearsal else None
+    assignment = saver_of(me).assignment
+    return assignment.scratch / f"rehearsal-{assignment.attempt.token}" if assignment.attempt.rehearsal else None
 
 
 class FrameworkFit(Fit):
@@ -64,7 +64,7 @@ class FrameworkFit(Fit):
     circumstances: dict[str, Any]
 
     def __init__(self, me: Rank, resumed_folder: Path | None) -> None:
-        super().__init__(internals_of(me)[0])
+        super().__init__(saver_of(me))
         self._me = me
         if resumed_folder and _meant_for.get(resumed_folder, self.line) != self.line:
             raise PayloadError(
@@ -90,7 +90,7 @@ class FrameworkFit(Fit):
         facts: Mapping[str, int],
     ) -> None:
         """Once the framework has restored its state. `saved` is the checkpoint's `circumstances`, or {} or None."""
-        self.watcher = Watcher(self, internals_of(self._me)[1], trained)
+        self.watcher = Watcher(self, trained)
         now = Circumstances.now(self.saver, [self.saver.code], settings)
         now.facts |= facts
         if saved:
@@ -127,7 +127,7 @@ class FrameworkFit(Fit):
 
     def private_name(self) -> str:
         """For a temporary folder that all ranks share."""
-        return f"saving-{self.saver.token}"
+        return f"saving-{self.saver.assignment.attempt.token}"
 
     def save(self, step: int, metrics: Mapping[str, Any]) -> AbstractContextManager[Path]:
         return self.saver.save(step, True, metrics, self.line)

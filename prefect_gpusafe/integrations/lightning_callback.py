@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..rank.changes import facts_of, settings_of
-from ..rank.context import current_rank, internals_of
+from ..rank.context import current_rank, saver_of
 from . import lightning_best
 from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by
 from .lightning_loaders import loaders_of
@@ -22,7 +22,7 @@ def trainer_options() -> dict[str, Any]:
     """The arguments that make a Trainer use all of the task's ranks, and start no others."""
     me = current_rank()
     # Only DDP gives the loaders a sampler whose order is the same for any number of ranks.
-    strategy = "ddp" if me.world_size > 1 or internals_of(me)[1].elastic else "auto"
+    strategy = "ddp" if me.world_size > 1 or saver_of(me).assignment.job.options.most_elastic_workers else "auto"
     return {
         "accelerator": me.device.type,
         "devices": me.local_world_size,

@@ -6,7 +6,6 @@ It never unpickles a payload, starts CUDA or imports Prefect.
 import functools
 import os
 import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ from ..devices.deadline import within
 from ..devices.gpu import CLAIMED, NO_GPUS, Environment, Fault, Gpu, hung, with_masks
 from ..messages import ARGUMENTS_FILE, RESULT_FILE, Command, Event, Launch, Setup
 from ..redaction import named_as_secrets
-from ..timeouts import TIMEOUTS, Timeouts
+from ..timeouts import TIMEOUTS, Timeouts, polling
 from .launcher_link import LauncherLink
 from .sampler import Sampler
 
@@ -39,8 +38,7 @@ class Agent:
 
     @functools.cached_property
     def _inventory(self) -> list[Gpu]:
-        deadline = time.monotonic() + TIMEOUTS.driver_ready
-        while True:
+        for _ in polling(TIMEOUTS.driver_ready, interval=1):
             try:  # the probe has its own deadline, but may be stuck where no signal reaches it
                 gpus = within(
                     TIMEOUTS.device_probe + TIMEOUTS.unkillable, lambda: self._vendor.inventory(self._declared)
@@ -48,9 +46,9 @@ class Agent:
             except TimeoutError:
                 fault = hung("CUDA", TIMEOUTS.device_probe)
                 return [Gpu(slot, str(slot), fault=fault) for slot in range(self._declared)]
-            if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
-                return gpus
-            time.sleep(1)
+            if not any(gpu.fault and gpu.fault.transient for gpu in gpus):
+                break
+        return gpus
 
     @functools.cached_property
     def _claims(self) -> Claims:
@@ -59,12 +57,11 @@ class Agent:
     def examine(self, slots: Sequence[int], share: float) -> list[Gpu]:
         """The GPUs behind these slots, and their health. The last user gets a moment to leave."""
         inventory = self._inventory
-        deadline = time.monotonic() + TIMEOUTS.transient_gpu_fault
-        while True:
+        for _ in polling(TIMEOUTS.transient_gpu_fault, interval=0.1):
             gpus = [self._health(inventory[slot], share) for slot in slots]
-            if time.monotonic() > deadline or not any(gpu.fault and gpu.fault.transient for gpu in gpus):
-                return gpus
-            time.sleep(0.1)
+            if not any(gpu.fault and gpu.fault.transient for gpu in gpus):
+                break
+        return gpus
 
     def claim(self, slots: Sequence[int], share: float) -> list[Gpu]:
         """As `examine`, but it first takes each share from the other flows that have embedded a Ray here."""

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,7 @@ from ..messages import (
     Verified,
     Verify,
 )
-from ..timeouts import TIMEOUTS
+from ..timeouts import TIMEOUTS, polling
 from ..wire import Wire
 from .mirror import Mirror
 
@@ -113,15 +112,12 @@ def _store_snapshot(setup: Setup, writer: writing.Writer, job: CommitSnapshot) -
 
 def _check(setup: Setup) -> None:
     folder, _, name = setup.job.lease.rpartition("/")
-    deadline = time.monotonic() + TIMEOUTS.storage_visible
-    while name not in storage.names(folder):
-        if time.monotonic() > deadline:
-            raise StorageError(
-                f"This node does not see what the flow process wrote to {folder}, so checkpoints could not "
-                "be resumed. Give GPUSafeTaskRunner(storage=...) an object store, or a folder that the flow's "
-                "machine and all nodes mount at the same path."
-            )
-        time.sleep(0.2)
+    if not any(name in storage.names(folder) for _ in polling(TIMEOUTS.storage_visible, interval=0.2)):
+        raise StorageError(
+            f"This node does not see what the flow process wrote to {folder}, so checkpoints could not "
+            "be resumed. Give GPUSafeTaskRunner(storage=...) an object store, or a folder that the flow's "
+            "machine and all nodes mount at the same path."
+        )
     trial = f"{folder}/trial-{os.urandom(6).hex()}"
     storage.write(trial, b"")
     storage.remove(trial)

@@ -29,7 +29,7 @@ from ..errors import PayloadError
 from ..messages import Command, Event, Setup, Start
 from ..redaction import Redactor
 from ..scratch import SCRATCH_VARIABLE
-from ..timeouts import TIMEOUTS
+from ..timeouts import TIMEOUTS, polling
 from ..wire import Wire
 from . import processes, store
 from .output_keeper import KeeperLink
@@ -113,11 +113,12 @@ class Launcher:
 
     def _interrupt_alone(self) -> None:
         """Agrees on a last step in the controller's place."""
-        agreements, deadline = Agreements(len(self._ranks)), time.monotonic() + self._setup.job.grace_seconds
-        self._events = []
+        agreements, self._events = Agreements(len(self._ranks)), []
         for command in agreements.ask("interrupt"):
             self._handle(command)
-        while any(rank.pid for rank in self._ranks) and time.monotonic() < deadline:
+        for left in polling(self._setup.job.options.grace_seconds):
+            if not (left and any(rank.pid for rank in self._ranks)):
+                return
             self._listen()
             events, self._events = self._events, []
             for event in events:
@@ -142,13 +143,13 @@ class Launcher:
                 importlib.import_module(name)
         except Exception as error:
             remedy = "Install it there"
-            if name in self._setup.job.preload:
+            if name in self._setup.job.options.preload:
                 remedy += ", or leave it out of preload"
             message = f"{name} cannot be imported on {self._setup.node}: {error!r}. {remedy}."
             self._emit(messages.CheckFailed(PayloadError(message)))
 
     def _preload(self) -> None:
-        self._import(self._setup.job.preload)
+        self._import(self._setup.job.options.preload)
         gc.freeze()  # or each rank's collector would copy all these pages
         gc.enable()
         # A child has none of its parent's threads, and would wait for them in its first parallel operation.

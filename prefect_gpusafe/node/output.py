@@ -3,6 +3,7 @@
 import re
 from collections import deque
 
+from ..rate import Bucket
 from ..redaction import Redactor
 
 LINE_BYTES = 8000
@@ -31,7 +32,7 @@ class Log:
         self._all_lines: list[str] = []
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._verdicts: list[str] = []
-        self._credit, self._refilled = float(BURST_CHARACTERS), now
+        self._bucket = Bucket(BURST_CHARACTERS, CHARACTERS_PER_SECOND, time=now)
         self._dropped = 0
         self._bar, self._bar_due = "", now
         self._notice_due = now
@@ -55,8 +56,7 @@ class Log:
             self._verdicts.append(text)
         if not _FRAME.match(text):
             self._tail.append(text)
-        if self._credit >= (cost := max(len(text), LEAST_LINE_COST)):
-            self._credit -= cost
+        if self._bucket.take(max(len(text), LEAST_LINE_COST)):
             self._lines.append(text)
         else:
             self._dropped += 1
@@ -69,8 +69,7 @@ class Log:
         return "".join(lines)
 
     def take(self, now: float, *, final: bool = False) -> list[str]:
-        self._credit = min(BURST_CHARACTERS, self._credit + (now - self._refilled) * CHARACTERS_PER_SECOND)
-        self._refilled = now
+        self._bucket.refill(now)
         lines, self._lines = self._lines, []
         if self._bar and (final or now >= self._bar_due):
             lines.append(self._bar)

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from ..checkpoints.snapshots import NodeMemory
 from ..messages import (
+    Assignment,
     CheckFailed,
     Command,
     Commit,
@@ -53,25 +54,24 @@ from .output import Log, Stream
 REPORT_BACKLOG = 2000
 
 
-def torchrun_environment(start: Start, info: RankInfo, scratch: str) -> dict[str, str]:
-    world_size = info.local_world_size * info.num_nodes
+def torchrun_environment(setup: Setup, start: Start, info: RankInfo) -> dict[str, str]:
     variables = {
         "RANK": info.rank,
         "LOCAL_RANK": info.local_rank,
         "GROUP_RANK": info.node_rank,
         "ROLE_RANK": info.rank,
         "ROLE_NAME": "default",
-        "WORLD_SIZE": world_size,
+        "WORLD_SIZE": info.world_size,
         "LOCAL_WORLD_SIZE": info.local_world_size,
         "GROUP_WORLD_SIZE": info.num_nodes,
-        "ROLE_WORLD_SIZE": world_size,
+        "ROLE_WORLD_SIZE": info.world_size,
         "MASTER_ADDR": start.store_host,
         "MASTER_PORT": start.store_port,
-        "TORCHELASTIC_RUN_ID": start.attempt.run_id,
+        "TORCHELASTIC_RUN_ID": setup.job.task_run_id,
         "TORCHELASTIC_RESTART_COUNT": start.attempt.number - 1,
-        "TORCHELASTIC_MAX_RESTARTS": start.attempt.max_restarts,
+        "TORCHELASTIC_MAX_RESTARTS": setup.job.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_ERROR_FILE": f"{scratch}/error-{info.rank}.json",
+        "TORCHELASTIC_ERROR_FILE": f"{setup.scratch}/error-{info.rank}.json",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
     return {name: str(value) for name, value in variables.items()}
@@ -103,29 +103,28 @@ class RankProcess:
         self._signals, signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._stack = os.memfd_create("stack")
         self.descriptors = [self._signals, out, err, ours.fileno()]  # those that are still open for reading
-        self._environment = torchrun_environment(start, info, setup.scratch)
+        self._environment = torchrun_environment(setup, start, info)
         if setup.job.target.has_folder:
             folder = self._environment["PREFECT_GPUSAFE_FOLDER"] = script_folder(setup)
             self._environment |= {
                 name: with_folder(value, folder) for name, value in os.environ.items() if str(FOLDER) in value
             }
-        self._assignment = bootstrap.Assignment(
-            setup.job,
-            start.attempt,
-            info,
-            setup.node,
-            Path(setup.scratch),
-            setup.timeouts,
-            theirs.detach(),
-            signals,
-            self._stack,
-            tuple(name for name, value in os.environ.items() if value in setup.secrets),
-            memory,
+        self._assignment = Assignment(
+            job=setup.job,
+            attempt=start.attempt,
+            info=info,
+            scratch=Path(setup.scratch),
+            node=setup.node,
+            memory=memory,
+            secret_variables=tuple(name for name, value in os.environ.items() if value in setup.secrets),
+        )
+        self._handover = bootstrap.Handover(
+            self._assignment, setup.timeouts, channel_fd=theirs.detach(), signals_fd=signals, stack_fd=self._stack
         )
 
     def become(self, forks: bool) -> NoReturn:
         """Continues in the new process."""
-        assignment = self._assignment
+        handover = self._handover
         os.dup2(self._stdout, 1)
         os.dup2(self._stderr, 2)
         os.close(self._stdout)
@@ -133,17 +132,17 @@ class RankProcess:
         os.environ.update(self._environment)
         if forks:
             processes.set_command_line(["prefect-gpusafe", *self._title()])
-            bootstrap.main(assignment)
-        file = assignment.scratch / f"assignment-{self.rank}"
-        file.write_bytes(pickle.dumps(assignment))
-        for descriptor in (assignment.channel_fd, assignment.signals_fd, assignment.stack_fd):
+            bootstrap.main(handover)
+        file = self._assignment.scratch / f"handover-{self.rank}"
+        file.write_bytes(pickle.dumps(handover))
+        for descriptor in (handover.channel_fd, handover.signals_fd, handover.stack_fd):
             os.set_inheritable(descriptor, True)
         os.execv(sys.executable, [sys.executable, "-uP", "-m", "prefect_gpusafe.rank", str(file), *self._title()])
 
     def started(self, pid: int) -> None:
         self.pid = pid
         self._emit(Spawned(self.rank, pid))
-        for descriptor in (self._stdout, self._stderr, self._assignment.channel_fd, self._assignment.signals_fd):
+        for descriptor in (self._stdout, self._stderr, self._handover.channel_fd, self._handover.signals_fd):
             os.close(descriptor)
 
     def tell(self, command: Command) -> None:
@@ -233,8 +232,8 @@ class RankProcess:
     def _title(self) -> list[str]:
         """The words by which `ps` and `nvidia-smi` tell a rank."""
         job, attempt, info = self._assignment.job, self._assignment.attempt, self._assignment.info
-        rank = f"{info.rank}/{info.local_world_size * info.num_nodes}"
-        return ["rank", rank, "attempt", str(attempt.number), "task-run", attempt.run_id, job.target.short_name]
+        rank = f"{info.rank}/{info.world_size}"
+        return ["rank", rank, "attempt", str(attempt.number), "task-run", str(job.task_run_id), job.target.short_name]
 
     def _keep_output(self, more: str = "") -> None:
         if text := self._log.take_all() + more:

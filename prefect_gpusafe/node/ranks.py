@@ -7,7 +7,7 @@ import psutil
 
 from .. import messages
 from ..messages import Event
-from ..timeouts import TIMEOUTS
+from ..timeouts import TIMEOUTS, polling
 from . import processes
 from .rank_process import RankProcess
 
@@ -91,12 +91,12 @@ class Ranks:
         self._ranks, self._reaped, self._io_bytes, self.unkillable = [], set(), 0, bool(survivors)
 
     def _wait_for_exit_handlers(self) -> None:
-        deadline = time.monotonic() + TIMEOUTS.failed_exit_handlers
-        while (exiting := [rank for rank in self if rank.pid and rank.raised]) and time.monotonic() < deadline:
+        for _ in polling(TIMEOUTS.failed_exit_handlers, interval=0.005):
+            self.reap()
+            if not (exiting := [rank for rank in self if rank.pid and rank.raised]):
+                return
             for rank in exiting:
                 rank.drain()
-            time.sleep(0.005)
-            self.reap()
 
     def _emit_all(self, events: list[Event]) -> None:
         for event in events:

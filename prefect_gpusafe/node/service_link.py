@@ -104,7 +104,7 @@ class ServiceLink:
 
     def _compare_with_grace(self, now: float) -> list[Event]:
         """The first snapshot that is stored shows how long a last one would take."""
-        grace = self._setup.job.grace_seconds
+        grace = self._setup.job.options.grace_seconds
         snapshots = (one for one in self._unanswered.values() if isinstance(one.job, CommitSnapshot))
         if self._has_warned_of_grace or all(now < one.since + grace for one in snapshots):
             return []

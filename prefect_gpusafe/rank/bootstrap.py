@@ -21,21 +21,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import payload
-from ..checkpoints.snapshots import NodeMemory
 from ..errors import GPUSafeError, PayloadError
 from ..messages import (
     ARGUMENTS_FILE,
     RESULT_FILE,
-    Attempt,
+    Assignment,
     Began,
     CheckFailed,
     Job,
     Raised,
-    RankInfo,
     Returned,
     Starting,
 )
-from ..redaction import Redactor
 from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
 from ..timeouts import TIMEOUTS, Timeouts
 from ..wire import Wire
@@ -46,37 +43,31 @@ from .ddp import patch_ddp
 from .device import require_gpu_build, verify_device
 from .flow_file import import_target, no_flow_may_start, show_logging
 from .group import join_group
-from .lines import Lines
 from .rehearsing import seed_process
 from .saving import Saver
 from .script import enter_working_folder, run_as_main
-from .setting import Setting
 from .waiting import patch_fsdp
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """All that a launcher tells a rank."""
+class Handover:
+    """What a launcher gives a new process: its assignment, and its connections to the launcher."""
 
-    job: Job
-    attempt: Attempt
-    info: RankInfo
-    node: str
-    scratch: Path
+    assignment: Assignment
     timeouts: Timeouts
     channel_fd: int
     signals_fd: int
     stack_fd: int
-    secret_variables: tuple[str, ...]  # by name, since an assignment may be written to a file
-    memory: NodeMemory
 
 
-def main(assignment: Assignment) -> NoReturn:
-    TIMEOUTS.adopt(assignment.timeouts)
+def main(handover: Handover) -> NoReturn:
+    assignment = handover.assignment
+    TIMEOUTS.adopt(handover.timeouts)
     gpu_work.granted = tuple(ordinal for ordinal, _ in assignment.info.gpus)
-    channel = _connect(assignment)
+    channel = _connect(handover)
+    context.launched = context.Rank(Saver(assignment, channel))
     rank = assignment.info.rank
     match assignment.job.target:
         case FunctionTarget() as function:
@@ -128,7 +119,7 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
         require_gpu_build()
         verify_device(info, attempt.gpu_share, select=True)
     channel.send(Starting(info.rank, "group"))
-    join_group(attempt, info)
+    join_group(job.options, info)
     channel.send(Starting(info.rank, "import"))
 
     # The mask is locked and the device is proved. Only from here on may the user's code load.
@@ -148,7 +139,7 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
         result = function(*args, **kwargs)
         if inspect.iscoroutine(result):
             result = asyncio.run(result)
-    writers = info.local_world_size * info.num_nodes if job.all_results else 1
+    writers = info.world_size if job.options.results == "all" else 1
     if info.rank < writers:
         with open(assignment.scratch / f"{RESULT_FILE}-{info.rank:06}", "wb") as file:
             payload.write_result(result, file, module, job.module_in_flow, writers)
@@ -182,7 +173,7 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
 
 def _begin(assignment: Assignment, channel: Channel) -> None:
     info = assignment.info
-    if info.local_world_size * info.num_nodes > 1:
+    if info.world_size > 1:
         after_import("torch", functools.partial(patch_ddp, channel.stopwatch))
         after_import("torch.distributed.fsdp", functools.partial(patch_fsdp, channel.stopwatch))
     after_import("torch", _protect_loader_workers)
@@ -197,8 +188,8 @@ def _protect_loader_workers() -> None:
 
 
 def _attach_integration(job: Job) -> None:
-    if job.integration:
-        importlib.import_module("prefect_gpusafe.integrations.attach").attach(job.integration)
+    if job.options.integration:
+        importlib.import_module("prefect_gpusafe.integrations.attach").attach(job.options.integration)
 
 
 @contextlib.contextmanager
@@ -229,8 +220,10 @@ def _finishing_work(job: Job) -> Iterator[None]:
     finish()
     if saver.lines.chosen and saver.rank == 0:
         saver.channel.warn_once("resume_from had no effect: no loop, fit or latest_checkpoint() opened its checkpoint.")
-    if job.integration and not saver.lines.any_fit_has_begun:
-        saver.channel.warn_once(f"integration={job.integration!r} found no Trainer that trained, so nothing was saved.")
+    if job.options.integration and not saver.lines.any_fit_has_begun:
+        saver.channel.warn_once(
+            f"integration={job.options.integration!r} found no Trainer that trained, so nothing was saved."
+        )
 
 
 def _refuse(assignment: Assignment, channel: Channel, error: GPUSafeError) -> NoReturn:
@@ -252,11 +245,11 @@ def _naming_missing_modules() -> Iterator[None]:
         ) from error
 
 
-def _connect(assignment: Assignment) -> Channel:
-    job, attempt, info = assignment.job, assignment.attempt, assignment.info
-    for descriptor in (assignment.channel_fd, assignment.signals_fd, assignment.stack_fd):
+def _connect(handover: Handover) -> Channel:
+    attempt, info = handover.assignment.attempt, handover.assignment.info
+    for descriptor in (handover.channel_fd, handover.signals_fd, handover.stack_fd):
         os.set_inheritable(descriptor, False)
-    channel = Channel(info.rank, Wire(socket.socket(fileno=assignment.channel_fd)), finishing=attempt.finishing)
+    channel = Channel(info.rank, Wire(socket.socket(fileno=handover.channel_fd)), finishing=attempt.finishing)
 
     def leave_to_parent() -> None:  # SIGTERM to a pool's worker is no preemption, and must end it
         channel.leave_to_parent()
@@ -266,47 +259,18 @@ def _connect(assignment: Assignment) -> Channel:
 
     # The launcher reads the wakeup pipe, so it learns of SIGTERM even after the handler is replaced.
     set_wakeup_fd = signal.set_wakeup_fd
-    set_wakeup_fd(assignment.signals_fd, warn_on_full_buffer=False)
+    set_wakeup_fd(handover.signals_fd, warn_on_full_buffer=False)
 
     def lend_wakeup_fd(descriptor: int, /, **options: Any) -> int:  # asyncio takes it, and leaves none behind
         if descriptor == -1 and channel.connected:
-            return set_wakeup_fd(assignment.signals_fd, warn_on_full_buffer=False)
+            return set_wakeup_fd(handover.signals_fd, warn_on_full_buffer=False)
         return set_wakeup_fd(descriptor, **options)
 
     signal.set_wakeup_fd = lend_wakeup_fd
     os.register_at_fork(after_in_child=leave_to_parent)
     faulthandler.enable(all_threads=False)
-    faulthandler.register(STACK_SIGNAL, file=assignment.stack_fd)
+    faulthandler.register(STACK_SIGNAL, file=handover.stack_fd)
 
-    saver = Saver(
-        channel,
-        job.checkpoint_folder,
-        assignment.scratch,
-        attempt.token,
-        attempt.generation,
-        info.rank,
-        info.local_world_size * info.num_nodes,
-        Lines(channel, attempt.offered),
-        Redactor(os.environ[name] for name in assignment.secret_variables),
-        job.call,
-        job.parameters,
-        attempt.collective_timeout_seconds,
-    )
-    setting = Setting(
-        info=info,
-        attempt=attempt.number,
-        call_id=job.call_id,
-        task_run_id=attempt.run_id,
-        flow_run_id=job.flow_run_id,
-        first_launch=attempt.first_launch,
-        seconds_between_failures=attempt.seconds_between_failures,
-        save_every_seconds=job.save_every_seconds,
-        memory=assignment.memory,
-        elastic=job.elastic,
-        nan=attempt.nan,
-        rehearsal=attempt.rehearsal,
-    )
-    context.launched = context.Rank(setting, saver)
     return channel
 
 

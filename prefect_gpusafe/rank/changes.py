@@ -30,7 +30,7 @@ class Circumstances:
             if file and file.is_file():
                 facts[f"the checksum of the code in {file.name}"] = f"{zlib.crc32(file.read_bytes()):08x}"
         arguments = saver.redact.metrics(saver.parameters)
-        digests = {key: one for key, one in saver.call.items() if key.startswith("argument ")}
+        digests = {key: one for key, one in saver.assignment.job.call.items() if key.startswith("argument ")}
         digests = {key: one for key, one in digests.items() if key.removeprefix("argument ") not in arguments}
         return cls(facts, arguments, digests, dict(settings))
 

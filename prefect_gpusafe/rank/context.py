@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint
-from ..messages import RankInfo
+from ..messages import Assignment, Attempt, Job, RankInfo
 from ..metrics import Reduction
 from ..scratch import process_scratch
+from ..targets import ScriptTarget
 from .adopting import copy_own_share
 from .channel import Channel
-from .lines import Lines
 from .reports import Reports
 from .saving import Saver
-from .setting import Setting
 
 if TYPE_CHECKING:
     import torch
@@ -35,19 +34,18 @@ class Rank:
         task_run_id, flow_run_id: Prefect's ids, the same in every attempt. None outside a task or a flow.
     """
 
-    def __init__(self, setting: Setting, saver: Saver) -> None:
-        info = setting.info
+    def __init__(self, saver: Saver) -> None:
+        job, info = saver.assignment.job, saver.assignment.info
         self.rank = info.rank
         self.local_rank = info.local_rank
         self.node_rank = info.node_rank
         self.local_world_size = info.local_world_size
         self.num_nodes = info.num_nodes
         self.world_size = saver.world_size
-        self.attempt = setting.attempt
-        self.task_run_id, self.flow_run_id = setting.task_run_id, setting.flow_run_id
+        self.attempt = saver.assignment.attempt.number
+        self.task_run_id, self.flow_run_id = job.task_run_id, job.flow_run_id
         self._reports = Reports(saver.channel, saver.readbacks)
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
-        self._setting = setting
 
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.world_size}, attempt {self.attempt}>"
@@ -107,7 +105,7 @@ class Rank:
         """
         from .loop.loop import resumable
 
-        return resumable(state, self._saver, self._setting, sys._getframe(1))
+        return resumable(state, self._saver, sys._getframe(1))
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Where this attempt resumes, or the checkpoint that this rank has saved since."""
@@ -157,9 +155,9 @@ def current_rank() -> Rank:
     return launched
 
 
-def internals_of(me: Rank) -> tuple[Saver, Setting]:
-    """What the integrations need of a rank, and its users do not."""
-    return me._saver, me._setting
+def saver_of(me: Rank) -> Saver:
+    """Gives the integrations what they need of a rank, and its users do not."""
+    return me._saver
 
 
 def _standalone() -> Rank:
@@ -181,11 +179,9 @@ def _standalone() -> Rank:
         node_rank=number("GROUP_RANK", 0),
         local_world_size=number("LOCAL_WORLD_SIZE", 1),
         num_nodes=number("GROUP_WORLD_SIZE", 1),
+        world_size=number("WORLD_SIZE", 1),
         gpus=((local_rank, ""),) if on_gpu else (),
     )
-    folder = tempfile.mkdtemp(dir=process_scratch())
-    channel = Channel(info.rank, None)
-    saver = Saver(
-        channel, folder, Path(folder), secrets.token_hex(6), 0, info.rank, number("WORLD_SIZE", 1), Lines(channel, {})
-    )
-    return Rank(Setting(info, call_id=saver.token), saver)
+    folder, token = tempfile.mkdtemp(dir=process_scratch()), secrets.token_hex(6)
+    job = Job(target=ScriptTarget(file=sys.argv[0]), call_id=token, checkpoint_folder=folder)
+    return Rank(Saver(Assignment(job, Attempt(token=token), info, Path(folder)), Channel(info.rank, None)))

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from ..messages import Attempt, RankInfo
+from ..messages import RankInfo, RankOptions
 
 
-def join_group(attempt: Attempt, info: RankInfo) -> None:
+def join_group(options: RankOptions, info: RankInfo) -> None:
     import torch
     import torch.distributed as dist
 
     _give_each_group_its_own_keys()
-    timeout = timedelta(seconds=attempt.collective_timeout_seconds)
+    timeout = timedelta(seconds=options.collective_timeout_seconds)
     # What a subgroup or a device mesh gets, unless it is given a timeout. NCCL's own is 10 minutes.
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
-    if attempt.backend:
-        backend = attempt.backend.replace("auto", "nccl" if info.gpus else "gloo")
+    if options.backend:
+        backend = options.backend.replace("auto", "nccl" if info.gpus else "gloo")
         # A group that is bound to a device connects at once, but refuses tensors on any other.
         device = torch.device("cuda", info.local_rank) if len(info.gpus) == 1 and "nccl" in backend else None
         dist.init_process_group(backend, timeout=timeout, device_id=device)

@@ -7,7 +7,6 @@ has a large number, which is a digest of its place in that loop, since a resume 
 
 import contextlib
 import hashlib
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from ..checkpoints.opening import local_folder
 from ..checkpoints.resume import Offer
 from ..errors import StorageError
 from ..messages import Resumed
-from ..timeouts import TIMEOUTS
+from ..timeouts import TIMEOUTS, polling
 from .channel import Channel
 
 
@@ -166,11 +165,7 @@ class _Own(_Held):
 
 
 def _when_whole(uri: str, *, verified: bool) -> Path:
-    deadline = time.monotonic() + TIMEOUTS.checkpoint_whole
-    while True:
-        try:
+    for _ in polling(TIMEOUTS.checkpoint_whole, interval=0.1):
+        with contextlib.suppress(StorageError):
             return local_folder(uri, verified=verified)
-        except StorageError:
-            if time.monotonic() >= deadline:
-                raise
-        time.sleep(0.1)
+    return local_folder(uri, verified=verified)  # This time the error is raised.

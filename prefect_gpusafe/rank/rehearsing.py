@@ -97,7 +97,7 @@ class Rehearser:
         from .random_state import get_random_state, set_random_state
 
         name = f"start-{self._saver.rank}.pt"
-        file = self._saver.scratch / name
+        file = self._saver.assignment.scratch / name
         with default_modes(), self._saver.channel.busy("start"):
             tensors = [part for one in leaves(state).values() for part in dense_parts(one)]
             if self._plan.writes_start:

@@ -3,19 +3,20 @@
 import contextlib
 import functools
 import operator
+import os
 import shutil
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints import Checkpoint, storage, writing
 from ..checkpoints.format import Part, checkpoint_name
 from ..errors import StorageError
-from ..metrics import Value, snapshot
+from ..messages import Assignment
+from ..metrics import snapshot
 from ..redaction import Redactor
 from . import gpu_work
 from .channel import Channel
@@ -26,30 +27,24 @@ from .reports import Readbacks
 from .shards import refuse_distributed_files, refusing_dtensors
 
 
-@dataclass(eq=False)
 class Saver:
-    channel: Channel
-    folder: str
-    scratch: Path
-    token: str
-    generation: int
-    rank: int
-    world_size: int
-    lines: Lines
-    redact: Redactor = field(default_factory=lambda: Redactor(()))
-    call: dict[str, str] = field(default_factory=dict)
-    parameters: dict[str, Value] = field(default_factory=dict)
-    collective_timeout_seconds: float = 1800
-    began: float = field(default_factory=time.time)  # this attempt, on this node
-    code: Path | None = None  # the target's file
-    on_report: Callable[[Mapping[Any, Any]], None] | None = None  # A loop hears of the metrics of its steps.
-    _saves: Counter[tuple[int, bool]] = field(default_factory=Counter)
-    _sequence: int = 0
-    _futures: list[Any] | None = None  # of the save under way
+    def __init__(self, assignment: Assignment, channel: Channel) -> None:
+        self.assignment, self.channel = assignment, channel
+        self.rank, self.world_size = assignment.info.rank, assignment.info.world_size
+        self.folder = assignment.job.checkpoint_folder
+        self.lines = Lines(channel, assignment.attempt.offered)
+        self.redact = Redactor(os.environ[name] for name in assignment.secret_variables)
+        self.parameters = assignment.job.parameters  # A restore replaces those that it overrides.
+        self.began = time.time()  # this attempt, on this node
+        self.code: Path | None = None  # the target's file
+        self.on_report: Callable[[Mapping[Any, Any]], None] | None = None  # A loop hears of its steps' metrics.
+        self._saves: Counter[tuple[int, bool]] = Counter()
+        self._sequence = 0
+        self._futures: list[Any] | None = None  # They belong to the save that is under way.
 
     @functools.cached_property
     def commits(self) -> CommitQueue:
-        return CommitQueue(self.channel, self.folder, self.scratch)
+        return CommitQueue(self.channel, self.folder, self.assignment.scratch)
 
     @functools.cached_property
     def readbacks(self) -> Readbacks:
@@ -58,7 +53,7 @@ class Saver:
     @functools.cached_property
     def peers(self) -> Peers:
         """For the training's thread."""
-        return Peers(self.rank, self.world_size, self.collective_timeout_seconds, self.channel)
+        return Peers(self.rank, self.world_size, self.assignment.job.options.collective_timeout_seconds, self.channel)
 
     @contextlib.contextmanager
     def save(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, line: int = 0) -> Iterator[Path]:
@@ -70,7 +65,7 @@ class Saver:
         counts = part.writers > 1 or self.rank == 0
         direct = counts and storage.is_local(self.folder)
         name = f"{part.uri.rpartition('/')[2]}.staging-{self.rank}"
-        staged = Path(self.folder, name) if direct else self.scratch / "staging" / name
+        staged = Path(self.folder, name) if direct else self.assignment.scratch / "staging" / name
         drops_shards = part.writers < self.world_size
         gpu_work.finish()
         with self.channel.busy(), contextlib.ExitStack() as cleanup:
@@ -122,16 +117,16 @@ class Saver:
         # Ranks derive the name without talking. Some may skip unsharded saves, so those are counted apart.
         self._saves[step, sharded] += 1
         self._sequence += 1
-        name = checkpoint_name(step, self.token, sharded, self._saves[step, sharded])
+        name = checkpoint_name(step, self.assignment.attempt.token, sharded, self._saves[step, sharded])
         return Part(
             uri=f"{self.folder}/{name}",
             step=step,
             rank=self.rank,
             writers=self.world_size if sharded else 1,
-            generation=self.generation,
+            generation=self.assignment.attempt.generation,
             sequence=self._sequence,
             metrics=self.redact.metrics(snapshot(metrics), limit=sys.maxsize),
             line=line,
-            call=self.call if self.rank == 0 else {},
+            call=self.assignment.job.call if self.rank == 0 else {},
             parameters=self.redact.metrics(self.parameters) if self.rank == 0 else {},
         )

@@ -11,7 +11,6 @@ from .fit import Fit
 from .marking import Marker
 from .random_state import reseed_from_own_state
 from .rehearsing import rehearser_of
-from .setting import Setting
 from .weights import FiniteCheck, Trained
 
 MARKED_STEPS = 4  # after each snapshot, save and resume. A retry would do those again first.
@@ -20,11 +19,12 @@ MARKED_STEPS = 4  # after each snapshot, save and resume. A retry would do those
 class Watcher:
     """It is made before the fit's state is restored. All ranks call each method at the same step."""
 
-    def __init__(self, fit: Fit, setting: Setting, trained: Trained) -> None:
-        self._fit, self._saver, self._nan, self._trained = fit, fit.saver, setting.nan, trained
-        self._finite = FiniteCheck(trained) if setting.nan.checks else None
+    def __init__(self, fit: Fit, trained: Trained) -> None:
+        attempt = fit.saver.assignment.attempt
+        self._fit, self._saver, self._nan, self._trained = fit, fit.saver, attempt.nan, trained
+        self._finite = FiniteCheck(trained) if attempt.nan.checks else None
         self._marker = Marker(trained, fit.line, fit.saver.readbacks)
-        self._rehearser = rehearser_of(setting.rehearsal, fit.saver) if setting.rehearsal else None
+        self._rehearser = rehearser_of(attempt.rehearsal, fit.saver) if attempt.rehearsal else None
         self._to_mark = 0
         self._step = 0  # that is under way, or was the last
         self._is_in_step = False

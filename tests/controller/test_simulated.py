@@ -10,6 +10,7 @@ from prefect_gpusafe import GPUSafeError
 from prefect_gpusafe.controller import blame, controller, events, gang, policy, requests, waiter
 from prefect_gpusafe.controller.launch import Training
 from prefect_gpusafe.controller.waiter import Stopped
+from prefect_gpusafe.messages import Job
 from prefect_gpusafe.options import TaskOptions
 from prefect_gpusafe.targets import FunctionTarget
 
@@ -40,7 +41,7 @@ def check(seed, clock):
             run = world.runs[-1] if world.runs and world.runs[-1].attempt.number == len(seen) + 1 else None
             seen.append((event, run))
 
-    training = Training("run", options, retries, TARGET, bytes, ())
+    training = Training(Job(target=TARGET, task_run_id="run"), options, pack_arguments=bytes, retries=retries)
     driven = controller.Controller(training, world, world.storage, [sink], world.requests)
     with contextlib.suppress(Stopped):
         for _ in range(retries + 1):

@@ -14,7 +14,7 @@ from tables import rows
 
 from prefect_gpusafe.checkpoints import Checkpoint
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.controller.usage.load import POINTS, Curve
+from prefect_gpusafe.controller.usage.load import POINTS, RankLoad
 from prefect_gpusafe.controller.usage.monitor import UsageMonitor
 from prefect_gpusafe.controller.usage.stragglers import Stragglers
 from prefect_gpusafe.controller.usage.summary import summary
@@ -125,7 +125,7 @@ def test_whatever_happens_the_parts_add_up_to_the_reserved_time(happened):
 
 
 def test_a_week_of_samples_stays_small_and_keeps_its_mean_and_its_peak():
-    mean, peak = Curve(), Curve("max")
+    mean, peak = RankLoad().utilization, RankLoad().celsius
     for seconds in range(0, 7 * 86400, 20):
         mean.add(seconds, seconds % 40), peak.add(seconds, 99 if seconds == 1000 else 1)
     assert POINTS / 2 <= len(mean.points()) <= POINTS

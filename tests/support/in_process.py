@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
-from prefect_gpusafe.messages import ActAt
+from prefect_gpusafe.messages import ActAt, Assignment, Attempt, Job, RankInfo
 from prefect_gpusafe.rank.channel import Channel
 from prefect_gpusafe.rank.context import Rank
-from prefect_gpusafe.rank.lines import Lines
 from prefect_gpusafe.rank.saving import Saver
-from prefect_gpusafe.rank.setting import Setting
+from prefect_gpusafe.targets import ScriptTarget
 
 
 def next_attempt(folder, *, call="a", **actions):
@@ -19,8 +18,9 @@ def next_attempt(folder, *, call="a", **actions):
     Path(folder).mkdir(exist_ok=True)
     channel = Channel(0, None)
     channel._actions = [ActAt(action, poll, poll) for action, poll in actions.items()]
-    saver = Saver(channel, str(folder), Path(folder), plan.token, plan.generation, 0, 1, Lines(channel, plan.offered))
-    return Rank(Setting(call_id=call), saver)
+    job = Job(target=ScriptTarget(file=__file__), call_id=call, checkpoint_folder=str(folder))
+    attempt = Attempt(token=plan.token, generation=plan.generation, offered=plan.offered)
+    return Rank(Saver(Assignment(job, attempt, RankInfo(), scratch=Path(folder)), channel))
 
 
 def ask(me, action):

@@ -18,7 +18,7 @@ from prefect_gpusafe.controller.sinks import LogSink, ResumeLogSink
 from prefect_gpusafe.controller.usage.monitor import UsageMonitor
 from prefect_gpusafe.flow.artifacts.state import ArtifactState
 from prefect_gpusafe.local import LocalCluster
-from prefect_gpusafe.messages import Reports
+from prefect_gpusafe.messages import Job, Reports
 from prefect_gpusafe.options import TaskOptions
 from prefect_gpusafe.targets import FunctionTarget, ScriptTarget
 
@@ -61,15 +61,13 @@ class Ran:
 
 def training_of(target, args, kwargs, options, retries=0):
     options = TaskOptions(**{"gpus_per_worker": 0} | options)
-    return Training(
-        run_id=str(uuid.uuid4()),
-        options=options,
-        retries=retries,
+    job = Job(
         target=target if isinstance(target, ScriptTarget) else FunctionTarget.of(target),
-        pack_arguments=functools.partial(payload.pack_arguments, (args, kwargs or {})),
+        task_run_id=str(uuid.uuid4()),
         import_paths=tuple(path for path in sys.path if not path.startswith((sys.prefix, sys.base_prefix))),
         cwd=options.cwd,
     )
+    return Training(job, options, functools.partial(payload.pack_arguments, (args, kwargs or {})), retries)
 
 
 def rehearse(target, *args, kwargs=None, steps=20, **options):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ...devices.gpu import POWER_CAP, Reading
 from ...messages import NodeLoad
+from ...series import Series, highest, lowest, mean
 from ..events import PlacedRank
 
 POINTS = 100
@@ -15,45 +16,12 @@ CAPPED_CLOCK = 0.9  # of the other GPUs' clock, below which a power cap is throt
 
 
 @dataclass
-class Curve:
-    """Each point stands for a span of time, which doubles when there are too many."""
-
-    kind: str = "mean"  # of the values in a span, or "max" or "min"
-    _span: float = 1
-    _spans: dict[int, tuple[float, int]] = field(default_factory=dict)  # by number: the value, and of how many
-
-    def add(self, seconds: float, value: float) -> None:
-        self._merge(int(seconds // self._span), value, 1)
-        if len(self._spans) > POINTS:
-            spans, self._spans, self._span = self._spans, {}, 2 * self._span
-            for number, (old, count) in spans.items():
-                self._merge(number // 2, old, count)
-
-    def points(self) -> list[tuple[float, float]]:
-        return [(number * self._span, value) for number, (value, _) in self._spans.items()]
-
-    def overall(self) -> float | None:
-        if not self._spans:
-            return None
-        values, counts = zip(*self._spans.values(), strict=True)
-        return statistics.fmean(values, counts) if self.kind == "mean" else self._extreme(values)
-
-    def _merge(self, number: int, value: float, count: int) -> None:
-        old, before = self._spans.get(number, (value, 0))
-        mean = (old * before + value * count) / (before + count)
-        self._spans[number] = mean if self.kind == "mean" else self._extreme([old, value]), before + count
-
-    def _extreme(self, values: Sequence[float]) -> float:
-        return max(values) if self.kind == "max" else min(values)
-
-
-@dataclass
 class RankLoad:
-    utilization: Curve = field(default_factory=Curve)
-    gigabytes: Curve = field(default_factory=lambda: Curve("max"))
-    watts: Curve = field(default_factory=Curve)
-    celsius: Curve = field(default_factory=lambda: Curve("max"))
-    throttled: Curve = field(default_factory=Curve)  # in percent of the samples
+    utilization: Series = field(default_factory=lambda: Series(POINTS, mean))
+    gigabytes: Series = field(default_factory=lambda: Series(POINTS, highest))
+    watts: Series = field(default_factory=lambda: Series(POINTS, mean))
+    celsius: Series = field(default_factory=lambda: Series(POINTS, highest))
+    throttled: Series = field(default_factory=lambda: Series(POINTS, mean))  # in percent of the samples
     reasons: Counter[str] = field(default_factory=Counter)
     samples: int = 0
     last: Reading = field(default_factory=Reading)
@@ -78,7 +46,7 @@ class RankLoad:
 class Load:
     def __init__(self) -> None:
         self.ranks: defaultdict[int, RankLoad] = defaultdict(RankLoad)
-        self.hosts: defaultdict[str, Curve] = defaultdict(lambda: Curve("min"))  # available gigabytes
+        self.hosts: defaultdict[str, Series] = defaultdict(lambda: Series(POINTS, lowest))  # available gigabytes
         self._rank_of: dict[tuple[str, str], int] = {}
 
     def place(self, ranks: Sequence[PlacedRank]) -> None:

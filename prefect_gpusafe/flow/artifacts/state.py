@@ -1,20 +1,50 @@
 """What a task run's artifacts show, from its events. Pure."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...checkpoints.stored import StoredCheckpoint
 from ...controller import events
 from ...errors import plural
 from ...messages import Event, Reports, Resumed
-from ...metrics import format_metrics, values_of
+from ...metrics import Value, format_metrics, values_of
+from ...series import Series, first_or_gap
 from .chart import PANELS, chart, image
 from .markdown import block, table, text
-from .series import Series
 
 METRICS = 200
+POINTS = 240  # in the chart of one metric
 ROWS = 50
 DETAILED_ATTEMPTS = 10
+
+
+@dataclass
+class MetricSummary:
+    """What the artifact shows of one metric, however many reports there are."""
+
+    rank: int
+    last: Value = math.nan
+    count: int = 0
+    low: float | None = None
+    high: float | None = None
+    not_finite: int = 0
+    series: Series = field(default_factory=lambda: Series(POINTS, first_or_gap, exact=1))
+
+    def add(self, step: int | None, value: Value) -> None:
+        self.last = value
+        self.count += 1
+        if isinstance(value, str) or (isinstance(value, int) and abs(value) > 1e300):
+            return
+        if not math.isnan(value):
+            self.low = value if self.low is None else min(self.low, value)
+            self.high = value if self.high is None else max(self.high, value)
+        self.not_finite += not math.isfinite(value)
+        x = self.count if step is None else step
+        if self.series.last and x < self.series.last.x:  # The training has gone back, as after a retry.
+            while self.series.last and x <= self.series.last.x:
+                self.series.pop()
+        self.series.add(x, value)
 
 
 @dataclass
@@ -37,7 +67,7 @@ class ArtifactState:
         self.attempts: list[AttemptRow] = []
         self.step: int | None = None
         self.total: int | None = None
-        self._series: dict[str, Series] = {}
+        self._metrics: dict[str, MetricSummary] = {}
         self._dropped = 0
         self._too_many = False
 
@@ -80,14 +110,14 @@ class ArtifactState:
         for step, total, metrics in reports.items:
             self.step, self.total = self.step if step is None else step, total or self.total
             for name, value in values_of(metrics).items():
-                series = self._series.get(name)
-                if series is None and len(self._series) >= METRICS:
+                summary = self._metrics.get(name)
+                if summary is None and len(self._metrics) >= METRICS:
                     self._too_many = True
                     continue
-                if series is None or reports.rank < series.rank:
-                    series = self._series[name] = Series(reports.rank)
-                if series.rank == reports.rank:
-                    series.add(step, value)
+                if summary is None or reports.rank < summary.rank:
+                    summary = self._metrics[name] = MetricSummary(reports.rank)
+                if summary.rank == reports.rank:
+                    summary.add(step, value)
 
     def progress(self) -> tuple[float, str]:
         attempt = self.attempts[-1]
@@ -107,11 +137,11 @@ class ArtifactState:
         return table(("Rank", "Node", "Device", "GPU", "UUID", "Mask"), rows)
 
     def metrics(self) -> str:
-        rows = [(name, s.last, s.low, s.high, s.count, s.rank) for name, s in self._series.items()]
+        rows = [(name, s.last, s.low, s.high, s.count, s.rank) for name, s in self._metrics.items()]
         parts = [table(("Metric", "Last", "Min", "Max", "Reports", "Rank"), rows)]
-        if curves := {name: series.points for name, series in self._series.items() if series.points}:
+        if curves := {name: one.series.points() for name, one in self._metrics.items() if one.series.last}:
             parts.insert(0, image("Metrics by step", chart(curves)))
-        if odd := [f"{text(name)} ({s.not_finite})" for name, s in self._series.items() if s.not_finite]:
+        if odd := [f"{text(name)} ({s.not_finite})" for name, s in self._metrics.items() if s.not_finite]:
             parts.append(f"Reports of NaN or infinity, which are drawn as red lines: {', '.join(odd)}.")
         if len(curves) > PANELS:
             parts.append(f"The chart shows the first {PANELS} metrics.")

@@ -2,9 +2,10 @@
 
 import datetime
 
-from ...controller.usage.load import Curve, RankLoad
+from ...controller.usage.load import RankLoad
 from ...controller.usage.monitor import UsageMonitor
 from ...controller.usage.summary import PART_NAMES, duration, summary, unit_of
+from ...series import Series
 from .chart import BLUE, COLORS, GREY, RED, Line, bar, image, panels
 from .markdown import table, text
 
@@ -63,7 +64,7 @@ def _charts(monitor: UsageMonitor) -> str:
         colors = dict(zip(list(monitor.slow)[:4], (RED, *COLORS[2:]), strict=False))
         legend = {f"rank {rank} (slow)": color for rank, color in colors.items()} | {"each other rank": GREY}
 
-    def line(curve: Curve, color: str | None) -> Line:
+    def line(curve: Series, color: str | None) -> Line:
         return Line(curve.points(), color or GREY, 2 if color else 0.7)
 
     lines = {

@@ -24,7 +24,6 @@ from ..modes import default_modes
 from ..peers import Peers
 from ..random_state import get_random_state
 from ..saving import Saver
-from ..setting import Setting
 from ..watching import Watcher
 from .checksums import checksums
 from .pace import Pace
@@ -58,13 +57,14 @@ class _Meeting(NamedTuple):
 class Checkpointer:
     """All methods but `is_due` are collective."""
 
-    def __init__(self, state: State, fit: Fit, setting: Setting, watcher: Watcher, pace: Mapping[str, Any]) -> None:
+    def __init__(self, state: State, fit: Fit, watcher: Watcher, pace: Mapping[str, Any]) -> None:
         """`pace` holds the measurements of the attempt that this one goes on from."""
         saver, self._watcher = fit.saver, watcher
-        self._state, self._saver, self._setting, self._line = state, saver, setting, fit.line
+        self._state, self._saver, self._assignment, self._line = state, saver, saver.assignment, fit.line
         self._channel, self._peers = saver.channel, saver.peers
-        self._snapshotter = _snapshotter(saver, setting) if setting.memory else None
-        self._schedule = Schedule(setting.seconds_between_failures, pace.get("costs", ()))
+        self._snapshotter = _snapshotter(saver) if saver.assignment.memory else None
+        self._save_every = saver.assignment.job.options.save_every_seconds or math.inf
+        self._schedule = Schedule(saver.assignment.attempt.seconds_between_failures, pace.get("costs", ()))
         if not saver.peers.any(bool(gpu_work.own_gpus())):
             self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
         self._pace = Pace(pace.get("steps", ()))
@@ -116,7 +116,7 @@ class Checkpointer:
             if met.cost and not met.has_missed:
                 self._schedule = self._schedule.with_cost(met.cost)
             self._has_snapshot &= not met.has_missed
-            every, since_snapshot = self._setting.save_every_seconds or math.inf, met.since_snapshot
+            every, since_snapshot = self._save_every, met.since_snapshot
             if met.since_stored >= every and not met.is_storing:
                 self.save(self._state.settled_capture(), position, position.step, None)
                 met, since_snapshot = met._replace(since_stored=0), 0
@@ -169,7 +169,10 @@ class Checkpointer:
         """Stores this loop's newest snapshot, before another loop takes the memory or the task ends."""
         self.wait()
         newest = self._snapshotter and self._snapshotter.newest
-        if newest and (newest.part.line, newest.part.generation) == (self._line, self._saver.generation):
+        if newest and (newest.part.line, newest.part.generation) == (
+            self._line,
+            self._saver.assignment.attempt.generation,
+        ):
             self._store(newest)
 
     def wait(self) -> None:
@@ -226,7 +229,7 @@ class Checkpointer:
         with default_modes():
             staging = Staging(
                 captured,
-                piece_size_for(total, self._setting.info.local_world_size),
+                piece_size_for(total, self._assignment.info.local_world_size),
                 early,
                 self._watcher.start_finite_check,
             )
@@ -285,7 +288,7 @@ class Checkpointer:
         assert self._snapshotter
         if whole.part.uri != self._stored_uri:
             memory, part, self._stored_uri = self._snapshotter.memory, whole.part, whole.part.uri
-            files = memory.files(whole.slot, self._setting.info.local_rank)
+            files = memory.files(whole.slot, self._assignment.info.local_rank)
             self._saver.commits.submit(CommitSnapshot(part.rank, part, memory.pin(whole.slot), files))
             self._saver.note_saved(part)
 
@@ -297,7 +300,7 @@ class Checkpointer:
         )
 
     def _warn_of_risk(self) -> None:
-        planned = self._schedule.interval if self._snapshotter else self._setting.save_every_seconds or math.inf
+        planned = self._schedule.interval if self._snapshotter else self._save_every
         at_risk = time.monotonic() - self._kept_at
         if self._steps_at_risk < RISK_FACTOR or at_risk < max(TIMEOUTS.work_at_risk, RISK_FACTOR * planned):
             return
@@ -340,10 +343,11 @@ class Checkpointer:
 
 
 @functools.cache
-def _snapshotter(saver: Saver, setting: Setting) -> Snapshotter:
-    assert setting.memory
-    peers = Peers(saver.rank, saver.world_size, saver.collective_timeout_seconds)
-    return Snapshotter(setting.memory, setting.info, peers, saver.lines.newest_in_memory)
+def _snapshotter(saver: Saver) -> Snapshotter:
+    assignment = saver.assignment
+    assert assignment.memory
+    peers = Peers(saver.rank, saver.world_size, assignment.job.options.collective_timeout_seconds)
+    return Snapshotter(assignment.memory, assignment.info, peers, saver.lines.newest_in_memory)
 
 
 def _make_streams_wait(events: Events) -> None:

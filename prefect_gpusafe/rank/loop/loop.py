@@ -18,7 +18,6 @@ from ...errors import GPUSafeError, StorageError
 from ..changes import Changes, Circumstances
 from ..fit import Decision, Fit, StopReason
 from ..saving import Saver
-from ..setting import Setting
 from ..watching import Watcher
 from .adapters.base import UnkeptAdapter
 from .checkpointer import Checkpointer
@@ -51,15 +50,15 @@ class _LastSave:
 
 
 @contextlib.contextmanager
-def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, frame: FrameType) -> Iterator["Loop"]:
+def resumable(parts: Mapping[str, Any], saver: Saver, frame: FrameType) -> Iterator["Loop"]:
     """`frame` is that of the function that holds the `with` block."""
-    state, fit = State(parts), Fit(saver, takes_snapshots=setting.memory is not None)
+    state, fit = State(parts), Fit(saver, takes_snapshots=saver.assignment.memory is not None)
     for adapter in state.adapters.values():
         if isinstance(adapter, UnkeptAdapter) and saver.rank == 0:
             saver.channel.warn_once(f"This training cannot resume after a failure: {adapter.problem}")
     with contextlib.ExitStack() as stack:
         stack.enter_context(fit.listening())
-        loop = Loop(state, fit, setting, frame, stack)
+        loop = Loop(state, fit, frame, stack)
         with contextlib.suppress(_Spinning):
             yield loop
         loop._leave()
@@ -68,16 +67,16 @@ def resumable(parts: Mapping[str, Any], saver: Saver, setting: Setting, frame: F
 class Loop:
     """Get it from `current_rank().resumable(...)`. All ranks must use it in the same way."""
 
-    def __init__(self, state: State, fit: Fit, setting: Setting, frame: FrameType, stack: contextlib.ExitStack) -> None:
-        self._state, self._fit, self._setting, self._frame = state, fit, setting, frame
+    def __init__(self, state: State, fit: Fit, frame: FrameType, stack: contextlib.ExitStack) -> None:
+        self._state, self._fit, self._assignment, self._frame = state, fit, fit.saver.assignment, frame
         self._saver, self._channel = fit.saver, fit.saver.channel
         stack.callback(delattr, self, "_frame")  # The frame holds the loop, and a cycle would keep the model alive.
-        self._watcher = Watcher(fit, setting, state.trained())
+        self._watcher = Watcher(fit, state.trained())
         self._changes = Changes(self._saver)  # They are said at the first iterator, whose data may have changed too.
         self._restorer = self._restore(stack)
         self._cursor = self._new_cursor()
         pace = self._restorer.pace if self._restorer else {}
-        self._checkpointer = Checkpointer(state, fit, setting, self._watcher, pace)
+        self._checkpointer = Checkpointer(state, fit, self._watcher, pace)
         self._progress = Progress(self._channel)
         self._last_save: _LastSave | None = None
         self._stop_calls = self._channel.calls  # of should_stop(), at the last boundary
@@ -133,7 +132,7 @@ class Loop:
         if batch_size is None:
             source = batches_of_loader(dataset, options, self._state, self._saver)
         else:
-            most_ranks = self._setting.elastic[1] if self._setting.elastic else 0
+            most_ranks = self._assignment.job.options.most_elastic_workers
             source = batches_of_dataset(
                 dataset, batch_size, options, most_ranks, self._state, self._saver, self._feeding
             )
@@ -385,7 +384,7 @@ class Loop:
         cursor.leave_epochs()
         self._end_step()
         self._watcher.end()
-        self._save_if_changed(replace(cursor.position, ended_by=self._setting.call_id))
+        self._save_if_changed(replace(cursor.position, ended_by=self._assignment.job.call_id))
         if left_early and self._saver.peers.any(self._channel.preempted):
             raise SystemExit("Interrupted, after a last checkpoint.")
 
@@ -413,10 +412,10 @@ class Loop:
         if offer := saver.lines.offers.get(line):
             restorer = stack.enter_context(contextlib.closing(Restorer(self._state, saver)))
             with self._channel.busy("start"):
-                restorer.begin(offer, line, self._setting)
+                restorer.begin(offer, line)
             self._changes = now.go_on_from(restorer.circumstances, restorer.position.step, saver)
             return restorer
-        is_first = line == 1 and self._setting.attempt == 1 and is_key_folder(saver.folder)
+        is_first = line == 1 and self._assignment.attempt.number == 1 and is_key_folder(saver.folder)
         if (other := saver.lines.unopened(0)) and ((is_chosen := other == saver.lines.chosen) or is_first):
             origin, remedy = (
                 ("that resume_from names", "choose another")
@@ -433,14 +432,14 @@ class Loop:
     def _new_cursor(self) -> Cursor:
         source = linecache.getlines(self._frame.f_code.co_filename, self._frame.f_globals)
         # Without the source, nothing shows that the code is the same.
-        call = sorted(part for part in self._saver.call.items() if part[0] != starting_point.MARK)
+        call = sorted(part for part in self._assignment.job.call.items() if part[0] != starting_point.MARK)
         program = zlib.crc32(repr((source, call)).encode()) if source else None
         target = self._restorer.position if self._restorer else None
         if not (target and target.ended_by):
             return Cursor(program, target)
         # A later call goes on after a `break`, unless it is taking up a call that was stopped in a later fit.
         takes_up = target.program == program and self._saver.lines.has_unfinished_fit
-        return Cursor(program, target, stays_ended=target.ended_by == self._setting.call_id or takes_up)
+        return Cursor(program, target, stays_ended=target.ended_by == self._assignment.job.call_id or takes_up)
 
     def _arrive(self) -> None:
         restorer, self._restorer, self._cursor.target = self._restorer, None, None

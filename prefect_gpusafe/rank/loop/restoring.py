@@ -18,7 +18,6 @@ from ..changes import Circumstances
 from ..modes import default_modes, without_autograd
 from ..random_state import set_random_state
 from ..saving import Saver
-from ..setting import Setting
 from .adapters.base import SavedPart
 from .adapters.optimizers import MasterWeightsAdapter
 from .checksums import checksums
@@ -42,8 +41,8 @@ class Restorer:
         self._state, self._saver = state, saver
         self._replay = contextlib.ExitStack()
 
-    def begin(self, offer: Offer, line: int, setting: Setting) -> None:
-        self._saved, self._source = self._open(offer, line, setting), f"The checkpoint of step {offer.checkpoint.step}"
+    def begin(self, offer: Offer, line: int) -> None:
+        self._saved, self._source = self._open(offer, line), f"The checkpoint of step {offer.checkpoint.step}"
         self._replay.callback(delattr, self, "_saved")  # Its files stay mapped for as long as it lives.
         self._resized = self._saved.tree["world_size"] != self._saver.world_size
         self.position = Position.from_json(offer.position or self._saved.tree["position"])
@@ -71,8 +70,9 @@ class Restorer:
     def close(self) -> None:
         self._replay.close()
 
-    def _open(self, offer: Offer, line: int, setting: Setting) -> SavedRank:
-        checkpoint, memory, local_rank = self._saver.lines.newest(line), setting.memory, setting.info.local_rank
+    def _open(self, offer: Offer, line: int) -> SavedRank:
+        checkpoint, assignment = self._saver.lines.newest(line), self._saver.assignment
+        memory, local_rank = assignment.memory, assignment.info.local_rank
         assert checkpoint
         uri = checkpoint.uri  # Asking for it tells the controller that this attempt resumes.
         if memory and offer.in_memory and (slot := memory.find(uri, local_rank)) is not None:

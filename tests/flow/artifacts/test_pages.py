@@ -12,20 +12,20 @@ from tables import rows
 from prefect_gpusafe.checkpoints import Checkpoint
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.flow.artifacts.markdown import table
-from prefect_gpusafe.flow.artifacts.series import POINTS, Series
-from prefect_gpusafe.flow.artifacts.state import METRICS, ArtifactState
+from prefect_gpusafe.flow.artifacts.state import METRICS, POINTS, ArtifactState, MetricSummary
 from prefect_gpusafe.messages import Reports
 
 
 @given(st.integers(1, 3000), st.integers(0, 3000))
 def test_a_series_stays_small_and_keeps_its_extremes_its_end_and_a_gap(count, gap):
-    series = Series(0)
+    summary = MetricSummary(rank=0)
     for step in range(count):
-        series.add(step, float("nan") if step == gap else float(step))
-    assert len(series.points) <= POINTS
-    assert series.points[-1][0] == count - 1
-    assert (gap in dict(series.points)) == (gap < count)
-    assert series.high == max(set(range(count)) - {gap}, default=None)
+        summary.add(step, float("nan") if step == gap else float(step))
+    points = summary.series.points()
+    assert len(points) <= POINTS
+    assert points[-1][0] == count - 1
+    assert (gap in dict(points)) == (gap < count)
+    assert summary.high == max(set(range(count)) - {gap}, default=None)
 
 
 def rendered(*happened):
