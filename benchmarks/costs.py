@@ -16,7 +16,7 @@ from ray.cluster_utils import Cluster
 
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 from prefect_gpusafe.devices import vendor_here
-from prefect_gpusafe.node.sampler import Sampler
+from prefect_gpusafe.node.agent import Sampler
 
 
 @contextlib.contextmanager

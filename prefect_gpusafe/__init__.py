@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from .cli.auditing import audit
     from .controller.rehearsal.runs import Rehearsal
     from .controller.usage.monitor import Usage
+    from .flow.earlier_runs import list_checkpoints
     from .flow.futures import GPUFuture
-    from .flow.listing import list_checkpoints
     from .flow.runner import GPUSafeTaskRunner
     from .flow.scripts import ScriptResult
     from .flow.tasks import GPUTask, gpu_script, gpu_task
     from .rank.context import Rank, current_rank
     from .rank.loop.adapters.modules import trainable
     from .rank.loop.loop import Loop
-    from .targets import FOLDER
+    from .task.targets import FOLDER
 
 __version__ = "0.1.0"
 
@@ -51,7 +51,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "FOLDER": ".targets",
+    "FOLDER": ".task.targets",
     "Checkpoint": ".checkpoints",
     "GPUFuture": ".flow.futures",
     "GPUSafeTaskRunner": ".flow.runner",
@@ -65,7 +65,7 @@ _MODULES = {
     "current_rank": ".rank.context",
     "gpu_script": ".flow.tasks",
     "gpu_task": ".flow.tasks",
-    "list_checkpoints": ".flow.listing",
+    "list_checkpoints": ".flow.earlier_runs",
     "trainable": ".rank.loop.adapters.modules",
 }
 

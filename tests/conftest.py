@@ -87,7 +87,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def shorten(monkeypatch):
     """Sets timeouts by name, for the controller and for the nodes that it sets up."""
-    from prefect_gpusafe.timeouts import TIMEOUTS
+    from prefect_gpusafe.common.timeouts import TIMEOUTS
 
     def set_timeouts(**seconds):
         for name, value in seconds.items():

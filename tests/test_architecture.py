@@ -11,33 +11,16 @@ from processes import python
 import prefect_gpusafe
 
 PACKAGE = Path(prefect_gpusafe.__file__).parent
-BASE = {
-    "board",
-    "errors",
-    "host_memory",
-    "marks",
-    "metrics",
-    "rate",
-    "redaction",
-    "scratch",
-    "timeouts",
-    "wire",
-}  # any part may import these
-MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "options", "targets"], frozenset()) | {
-    "payload": {"targets"},
-    "messages": {"checkpoints", "devices", "targets"},
-    "agreement": {"messages"},
-    "storage_blocks": {"checkpoints", "prefect"},
-    "settings": {"storage_blocks", "prefect"},
-    "rank": {"checkpoints", "messages", "payload", "targets"},
+BASE = {"errors", "common"}  # Any part may import these.
+MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "task"], frozenset()) | {
+    "protocol": {"checkpoints", "devices", "task"},
+    "rank": {"checkpoints", "protocol", "task"},
     "integrations": {"checkpoints", "rank"},
-    "node": {"agreement", "checkpoints", "devices", "messages", "rank", "targets"},
-    "controller": {"agreement", "checkpoints", "devices", "messages", "options", "targets"},
-    "local": {"controller", "devices", "messages", "node"},
-    "cluster": {"controller", "devices", "messages", "node", "ray"},
-    "flow": {"checkpoints", "cluster", "controller", "devices", "messages", "options", "payload", "settings", "targets"}
-    | {"storage_blocks", "prefect", "prefect_ray", "ray"},
-    "cli": {"checkpoints", "cluster", "node", "settings", "targets", "prefect", "ray"},
+    "node": {"checkpoints", "devices", "protocol", "rank", "task"},
+    "controller": {"checkpoints", "devices", "protocol", "task"},
+    "cluster": {"controller", "devices", "node", "protocol", "ray"},
+    "flow": {"checkpoints", "cluster", "controller", "devices", "protocol", "task", "prefect", "prefect_ray", "ray"},
+    "cli": {"checkpoints", "cluster", "devices", "flow", "protocol", "task", "prefect", "ray"},
 }
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
@@ -85,9 +68,9 @@ def test_there_is_no_cycle_among_the_modules_or_the_parts():
     ("module", "unwanted"),
     [
         ("controller.controller", {"prefect", "ray", "torch"}),
-        ("local", {"prefect", "ray", "torch"}),
-        ("node.launcher", {"prefect", "ray", "torch", "numpy"}),
-        pytest.param("cluster.actor", {"prefect", "torch"}, marks=pytest.mark.slow),
+        ("cluster.local", {"prefect", "ray", "torch"}),
+        ("node.launcher", {"prefect", "pydantic", "ray", "torch", "numpy"}),
+        pytest.param("cluster.agents", {"prefect", "torch"}, marks=pytest.mark.slow),
         pytest.param("flow.tasks", {"torch"}, marks=pytest.mark.slow),
     ],
 )

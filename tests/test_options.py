@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_gpusafe.options import TaskOptions
+from prefect_gpusafe.task.options import TaskOptions
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from prefect_gpusafe import PayloadError, payload
-from prefect_gpusafe.targets import FunctionTarget, ScriptTarget
+from prefect_gpusafe import PayloadError
+from prefect_gpusafe.task import payload
+from prefect_gpusafe.task.targets import FunctionTarget, ScriptTarget
 
 
 def closure():

@@ -13,9 +13,8 @@ from uuid import UUID
 from ..errors import StorageError
 from . import damage, rank_output, storage
 from .format import key_folder, slug
-from .leases import live_leases
-from .retention import surplus
-from .stored import StoredCheckpoint, scan
+from .markers import StoredCheckpoint, scan
+from .retention import live_leases, surplus
 
 _UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..metrics import Value
+from ..common.metrics import Value
+from .markers import StoredCheckpoint
 from .opening import local_folder
-from .stored import StoredCheckpoint
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from . import storage
 from .format import smallest
-from .stored import StoredCheckpoint
+from .markers import StoredCheckpoint
 
 Check = Callable[[StoredCheckpoint], str | None]
 

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
+from ..common.metrics import Value
 from ..errors import StorageError
-from ..metrics import Value
 
 FORMAT = 1
 SMALL_BYTES = 32 << 20  # this much of a rank's files is checksummed at once, before they are merged with others'

@@ -14,16 +14,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError
-from ..timeouts import TIMEOUTS
 from . import damage, storage
 from .checkpoint import Checkpoint
 from .format import Marker, Part, is_key_folder
-from .leases import Lease, live_leases
-from .resume import Offer, plan_resume, worth_storing
-from .retention import surplus
-from .starting_point import StartingPoint
-from .stored import StoredCheckpoint, refuse_unknown_format, scan
+from .markers import StoredCheckpoint, refuse_unknown_format, scan
+from .resume_plan import Offer, StartingPoint, plan_resume, worth_storing
+from .retention import Lease, live_leases, surplus
 from .writing import empty_save, with_position
 
 SHRINK_WARNING = 0.5  # of the size of the checkpoint before

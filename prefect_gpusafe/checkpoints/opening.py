@@ -9,10 +9,10 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ..common.host import process_scratch
 from ..errors import StorageError
-from ..scratch import process_scratch
 from . import damage, storage
-from .stored import StoredCheckpoint, find
+from .markers import StoredCheckpoint, find
 
 _OF_ONE_RANK = re.compile(r"(?:state|tensors)-(\d+)\.pt")
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ..errors import StorageError
 from . import storage
-from .failures import explain
 from .format import MARKER_NAME, UNREADABLE, File, Marker, Part, decode, encode, is_key_folder, smallest
-from .stored import scan
+from .markers import scan
+from .storage import explain
 
 
 class Writer:

@@ -30,17 +30,17 @@ Rank = Annotated[int, typer.Option(min=0)]
 @app.command()
 def ps(address: Address = None, as_json: Json = False) -> None:
     """Lists the gangs that run or wait."""
-    from . import gangs
+    from . import gang_commands
 
-    gangs.list_gangs(address, as_json)
+    gang_commands.list_gangs(address, as_json)
 
 
 @app.command()
 def stacks(task_run: TaskRun, address: Address = None, as_json: Json = False) -> None:
     """Prints where the threads of every rank stand. The training goes on."""
-    from . import gangs
+    from . import gang_commands
 
-    gangs.show_stacks(task_run, address, as_json)
+    gang_commands.show_stacks(task_run, address, as_json)
 
 
 @app.command()
@@ -53,9 +53,9 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Records one rank's next steps with torch's profiler, and prints the path of the trace."""
-    from . import gangs
+    from . import gang_commands
 
-    gangs.profile(task_run, address, as_json, rank=rank, steps=steps, seconds=timeout)
+    gang_commands.profile(task_run, address, as_json, rank=rank, steps=steps, seconds=timeout)
 
 
 @app.command()
@@ -67,10 +67,10 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Prints all that one rank has printed, during the run or after it."""
-    from ..settings import choose_storage
-    from . import logs
+    from ..flow.settings import choose_storage
+    from . import storage_commands
 
-    logs.show(choose_storage(storage), task_run, attempt, rank, as_json)
+    storage_commands.show_output(choose_storage(storage), task_run, attempt, rank, as_json)
 
 
 @app.command()
@@ -123,23 +123,25 @@ def checkpoints(
     if (action == "prune") != (keep is not None or older_than is not None):
         raise typer.BadParameter("prune needs --keep or --older-than, and list takes neither.")
     from ..checkpoints import catalog, rank_output
-    from ..settings import choose_storage
-    from . import checkpoints
+    from ..flow.settings import choose_storage
+    from . import storage_commands
 
     root = choose_storage(storage)
     folders = catalog.find_folders(root, task, flow_run, key)
     if action == "list":
-        checkpoints.show(catalog.newest_first(folders), root, as_json, "Found")
+        storage_commands.show_checkpoints(catalog.newest_first(folders), root, as_json, "Found")
         return
     best = (metric, mode) if keep_best else None
-    unwanted = [one for folder in folders for one in checkpoints.prunable(folder, keep or 0, older_than or 0, best)]
+    unwanted = [
+        one for folder in folders for one in storage_commands.prunable(folder, keep or 0, older_than or 0, best)
+    ]
     outputs = catalog.prunable_output(root, (task, flow_run, key), older_than or 0, unwanted)
     if not dry_run:
         catalog.delete(unwanted)
         for output in outputs:
             rank_output.delete(output)
     verb = "Would prune" if dry_run else "Pruned"
-    checkpoints.show(unwanted, root, as_json, verb)
+    storage_commands.show_checkpoints(unwanted, root, as_json, verb)
     if outputs and not as_json:
         print(f"{verb} the output of {len(outputs)} {plural('task run', len(outputs))}.")
 

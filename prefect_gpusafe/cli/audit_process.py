@@ -15,9 +15,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
+from ..devices.cuda_state import cuda_has_started
 from ..errors import PayloadError
-from ..node.untouched import cuda_has_started
-from ..targets import INTERNAL_FILES, FunctionTarget, Target
+from ..task.targets import INTERNAL_FILES, FunctionTarget, Target
 
 _HARMLESS = ("GetVersion", "GetErrorString", "GetErrorName")
 

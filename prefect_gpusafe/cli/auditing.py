@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from ..common.timeouts import TIMEOUTS
 from ..errors import PayloadError
-from ..targets import FunctionTarget
-from ..timeouts import TIMEOUTS
+from ..task.targets import FunctionTarget
 
 
 @dataclass(frozen=True)

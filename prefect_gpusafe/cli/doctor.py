@@ -13,9 +13,9 @@ from .. import __version__
 from ..cluster.connection import connect
 from ..cluster.survey import Survey, survey
 from ..cluster.view import alive_hosts
+from ..common.timeouts import TIMEOUTS
 from ..errors import plural
-from ..settings import Settings
-from ..timeouts import TIMEOUTS
+from ..flow.settings import Settings
 
 
 def examine(address: str | None) -> list[Survey]:

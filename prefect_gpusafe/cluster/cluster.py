@@ -5,17 +5,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import cast
 
+from ..common.timeouts import TIMEOUTS
 from ..controller.events import Sink
-from ..controller.protocol import NodeLostError, Reservation
-from ..controller.resources import Host, ResourceRequest
-from ..controller.shapes import free_part, largest
+from ..controller.resources import Host, ResourceRequest, free_part, largest
+from ..controller.transport import NodeLostError, Reservation
 from ..controller.waiter import Waiter
-from ..timeouts import TIMEOUTS
-from .link import LINK
-from .node import RayNode, is_ready
+from .agents import RayNode, RayReservation, is_ready
+from .connection import LINK
 from .placement import Placement, PlacementConfig
 from .queue import QUEUE
-from .reservation import RayReservation
 from .view import alive_hosts, free_resources
 
 

@@ -11,19 +11,17 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from ..common.timeouts import TIMEOUTS
 from ..controller.events import GpuPassedOver, Sink
-from ..controller.protocol import NodeLostError
-from ..controller.resources import Host, ResourceRequest
-from ..controller.shapes import Shape, bundle_for
+from ..controller.resources import Host, ResourceRequest, Shape, bundle_for
+from ..controller.transport import NodeLostError
 from ..controller.waiter import Waiter
 from ..devices.gpu import CLAIMED, Gpu
-from ..timeouts import TIMEOUTS
 from . import ray_private
-from .link import LINK
-from .node import RayNode, is_ready
+from .agents import RayNode, RayReservation, is_ready
+from .connection import LINK
 from .queue import QUEUE, Ticket
 from .ray_private import with_usual_niceness
-from .reservation import RayReservation
 
 
 class Grants:

@@ -8,16 +8,26 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.timeouts import TIMEOUTS
 from ..controller.events import Sink
-from ..controller.resources import Host, ResourceRequest
-from ..controller.shapes import Shape, free_part, largest, preferences, shapes, shares, totals_for, why_not
+from ..controller.resources import (
+    Host,
+    ResourceRequest,
+    Shape,
+    free_part,
+    largest,
+    preferences,
+    shapes,
+    shares,
+    totals_for,
+    why_not,
+)
 from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..errors import DeviceError, PlacementError
-from ..timeouts import TIMEOUTS
+from .agents import RayReservation
+from .connection import LINK
 from .grants import Grants
-from .link import LINK
 from .queue import QUEUE, Ticket
-from .reservation import RayReservation
 from .view import alive_hosts, can_grow, free_resources
 
 

@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass, field
 import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
+from ..common.timeouts import TIMEOUTS
 from ..controller.resources import ResourceRequest
-from ..timeouts import TIMEOUTS
-from .link import LINK
+from .connection import LINK
 from .ray_private import SharedValues
 
 SYNC_SECONDS = 0.5

@@ -6,12 +6,12 @@ from typing import Any
 
 import ray
 
-from ..board import Board
+from ..common.timeouts import TIMEOUTS
 from ..controller.resources import Host
 from ..controller.waiter import Waiter
-from ..timeouts import TIMEOUTS
+from ..protocol.board import Board
 from . import ray_private
-from .node import is_ready
+from .agents import is_ready
 
 _ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 _has_autoscaler = ray.remote(**_ON_HEAD)(ray_private.has_autoscaler)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import RankError
-from ..messages import Collectives, Exited, Raised
+from ..protocol.messages import Collectives, Exited, Raised
 
 _COLLATERAL = re.compile(
     r"gloo/transport|Gloo connectFullMesh|Dist(Network|Store)Error|gloo::\w+Exception"

@@ -9,24 +9,22 @@ from dataclasses import replace
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.manager import CheckpointManager
+from ..common.timeouts import TIMEOUTS
 from ..errors import PlacementError, RankError
-from ..messages import Attempt, Event, NotFinite, Notice
-from ..timeouts import TIMEOUTS
+from ..protocol.messages import Attempt, Event, NotFinite, Notice
 from . import events, states
 from .events import Sink
 from .gang import Gang
-from .growth import Growth
-from .launch import Training
 from .monitor import MonitorSettings
 from .outcome import Outcome
 from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry, may_finish_after
-from .protocol import Cluster
 from .redone import RedoneSteps
 from .reducer import Reducer
-from .relay import RequestRelay
-from .requests import Requests
+from .requests import Growth, RequestRelay, Requests
 from .resources import ResourceRequest
 from .sinks import CheckpointSink
+from .training import Training
+from .transport import Cluster
 from .usage.monitor import UsageMonitor
 from .waiter import Stopped, Waiter
 

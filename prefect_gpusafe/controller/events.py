@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..checkpoints import Checkpoint
 from ..devices.gpu import Gpu
-from ..messages import Action, Event, RankInfo
+from ..protocol.messages import Action, Event, RankInfo
 
 Sink = Callable[[Event], None]
 AttemptResult = Literal["succeeded", "failed", "preempted", "resized", "stopped"]

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .. import messages
 from ..checkpoints import damage, storage
 from ..checkpoints.format import SMALL_BYTES, Part
-from ..checkpoints.stored import StoredCheckpoint
+from ..checkpoints.markers import StoredCheckpoint
+from ..common.timeouts import TIMEOUTS
 from ..devices.gpu import Gpu, arrange, mask_order
 from ..errors import GPUSafeError, RankError
-from ..messages import Attempt, Command, Event, Launch, RankInfo
-from ..timeouts import TIMEOUTS
+from ..protocol import messages
+from ..protocol.messages import Attempt, Command, Event, Launch, RankInfo
 from .events import PlacedRank, Sink
 from .monitor import AttemptMonitor, MonitorSettings
 from .outcome import Culprit, Outcome
-from .protocol import Node, NodeLostError, Reply, Reservation
-from .relay import RequestRelay
+from .requests import RequestRelay
+from .transport import Node, NodeLostError, Reply, Reservation
 from .waiter import SLICE_SECONDS, Waiter
 
 T = TypeVar("T")

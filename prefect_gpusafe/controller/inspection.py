@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .. import messages
-from ..messages import Event, Profile, ShowStacks
-from ..timeouts import TIMEOUTS
+from ..common.timeouts import TIMEOUTS
+from ..protocol import messages
+from ..protocol.messages import Event, Profile, ShowStacks
 from . import events
 from .requests import Requests
 

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import messages
-from ..agreement import Agreements
+from ..common.timeouts import Timeouts
 from ..errors import GPUSafeError, RankError
-from ..messages import Action, Command, Event
-from ..timeouts import Timeouts
+from ..protocol import messages
+from ..protocol.agreement import Agreements
+from ..protocol.messages import Action, Command, Event
 from .blame import RankStatus, blame_failure, blame_stall, failed_save, first_cause, waits
 from .outcome import Interruption, Outcome, Reason
-from .progress import Progress
-from .startup import StartUp
+from .progress import Progress, StartUp
 
 SLOW_PHASE_FACTOR = 10  # start-up, checkpoints and downloads get this many stall timeouts
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..checkpoints import Checkpoint
 from ..errors import RankError
-from ..messages import NotFinite
+from ..protocol.messages import NotFinite
 
 
 class Reason(enum.Enum):

@@ -8,8 +8,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..marks import StepKey, StepMark
-from ..messages import Event, Marked, NotFinite
+from ..protocol.messages import Event, Marked, NotFinite
+from ..protocol.step_marks import StepKey, StepMark
 from . import events
 
 KEPT_MARKS, LEAST_KEPT_PER_RANK = 4096, 16

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from ..messages import Event, Notice, Reports
-from ..metrics import Reduction, Report, Share, Value, values_of
+from ..common.metrics import Reduction, Report, Share, Value, values_of
+from ..protocol.messages import Event, Notice, Reports
 from . import events
 
 PENDING_VALUES = 200_000

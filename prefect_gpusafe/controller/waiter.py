@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
+from ..common.timeouts import TIMEOUTS, polling
 from ..errors import PlacementError
-from ..timeouts import TIMEOUTS, polling
 
 SLICE_SECONDS = 0.2
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..common.timeouts import TIMEOUTS
 from ..errors import plural
-from ..timeouts import TIMEOUTS
 
 Environment = Mapping[str, str]
 

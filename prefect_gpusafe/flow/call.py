@@ -14,12 +14,12 @@ from typing import Any, NoReturn, cast
 import numpy
 
 from ..checkpoints.manager import CheckpointManager
+from ..common.metrics import Value, snapshot
+from ..common.redaction import named_as_secrets
 from ..errors import GPUSafeError
-from ..metrics import Value, snapshot
-from ..options import TaskOptions
-from ..payload import Arguments, read_results
-from ..redaction import named_as_secrets
-from ..targets import FunctionTarget, TaskTarget
+from ..task.options import TaskOptions
+from ..task.payload import Arguments, read_results
+from ..task.targets import FunctionTarget, TaskTarget
 from .source import Computed, Source, read_source
 
 SHORT_TEXT = 200  # characters

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ..checkpoints.storage import is_local
-from ..settings import Settings
+from .settings import Settings
 
 _MARKER_FILES = ("/.dockerenv", "/run/.containerenv")
 

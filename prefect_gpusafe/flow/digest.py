@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..checkpoints import Checkpoint
-from ..targets import is_flow_module
+from ..task.targets import is_flow_module
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 

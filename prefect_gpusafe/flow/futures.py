@@ -16,11 +16,11 @@ from prefect.utilities.annotations import quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect_ray.task_runners import PrefectRayFuture
 
-from ..cluster.link import LINK
+from ..cluster.connection import LINK
+from ..common.timeouts import polling
 from ..controller.usage.monitor import Usage
 from ..controller.waiter import SLICE_SECONDS
 from ..errors import PlacementError
-from ..timeouts import polling
 from .handle import Handle
 
 _LOST = "The connection to Ray was lost, and with it this task."

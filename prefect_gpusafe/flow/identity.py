@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from prefect.context import FlowRunContext, TaskRunContext
 
-from .. import payload
-from ..checkpoints import starting_point, storage
+from ..checkpoints import resume_plan, storage
 from ..checkpoints.format import key_folder, slug
-from ..checkpoints.stored import scan
-from ..options import TaskOptions
-from ..payload import Arguments
-from ..redaction import named_as_secrets
+from ..checkpoints.markers import scan
+from ..common.redaction import named_as_secrets
+from ..task import payload
+from ..task.options import TaskOptions
+from ..task.payload import Arguments
 from .call import Call
 from .digest import digest
 
@@ -72,7 +72,7 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     if flow.flow_run.run_count > 1 and own not in existing:
         unclaimed = [one for one in existing if _is_unclaimed_call(one, name, flow)]
         folders = [f"{run_folder}/{one}" for one in sorted(unclaimed)[:COMPARED_CALLS]]
-        _warn_of_other_calls(folders, parts | starting_point.mark(options.resume_from), warn)
+        _warn_of_other_calls(folders, parts | resume_plan.origin_mark(options.resume_from), warn)
     return Identity(f"{run_folder}/{own}", call_id, parts)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from prefect.context import TaskRunContext
 from prefect.events import emit_event
 
+from ..common.bounded import Bucket
 from ..controller import events
 from ..controller.usage.monitor import Usage
-from ..messages import Event, NotFinite
-from ..rate import Bucket
+from ..protocol.messages import Event, NotFinite
 
 BURST, PER_SECOND = 10, 1 / 60  # of each kind
 TEXT_CHARACTERS = 500

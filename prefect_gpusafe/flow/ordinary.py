@@ -1,16 +1,27 @@
-"""Sends an ordinary task to Ray as prefect-ray does, but under a given run id and with the GPUs hidden."""
+"""Runs ordinary tasks on Ray as prefect-ray does, but under a given run id and with no GPU in sight.
+
+It also gets their last logs and states to the API before an embedded Ray ends their workers. Prefect sends
+them in the background, and flushing after every task would double a small task's cost. So a worker flushes once it
+falls idle, and until then leaves a file that the flow process waits for.
+"""
 
 import contextlib
 import contextvars
 import copyreg
 import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+import psutil
 import ray
 from prefect import Task
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.context import FlowRunContext, serialize_context
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.states import Running
 from prefect.utilities.annotations import allow_failure, opaque, quote, unmapped
@@ -21,10 +32,53 @@ from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 from ..checkpoints import credentials
 from ..cluster.connection import EMBEDDED_VARIABLE, Connection
 from ..cluster.project import import_paths
+from ..common.host import process_scratch
+from ..common.timeouts import TIMEOUTS, polling
 from ..devices.gpu import NO_GPUS
-from ..scratch import process_scratch
 from . import futures
-from .delivery import delivered_later
+
+IDLE_SECONDS = 0.5
+LOG_BACKLOG = 5000
+
+_timer: threading.Timer | None = None
+
+
+@contextlib.contextmanager
+def delivered_later(folder: str) -> Iterator[None]:
+    """On a worker, around a task."""
+    global _timer
+    if _timer:
+        _timer.cancel()
+    try:
+        yield
+    finally:
+        pending = Path(folder, f"undelivered-{os.getpid()}")
+        pending.touch()
+        _timer = threading.Timer(IDLE_SECONDS, _deliver, [pending])
+        _timer.daemon = True
+        _timer.start()
+
+
+def _deliver(pending: Path) -> None:
+    EventsWorker.drain_all(timeout=TIMEOUTS.deliver_logs)
+    APILogWorker.drain_all(timeout=TIMEOUTS.deliver_logs)
+    if _timer is threading.current_thread():  # or another task has ended meanwhile
+        pending.unlink(missing_ok=True)
+
+
+def logs_are_backed_up() -> bool:
+    """Prefect's queue of logs has no bound, and only a private way to ask its length."""
+    workers = list(APILogWorker._instances.values())  # type: ignore[misc]
+    return any(worker._queue.qsize() > LOG_BACKLOG for worker in workers)
+
+
+def wait_for_workers(folder: str) -> None:
+    """In the flow process."""
+    workers = {pending: int(pending.name.partition("-")[2]) for pending in Path(folder).glob("undelivered-*")}
+    for _ in polling(TIMEOUTS.deliver_logs, interval=0.02):
+        if not any(pending.exists() and psutil.pid_exists(worker) for pending, worker in workers.items()):
+            return
+
 
 # These are tuples that take their one item as the argument, so by default each pickling wraps it once more.
 for _kind in (allow_failure, opaque, quote, unmapped):

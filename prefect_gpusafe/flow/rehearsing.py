@@ -11,7 +11,7 @@ from prefect.logging import get_logger, get_run_logger
 from ..controller.rehearsal.runs import Director, Rehearsal
 from ..controller.requests import Requests, Stop
 from ..controller.sinks import RehearsalLogSink
-from ..payload import Arguments
+from ..task.payload import Arguments
 from .call import Call
 from .run import RunnerConfig, in_controller_thread, training_for
 

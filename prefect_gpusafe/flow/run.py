@@ -15,33 +15,33 @@ from prefect import Task
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging import get_run_logger
 
-from .. import payload
-from ..checkpoints import starting_point
+from ..checkpoints import resume_plan
 from ..checkpoints.manager import CheckpointManager
 from ..cluster.cluster import RayCluster
 from ..cluster.connection import Connection
 from ..cluster.placement import PlacementConfig
 from ..cluster.project import import_paths, own_modules
+from ..common.timeouts import TIMEOUTS
 from ..controller.controller import Controller
 from ..controller.events import Sink
 from ..controller.inspection import GangStatus, Inspector
-from ..controller.launch import KeptOutput, Training
 from ..controller.requests import Requests, Stop
 from ..controller.sinks import LogSink, ResumeLogSink
+from ..controller.training import KeptOutput, Training
 from ..controller.usage.summary import summary
 from ..controller.waiter import SLICE_SECONDS
-from ..messages import Job
-from ..options import TaskOptions
-from ..payload import Arguments
-from ..timeouts import TIMEOUTS
+from ..protocol.messages import Job
+from ..task import payload
+from ..task.options import TaskOptions
+from ..task.payload import Arguments
 from .artifacts.publisher import ArtifactSink
 from .call import Call
 from .containers import storage_warning
-from .delivery import logs_are_backed_up
-from .earlier_tries import is_in_earlier_artifact
+from .earlier_runs import is_in_earlier_artifact
 from .handle import Handle
 from .identity import Identity, identify
 from .notifications import EventSink
+from .ordinary import logs_are_backed_up
 from .showing import showing
 from .signals import stopping
 
@@ -143,7 +143,7 @@ class Run:
             keep_last=options.keep_checkpoints,
             keep_best=options.keep_best,
             has_saved=identity.saved_in_earlier_try() or is_in_earlier_artifact(name, identity.folder),
-            resume_from=options.resume_from and starting_point.locate(options.resume_from, config.storage),
+            resume_from=options.resume_from and resume_plan.locate_starting_point(options.resume_from, config.storage),
         )
         usage = self._handle.usage
         artifacts, notifications = ArtifactSink(name, checkpoints.kept, usage, logger), EventSink(name)

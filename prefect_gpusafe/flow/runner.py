@@ -22,23 +22,21 @@ from prefect.task_runners import TaskRunner
 from prefect_ray.task_runners import RayTaskRunner
 
 from ..checkpoints.storage import is_local
-from ..cluster.connection import connect
-from ..cluster.link import LINK
+from ..cluster.connection import LINK, connect
+from ..common.host import process_scratch
+from ..common.timeouts import TIMEOUTS
 from ..controller.rehearsal.runs import Rehearsal
 from ..controller.requests import Stop
 from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..errors import GPUSafeError
-from ..scratch import process_scratch
-from ..settings import Settings, choose_storage, given_storage
-from ..storage_blocks import Storage, is_block, resolve, slug_of
-from ..timeouts import TIMEOUTS
-from . import delivery, futures, ordinary
+from . import futures, ordinary
 from .call import Call
-from .earlier_tries import crash_abandoned_task_runs
+from .earlier_runs import crash_abandoned_task_runs
 from .engine import STOPPED_EARLY, Engine
 from .handle import Handle
 from .rehearsing import rehearse
 from .run import Run, RunnerConfig
+from .settings import Settings, Storage, choose_storage, given_storage, is_block, resolve_storage, slug_of
 from .signals import saving_on_sigusr1, stopping
 
 THREADS = 64
@@ -69,7 +67,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
     ) -> None:
         super().__init__(address, init_kwargs)
         # A block is read when a task needs it, since ranks too may import the line that makes this runner.
-        self.storage = storage if not storage or is_block(storage) else resolve(storage)
+        self.storage = storage if not storage or is_block(storage) else resolve_storage(storage)
 
     def duplicate(self) -> Self:
         return type(self)(self.address, self.init_kwargs, storage=self.storage)
@@ -121,7 +119,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             self._stop.request(0)
             self._unfinished.wait(until=max(began + TIMEOUTS.stop_tasks, time.time() + TIMEOUTS.close_when_stopped))
         if self._connection.embedded:
-            delivery.wait_for_workers(process_scratch())
+            ordinary.wait_for_workers(process_scratch())
 
     def submit(  # type: ignore[override]
         self,
@@ -195,7 +193,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
 
     def _config(self) -> RunnerConfig:
         given = given_storage(self.storage)
-        storage = resolve(given)
+        storage = resolve_storage(given)
         name = slug_of(given) or storage
         return RunnerConfig(self._connection, storage, name, Settings().wait_for_nodes, self._faulty_places)
 

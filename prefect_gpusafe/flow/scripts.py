@@ -8,11 +8,11 @@ from typing import Any
 from ..checkpoints import Checkpoint
 from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.manager import CheckpointManager
+from ..common.metrics import Value
 from ..errors import PayloadError
-from ..messages import SCRIPT_FOLDER
-from ..metrics import Value
-from ..payload import Arguments
-from ..targets import FOLDER
+from ..protocol.messages import SCRIPT_FOLDER
+from ..task.payload import Arguments
+from ..task.targets import FOLDER
 from .call import Call
 from .source import Source, read_source
 

@@ -11,13 +11,12 @@ from pathlib import Path
 
 from prefect.settings import get_current_settings
 
-from ..board import Board
-from ..cluster.connection import Connection
-from ..cluster.link import LINK
+from ..cluster.connection import LINK, Connection
 from ..cluster.view import cluster_board
+from ..common.timeouts import TIMEOUTS
 from ..controller.inspection import Inspector
-from ..messages import Profile, ShowStacks
-from ..timeouts import TIMEOUTS
+from ..protocol.board import Board
+from ..protocol.messages import Profile, ShowStacks
 
 logger = logging.getLogger("prefect.gpusafe")
 

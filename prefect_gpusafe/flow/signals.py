@@ -9,8 +9,8 @@ from types import FrameType
 
 from prefect.exceptions import TerminationSignal
 
+from ..common.timeouts import TIMEOUTS
 from ..controller.requests import SaveRequests, Stop
-from ..timeouts import TIMEOUTS
 
 
 @contextlib.contextmanager

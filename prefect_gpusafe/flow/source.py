@@ -11,7 +11,7 @@ from inspect import Parameter
 from pathlib import Path
 
 from ..errors import PayloadError
-from ..targets import ScriptTarget, TaskTarget, missing_guard
+from ..task.targets import ScriptTarget, TaskTarget, missing_guard
 
 
 @dataclass(frozen=True)

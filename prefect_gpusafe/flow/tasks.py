@@ -16,13 +16,12 @@ from prefect.utilities.visualization import get_task_viz_tracker
 
 from ..controller.rehearsal.runs import Rehearsal
 from ..errors import GPUSafeError, suggestion
-from ..options import TaskOptions
-from ..targets import FunctionTarget, ScriptTarget, TaskTarget
+from ..task.options import TaskOptions
+from ..task.targets import FunctionTarget, ScriptTarget, TaskTarget
 from .call import Call, not_here
 from .runner import GPUSafeTaskRunner
 from .scripts import ScriptCall, ScriptResult
-from .signatures import TaskSignatures
-from .task_options import AllOptions, FunctionOptions, ScriptOptions
+from .task_types import AllOptions, FunctionOptions, ScriptOptions, TaskSignatures
 
 P = ParamSpec("P")
 R = TypeVar("R")

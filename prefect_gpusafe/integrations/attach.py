@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..rank import context
-from ..rank.after_import import after_import
+from ..rank.importing import after_import
 
 
 def attach(integration: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from transformers.trainer_callback import ExportableState, TrainerState
 
 from ..checkpoints.checkpoint import reference_to
-from ..checkpoints.stored import scan
+from ..checkpoints.markers import scan
 from ..rank.random_state import get_random_state, set_random_state
 from .fit import OWN_FOLDER, FrameworkFit
 from .huggingface_resizing import Layout

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..rank.changes import facts_of, settings_of
 from ..rank.context import current_rank, saver_of
-from . import lightning_best
+from . import lightning_state
 from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by
-from .lightning_loaders import loaders_of
 from .lightning_position import Position
+from .lightning_state import loaders_of
 
 _FILE = "lightning.ckpt"
 _FINDERS_FILES = (".lr_find_", ".scale_batch_size_")  # A finder saves the model there, and restores it when it is done.
@@ -68,7 +68,7 @@ class CallbackHooks:
         if stage == "fit":
             self._hooks.close()
             if folder := rehearsal_folder(self._me):
-                lightning_best.write_into(trainer, folder)
+                lightning_state.write_into(trainer, folder)
             self._loaded, position = None, Position(trainer, self._me.rank, self._hooks)
             # Sharding strategies read the checkpoint only after on_fit_start, and a Tuner's fit ends there.
             self._hooks.enter_context(hooked(trainer, "_run_stage", before=lambda: self._begin(trainer, position)))
@@ -77,7 +77,7 @@ class CallbackHooks:
         if trainer.state.fn == "fit" and not (file := Path(trainer.ckpt_path)).name.startswith(_FINDERS_FILES):
             self._loaded = file, checkpoint
             if own := checkpoint.get("callbacks", {}).get(self.state_key):
-                lightning_best.point_to_new_folders(trainer, checkpoint["callbacks"], own.get("kept", []))
+                lightning_state.point_to_new_folders(trainer, checkpoint["callbacks"], own.get("kept", []))
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._settings = {}
@@ -131,7 +131,7 @@ class CallbackHooks:
         loaded, resumed = checkpoint.get("callbacks", {}).get(self.state_key, {}), file and file.parent
         fit = self._fit = FrameworkFit(self._me, resumed)
         if resumed:
-            lightning_best.restore(trainer, fit, resumed, loaded.get("kept", []))
+            lightning_state.restore(trainer, fit, resumed, loaded.get("kept", []))
         position.begin(loaded, fit.warn)
         self._saved_circumstances = loaded.get("circumstances", {}) if resumed else None
         self._hooks.enter_context(fit.listening())
@@ -198,7 +198,7 @@ class CallbackHooks:
     def _commit(self, trainer: Any, fit: FrameworkFit, position: Position) -> None:
         # Sharding strategies write from every rank to rank 0's path, so it cannot be the checkpoint's own folder.
         shared = Path(trainer.strategy.broadcast(f"{trainer.default_root_dir}/{fit.private_name()}"))
-        kept = fit.gather(lightning_best.files_to_keep(trainer))[0]
+        kept = fit.gather(lightning_state.files_to_keep(trainer))[0]
         self._saving = position.state(fit) | {"kept": kept, "circumstances": fit.circumstances}
         try:
             trainer.save_checkpoint(shared / _FILE, weights_only=False)
@@ -210,7 +210,7 @@ class CallbackHooks:
         }
         with fit.save(trainer.global_step, measured) as folder:
             fit.copy_in(shared, folder)
-            lightning_best.add(fit, folder, kept)
+            lightning_state.add(fit, folder, kept)
         shutil.rmtree(shared, ignore_errors=True)
         fit.gather(None)  # or a slow rank could remove the next save's files
         self._saved_step = trainer.global_step

@@ -5,8 +5,8 @@ import importlib
 import os
 from typing import Any, NoReturn
 
+from ..common.host import SCRATCH_VARIABLE
 from ..errors import PayloadError
-from ..scratch import SCRATCH_VARIABLE
 
 
 def for_lightning() -> list[Any]:

@@ -14,9 +14,9 @@ from torch.utils.data import DistributedSampler
 
 from ..rank.context import current_rank
 from ..rank.random_state import derived_seed, get_random_state, seed_all, set_random_state
-from . import lightning_loaders
+from . import lightning_state
 from .fit import FrameworkFit, hooked
-from .lightning_loaders import generators_of, loaders_of, stateful_loaders
+from .lightning_state import generators_of, loaders_of, stateful_loaders
 
 
 class Position:
@@ -63,7 +63,7 @@ class Position:
             "at_first": self._at_first,
             "metrics": {name: value.detach().cpu() for name, value in trainer.callback_metrics.items()},
             "sums": {key: _sum_of(metric) for key, metric in self._epoch_metrics().items()} if within_epoch else {},
-            "loaders": lightning_loaders.save(trainer),
+            "loaders": lightning_state.save(trainer),
         }
         exact = {"should_stop": trainer.should_stop, "accumulate": trainer.accumulate_grad_batches}
         return {
@@ -146,9 +146,9 @@ class Position:
     def _before_epoch(self) -> None:
         if self._has_restored_loaders:
             self._has_restored_loaders = False
-            lightning_loaders.forget_restored_states(self._trainer)
+            lightning_state.forget_restored_states(self._trainer)
         if self._loader_states and not self._resumes_within_epoch:
-            lightning_loaders.restore_before_epoch(self._trainer, self._loader_states)
+            lightning_state.restore_before_epoch(self._trainer, self._loader_states)
         if self._trainer.current_epoch:  # the first epoch's iterator was made with the loaders
             self._note_iter()
 
@@ -172,7 +172,7 @@ class Position:
             self._at_iter, self._at_first = None, self._own["at_epoch"]
         if self._loader_states:
             self._set_random(self._at_iter or self._own["now"])
-            lightning_loaders.restore_within_epoch(self._trainer, self._loader_states, self._batches)
+            lightning_state.restore_within_epoch(self._trainer, self._loader_states, self._batches)
             self._has_restored_loaders = True
         elif self._was_resized or not stateful_loaders(self._trainer):  # Lightning restores those of an older release.
             if self._at_iter:

@@ -6,24 +6,33 @@ It never unpickles a payload, starts CUDA or imports Prefect.
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
+from typing import TypeVar
 
 import psutil
 
+from ..common.host import available_memory
+from ..common.redaction import named_as_secrets
+from ..common.timeouts import TIMEOUTS, Timeouts, polling
 from ..devices import vendor_here
 from ..devices.claims import Claims
-from ..devices.deadline import within
-from ..devices.gpu import CLAIMED, NO_GPUS, Environment, Fault, Gpu, hung, with_masks
-from ..messages import ARGUMENTS_FILE, RESULT_FILE, Command, Event, Launch, Setup
-from ..redaction import named_as_secrets
-from ..timeouts import TIMEOUTS, Timeouts, polling
+from ..devices.gpu import CLAIMED, NO_GPUS, Environment, Fault, Gpu, Reading, hung, with_masks
+from ..protocol.messages import ARGUMENTS_FILE, RESULT_FILE, Command, Event, Launch, NodeLoad, Setup
 from .launcher_link import LauncherLink
-from .sampler import Sampler
 
 # On a server with a large cache, glibc's own threshold is above most tensors, and a snapshot copies a third slower.
 LARGE_COPIES_SKIP_THE_CACHE = f"glibc.cpu.x86_non_temporal_threshold={2 << 20}"
 HUNG_CALLS = 2  # then it is the driver that hangs, and not one card
+
+FIRST_SECONDS, LATER_SECONDS = 1, 5  # between samples: a short task gets some too
+WARM_UP_SECONDS = 120
+
+T = TypeVar("T")
 
 
 class Agent:
@@ -40,7 +49,7 @@ class Agent:
     def _inventory(self) -> list[Gpu]:
         for _ in polling(TIMEOUTS.driver_ready, interval=1):
             try:  # the probe has its own deadline, but may be stuck where no signal reaches it
-                gpus = within(
+                gpus = call_driver(
                     TIMEOUTS.device_probe + TIMEOUTS.unkillable, lambda: self._vendor.inventory(self._declared)
                 )
             except TimeoutError:
@@ -87,7 +96,7 @@ class Agent:
     def _health(self, gpu: Gpu, share: float) -> Gpu:
         try:
             if len(self._hung) < HUNG_CALLS and gpu.slot not in self._hung:
-                return within(TIMEOUTS.driver_answer, lambda: self._vendor.examine(gpu, share))
+                return call_driver(TIMEOUTS.driver_answer, lambda: self._vendor.examine(gpu, share))
         except TimeoutError:
             self._hung.add(gpu.slot)
         return replace(gpu, fault=hung("NVML", TIMEOUTS.driver_answer))
@@ -154,3 +163,38 @@ def _network_defaults(address: str | None) -> dict[str, str]:
         if any(entry.address == address for entry in entries):
             defaults["GLOO_SOCKET_IFNAME"] = interface
     return defaults
+
+
+class Sampler:
+    """Samples the GPUs and the memory in a thread, so that a hung driver holds up nothing else."""
+
+    def __init__(self, node: str, readings: Iterator[dict[str, Reading]]) -> None:
+        self._node, self._readings = node, readings
+        self._samples: deque[NodeLoad] = deque(maxlen=100)
+        self._closed = threading.Event()
+        threading.Thread(target=self._sample, name="gpusafe-sampler", daemon=True).start()
+
+    def take(self) -> list[NodeLoad]:
+        return [self._samples.popleft() for _ in range(len(self._samples))]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _sample(self) -> None:
+        began = time.monotonic()
+        while not self._closed.wait(FIRST_SECONDS if time.monotonic() < began + WARM_UP_SECONDS else LATER_SECONDS):
+            self._samples.append(NodeLoad(self._node, available_memory(), next(self._readings, {})))
+
+
+def call_driver(seconds: float, call: Callable[[], T]) -> T:
+    """Raises TimeoutError, and leaves the call behind in a thread that does not keep the process from ending."""
+    answer: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="gpusafe-driver", daemon=True).start()
+    return answer.result(seconds)

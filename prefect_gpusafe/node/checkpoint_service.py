@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from ..checkpoints import opening, snapshots, storage, writing
-from ..checkpoints.failures import explain
+from ..checkpoints.storage import explain
+from ..checkpoints.writing import files_in
+from ..common.timeouts import TIMEOUTS, polling
 from ..errors import StorageError
-from ..messages import (
+from ..protocol.messages import (
+    SCRIPT_FOLDER,
     CheckFailed,
     Commit,
     CommitFiles,
@@ -25,13 +28,49 @@ from ..messages import (
     Verified,
     Verify,
 )
-from ..timeouts import TIMEOUTS, polling
-from ..wire import Wire
-from .mirror import Mirror
+from ..protocol.wire import Wire
 
 NICENESS = 10  # the ranks come first
 
 StorageJob = Commit | Verify | Literal["check", "pull", "push"]
+
+
+def script_folder(setup: Setup) -> str:
+    folder = setup.job.checkpoint_folder
+    return f"{folder if storage.is_local(folder) else setup.scratch}/{SCRIPT_FOLDER}"
+
+
+class Mirror:
+    """Keeps a script's folder in an object store between attempts."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._url, self._folder = f"{setup.job.checkpoint_folder}/{SCRIPT_FOLDER}", Path(script_folder(setup))
+        self._pulled: dict[str, tuple[int, int]] | None = None  # None until the copy is whole
+
+    def pull(self) -> None:
+        if storage.is_local(self._url):
+            self._folder.mkdir(exist_ok=True)
+            return
+        self._pulled = None
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir()
+        storage.download(self._url, storage.sizes(self._url), self._folder)
+        self._pulled = self._stamps()
+
+    def push(self) -> None:
+        """Stores only what this node has changed, so that nodes do not undo each other's work."""
+        if self._pulled is None:
+            return
+        stamps = self._stamps()
+        for name, stamp in stamps.items():
+            if self._pulled.get(name) != stamp:
+                storage.upload(f"{self._url}/{name}", self._folder / name)
+        for name in self._pulled.keys() - stamps.keys():
+            storage.remove(f"{self._url}/{name}")
+        self._pulled = stamps
+
+    def _stamps(self) -> dict[str, tuple[int, int]]:
+        return {name: (file.stat().st_size, file.stat().st_mtime_ns) for name, file in files_in(self._folder).items()}
 
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:

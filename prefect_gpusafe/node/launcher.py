@@ -20,24 +20,24 @@ from typing import NoReturn
 
 import psutil
 
-from .. import messages
-from ..agreement import Agreements
 from ..checkpoints.format import Part
 from ..checkpoints.opening import download_folder
 from ..checkpoints.snapshots import SLOTS, NodeMemory
+from ..common.host import SCRATCH_VARIABLE
+from ..common.redaction import Redactor
+from ..common.timeouts import TIMEOUTS, polling
+from ..devices.cuda_state import cuda_is_untouched
 from ..errors import PayloadError
-from ..messages import Command, Event, Setup, Start
-from ..redaction import Redactor
-from ..scratch import SCRATCH_VARIABLE
-from ..timeouts import TIMEOUTS, polling
-from ..wire import Wire
-from . import processes, store
+from ..protocol import messages
+from ..protocol.agreement import Agreements
+from ..protocol.messages import Command, Event, Setup, Start
+from ..protocol.wire import Wire
+from . import processes, ranks
 from .output_keeper import KeeperLink
 from .rank_process import RankProcess
 from .ranks import Ranks
 from .reaper import LAST_SAVE_SIGNAL
 from .service_link import ServiceLink
-from .untouched import cuda_is_untouched
 
 ANSWER_SECONDS = 0.5
 SIGTERM_SPREAD_SECONDS = 0.3  # between the first and the last process of a job that is being stopped
@@ -186,8 +186,8 @@ class Launcher:
             case messages.Poll():
                 self._answer_by = time.monotonic() + ANSWER_SECONDS
             case messages.OpenStore():
-                listener = store.listen(command.host)
-                self._fork(functools.partial(store.serve, listener))
+                listener = ranks.listen_for_rendezvous(command.host)
+                self._fork(functools.partial(ranks.serve_rendezvous, listener))
                 self._emit(messages.StoreOpen(listener.getsockname()[1]))
                 listener.close()
             case messages.Verify():

@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..messages import Command, Event, NodeLost, Poll, Setup
-from ..redaction import Redactor
-from ..timeouts import TIMEOUTS
-from ..wire import Wire
+from ..common.redaction import Redactor
+from ..common.timeouts import TIMEOUTS
+from ..protocol.messages import Command, Event, NodeLost, Poll, Setup
+from ..protocol.wire import Wire
 
 POLL_SECONDS = 1
 

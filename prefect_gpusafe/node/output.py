@@ -3,8 +3,8 @@
 import re
 from collections import deque
 
-from ..rate import Bucket
-from ..redaction import Redactor
+from ..common.bounded import Bucket
+from ..common.redaction import Redactor
 
 LINE_BYTES = 8000
 BURST_CHARACTERS = 500_000

@@ -17,11 +17,11 @@ from typing import Literal, NoReturn
 
 from ..checkpoints import rank_output, storage
 from ..checkpoints.rank_output import About, OutputWriter
+from ..common.redaction import Redactor
+from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError
-from ..messages import Event, Notice, Printed, Profiled, Setup, Start, TraceWritten
-from ..redaction import Redactor
-from ..timeouts import TIMEOUTS
-from ..wire import Wire
+from ..protocol.messages import Event, Notice, Printed, Profiled, Setup, Start, TraceWritten
+from ..protocol.wire import Wire
 from .service_link import Fork
 
 Work = Start | Printed | TraceWritten | Literal["end"]

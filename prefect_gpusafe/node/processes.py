@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from ..timeouts import TIMEOUTS
+from ..common.timeouts import TIMEOUTS
 
 _PR_SET_CHILD_SUBREAPER = 36
 

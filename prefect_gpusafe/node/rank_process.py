@@ -15,7 +15,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..checkpoints.snapshots import NodeMemory
-from ..messages import (
+from ..common.metrics import Report
+from ..common.redaction import Redactor
+from ..common.timeouts import TIMEOUTS
+from ..protocol.messages import (
     Assignment,
     CheckFailed,
     Command,
@@ -41,14 +44,11 @@ from ..messages import (
     Start,
     Terminated,
 )
-from ..metrics import Report
+from ..protocol.wire import Wire
 from ..rank import bootstrap
-from ..redaction import Redactor
-from ..targets import FOLDER, with_folder
-from ..timeouts import TIMEOUTS
-from ..wire import Wire
+from ..task.targets import FOLDER, with_folder
 from . import processes
-from .mirror import script_folder
+from .checkpoint_service import script_folder
 from .output import Log, Stream
 
 REPORT_BACKLOG = 2000

@@ -1,13 +1,16 @@
-"""The ranks of one attempt on a node: what they have in common, and how they are ended."""
+"""The ranks of one attempt on a node: their rendezvous store, what they say, and how they are ended."""
 
+import signal
+import socket
 import time
 from collections.abc import Callable, Collection, Iterator
+from typing import NoReturn
 
 import psutil
 
-from .. import messages
-from ..messages import Event
-from ..timeouts import TIMEOUTS, polling
+from ..common.timeouts import TIMEOUTS, polling
+from ..protocol import messages
+from ..protocol.messages import Event
 from . import processes
 from .rank_process import RankProcess
 
@@ -101,3 +104,19 @@ class Ranks:
     def _emit_all(self, events: list[Event]) -> None:
         for event in events:
             self._emit(event)
+
+
+def listen_for_rendezvous(host: str) -> socket.socket:
+    """Left to bind for itself, TCPStore would listen on every interface, and race others for its port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+
+
+def serve_rendezvous(listener: socket.socket) -> NoReturn:
+    """Runs in a process of its own, so that the launcher stays free of threads."""
+    from torch.distributed import TCPStore
+
+    host, port = listener.getsockname()[:2]
+    _store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    while True:
+        signal.pause()

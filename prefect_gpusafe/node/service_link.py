@@ -13,10 +13,10 @@ from typing import NoReturn
 
 import psutil
 
+from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError
-from ..messages import CheckFailed, Commit, CommitSnapshot, Event, Notice, Setup
-from ..timeouts import TIMEOUTS
-from ..wire import Wire
+from ..protocol.messages import CheckFailed, Commit, CommitSnapshot, Event, Notice, Setup
+from ..protocol.wire import Wire
 from . import checkpoint_service, processes
 from .checkpoint_service import StorageJob
 

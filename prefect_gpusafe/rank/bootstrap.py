@@ -20,9 +20,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .. import payload
+from ..common.timeouts import TIMEOUTS, Timeouts
 from ..errors import GPUSafeError, PayloadError
-from ..messages import (
+from ..protocol.messages import (
     ARGUMENTS_FILE,
     RESULT_FILE,
     Assignment,
@@ -33,20 +33,16 @@ from ..messages import (
     Returned,
     Starting,
 )
-from ..targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
-from ..timeouts import TIMEOUTS, Timeouts
-from ..wire import Wire
+from ..protocol.wire import Wire
+from ..task import payload
+from ..task.targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
 from . import context, gpu_work
-from .after_import import after_import
 from .channel import Channel
-from .ddp import patch_ddp
-from .device import require_gpu_build, verify_device
-from .flow_file import import_target, no_flow_may_start, show_logging
-from .group import join_group
+from .distributed import join_group, require_gpu_build, verify_device
+from .importing import after_import, enter_working_folder, import_target, no_flow_may_start, run_as_main, show_logging
+from .parallel_hooks import patch_ddp, patch_fsdp
 from .rehearsing import seed_process
 from .saving import Saver
-from .script import enter_working_folder, run_as_main
-from .waiting import patch_fsdp
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..metrics import Value, format_value
+from ..common.metrics import Value, format_value
 from .saving import Saver
 
 MOST_NAMED = 12

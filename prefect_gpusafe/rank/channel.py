@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from types import FrameType
 
-from ..messages import (
+from ..common.metrics import Report, Share, Value
+from ..protocol.messages import (
     Ack,
     ActAt,
     Action,
@@ -29,8 +30,7 @@ from ..messages import (
     StacksShown,
     Terminated,
 )
-from ..metrics import Report, Share, Value
-from ..wire import Wire
+from ..protocol.wire import Wire
 from . import collectives
 from .inspecting import Profiler, stacks_of_threads
 from .stopwatch import Activity, Stopwatch

@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from ..messages import Collectives
+from ..protocol.messages import Collectives
 
 LAST_COLLECTIVES = 12
 _UNAVAILABLE = (KeyError, AttributeError, RuntimeError)  # no group yet or any more, or a backend that cannot tell

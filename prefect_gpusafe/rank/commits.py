@@ -13,7 +13,7 @@ from typing import Any
 from ..checkpoints import storage, writing
 from ..checkpoints.format import Part
 from ..errors import StorageError
-from ..messages import Commit, CommitFiles, CommitPosition, Saved
+from ..protocol.messages import Commit, CommitFiles, CommitPosition, Saved
 from .channel import Channel
 
 BACKLOG = 2  # of folders that are not committed yet

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint
-from ..messages import Assignment, Attempt, Job, RankInfo
-from ..metrics import Reduction
-from ..scratch import process_scratch
-from ..targets import ScriptTarget
+from ..common.host import process_scratch
+from ..common.metrics import Reduction
+from ..protocol.messages import Assignment, Attempt, Job, RankInfo
+from ..task.targets import ScriptTarget
 from .adopting import copy_own_share
 from .channel import Channel
 from .reports import Reports

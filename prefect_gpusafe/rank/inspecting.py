@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..messages import Event, Profile, Profiled, TraceWritten
-from ..scratch import process_scratch
-from ..targets import INTERNAL_FILES
+from ..common.host import process_scratch
+from ..protocol.messages import Event, Profile, Profiled, TraceWritten
+from ..task.targets import INTERNAL_FILES
 
 _BEFORE_USERS_CODE = (*INTERNAL_FILES, runpy.__file__)
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from ..checkpoints.loop_files import leaves
-from ..marks import RandomDigests, StepMark
-from .loop.data.marks import Mark, mark_of, settled
+from ..protocol.step_marks import RandomDigests, StepMark
+from .loop.data.batch_marks import Mark, mark_of, settled
 from .loop.tensors import dense_parts
 from .modes import default_modes
 from .random_state import torch_generators

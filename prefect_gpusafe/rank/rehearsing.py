@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..checkpoints import storage
-from ..marks import Disturbance, RehearsalPlan, StepKey
-from ..messages import Returned
+from ..protocol.messages import Returned
+from ..protocol.step_marks import Disturbance, RehearsalPlan, StepKey
 from . import gpu_work
-from .after_import import after_import
+from .importing import after_import
 
 if TYPE_CHECKING:
     from .fit import Fit

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..metrics import Reduction, Share, Shares, Value, snapshot
+from ..common.metrics import Reduction, Share, Shares, Value, snapshot
 from . import gpu_work
 from .channel import REPORT_BACKLOG, Channel
 

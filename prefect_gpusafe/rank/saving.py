@@ -1,6 +1,7 @@
 """Names a rank's checkpoints, and gives each save a folder, which the commit queue then takes to the storage."""
 
 import contextlib
+import copyreg
 import functools
 import operator
 import os
@@ -14,17 +15,18 @@ from typing import Any
 
 from ..checkpoints import Checkpoint, storage, writing
 from ..checkpoints.format import Part, checkpoint_name
+from ..common.metrics import snapshot
+from ..common.redaction import Redactor
 from ..errors import StorageError
-from ..messages import Assignment
-from ..metrics import snapshot
-from ..redaction import Redactor
+from ..protocol.messages import Assignment
 from . import gpu_work
 from .channel import Channel
 from .commits import CommitQueue, as_future, wait_for
-from .lines import Lines
+from .known_checkpoints import Lines
 from .peers import Peers
 from .reports import Readbacks
-from .shards import refuse_distributed_files, refusing_dtensors
+
+_REMEDY = "but only rank 0's folder counts, so the other shards would be lost. Pass sharded=True to save_checkpoint"
 
 
 class Saver:
@@ -130,3 +132,30 @@ class Saver:
             call=self.assignment.job.call if self.rank == 0 else {},
             parameters=self.redact.metrics(self.parameters) if self.rank == 0 else {},
         )
+
+
+@contextlib.contextmanager
+def refusing_dtensors() -> Iterator[None]:
+    """Refuses an unsharded save that would keep only rank 0's shard of a tensor."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    if dtensor:
+        copyreg.pickle(dtensor, _reduce_if_whole)
+    try:
+        yield
+    finally:
+        if dtensor:
+            copyreg.dispatch_table.pop(dtensor, None)
+
+
+def refuse_distributed_files(folder: Path) -> None:
+    if any(not (file.parent / ".metadata").exists() for file in folder.rglob("*.distcp")):
+        raise StorageError(f"torch.distributed.checkpoint wrote a file on each rank, {_REMEDY}.")
+
+
+def _reduce_if_whole(tensor: Any) -> Any:
+    if not all(placement.is_replicate() for placement in tensor.placements):
+        raise StorageError(
+            f"A sharded DTensor is being saved, {_REMEDY} and put the rank in the file's name, "
+            "or save the tensor's full_tensor()."
+        )
+    return tensor.__reduce_ex__(2)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
-from ..messages import Spent
+from ..protocol.messages import Spent
 from . import gpu_work
 from .gpu_work import PendingSpans, Span
 

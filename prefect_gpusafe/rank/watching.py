@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import RankError
-from ..marks import StepMark
-from ..messages import Marked, NotFinite
+from ..protocol.messages import Marked, NotFinite
+from ..protocol.step_marks import StepMark
 from . import gpu_work
 from .fit import Fit
 from .marking import Marker

@@ -15,7 +15,7 @@ from saved import FakeRun
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.checkpoints import catalog, damage
-from prefect_gpusafe.checkpoints.leases import live_leases
+from prefect_gpusafe.checkpoints.retention import live_leases
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,7 @@ from saved import FakeRun
 
 from prefect_gpusafe import Checkpoint, StorageError
 from prefect_gpusafe.checkpoints.catalog import newest_first, prunable
-from prefect_gpusafe.checkpoints.leases import live_leases
-from prefect_gpusafe.checkpoints.retention import surplus
+from prefect_gpusafe.checkpoints.retention import live_leases, surplus
 
 
 @pytest.fixture

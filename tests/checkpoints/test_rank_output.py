@@ -7,12 +7,12 @@ import pytest
 from local import train
 
 from prefect_gpusafe import StorageError
-from prefect_gpusafe.board import Board
 from prefect_gpusafe.checkpoints import catalog, rank_output
-from prefect_gpusafe.checkpoints.leases import Lease
+from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.rank_output import About, OutputWriter
-from prefect_gpusafe.checkpoints.stored import scan
-from prefect_gpusafe.controller.launch import KeptOutput
+from prefect_gpusafe.checkpoints.retention import Lease
+from prefect_gpusafe.controller.training import KeptOutput
+from prefect_gpusafe.protocol.board import Board
 
 ORIGIN = About("keys/night", "0123456789ab", "node")
 

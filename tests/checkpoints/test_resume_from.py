@@ -9,8 +9,8 @@ from prefect import flow
 from sim import Machine, needs_sim
 
 from prefect_gpusafe import GPUSafeTaskRunner, StorageError, gpu_task, list_checkpoints
-from prefect_gpusafe.checkpoints.stored import scan
-from prefect_gpusafe.options import TaskOptions
+from prefect_gpusafe.checkpoints.markers import scan
+from prefect_gpusafe.task.options import TaskOptions
 
 pytestmark = pytest.mark.slow
 

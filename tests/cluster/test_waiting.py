@@ -12,7 +12,7 @@ from tables import rows
 
 from flows import train_on_gpus as train
 from prefect_gpusafe import GPUSafeTaskRunner, PlacementError, gpu_task
-from prefect_gpusafe.cluster.link import LINK
+from prefect_gpusafe.cluster.connection import LINK
 
 pytestmark = [needs_sim, needs_namespaces, pytest.mark.long, pytest.mark.timeout(420)]
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_gpusafe.controller.blame import RankStatus, blame_failure, blame_stall
-from prefect_gpusafe.messages import Collectives, Exited, Raised
+from prefect_gpusafe.protocol.messages import Collectives, Exited, Raised
 
 LOST_PEER = "RuntimeError: [../gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 

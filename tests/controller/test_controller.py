@@ -6,11 +6,12 @@ import pytest
 from local import train
 from processes import eventually, marked, node_process
 
-from prefect_gpusafe import PlacementError, messages
+from prefect_gpusafe import PlacementError
+from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.requests import Requests, Stop
 from prefect_gpusafe.controller.waiter import Stopped, Waiter
-from prefect_gpusafe.local import LocalCluster
+from prefect_gpusafe.protocol import messages
 
 
 def test_a_retry_goes_through_the_named_states_and_every_event_carries_its_time():

@@ -4,11 +4,11 @@ import math
 
 import pytest
 
+from prefect_gpusafe.common.metrics import Shares
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.reducer import Reducer
-from prefect_gpusafe.flow.metric_log import POINTS, MetricLog
-from prefect_gpusafe.messages import Notice, Reports, Resumed
-from prefect_gpusafe.metrics import Shares
+from prefect_gpusafe.flow.handle import POINTS, MetricLog
+from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
 
 
 def logged(*happened):

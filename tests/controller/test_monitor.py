@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_gpusafe import DeviceError
-from prefect_gpusafe import messages as m
+from prefect_gpusafe.common.timeouts import Timeouts
 from prefect_gpusafe.controller.monitor import AttemptMonitor, MonitorSettings
-from prefect_gpusafe.timeouts import Timeouts
+from prefect_gpusafe.protocol import messages as m
 
 RAISED = m.Raised(1, "ValueError", "cause", "ValueError: cause")
 LOST_PEER = m.Raised(0, "RuntimeError", "", "[../gloo/transport/tcp/pair.cc:547] Connection closed by peer")

@@ -8,9 +8,10 @@ from local import train
 from processes import eventually, marked, node_process
 from tables import rows
 
-from prefect_gpusafe import StorageError, messages
+from prefect_gpusafe import StorageError
+from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.local import LocalCluster
+from prefect_gpusafe.protocol import messages
 
 pytestmark = pytest.mark.slow
 

@@ -3,10 +3,10 @@
 import pytest
 
 from prefect_gpusafe import Checkpoint, DeviceError, PayloadError, PlacementError, RankError, StorageError
-from prefect_gpusafe.controller.growth import Growth
+from prefect_gpusafe.common.timeouts import Timeouts
 from prefect_gpusafe.controller.outcome import Culprit, Interruption, Outcome, Reason
 from prefect_gpusafe.controller.policy import Finish, GiveUp, History, Policy, Restart, Retry
-from prefect_gpusafe.timeouts import Timeouts
+from prefect_gpusafe.controller.requests import Growth
 
 POLICY = Policy(max_preemptions=2, timeouts=Timeouts())
 SIGTERM = Interruption(Reason.SIGTERM, RankError("Rank 1 received SIGTERM.", rank=1), "node a")

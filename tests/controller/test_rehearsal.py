@@ -11,8 +11,8 @@ from sim import Machine, needs_sim
 from prefect_gpusafe import PayloadError
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.rehearsal.comparing import compare
-from prefect_gpusafe.marks import RandomDigests, StepMark
-from prefect_gpusafe.messages import Resumed
+from prefect_gpusafe.protocol.messages import Resumed
+from prefect_gpusafe.protocol.step_marks import RandomDigests, StepMark
 
 FIRST = "Step 4, the first after the restart from a preemption: "
 

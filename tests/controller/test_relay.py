@@ -1,11 +1,9 @@
 """When the controller asks a framework for a save."""
 
-from prefect_gpusafe import messages
-from prefect_gpusafe.controller.growth import Growth
+from prefect_gpusafe.common.timeouts import TIMEOUTS
 from prefect_gpusafe.controller.monitor import AttemptMonitor, MonitorSettings
-from prefect_gpusafe.controller.relay import RequestRelay
-from prefect_gpusafe.controller.requests import Requests
-from prefect_gpusafe.timeouts import TIMEOUTS
+from prefect_gpusafe.controller.requests import Growth, RequestRelay, Requests
+from prefect_gpusafe.protocol import messages
 
 
 def test_a_save_that_takes_longer_than_the_interval_is_followed_by_a_whole_interval_of_training():

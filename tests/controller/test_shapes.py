@@ -3,8 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_gpusafe.controller.resources import Host, ResourceRequest
-from prefect_gpusafe.controller.shapes import shapes, why_not
+from prefect_gpusafe.controller.resources import Host, ResourceRequest, shapes, why_not
 
 
 @given(st.lists(st.integers(0, 8), min_size=1, max_size=4), st.integers(1, 12), st.sampled_from([0.1, 0.5, 1, 2]))

@@ -8,11 +8,11 @@ from simulation import BLAMED, FAULTS, STEPS, Clock, World
 
 from prefect_gpusafe import GPUSafeError
 from prefect_gpusafe.controller import blame, controller, events, gang, policy, requests, waiter
-from prefect_gpusafe.controller.launch import Training
+from prefect_gpusafe.controller.training import Training
 from prefect_gpusafe.controller.waiter import Stopped
-from prefect_gpusafe.messages import Job
-from prefect_gpusafe.options import TaskOptions
-from prefect_gpusafe.targets import FunctionTarget
+from prefect_gpusafe.protocol.messages import Job
+from prefect_gpusafe.task.options import TaskOptions
+from prefect_gpusafe.task.targets import FunctionTarget
 
 TARGET = FunctionTarget.of("jobs:scale")
 SHORT = {"stall_timeout_seconds": 3, "grace_seconds": 3, "placement_timeout_seconds": 2, "max_preemptions": 1}

@@ -20,8 +20,8 @@ from prefect_gpusafe.controller.usage.stragglers import Stragglers
 from prefect_gpusafe.controller.usage.summary import summary
 from prefect_gpusafe.devices.gpu import Reading
 from prefect_gpusafe.flow.artifacts.usage import ROWS, usage_page
-from prefect_gpusafe.messages import Began, Heartbeat, NodeLoad, RankInfo, Reports, Resumed, Returned, Spent
-from prefect_gpusafe.node import sampler
+from prefect_gpusafe.node import agent
+from prefect_gpusafe.protocol.messages import Began, Heartbeat, NodeLoad, RankInfo, Reports, Resumed, Returned, Spent
 
 
 def follow(*timed):
@@ -202,7 +202,7 @@ def test_throttling_must_last_and_a_power_cap_must_lower_the_clock(reason, sampl
 
 
 def test_a_driver_that_hangs_holds_up_neither_taking_samples_nor_closing(monkeypatch):
-    monkeypatch.setattr(sampler, "FIRST_SECONDS", 0.01)
+    monkeypatch.setattr(agent, "FIRST_SECONDS", 0.01)
     hanging, released = threading.Event(), threading.Event()
 
     def readings():
@@ -210,7 +210,7 @@ def test_a_driver_that_hangs_holds_up_neither_taking_samples_nor_closing(monkeyp
         hanging.set()
         released.wait()
 
-    sampling = sampler.Sampler("node", readings())
+    sampling = agent.Sampler("node", readings())
     assert eventually(hanging.is_set)
     assert [sample.gpus for sample in sampling.take()] == [{"gpu": Reading(50)}]
     sampling.close()

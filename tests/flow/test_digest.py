@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from prefect_gpusafe import Checkpoint
 from prefect_gpusafe.flow.digest import digest
-from prefect_gpusafe.payload import fingerprint
+from prefect_gpusafe.task.payload import fingerprint
 
 
 def reloaded(value):

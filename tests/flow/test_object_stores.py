@@ -22,8 +22,8 @@ from flows import train
 from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, StorageError, gpu_script, list_checkpoints
 from prefect_gpusafe.checkpoints.format import Part
 from prefect_gpusafe.checkpoints.writing import Writer, files_in
-from prefect_gpusafe.local import LocalCluster
-from prefect_gpusafe.node.mirror import Mirror
+from prefect_gpusafe.cluster.local import LocalCluster
+from prefect_gpusafe.node.checkpoint_service import Mirror
 
 SERVERS = ["moto", pytest.param("seaweedfs", marks=pytest.mark.long)] if shutil.which("weed") else ["moto"]
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": secrets.token_hex(12)}

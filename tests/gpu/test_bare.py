@@ -18,8 +18,9 @@ from processes import TARGETS, eventually, python
 from sim import REAL, SIMULATED, Machine
 from tables import rows
 
-from prefect_gpusafe import PayloadError, audit, messages
-from prefect_gpusafe.local import LocalCluster
+from prefect_gpusafe import PayloadError, audit
+from prefect_gpusafe.cluster.local import LocalCluster
+from prefect_gpusafe.protocol import messages
 
 ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 ONE_GPU["TORCH_NCCL_ENABLE_TIMING"] = "1"  # which tells whose GPU has started a collective

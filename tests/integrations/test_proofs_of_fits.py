@@ -10,7 +10,7 @@ from processes import TARGETS
 
 from prefect_gpusafe import FOLDER
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.targets import ScriptTarget
+from prefect_gpusafe.task.targets import ScriptTarget
 
 pytestmark = pytest.mark.long
 

@@ -15,10 +15,10 @@ from local import train, train_on_gpus, with_room_to_grow
 from processes import OUTSIDE, needs_outside
 from sim import Machine, needs_sim
 
-from prefect_gpusafe import messages
+from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.integrations.huggingface_resizing import Layout
-from prefect_gpusafe.local import LocalCluster
+from prefect_gpusafe.protocol import messages
 
 TRAINER = {"integration": "huggingface", "preload": "transformers.trainer"}
 LIGHTNING = {"integration": "lightning", "preload": ["lightning.pytorch", "torch._dynamo"]}

@@ -8,7 +8,7 @@ import pytest
 from local import train
 from processes import alive, eventually, marked, node_process
 
-from prefect_gpusafe.messages import Began
+from prefect_gpusafe.protocol.messages import Began
 
 
 @pytest.mark.parametrize(

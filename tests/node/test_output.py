@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from local import train
 from tables import rows
 
-from prefect_gpusafe.controller.output import BURST_LINES, LINES_PER_SECOND, OutputLimit
+from prefect_gpusafe.common.redaction import Redactor
+from prefect_gpusafe.controller.sinks import BURST_LINES, LINES_PER_SECOND, OutputLimit
 from prefect_gpusafe.node.output import BURST_CHARACTERS, CHARACTERS_PER_SECOND, LINE_BYTES, Log, Stream
-from prefect_gpusafe.redaction import Redactor
 
 
 @given(st.lists(st.sampled_from([b"a", b"\n", b"\r\n", "é".encode(), b"\xff", b"hunter2"]), max_size=40), st.data())

@@ -8,7 +8,7 @@ from local import run_script
 from processes import ROOT, python
 from sim import Machine, needs_sim
 
-from prefect_gpusafe.options import WELL_KNOWN_CREDENTIALS, TaskOptions
+from prefect_gpusafe.task.options import WELL_KNOWN_CREDENTIALS, TaskOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -102,7 +102,7 @@ def test_every_public_name_has_a_docstring():
 
 
 def test_the_typed_options_are_those_that_a_task_takes():
-    from prefect_gpusafe.flow.task_options import AllOptions
-    from prefect_gpusafe.options import TaskOptions
+    from prefect_gpusafe.flow.task_types import AllOptions
+    from prefect_gpusafe.task.options import TaskOptions
 
     assert AllOptions.__optional_keys__ | {"results"} >= TaskOptions.model_fields.keys()

@@ -10,9 +10,9 @@ from loops import digest
 from tables import rows
 
 from prefect_gpusafe import StorageError
+from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller.requests import Requests, SaveRequests
-from prefect_gpusafe.local import LocalCluster
-from prefect_gpusafe.messages import Reports
+from prefect_gpusafe.protocol.messages import Reports
 
 OPTIMIZERS = {"preload": None, "retries": 1}
 

@@ -11,7 +11,7 @@ from torch import nn
 from tqdm import tqdm
 
 from prefect_gpusafe import StorageError
-from prefect_gpusafe.messages import ActAt
+from prefect_gpusafe.protocol.messages import ActAt
 from prefect_gpusafe.rank.loop.data.batches import Batches, Split
 from prefect_gpusafe.rank.loop.schedule import CPU_COST_SHARE, Schedule, slowdown
 

@@ -6,8 +6,8 @@ from in_process import ask, next_attempt
 from local import train
 
 from prefect_gpusafe import GPUSafeError, StorageError
+from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.retention import surplus
-from prefect_gpusafe.checkpoints.stored import scan
 
 
 def test_a_fit_after_a_stopped_one_saves_nothing_so_the_next_night_loses_no_training(tmp_path):

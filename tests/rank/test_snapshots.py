@@ -16,9 +16,9 @@ from sim import Machine, needs_sim
 
 from prefect_gpusafe.checkpoints import writing
 from prefect_gpusafe.checkpoints.format import Part
+from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.opening import files_of_node
-from prefect_gpusafe.checkpoints.stored import scan
-from prefect_gpusafe.messages import Notice, Reports
+from prefect_gpusafe.protocol.messages import Notice, Reports
 from prefect_gpusafe.rank import peers
 from prefect_gpusafe.rank.loop.arena import allocate
 from prefect_gpusafe.rank.loop.checksums import COLUMNS, checksums, pieces_of

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
-from prefect_gpusafe.messages import ActAt, Assignment, Attempt, Job, RankInfo
+from prefect_gpusafe.protocol.messages import ActAt, Assignment, Attempt, Job, RankInfo
 from prefect_gpusafe.rank.channel import Channel
 from prefect_gpusafe.rank.context import Rank
 from prefect_gpusafe.rank.saving import Saver
-from prefect_gpusafe.targets import ScriptTarget
+from prefect_gpusafe.task.targets import ScriptTarget
 
 
 def next_attempt(folder, *, call="a", **actions):

@@ -7,20 +7,20 @@ import tempfile
 import uuid
 from dataclasses import dataclass, field, replace
 
-from prefect_gpusafe import payload
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
+from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller.controller import Controller
-from prefect_gpusafe.controller.launch import Training
 from prefect_gpusafe.controller.policy import may_retry
 from prefect_gpusafe.controller.rehearsal.runs import Director
 from prefect_gpusafe.controller.requests import Requests
 from prefect_gpusafe.controller.sinks import LogSink, ResumeLogSink
+from prefect_gpusafe.controller.training import Training
 from prefect_gpusafe.controller.usage.monitor import UsageMonitor
 from prefect_gpusafe.flow.artifacts.state import ArtifactState
-from prefect_gpusafe.local import LocalCluster
-from prefect_gpusafe.messages import Job, Reports
-from prefect_gpusafe.options import TaskOptions
-from prefect_gpusafe.targets import FunctionTarget, ScriptTarget
+from prefect_gpusafe.protocol.messages import Job, Reports
+from prefect_gpusafe.task import payload
+from prefect_gpusafe.task.options import TaskOptions
+from prefect_gpusafe.task.targets import FunctionTarget, ScriptTarget
 
 _STORAGE = tempfile.TemporaryDirectory(prefix="tests-storage-")
 

@@ -11,15 +11,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from prefect_gpusafe import Checkpoint, StorageError
-from prefect_gpusafe import messages as m
 from prefect_gpusafe.checkpoints.format import Marker, Part
 from prefect_gpusafe.checkpoints.manager import AttemptCheckpoints
-from prefect_gpusafe.checkpoints.resume import Offer
-from prefect_gpusafe.controller.protocol import NodeLostError
+from prefect_gpusafe.checkpoints.resume_plan import Offer
 from prefect_gpusafe.controller.requests import Requests, Stop
-from prefect_gpusafe.controller.resources import Host
-from prefect_gpusafe.controller.shapes import largest, shapes
+from prefect_gpusafe.controller.resources import Host, largest, shapes
+from prefect_gpusafe.controller.transport import NodeLostError
 from prefect_gpusafe.devices.gpu import Fault, Gpu
+from prefect_gpusafe.protocol import messages as m
 
 STEPS, TICK = 12, 0.2
 LOST_PEER = "RuntimeError: [../gloo/transport/tcp/pair.cc:547] Connection closed by peer"

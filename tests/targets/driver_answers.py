@@ -10,7 +10,7 @@ import torch
 import torch._dynamo
 from forks import in_a_fork
 
-from prefect_gpusafe.node.untouched import cuda_is_untouched
+from prefect_gpusafe.devices.cuda_state import cuda_is_untouched
 
 pynvml.nvmlInit()
 COUNT, UUID = pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(0))

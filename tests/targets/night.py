@@ -129,7 +129,7 @@ def uploads_for_ever(folder):
     """A frozen checkpoint service is like one whose storage never answers."""
     me = current_rank()
     if me.attempt == 1:
-        from prefect_gpusafe.messages import CommitFiles
+        from prefect_gpusafe.protocol.messages import CommitFiles
 
         part = me._saver.next_part(1, False, None, 0)
         Path(folder, "state").write_text("weights")

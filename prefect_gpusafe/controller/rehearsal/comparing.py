@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import plural
-from ...marks import StepKey, StepMark
+from ...protocol.step_marks import StepKey, StepMark
 
 Run = Mapping[StepKey, Mapping[int, StepMark]]  # in the order of the steps, and by rank
 

@@ -11,15 +11,15 @@ from dataclasses import dataclass, field, replace
 
 from ...checkpoints import storage
 from ...checkpoints.manager import CheckpointManager
+from ...common.timeouts import TIMEOUTS
 from ...errors import GPUSafeError, PayloadError
-from ...marks import Disturbance, RehearsalPlan, StepKey, StepMark
-from ...messages import Began, Event, Marked
-from ...timeouts import TIMEOUTS
+from ...protocol.messages import Began, Event, Marked
+from ...protocol.step_marks import Disturbance, RehearsalPlan, StepKey, StepMark
 from ..controller import Controller
 from ..events import Sink
-from ..launch import Training
-from ..protocol import Cluster
 from ..requests import Requests
+from ..training import Training
+from ..transport import Cluster
 from .comparing import Comparison, compare
 
 LEAST_STEPS = 4

@@ -6,8 +6,8 @@ otherwise, or when a retry goes back to a checkpoint.
 
 from typing import NamedTuple
 
-from ... import messages
-from ...messages import Event, Spent
+from ...protocol import messages
+from ...protocol.messages import Event, Spent
 from .. import events
 
 PARTS = ("start", "training", "data", "saving", "redone", "recovery")

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ...common.bounded import Series, highest, lowest, mean
 from ...devices.gpu import POWER_CAP, Reading
-from ...messages import NodeLoad
-from ...series import Series, highest, lowest, mean
+from ...protocol.messages import NodeLoad
 from ..events import PlacedRank
 
 POINTS = 100

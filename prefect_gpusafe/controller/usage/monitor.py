@@ -5,9 +5,9 @@ import statistics
 import threading
 from dataclasses import dataclass, field
 
-from ... import messages
-from ...messages import Event, Notice
-from ...timeouts import TIMEOUTS
+from ...common.timeouts import TIMEOUTS
+from ...protocol import messages
+from ...protocol.messages import Event, Notice
 from .. import events
 from .ledger import PARTS, Ledger
 from .load import Load

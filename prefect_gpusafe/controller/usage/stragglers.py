@@ -7,7 +7,7 @@ compared in short windows, and a rank must be behind in nearly all of them, whic
 import statistics
 from collections import deque
 
-from ...messages import Heartbeat
+from ...protocol.messages import Heartbeat
 
 WINDOW_SECONDS, WINDOW_PASSES = 1, 4
 WINDOWS = 60

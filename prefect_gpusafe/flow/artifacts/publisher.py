@@ -14,10 +14,10 @@ from prefect.context import TaskRunContext
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from ...checkpoints.format import slug
-from ...checkpoints.stored import StoredCheckpoint
+from ...checkpoints.markers import StoredCheckpoint
+from ...common.timeouts import TIMEOUTS
 from ...controller.usage.monitor import UsageMonitor
-from ...messages import Event, Saved
-from ...timeouts import TIMEOUTS
+from ...protocol.messages import Event, Saved
 from .state import ArtifactState
 from .usage import usage_page
 

@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...checkpoints.stored import StoredCheckpoint
+from ...checkpoints.markers import StoredCheckpoint
+from ...common.bounded import Series, first_or_gap
+from ...common.metrics import Value, format_metrics, values_of
 from ...controller import events
 from ...errors import plural
-from ...messages import Event, Reports, Resumed
-from ...metrics import Value, format_metrics, values_of
-from ...series import Series, first_or_gap
-from .chart import PANELS, chart, image
-from .markdown import block, table, text
+from ...protocol.messages import Event, Reports, Resumed
+from .markup import PANELS, block, chart, image, table, text
 
 METRICS = 200
 POINTS = 240  # in the chart of one metric

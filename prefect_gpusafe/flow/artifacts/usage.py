@@ -2,12 +2,11 @@
 
 import datetime
 
+from ...common.bounded import Series
 from ...controller.usage.load import RankLoad
 from ...controller.usage.monitor import UsageMonitor
 from ...controller.usage.summary import PART_NAMES, duration, summary, unit_of
-from ...series import Series
-from .chart import BLUE, COLORS, GREY, RED, Line, bar, image, panels
-from .markdown import table, text
+from .markup import BLUE, COLORS, GREY, RED, Line, bar, image, panels, table, text
 
 ROWS, LINES = 16, 64
 _PART_COLORS = dict(zip(PART_NAMES, (GREY, "#059669", "#d97706", BLUE, RED, "#7c3aed"), strict=True))

@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...checkpoints import loop_files
 from ...checkpoints.format import Part
-from ...messages import CommitSnapshot, Overdue
-from ...timeouts import TIMEOUTS
+from ...common.timeouts import TIMEOUTS
+from ...protocol.messages import CommitSnapshot, Overdue
 from .. import gpu_work
 from ..fit import Fit
 from ..gpu_work import Span
@@ -26,9 +26,8 @@ from ..random_state import get_random_state
 from ..saving import Saver
 from ..watching import Watcher
 from .checksums import checksums
-from .pace import Pace
 from .position import Position
-from .schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Schedule, slowdown
+from .schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Pace, Schedule, slowdown
 from .snapshotter import SHARED_BYTES, Events, Job, Miss, NoRoom, Snapshotter, Whole
 from .staging import Staging, piece_size_for
 from .state import Captured, State

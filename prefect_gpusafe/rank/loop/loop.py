@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar, overload
 
-from ...checkpoints import starting_point
+from ...checkpoints import resume_plan
 from ...checkpoints.format import Part, is_key_folder
 from ...errors import GPUSafeError, StorageError
 from ..changes import Changes, Circumstances
@@ -21,11 +21,10 @@ from ..saving import Saver
 from ..watching import Watcher
 from .adapters.base import UnkeptAdapter
 from .checkpointer import Checkpointer
-from .counters import advance_enumerates, restore_enumerates
+from .counting import Progress, advance_enumerates, restore_enumerates
 from .data.feeding import Feeding
 from .data.sources import SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
 from .position import Cursor, Opened, Position, Relation
-from .progress import Progress
 from .restoring import Restorer
 from .state import Fingerprint, State
 
@@ -432,7 +431,7 @@ class Loop:
     def _new_cursor(self) -> Cursor:
         source = linecache.getlines(self._frame.f_code.co_filename, self._frame.f_globals)
         # Without the source, nothing shows that the code is the same.
-        call = sorted(part for part in self._assignment.job.call.items() if part[0] != starting_point.MARK)
+        call = sorted(part for part in self._assignment.job.call.items() if part[0] != resume_plan.ORIGIN_KEY)
         program = zlib.crc32(repr((source, call)).encode()) if source else None
         target = self._restorer.position if self._restorer else None
         if not (target and target.ended_by):

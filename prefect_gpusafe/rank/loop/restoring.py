@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...checkpoints.loop_files import LoopCheckpoint, SavedRank, TreePath, fill, is_stub, leaves, read_snapshot
-from ...checkpoints.resume import Offer
+from ...checkpoints.resume_plan import Offer
 from ...errors import StorageError
 from .. import gpu_work
 from ..changes import Circumstances

@@ -18,8 +18,8 @@ import torch
 from ...checkpoints import snapshots
 from ...checkpoints.format import Part
 from ...checkpoints.snapshots import SLOTS, Entry, Header, NodeMemory
-from ...host_memory import available_memory
-from ...messages import RankInfo
+from ...common.host import available_memory
+from ...protocol.messages import RankInfo
 from .. import gpu_work
 from ..modes import default_modes
 from ..peers import Peers

@@ -11,9 +11,9 @@ from tables import rows
 
 from prefect_gpusafe.checkpoints import Checkpoint
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.flow.artifacts.markdown import table
+from prefect_gpusafe.flow.artifacts.markup import table
 from prefect_gpusafe.flow.artifacts.state import METRICS, POINTS, ArtifactState, MetricSummary
-from prefect_gpusafe.messages import Reports
+from prefect_gpusafe.protocol.messages import Reports
 
 
 @given(st.integers(1, 3000), st.integers(0, 3000))

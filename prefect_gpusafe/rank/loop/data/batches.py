@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 
 from ...modes import default_modes
 from ...random_state import PrivateRandom, Seeds, derived_seed, random_state_kept, seed_all
-from .marks import mark_of, settled
+from .batch_marks import mark_of, settled
 
 _OWNED_OPTIONS = ("sampler", "batch_sampler", "generator", "in_order")
 

@@ -21,7 +21,7 @@ from ...saving import Saver
 from ..adapters.loaders import LoaderAdapter
 from ..state import State
 from . import parts
-from .marks import mark_of, settled
+from .batch_marks import mark_of, settled
 from .reader import END, Reader
 from .record import PassRecord, Place
 from .sampling import Rest, SharedOrder

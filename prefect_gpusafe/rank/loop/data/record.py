@@ -11,7 +11,7 @@ from ...modes import default_modes
 from ...random_state import get_random_state, set_random_state
 from ..position import Position
 from . import parts
-from .marks import Mark
+from .batch_marks import Mark
 
 REMEMBERED_CARRIERS, REMEMBERED_ITERATORS = 64, 16
 

@@ -1,0 +1,154 @@
+"""Chooses what an attempt resumes from: a snapshot in memory, a checkpoint in the storage, or that of `resume_from`.
+
+`plan_resume` is pure. A `StartingPoint` reads the markers around the chosen checkpoint, and never changes them.
+"""
+
+import hashlib
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import StorageError
+from . import damage, storage
+from .checkpoint import Checkpoint, reference_to
+from .format import Part
+from .markers import StoredCheckpoint, refuse_unknown_format, scan
+
+ORIGIN_KEY = "resume_from"  # among the parts of the call, in the marker of each checkpoint that descends from one
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one line of checkpoints resumes from. A rank has no choice left to make."""
+
+    checkpoint: Checkpoint
+    position: dict[str, Any] | None = None  # where a loop goes on
+    in_memory: bool = False  # The nodes hold it as a snapshot, which may not have reached the storage yet.
+    is_chosen: bool = False  # by resume_from
+
+
+@dataclass(frozen=True)
+class ResumePlan:
+    offers: dict[int, Offer]  # by line, newest first
+    usable: list[StoredCheckpoint]  # all that are neither passed over nor known to be damaged
+    damaged: list[tuple[str, str]]  # the URI and the problem
+
+
+def plan_resume(
+    newest_first: Sequence[StoredCheckpoint],
+    snapshots: Sequence[Part],
+    verify: damage.Check,
+    passed_over: Collection[str] = (),
+) -> ResumePlan:
+    """Each line gets its newest candidate that is whole and resumable. `verify` reads only as many as that takes."""
+    plan = ResumePlan({}, [], [])
+    for part, stored, in_memory in _candidates(newest_first, snapshots):
+        if part.uri in passed_over:
+            continue
+        wanted = part.resumable and part.line not in plan.offers
+        problem = None
+        if stored and not stored.files():
+            problem = "it holds no file"
+        elif stored and wanted and not in_memory:
+            problem = damage.by_sizes(stored) or verify(stored)
+        if problem:
+            plan.damaged.append((part.uri, problem))
+            continue
+        if stored:
+            plan.usable.append(stored)
+        if wanted:
+            checkpoint = (
+                reference_to(stored) if stored else Checkpoint(part.step, part.uri, part.metrics, part.parameters)
+            )
+            plan.offers[part.line] = Offer(checkpoint, part.position, in_memory)
+    return plan
+
+
+def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]) -> list[Part]:
+    """The snapshots that an attempt would resume from, and that the storage lacks. The oldest comes first."""
+    lacking: dict[int, Part | None] = {}
+    for part, stored, _ in _candidates(newest_first, snapshots):
+        if part.resumable:
+            lacking.setdefault(part.line, None if stored else part)
+    return [part for part in reversed(lacking.values()) if part]
+
+
+def _candidates(
+    newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]
+) -> list[tuple[Part, StoredCheckpoint | None, bool]]:
+    """Newest first: rank 0's part of each, its checkpoint if it is stored, and whether it is in memory.
+
+    A snapshot's part counts before its marker, which may still lack the position.
+    """
+    in_memory = {part.uri: part for part in snapshots}
+    candidates: list[tuple[Part, StoredCheckpoint | None, bool]] = []
+    for stored in newest_first:
+        snapshot = in_memory.pop(stored.uri, None)
+        candidates.append(
+            (snapshot if snapshot and snapshot.resumable else stored.markers[0].part, stored, bool(snapshot))
+        )
+    for snapshot in in_memory.values():
+        older = (index for index, (part, _, _) in enumerate(candidates) if part.age_order < snapshot.age_order)
+        candidates.insert(next(older, len(candidates)), (snapshot, None, True))
+    return candidates
+
+
+def locate_starting_point(given: str, root: str) -> str:
+    """The URI. A relative path may start at the storage, as `checkpoints list` shows it."""
+    uri = storage.normalize(given)
+    is_relative = storage.is_local(given) and not os.path.isabs(os.path.expanduser(given))
+    return f"{root}/{given}" if is_relative and not os.path.exists(uri) else uri
+
+
+def origin_mark(uri: str | None) -> dict[str, str]:
+    """It goes by the checkpoint's name, which stays when the storage is moved."""
+    return {ORIGIN_KEY: hashlib.sha256(os.fsencode(uri.rpartition("/")[2])).hexdigest()[:8]} if uri else {}
+
+
+class StartingPoint:
+    """With the chosen checkpoint come those with which the fits before it, or around it, had been left."""
+
+    def __init__(self, uri: str) -> None:
+        folder, _, name = uri.rpartition("/")
+        listing = scan(folder)
+        refuse_unknown_format([marker for marker in listing.unknown_format if marker.startswith(f"{uri}.")])
+        self._uri = uri
+        self._chosen = chosen = next((one for one in listing.stored if one.name == name and one.complete), None)
+        self._earlier = [
+            one
+            for one in listing.stored
+            if chosen and one.complete and one.order < chosen.order and one.line != chosen.line
+        ]
+        self._names = [one.name for one in listing.stored if one.complete and one.resumable]
+
+    def is_origin_of(self, stored: StoredCheckpoint) -> bool:
+        return origin_mark(self._uri).items() <= stored.markers[0].part.call.items()
+
+    @property
+    def problem(self) -> str | None:
+        """Why no task can start from it, as far as its markers show."""
+        if not self._chosen:
+            beside = f" The newest beside it are {', '.join(self._names[:3])}." if self._names else ""
+            return (
+                f"resume_from names {self._uri}, where there is no whole checkpoint.{beside} Give one that "
+                "list_checkpoints() returns, or a folder that `prefect-gpusafe checkpoints list` shows."
+            )
+        if not self._chosen.resumable:
+            return (
+                f"resume_from names {self._uri}, from which the loop cannot go on: gradients were pending at that "
+                "save, or the state changed again within its step. Choose another, or load its weights by hand."
+            )
+        return None
+
+    def offers(self, own_lines: Collection[int], verify: damage.Check) -> dict[int, Offer]:
+        """For the lines in which the task has nothing of its own yet."""
+        if not self._chosen:
+            return {}
+        plan = plan_resume([one for one in (self._chosen, *self._earlier) if one.line not in own_lines], (), verify)
+        for uri, problem in plan.damaged:
+            raise StorageError(f"resume_from needs {uri}, which is damaged: {problem}. Choose another checkpoint.")
+        return {
+            line: replace(offer, is_chosen=offer.checkpoint.uri == self._chosen.uri)
+            for line, offer in plan.offers.items()
+        }

@@ -1,0 +1,1 @@
+"""Small tools that every process may use. They know nothing of tasks, gangs or checkpoints."""

@@ -1,0 +1,42 @@
+"""What a process takes from its machine: a private temporary folder, and the memory that is left."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+SCRATCH_VARIABLE = "PREFECT_GPUSAFE_SCRATCH"
+
+
+def process_scratch() -> str:
+    """A private folder that gets removed: the node's in a gang, else one for the life of this process."""
+    return os.environ.get(SCRATCH_VARIABLE) or _own_scratch().name
+
+
+@functools.cache
+def _own_scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="gpusafe-")
+
+
+def available_memory() -> int:
+    """Within the limit of this process's control group, if it has one."""
+    amounts = [psutil.virtual_memory().available]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            root = Path("/sys/fs/cgroup", controllers)
+            own = root / name.lstrip("/")
+            amounts += _cgroup_room(folder for folder in (own, *own.parents) if folder.is_relative_to(root))
+    return min(amounts)
+
+
+def _cgroup_room(folders: Iterable[Path]) -> Iterator[int]:
+    for folder in folders:
+        for limit, held in (("memory.max", ("anon", "shmem")), ("memory.limit_in_bytes", ("total_rss", "total_shmem"))):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield int((folder / limit).read_text()) - sum(int(statistics.get(name, 0)) for name in held)

@@ -1,0 +1,93 @@
+"""Turns a task's options into what the cluster, the nodes and the ranks are asked for."""
+
+import os
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ..checkpoints import credentials, rank_output, resume_plan, storage
+from ..checkpoints.manager import CheckpointManager
+from ..protocol.messages import SCRIPT_FOLDER, Job, Launch, RankOptions
+from ..protocol.step_marks import RehearsalPlan
+from ..task.options import TaskOptions
+from .resources import ResourceRequest
+
+
+@dataclass(frozen=True)
+class KeptOutput:
+    """Where the ranks' whole output goes."""
+
+    root: str  # of the storage
+    storage_name: str  # by which the command line finds that, with its credentials
+
+
+@dataclass(frozen=True)
+class Training:
+    """One call of a GPU task: the job for its ranks, and what only the controller needs."""
+
+    job: Job
+    options: TaskOptions
+    pack_arguments: Callable[[], bytes]
+    retries: int = 0
+    imports_prefect: bool = False  # the target's file does
+    borrows_cpus: bool = False  # from an ordinary task that waits for it
+    rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
+    output: KeptOutput | None = None
+
+    @property
+    def run_id(self) -> str:
+        assert self.job.task_run_id
+        return self.job.task_run_id
+
+    def request(self, gpus: float) -> ResourceRequest:
+        """`gpus` is gpus_per_worker, with "auto" resolved."""
+        options = self.options
+        default_cpus = 0.0 if gpus else 1.0
+        cpus = default_cpus if options.cpus_per_worker is None else options.cpus_per_worker
+        cpus = 0.0 if self.borrows_cpus else cpus  # or such tasks could hold all CPUs, and wait for ever
+        return ResourceRequest(
+            options.most_workers,
+            options.workers_per_node,
+            gpus,
+            cpus,
+            options.resources,
+            options.accelerator_type,
+            options.least_workers if options.least_workers < options.most_workers else None,
+        )
+
+    def launch(self, checkpoints: CheckpointManager) -> Launch:
+        options = self.options
+        job = replace(
+            self.job,
+            options=replace(RankOptions.of(options), preload=self._preload()),
+            max_restarts=self.retries + options.max_preemptions,
+            call=self.job.call | resume_plan.origin_mark(options.resume_from),
+            call_id=self.job.call_id or self.run_id,
+            checkpoint_folder=checkpoints.folder,
+            lease=checkpoints.lease.uri,
+            output_folder=rank_output.run_folder(self.output.root, self.run_id) if self.output else None,
+        )
+        secrets = options.secret_env()
+        alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
+        threads = None if alone else max(1, int(options.cpus_per_worker or 1))
+        env = options.plain_env() | secrets | credentials.KNOWN.as_environment()
+        return Launch(job, os.getcwd(), threads, env, (*secrets.values(), *credentials.KNOWN.secrets()))
+
+    def logs_command(self, *flags: object) -> str | None:
+        """The command that prints the ranks' whole output, if that is kept."""
+        if not self.output:
+            return None
+        words = "prefect-gpusafe", "logs", self.run_id, *flags, "--storage", self.output.storage_name
+        return shlex.join(map(str, words))
+
+    def more_arguments(self, folder: str) -> tuple[str, ...]:
+        left_files = self.options.resume_args and storage.sizes(f"{folder}/{SCRIPT_FOLDER}")
+        return self.options.resume_args if left_files else ()
+
+    def _preload(self) -> tuple[str, ...]:
+        if self.options.preload is not None:
+            return self.options.preload
+        if not (self.job.target.can_fork and (self.options.most_workers > 1 or self.retries)):
+            return ()
+        dynamo = "torch._dynamo"  # every optimizer imports it, which takes seconds
+        return (dynamo, "prefect.main", "prefect_gpusafe.flow.tasks") if self.imports_prefect else (dynamo,)

@@ -1,0 +1,81 @@
+"""All that the controller needs from a cluster and its nodes. Ray implements it, and so does the local transport."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol, TypeVar
+
+from ..devices.gpu import Gpu
+from ..protocol.messages import Command, Event, Launch
+from .events import Sink
+from .resources import Host, ResourceRequest
+from .waiter import Waiter
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class NodeLostError(Exception):
+    """The agent died, or its node did."""
+
+
+class Reply(Protocol[T_co]):
+    """The answer to a call, which may not have come yet."""
+
+    def result(self) -> T_co:
+        """Only for a reply that has come. Raises NodeLostError if the agent is gone."""
+
+
+class Node(Protocol):
+    """The handle on one node's agent. No call waits for the node."""
+
+    host: Host
+    gpus: list[Gpu]  # those that the gang was granted
+
+    def examine(self, slots: Sequence[int], share: float) -> Reply[list[Gpu]]:
+        """These GPUs, with their present health."""
+
+    def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> Reply[str]:
+        """Starts the launcher under a mask of these GPUs, and gives that mask. A lone node gets no `address`."""
+
+    def send(self, command: Command) -> None:
+        """Commands reach the launcher in the order of sending."""
+
+    def poll(self) -> Reply[list[Event] | None]:
+        """The launcher's next events, or None if it has not answered yet. A lost agent gives a NodeLost event."""
+
+    def fetch_result(self) -> Reply[bytes]:
+        """What rank 0 returned, pickled."""
+
+
+class Reservation(Protocol):
+    """The nodes of one gang, with their resources held."""
+
+    @property
+    def nodes(self) -> Sequence[Node]: ...
+
+    @property
+    def ranks_per_node(self) -> int: ...
+
+    def deliver(self, arguments: bytes) -> Sequence[Reply[None]]:
+        """Brings the pickled arguments to the nodes, with a reply from each."""
+
+    def wait(self, replies: Sequence[Reply[Any]], seconds: float) -> Collection[Reply[Any]]:
+        """The replies that have come, as soon as one has."""
+
+    def release(self, lost: Collection[str]) -> None:
+        """Ends the nodes' processes, and then frees the resources. It does not wait for the hosts in `lost`."""
+
+
+class Cluster(Protocol):
+    def hosts(self) -> list[Host]:
+        """Those that are alive."""
+
+    def connect(self, waiter: Waiter) -> None:
+        """Comes before each placement. After a break, it waits for a new connection."""
+
+    def connection_lost(self) -> bool:
+        """Whether the connection has broken since then, and all that was reserved over it is gone."""
+
+    def room(self, request: ResourceRequest, held: Reservation, without: Collection[str]) -> int:
+        """The most workers that could be placed now in exchange for `held`. It is 0 while another gang waits."""
+
+    def reserve(self, request: ResourceRequest, avoid: Collection[str], waiter: Waiter, emit: Sink) -> Reservation:
+        """Waits for enough healthy GPUs, or raises. The places in `avoid` come last."""

@@ -1,0 +1,96 @@
+"""Finds what earlier flow runs, and earlier tries of this one, have left in the storage and in Prefect's API."""
+
+import logging
+from datetime import UTC, datetime
+from typing import cast
+from uuid import UUID
+
+import httpx
+import psutil
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import filters
+from prefect.client.schemas.objects import FlowRun, StateType, TaskRun
+from prefect.context import FlowRunContext
+from prefect.states import Crashed
+
+from ..checkpoints.catalog import find_folders, newest_first
+from ..checkpoints.checkpoint import Checkpoint, reference_to
+from ..checkpoints.format import slug
+from .settings import Storage, choose_storage
+
+_UNFINISHED = [StateType.PENDING, StateType.RUNNING, StateType.SCHEDULED]
+
+logger = logging.getLogger("prefect.gpusafe")
+
+
+def list_checkpoints(
+    storage: Storage | None = None,
+    *,
+    task: str | None = None,
+    flow_run_id: str | UUID | None = None,
+    key: str | None = None,
+) -> list[Checkpoint]:
+    """The whole checkpoints in a storage, newest first.
+
+    Args:
+        storage: A folder, a URL, a storage block or its slug. By default, that of the current flow's GPU tasks.
+        task: Only those of the task with this name. Checkpoints under a key belong to no task.
+        flow_run_id: Only those of this flow run.
+        key: Only those under this checkpoint_key.
+
+    Example:
+        best = min(list_checkpoints(task="train"), key=lambda one: one.metrics["loss"])
+    """
+    folders = find_folders(choose_storage(storage), task, flow_run_id, key)
+    return [reference_to(stored) for stored in newest_first(folders)]
+
+
+def is_in_earlier_artifact(task_name: str, folder: str) -> bool:
+    """Whether a `checkpoints` artifact of an earlier try names the call's folder, in this storage or in another."""
+    if not (retry := _retry()):
+        return False
+    client, run = retry
+    wanted = filters.ArtifactFilter(
+        key=filters.ArtifactFilterKey(any_=[f"{slug(task_name)}-checkpoints"]),
+        flow_run_id=filters.ArtifactFilterFlowRunId(any_=[run.id]),
+    )
+    # The folder ends a block of code, in which a long line is wrapped.
+    ending, offset = "/".join(folder.split("/")[-2:]) + "```", 0
+    try:
+        while page := client.read_artifacts(artifact_filter=wanted, offset=offset):
+            if any(ending in "".join(str(artifact.data).split()) for artifact in page):
+                return True
+            offset += len(page)
+    except httpx.HTTPError as error:
+        logger.warning("The API did not say whether an earlier try has saved checkpoints: %r", error)
+    return False
+
+
+def crash_abandoned_task_runs() -> None:
+    """A process that is killed leaves its task runs as they were, and Prefect never ends them."""
+    if not (retry := _retry()):
+        return
+    client, run = retry
+    started = datetime.fromtimestamp(psutil.Process().create_time(), UTC)
+    unfinished = filters.TaskRunFilter(
+        flow_run_id=filters.TaskRunFilterFlowRunId(any_=[run.id]),
+        state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=_UNFINISHED)),
+        subflow_runs=filters.TaskRunFilterSubFlowRuns(exists_=False),  # Those follow their subflows, which go on.
+    )
+    found: list[TaskRun] = []
+    try:
+        while page := client.read_task_runs(task_run_filter=unfinished, offset=len(found)):
+            found += page
+        for task_run in found:
+            if task_run.state and task_run.state.timestamp < started and not task_run.state.state_details.deferred:
+                client.set_task_run_state(task_run.id, Crashed(message="Its flow's process died."), force=True)
+    except httpx.HTTPError as error:
+        logger.warning("The task runs of an earlier try were not marked as Crashed: %r", error)
+
+
+def _retry() -> tuple[SyncPrefectClient, FlowRun] | None:
+    """None in a flow run's first try, and outside its own process."""
+    context = FlowRunContext.get()
+    if not (context and context.flow_run and context.flow_run.run_count > 1) or context.detached:
+        return None
+    return cast(SyncPrefectClient, context.client), context.flow_run

@@ -1,0 +1,528 @@
+"""What the controller, the agents, the launchers and the ranks say to each other.
+
+Messages hold only built-in values and this package's own classes, so that reading one loads no user code.
+"""
+
+import math
+import time
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ..checkpoints.format import Marker, Part
+from ..checkpoints.markers import StoredCheckpoint
+from ..checkpoints.resume_plan import Offer
+from ..checkpoints.snapshots import NodeMemory, RankFiles
+from ..common.metrics import Report, Value
+from ..common.timeouts import Timeouts
+from ..devices.gpu import Reading
+from ..errors import GPUSafeError
+from ..task.targets import TaskTarget
+from .step_marks import NanPlan, RehearsalPlan, StepMark
+
+# Names in a node's scratch folder
+ARGUMENTS_FILE = "arguments"
+RESULT_FILE = "result"  # and the rank
+# A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
+SCRIPT_FOLDER = "files"
+
+# What all ranks do at one agreed step. To be interrupted is to save and end, and to finish is to save and go on after
+# the loop. A save goes to the storage, and a snapshot to memory. To resize is to wait for an interrupt, at the next
+# boundary from which another number of ranks can go on.
+Action = Literal["interrupt", "finish", "save", "snapshot", "resize"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankOptions:
+    """The task's options that its nodes and ranks need. Each is copied from `TaskOptions` by its name.
+
+    The defaults are those of a plain Python run, outside any task.
+    """
+
+    workers: int | tuple[int, int] = 1
+    backend: str | None = None
+    collective_timeout_seconds: float = 1800
+    grace_seconds: float = 30
+    save_every_seconds: float | None = None
+    integration: str | None = None
+    results: str = "first"
+    preload: tuple[str, ...] = ()  # The launcher imports these modules after torch.
+
+    @property
+    def most_elastic_workers(self) -> int:
+        """Is 0 for a gang of a fixed size."""
+        return self.workers[1] if isinstance(self.workers, tuple) else 0
+
+    @classmethod
+    def of(cls, options: object) -> "RankOptions":
+        return cls(**{one.name: getattr(options, one.name) for one in fields(cls)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What the ranks run, in every attempt of a task run. Relative paths start at the project that Ray shipped."""
+
+    # The flow knows these when the task is called.
+    target: TaskTarget
+    task_run_id: str | None = None
+    flow_run_id: str | None = None
+    call_id: str = ""  # It is the same on a flow's retry, and no other call has it.
+    call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, for the markers
+    parameters: dict[str, Value] = field(default_factory=dict)  # the plain arguments, for the markers
+    cwd: str | None = None
+    import_paths: tuple[str, ...] = ()
+    source_digest: str | None = None
+    module_in_flow: str | None = None  # the name under which the flow process has the target's module
+    modules_of_flow: tuple[str, ...] = ()  # the user's modules that the flow has imported, if it has a command line
+
+    # The controller adds these when it sets up the nodes.
+    options: RankOptions = field(default_factory=RankOptions)
+    max_restarts: int = 0
+    checkpoint_folder: str = ""
+    lease: str = ""  # The controller has written this file there, and every node must see it.
+    output_folder: str | None = None  # in the storage, for the ranks' whole output
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a node needs to start its launcher."""
+
+    job: Job
+    folder: str | None  # the flow's working folder, unless Ray has shipped one
+    threads: int | None
+    env: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+
+
+# Commands, towards the ranks
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first command to a launcher."""
+
+    job: Job
+    node: str
+    scratch: str
+    timeouts: Timeouts
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    host: str
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Asks one of a gang's nodes for its part in verifying a checkpoint."""
+
+    stored: StoredCheckpoint
+    node: int
+    nodes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One launch of a gang. It is the same for all ranks."""
+
+    token: str  # It is in the name of each checkpoint that the attempt saves.
+    number: int = 1
+    generation: int = 0
+    offered: dict[int, Offer] = field(default_factory=dict)  # by line, newest first
+    gpu_share: float = 1
+    first_launch: float = 0  # Unix time, of the task run's first attempt
+    seconds_between_failures: float = math.inf  # so far
+    finishing: bool = False  # the ranks were asked to finish before this attempt began
+    more_arguments: tuple[str, ...] = ()  # for a script
+    nan: NanPlan = field(default_factory=NanPlan)
+    rehearsal: RehearsalPlan | None = None
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """One rank's place in its gang."""
+
+    rank: int = 0
+    local_rank: int = 0
+    node_rank: int = 0
+    local_world_size: int = 1
+    num_nodes: int = 1
+    world_size: int = 1
+    gpus: tuple[tuple[int, str], ...] = ()  # ordinal under the mask, and UUID
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a rank knows of its task."""
+
+    job: Job
+    attempt: Attempt
+    info: RankInfo
+    scratch: Path  # the node's private temporary folder
+    node: str = ""  # its name
+    memory: NodeMemory | None = None  # for snapshots
+    secret_variables: tuple[str, ...] = ()  # These are names, since an assignment may be written to a file.
+
+
+@dataclass(frozen=True)
+class Start:
+    attempt: Attempt
+    ranks: tuple[RankInfo, ...]  # those of this node
+    store_host: str
+    store_port: int
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Asks a launcher for one list of events."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Asks each rank how often it has polled, and holds its next poll. To interrupt, it also passes on SIGTERM."""
+
+    action: Action
+
+
+@dataclass(frozen=True)
+class ActAt:
+    """The action is due from this poll on, and a stop from this call of should_stop() on."""
+
+    action: Action
+    poll: int
+    call: int = 0
+    ranks: int = 0  # for which there is room, if the action is to resize
+
+
+@dataclass(frozen=True)
+class KeepSnapshot:
+    """Writes a whole snapshot to the storage, while the next attempt may already run."""
+
+    uri: str
+
+
+@dataclass(frozen=True)
+class End:
+    """Kills what is left of the attempt."""
+
+    stacks: bool = False
+    waits_for_snapshots: bool = True  # A restart on the same nodes needs only the memory, and not the storage.
+
+
+@dataclass(frozen=True)
+class DumpCollectives:
+    """Asks a rank what its flight recorder holds."""
+
+
+@dataclass(frozen=True)
+class ShowStacks:
+    """Asks each rank where its threads stand, while it goes on."""
+
+    request: str  # an id, which the answer has too
+
+
+@dataclass(frozen=True)
+class Profile:
+    request: str
+    rank: int
+    steps: int
+
+
+RankCommand = Ask | ActAt | DumpCollectives | ShowStacks | Profile
+Command = Setup | OpenStore | Verify | Start | Poll | KeepSnapshot | End | RankCommand
+
+
+# Events, towards the controller
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float = field(default_factory=time.time, kw_only=True, compare=False)  # Unix time, where it happened
+
+
+@dataclass(frozen=True)
+class Ready(Event):
+    safe_to_fork: bool
+
+
+@dataclass(frozen=True)
+class StoreOpen(Event):
+    port: int
+
+
+@dataclass(frozen=True)
+class IoActivity(Event):
+    """The ranks or their children are reading or writing files."""
+
+    size: int  # in bytes, since the last such event
+
+
+@dataclass(frozen=True)
+class NodeLoad(Event):
+    node: str
+    available_bytes: int  # of the host's memory
+    gpus: dict[str, Reading]  # by UUID
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    marker: Marker
+
+
+@dataclass(frozen=True)
+class PositionSaved(Event):
+    """Rank 0's marker now says where a loop resumes from this checkpoint."""
+
+    part: Part
+
+
+@dataclass(frozen=True)
+class Verified(Event):
+    damage: str | None
+
+
+@dataclass(frozen=True)
+class CheckFailed(Event):
+    """One of this package's own checks failed on a node."""
+
+    error: GPUSafeError
+
+
+@dataclass(frozen=True)
+class Draining(Event):
+    node: str
+
+
+@dataclass(frozen=True)
+class NodeLost(Event):
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ended(Event):
+    """No process of the attempt is left on this node, and its uploads are done."""
+
+    snapshots: tuple[Part, ...] = ()  # those that are whole in its memory
+    unkillable: bool = False  # a process is left after all, and may hold a GPU
+    is_storing: bool = False  # Snapshots or output are still on their way to the storage.
+
+
+@dataclass(frozen=True)
+class RankEvent(Event):
+    rank: int
+
+
+@dataclass(frozen=True)
+class Spawned(RankEvent):
+    pid: int
+
+
+@dataclass(frozen=True)
+class Starting(RankEvent):
+    """A function's rank begins to start CUDA, to join its process group, or to import the target."""
+
+    phase: Literal["device", "group", "import"]
+
+
+@dataclass(frozen=True)
+class Began(RankEvent):
+    """The target is about to be called."""
+
+
+@dataclass(frozen=True)
+class Output(RankEvent):
+    text: str
+
+
+@dataclass(frozen=True)
+class Printed(RankEvent):
+    """For the node's output keeper. Unlike `Output`, no line is dropped."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Reports(RankEvent):
+    items: list[Report]
+    dropped: int
+
+
+class Collectives(NamedTuple):
+    """How far a rank has come in one group. Only NCCL tells the last two, and `started` only if asked to."""
+
+    launched: int
+    started: int = 0  # on the GPU
+    finished: int = 0
+
+
+class Spent(NamedTuple):
+    """A rank's seconds in this attempt so far, on what is not training."""
+
+    start: float = 0  # after the target was called: fetching and restoring a checkpoint, and all before a loop
+    data: float = 0
+    saving: float = 0
+    waiting: float = 0  # for the other ranks' gradients, which counts as training too
+    backward_passes: int = 0  # in which that was measured
+
+
+@dataclass(frozen=True)
+class Heartbeat(RankEvent):
+    collectives: dict[str, Collectives] | None  # by the name of each group that the rank is in
+    can_stop: bool = False  # it would save, if it were asked to stop
+    spent: Spent = Spent()
+    step: int | None = None  # of a loop that is under way
+    gathering: bool = False  # that loop is waiting for the other ranks
+    line: int = 0  # of that loop's checkpoints
+    snapshot_age: float | None = None  # in seconds, of the newest one that is whole
+
+
+@dataclass(frozen=True)
+class Busy(RankEvent):
+    """The rank begins or ends saving or fetching a checkpoint."""
+
+    busy: bool
+
+
+@dataclass(frozen=True)
+class Commit(RankEvent):
+    """A job for the node's checkpoint service, which does a rank's jobs in order and removes each one's ticket."""
+
+    part: Part
+    ticket: Path
+
+
+@dataclass(frozen=True)
+class CommitFiles(Commit):
+    """The ticket is the folder that holds the files."""
+
+    marker: Marker | None = None  # if the rank has committed the files itself, and only checksums are missing
+
+
+@dataclass(frozen=True)
+class CommitSnapshot(Commit):
+    """The ticket is the pin on the slot that holds this rank's share."""
+
+    files: RankFiles
+    is_late: bool = False  # The flow has lost this node, so a later attempt may have saved meanwhile.
+
+
+@dataclass(frozen=True)
+class CommitPosition(Commit):
+    """Writes the part's position into its marker."""
+
+
+@dataclass(frozen=True)
+class Resumed(RankEvent):
+    """The user's code has opened a checkpoint that the attempt was offered."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Terminated(RankEvent):
+    """The rank received SIGTERM."""
+
+
+@dataclass(frozen=True)
+class Ack(RankEvent):
+    """The answer to Ask."""
+
+    action: Action
+    polls: int  # by a loop or a callback, between steps
+    calls: int = 0  # of should_stop(), by the user's code
+    saves_on_request: bool = False  # it is in a loop or a fit
+    listens: bool = False  # time after a SIGTERM could be of use to it
+
+
+@dataclass(frozen=True)
+class Overdue(RankEvent):
+    """A loop's next snapshot is late."""
+
+
+@dataclass(frozen=True)
+class ReadyToResize(RankEvent):
+    """The rank waits at a boundary from which another number of ranks can go on."""
+
+
+@dataclass(frozen=True)
+class Marked(RankEvent):
+    mark: StepMark
+
+
+@dataclass(frozen=True)
+class NotFinite(RankEvent):
+    """A fit's trained weights hold NaN or an infinity. All ranks end, and none has saved them."""
+
+    line: int
+    step: int
+    tensor: str
+    steps: range | None = None  # those that did it, if each step was checked
+    was_restored: bool = False
+
+
+@dataclass(frozen=True)
+class Notice(RankEvent):
+    """A warning that the task run's log shows once."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Raised(RankEvent):
+    type_name: str
+    message: str
+    traceback: str
+    last_output: str = ""
+
+
+@dataclass(frozen=True)
+class Returned(RankEvent):
+    pass
+
+
+@dataclass(frozen=True)
+class Exited(RankEvent):
+    status: int  # negative for a signal
+    last_output: str = ""
+    oom_killer_ran: bool = False
+
+
+@dataclass(frozen=True)
+class Stack(RankEvent):
+    text: str
+
+
+@dataclass(frozen=True)
+class FlightRecord(RankEvent):
+    """For the launcher, which adds it to the rank's stack."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class StacksShown(RankEvent):
+    """The answer to ShowStacks."""
+
+    request: str
+    threads: dict[str, str]  # each one's stack, by its name
+
+
+@dataclass(frozen=True)
+class TraceWritten(RankEvent):
+    """For the node's output keeper, which stores it and answers with Profiled."""
+
+    request: str
+    file: Path
+    steps: int
+
+
+@dataclass(frozen=True)
+class Profiled(RankEvent):
+    """The answer to Profile."""
+
+    request: str
+    uri: str = ""
+    steps: int = 0
+    problem: str = ""

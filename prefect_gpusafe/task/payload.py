@@ -1,0 +1,170 @@
+"""Arguments and results as opaque bytes: packed at one end, and opened only at the other."""
+
+import contextlib
+import hashlib
+import io
+import operator
+import pickle
+import pkgutil
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import cloudpickle
+
+from ..errors import PayloadError
+from .targets import is_flow_module
+
+LIMIT_BYTES = 2 << 30
+TARGET_MODULE = "gpusafe_target_module"  # in a rank, a second name for the module of the target
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def pack_arguments(arguments: Arguments, flow_module: str | None = None) -> bytes:
+    """Classes and functions of `flow_module` become those of the same name in the target's module."""
+    buffer = io.BytesIO()
+    with _explained("The arguments"):
+        _ByReference(_Limited(buffer.write, "The arguments"), flow_module).dump(arguments)
+    return buffer.getvalue()
+
+
+def fingerprint(value: object, flow_module: str | None = None) -> str:
+    """A digest of the value's pickle, which names older folders. It refuses what `pack_arguments` would refuse."""
+    digest = hashlib.sha256()
+    with _explained("The arguments"):
+        _Canonical(_Limited(digest.update, "The arguments"), flow_module).dump(value)
+    return digest.hexdigest()
+
+
+def write_result(result: object, file: IO[bytes], module: types.ModuleType, in_flow: str | None, writers: int) -> None:
+    """The flow process has the target's `module` under the name `in_flow`. If it has not, its classes travel whole."""
+    if not in_flow:
+        cloudpickle.register_pickle_by_value(module)
+    renamed = {module.__name__: in_flow} if in_flow and in_flow != module.__name__ else {}
+    with _explained("The result"):
+        _Result(_Limited(file.write, "The result", writers), renamed).dump(result)
+
+
+def read_results(packed: bytes) -> list[Any]:
+    """From the ranks' pickles, which stand one behind the other."""
+    results, stream = [], io.BytesIO(packed)
+    try:
+        while stream.tell() < len(packed):
+            results.append(pickle.load(stream))
+    except Exception as error:
+        raise PayloadError(
+            f"The flow process cannot unpickle the result: {error!r}. Return plain values or a Checkpoint, "
+            "or install the result's packages beside the flow."
+        ) from error
+    return results
+
+
+class _Limited:
+    def __init__(self, write: Callable[[Any], object], what: str, sharers: int = 1) -> None:
+        self._write, self._what, self._sharers, self._size = write, what, sharers, 0
+
+    def write(self, data: Any) -> None:
+        view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
+        self._size += view.nbytes
+        if self._size * self._sharers > LIMIT_BYTES:
+            share = "this rank's share of " if self._sharers > 1 else ""
+            raise PayloadError(
+                f"{self._what} would take more than {share}the limit of {LIMIT_BYTES >> 30} GiB. "
+                "Write the data to storage, and pass its path or a Checkpoint."
+            )
+        self._write(view)
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except PayloadError:
+        raise
+    except Exception as error:
+        raise PayloadError(
+            f"{what} cannot be pickled: {error}. Pass plain data, and make locks, open files and "
+            "connections where they are used."
+        ) from error
+
+
+def _refuse_gpu_memory(value: object) -> None:
+    torch = sys.modules.get("torch")
+    kinds = (torch.Tensor, torch.UntypedStorage) if torch else ()
+    if isinstance(value, kinds) and value.is_cuda:
+        raise PayloadError(
+            "A CUDA tensor cannot be an argument or a result: unpickling it would start CUDA on a GPU "
+            "that the other process was not granted. Call .cpu() on it first."
+        )
+
+
+def _refuse_shards(value: object) -> None:
+    if any(kind.__name__ in ("DTensor", "ShardedTensor") for kind in type(value).__mro__):
+        raise PayloadError(
+            f"The result holds a {type(value).__name__}, as FSDP's state_dict() does, and only rank 0's shard of it "
+            "would come back. Return a Checkpoint, or call .full_tensor().cpu() on each tensor on all ranks."
+        )
+
+
+def _is_importable_name(name: str) -> bool:
+    return all(map(str.isidentifier, name.split(".")))
+
+
+def _in_module(module: str, name: str) -> Any:
+    return operator.attrgetter(name)(sys.modules[module])
+
+
+class _Result(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, sink: _Limited, renamed: dict[str, str]) -> None:
+        super().__init__(sink, protocol=5)
+        self._renamed = renamed
+
+    def reducer_override(self, value: Any) -> Any:
+        _refuse_shards(value)
+        _refuse_gpu_memory(value)
+        named = isinstance(value, type | types.FunctionType) and _is_importable_name(value.__qualname__)
+        if named and (module := self._renamed.get(value.__module__)):
+            return _in_module, (module, value.__qualname__)
+        return super().reducer_override(value)
+
+
+class _ByReference(pickle.Pickler):
+    def __init__(self, sink: _Limited, flow_module: str | None) -> None:
+        super().__init__(sink, protocol=5)
+        self._sink, self._flow_module = sink, flow_module
+
+    def reducer_override(self, value: Any) -> Any:
+        _refuse_gpu_memory(value)
+        if isinstance(value, type | types.FunctionType):
+            module, name = value.__module__, value.__qualname__
+            if module == self._flow_module and "<" not in name:
+                return _in_module, (TARGET_MODULE, name)
+            if "<" in name or is_flow_module(module):
+                raise PayloadError(
+                    f"An argument holds {name} of {module}, which a rank cannot import. Define it at the top "
+                    "level of the training function's file or of another module, or pass plain data."
+                )
+            if module not in sys.modules:  # it came whole in a result, and pickle would import its module
+                return pkgutil.resolve_name, (f"{module}:{name}",)
+        return NotImplemented
+
+
+class _Canonical(_ByReference):
+    """Leaves out what differs between equal values: interning, set order, addresses, read-only flags."""
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return value.encode(errors="surrogatepass")
+        if kind is set or kind is frozenset:
+            return "".join(sorted(fingerprint(item, self._flow_module) for item in value)).encode()
+        if kind.__module__ == "torch.storage" and hasattr(value, "untyped"):
+            torch = sys.modules["torch"]
+            _refuse_gpu_memory(raw := getattr(value, "_untyped_storage", value))
+            value = pickle.PickleBuffer(torch.empty(0, dtype=torch.uint8).set_(raw).numpy())
+        if isinstance(value, pickle.PickleBuffer):
+            self._sink.write(value)
+            return b"buffer"
+        return None
