@@ -64,6 +64,7 @@ def test_lightning_keeps_its_place_and_random_state_under_a_sharding_strategy(tm
 
 @needs_sim
 @pytest.mark.long
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "strategy",
     [{"fsdp": True}, pytest.param({"deepspeed": DEEPSPEED}, marks=needs_outside)],
