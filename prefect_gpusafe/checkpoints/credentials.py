@@ -21,7 +21,7 @@ class Credentials:
         self.by_url = self.by_url | other.by_url  # a new dict, since other threads may be reading
 
     def options_for(self, url: str) -> dict[str, Any]:
-        """Those of the innermost storage that holds this URL."""
+        """Returns the options of the innermost storage that holds this URL."""
         known = self.by_url
         roots = [root for root in known if f"{url}/".startswith(f"{root}/")]
         return known[max(roots, key=len)] if roots else {}

@@ -60,7 +60,10 @@ def _local_folder(destination: str | os.PathLike[str], source: Path) -> Path:
 
 
 def _weights(checkpoint: LoopCheckpoint, name: str) -> tuple[list[_Weight], dict[str, str]]:
-    """Of tied tensors the first is written, as `save_pretrained` does. The dict gives that name for each other one."""
+    """Returns the weights to write, and for each tied one that is left out, the name under which it is written.
+
+    Of tied tensors only the first is written, as `save_pretrained` does.
+    """
     description = checkpoint.description(name)
     if description["kind"] != "module":
         raise StorageError(f"Only a module can be exported, and {name!r} is none. Read it with state_dict({name!r}).")

@@ -36,7 +36,7 @@ class Part:
 
     @property
     def age_order(self) -> tuple[int, int]:
-        """Within one task run, a later save has a higher one."""
+        """Orders the saves of one task run. A later save has a higher value."""
         return self.generation, self.sequence
 
     @property
@@ -112,7 +112,7 @@ def encode(marker: Marker) -> bytes:
 
 
 def decode(content: bytes, uri: str) -> Marker | None:
-    """None for a marker of an unknown format version."""
+    """Returns None for a marker of an unknown format version."""
     fields = json.loads(content)
     if fields["format"] != FORMAT:
         return None

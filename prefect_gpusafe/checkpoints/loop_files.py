@@ -151,7 +151,7 @@ class LoopCheckpoint:
         return block
 
     def description(self, name: str) -> dict[str, Any]:
-        """Of a part that the checkpoint holds."""
+        """Returns what the loop noted about a part. Raises if the checkpoint does not hold that part."""
         if name not in (parts := self._tree(0)["state"]):
             raise KeyError(
                 f"The checkpoint has {', '.join(map(repr, parts))}, but no {name!r}.{suggestion(name, parts)}"
@@ -188,7 +188,10 @@ class LoopCheckpoint:
         return rebuild(stub, saved if "offset" in stub else saved.clone(), tuple(saved.shape))
 
     def origin(self, path: TreePath) -> tuple[tuple[int, str], int]:
-        """Of a dense tensor: where its first element is stored, which tied ones share, and all its bytes."""
+        """Returns where a dense tensor's first element is stored, and the whole tensor's size in bytes.
+
+        Tied tensors share that place.
+        """
         stub = self.node(path)
         first = self._tensor(0, stub[TENSOR])
         keys = ((rank, self.node(path, rank)[TENSOR]) for rank in range(self.world_size if "offset" in stub else 1))

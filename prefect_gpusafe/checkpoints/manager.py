@@ -158,7 +158,7 @@ class CheckpointManager:
         self._wake.set()
 
     def kept(self) -> list[StoredCheckpoint]:
-        """Newest first."""
+        """Returns the whole checkpoints of this run, newest first."""
         with self._lock:
             return self._newest_first(self._whole.values())
 
@@ -176,7 +176,10 @@ class CheckpointManager:
     def _choose_other(
         self, ours: list[StoredCheckpoint], snapshots: Sequence[Part], verify: damage.Check
     ) -> list[tuple[str, str]]:
-        """Where the oldest has failed too, the checkpoints are not the cause, and the newest counts again."""
+        """Passes over the checkpoint on which every attempt has failed, and returns it with the reason.
+
+        Where the oldest has failed too, the checkpoints are not the cause, and the newest counts again.
+        """
         uri, self._failing = self._failing, None
         parts = [*snapshots, *(one.markers[0].part for one in ours)]
         failing = next((part for part in parts if part.uri == uri), None)
@@ -202,7 +205,10 @@ class CheckpointManager:
         return [(failing.uri, reason)]
 
     def _newest_first(self, checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
-        """This run's own go by their attempts, so that a late save by a survivor of an old one does not lead."""
+        """Sorts the checkpoints.
+
+        Those of this run go by their attempts, so that a late save by an old attempt does not lead.
+        """
         return sorted(
             checkpoints,
             key=lambda one: (math.inf, *one.order[1:]) if self._wrote(one.name) else one.order,

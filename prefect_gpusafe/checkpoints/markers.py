@@ -57,7 +57,7 @@ class StoredCheckpoint:
 
     @property
     def metrics(self) -> dict[str, Value]:
-        """Where ranks gave the same name, the lowest rank's value."""
+        """Merges the ranks' metrics. Where several gave the same name, the lowest rank's value counts."""
         return {name: value for marker in self.markers[::-1] for name, value in marker.part.metrics.items()}
 
     @property

@@ -83,7 +83,10 @@ def _locked(uri: str) -> Iterator[Path]:
 
 
 def _download(uri: str, names: Collection[str] | None = None) -> str | None:
-    """These files, or all. Each is moved among the others only when it has passed its checksum."""
+    """Downloads these files, or all, and returns any damage.
+
+    A file is put in its place only after it has passed its checksum.
+    """
     with _locked(uri) as folder:
         copy, draft = folder / "files", folder / "draft"
         if (folder / "done").exists() or (names is not None and all((copy / name).exists() for name in names)):

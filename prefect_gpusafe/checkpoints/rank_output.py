@@ -19,7 +19,7 @@ _ABOUT = "about.json"
 
 @dataclass(frozen=True)
 class About:
-    """Where one rank's output in one attempt comes from."""
+    """Says where the output of one rank in one attempt comes from."""
 
     call: str  # the folder of the checkpoints, within the storage
     token: str  # of the attempt, which is in the name of each checkpoint that it has saved
@@ -81,7 +81,10 @@ def delete(run: str) -> None:
 
 
 class OutputWriter:
-    """For one rank in one attempt. One thread adds text, and never waits for the other, which stores it."""
+    """Stores the output of one rank in one attempt.
+
+    One thread adds text, and never waits for the other, which stores it.
+    """
 
     def __init__(self, folder: str, origin: About) -> None:
         self.folder, self._origin = folder, origin

@@ -77,7 +77,8 @@ def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[
 def _candidates(
     newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]
 ) -> list[tuple[Part, StoredCheckpoint | None, bool]]:
-    """Newest first: rank 0's part of each, its checkpoint if it is stored, and whether it is in memory.
+    """Lists what could be resumed from, newest first: rank 0's part, its stored checkpoint if any, and whether it is in
+    memory.
 
     A snapshot's part counts before its marker, which may still lack the position.
     """
@@ -102,12 +103,15 @@ def locate_starting_point(given: str, root: str) -> str:
 
 
 def origin_mark(uri: str | None) -> dict[str, str]:
-    """It goes by the checkpoint's name, which stays when the storage is moved."""
+    """Returns the entry that marks a checkpoint's descendants.
+
+    It is a digest of the name, which stays when the storage is moved.
+    """
     return {ORIGIN_KEY: hashlib.sha256(os.fsencode(uri.rpartition("/")[2])).hexdigest()[:8]} if uri else {}
 
 
 class StartingPoint:
-    """With the chosen checkpoint come those with which the fits before it, or around it, had been left."""
+    """The checkpoint that `resume_from` names, and those with which the fits before it or around it had been left."""
 
     def __init__(self, uri: str) -> None:
         folder, _, name = uri.rpartition("/")
@@ -127,7 +131,7 @@ class StartingPoint:
 
     @property
     def problem(self) -> str | None:
-        """Why no task can start from it, as far as its markers show."""
+        """Says why no task can start from the checkpoint, as far as its markers show."""
         if not self._chosen:
             beside = f" The newest beside it are {', '.join(self._names[:3])}." if self._names else ""
             return (
@@ -142,7 +146,7 @@ class StartingPoint:
         return None
 
     def offers(self, own_lines: Collection[int], verify: damage.Check) -> dict[int, Offer]:
-        """For the lines in which the task has nothing of its own yet."""
+        """Returns an offer for each fit in which the task has saved nothing of its own yet."""
         if not self._chosen:
             return {}
         plan = plan_resume([one for one in (self._chosen, *self._earlier) if one.line not in own_lines], (), verify)

@@ -22,7 +22,7 @@ _LENGTH = struct.Struct("Q")  # It begins a header's file, and is 0 while there 
 
 @dataclass(frozen=True)
 class Entry:
-    """Where one tensor lies."""
+    """Says where one tensor lies in the snapshot memory."""
 
     key: str
     dtype: str
@@ -35,7 +35,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Header:
-    """It holds none of the user's objects, so any process may read it."""
+    """Describes one rank's part of a snapshot. It holds none of the user's objects, so any process may read it."""
 
     part: Part  # under which it goes to the storage
     tree: bytes  # all but the tensors, as torch.save wrote it
@@ -44,7 +44,7 @@ class Header:
 
 @dataclass(frozen=True)
 class RankFiles:
-    """Those that hold one rank's part of one snapshot."""
+    """The files that hold one rank's part of one snapshot."""
 
     header: str
     own: str
@@ -73,7 +73,7 @@ class NodeMemory:
         return RankFiles(self.header_files[slot][local_rank], self.own[local_rank], self.shared)
 
     def headers(self, slot: int) -> list[Header]:
-        """By local rank, or none unless the slot is whole."""
+        """Returns the slot's headers by local rank, or none unless the slot is whole."""
         headers = [header for header in map(read_header, self.header_files[slot]) if header]
         whole = len(headers) == len(self.own) and len({one.part.uri for one in headers}) == 1
         return headers if whole else []

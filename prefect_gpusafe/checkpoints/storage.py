@@ -202,7 +202,10 @@ def names(url: str) -> list[str]:
 
 @with_retries
 def sizes(url: str) -> dict[str, int]:
-    """Every file below a folder, by its relative name. An object whose name would lead out of it is left out."""
+    """Returns the size of every file below a folder, by its relative name.
+
+    An object whose name would lead out of the folder is left out.
+    """
     filesystem, path = locate(url)
     found = filesystem.find(path, detail=True)
     named = {name.lstrip("/")[len(path.strip("/")) + 1 :]: info["size"] for name, info in found.items()}

@@ -52,7 +52,7 @@ def _disagreements(node: Survey, nodes: list[Survey]) -> list[str]:
 
 
 def as_json(node: Survey) -> dict[str, Any]:
-    """In the output, a fault that is transient is called "passing"."""
+    """Returns a node's survey as JSON values. In the output, a fault that is transient is called "passing"."""
     return asdict(node, dict_factory=lambda items: {"passing" if k == "transient" else k: v for k, v in items})
 
 

@@ -76,7 +76,10 @@ def profile(typed: str, address: str | None, as_json: bool, *, rank: int, steps:
 
 
 def _boards(address: str | None) -> Generator[Board, None, None]:
-    """This machine's comes first, so that a cluster is joined only if it is needed. No Ray is ever started."""
+    """Yields the boards to look at, and never starts a Ray.
+
+    This machine's comes first, so that a cluster is joined only if it is needed.
+    """
     address = (address or "").strip()
     if address in ("", "local"):
         yield Board.in_home(get_current_settings().home)
@@ -126,7 +129,7 @@ def _wait_for_answer(board: Board, question: dict[str, Any], seconds: float) -> 
 
 
 def _with_ages(gang: Gang) -> Gang:
-    """In seconds, in place of the times."""
+    """Replaces the times of the snapshot and the checkpoint by their ages in seconds."""
     times = {f"{name}_age": gang[f"{name}_at"] for name in ("snapshot", "checkpoint")}
     ages = {name: at and round(max(0, time.time() - at), 1) for name, at in times.items()}
     return {name: value for name, value in gang.items() if not name.endswith("_at")} | ages
@@ -143,7 +146,7 @@ def _describe(gang: Gang) -> str:
 
 
 def _ranks(numbers: Iterable[int]) -> str:
-    """As in "Ranks 0-2, 5"."""
+    """Names the ranks as in "Ranks 0-2, 5"."""
     ordered = sorted(numbers)
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda one: one[1] - one[0])]
     listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -224,7 +224,10 @@ def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) ->
 
 
 def _is_passing(error: Exception) -> bool:
-    """On a busy machine a raylet gives up on its own agents, and the server behind ray:// on a client's process."""
+    """Returns whether another try at starting Ray may succeed.
+
+    On a busy machine a raylet gives up on its own agents, and the server behind ray:// on a client's process.
+    """
     return isinstance(error, ConnectionAbortedError) or "timed out during startup" in str(error)
 
 
@@ -240,7 +243,10 @@ def _embed(options: dict[str, Any], own_folders: Sequence[str], stack: contextli
 
 
 def _short_temporary_folder(stack: contextlib.ExitStack) -> dict[str, str]:
-    """Where the user's folder has a long name, Ray reaches it through a short link."""
+    """Returns the options that keep the paths of Ray's sockets short enough.
+
+    Where the user's folder has a long name, Ray reaches it through a short link.
+    """
     folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(folder)) <= SOCKET_FOLDER_BYTES:
         return {}

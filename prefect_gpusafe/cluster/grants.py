@@ -25,7 +25,7 @@ from .ray_private import with_usual_niceness
 
 
 class Grants:
-    """It lasts for one placement, and remembers what its tries have found."""
+    """Gets GPUs from Ray for one placement, and remembers what its tries have found."""
 
     def __init__(self, runtime_env: dict[str, Any], embedded: bool, waiter: Waiter, emit: Sink) -> None:
         self._runtime_env, self._embedded, self._waiter, self._emit = runtime_env, embedded, waiter, emit
@@ -128,7 +128,10 @@ class Grants:
         return group.id.hex() in self._granted
 
     def _still_holds(self, ticket: Ticket) -> bool:
-        """If this process was frozen meanwhile, another has removed its groups. From now on, none may."""
+        """Returns whether the ticket's placement groups still exist.
+
+        If this process was frozen meanwhile, another has removed its groups. From now on, none may.
+        """
         groups, ticket.groups = ticket.groups, []
         QUEUE.sync(now=True)
         return _all_created(groups)
@@ -173,7 +176,10 @@ class Grants:
                 probe = _probe(group, 0, share)
 
     def _slots(self, node: RayNode, probe: Any, ticket: Ticket) -> list[int] | None:
-        """None if the probe's group was removed, in which case it would never answer."""
+        """Returns the slots that Ray gave a probe.
+
+        Returns None if the probe's group was removed, since it would never answer.
+        """
 
         def answered_or_removed(seconds: float) -> bool:
             return is_ready(probe, seconds) or not _all_created(ticket.groups)

@@ -78,7 +78,7 @@ class Placement:
         return not self._config.embedded and can_grow(self._waiter)
 
     def _usable_hosts(self) -> list[str]:
-        """Those on which the gang could have ranks, once they are idle."""
+        """Returns the hosts on which the gang could have ranks, once they are idle."""
         self._hosts = alive_hosts()
         fitting = (shape for size in self._request.sizes() for shape in self._shapes(size, ()))
         return sorted({host.id for shape in fitting for host in shape.hosts})
@@ -156,7 +156,7 @@ class Placement:
         self._ask_autoscaler(ticket, until=lambda: bool(self._usable_hosts()))
 
     def _ask_autoscaler(self, ticket: Ticket, until: Callable[[], bool]) -> None:
-        """Which shape it can provide is not known, so each is asked for in turn."""
+        """Asks the autoscaler for nodes. Which shape it can provide is not known, so each is asked for in turn."""
         request = self._smallest
         for ranks in shares(request):
             with contextlib.ExitStack() as held:

@@ -56,13 +56,13 @@ class Queue:
                     self.sync(now=True)
 
     def taken_hosts(self, ticket: Ticket) -> set[str]:
-        """Those that earlier gangs wait for."""
+        """Returns the hosts that earlier gangs wait for."""
         with self.changed:
             earlier = self._own[: self._own.index(ticket)] + [one for one in self._others if one.since < ticket.since]
             return {host for one in earlier if one.kinds == ticket.kinds for host in one.hosts}
 
     def wanted_hosts(self, request: ResourceRequest) -> set[str]:
-        """Those that any gang of this kind waits for."""
+        """Returns the hosts that any gang of this kind waits for."""
         with self.changed:
             self.sync()
             return {host for one in self._own + self._others if one.kinds == _kinds(request) for host in one.hosts}

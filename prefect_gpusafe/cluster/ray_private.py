@@ -17,7 +17,7 @@ import ray
 
 @contextlib.contextmanager
 def loopback_only(dashboard: bool) -> Iterator[None]:
-    """For the life of an embedded Ray: keeps it on loopback, off the network and out of the home folder."""
+    """Keeps an embedded Ray on loopback, off the network and out of the home folder, for as long as it lives."""
     from ray._private import node, ray_constants
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
@@ -63,13 +63,18 @@ def _put_variable(name: str, value: str | None) -> None:
 
 
 def granted_slots() -> list[int]:
-    """In a task: the numbers of its GPUs. The public ids are already looked up in a mask that hooks can change."""
+    """Returns the numbers of this Ray task's GPUs.
+
+    The public ids are already looked up in a mask that hooks can change.
+    """
     resources = ray._private.worker.global_worker.core_worker.resource_ids()  # type: ignore[attr-defined]
     return sorted({slot for name, held in resources.items() if re.match("GPU(_group_|$)", name) for slot, _ in held})
 
 
 def node_environment() -> dict[str, str]:
-    """In a worker: what its node was started with, whatever Ray, a runtime_env or a hook has set since."""
+    """Returns the variables that this worker's node was started with, whatever Ray, a runtime_env or a hook has set
+    since.
+    """
     return psutil.Process(int(os.environ["RAY_RAYLET_PID"])).environ()
 
 
@@ -80,19 +85,22 @@ def with_usual_niceness(runtime_env: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore_oom_score() -> None:
-    """In a worker: Ray marks it as the first that the kernel is to kill for memory, and its children inherit that."""
+    """Gives this worker its raylet's OOM score.
+
+    Ray marks a worker as the first that the kernel is to kill, and its children inherit that.
+    """
     with contextlib.suppress(OSError):  # A sandbox may have no such file.
         of_node = Path(f"/proc/{os.environ['RAY_RAYLET_PID']}/oom_score_adj").read_text()
         Path("/proc/self/oom_score_adj").write_text(of_node)
 
 
 def draining() -> bool:
-    """In a worker: whether Ray is about to give up this node."""
+    """Returns whether Ray is about to give up this worker's node."""
     return ray.get_runtime_context().get_node_id() in ray._private.state.state.get_draining_nodes()
 
 
 def has_autoscaler() -> bool:
-    """In a worker on the head: whether nodes are added on demand.
+    """Returns whether nodes are added on demand. It runs in a worker on the head.
 
     Most clusters have a monitor that only watches. KubeRay starts none where its autoscaler runs in another container.
     """
@@ -110,14 +118,14 @@ def has_autoscaler() -> bool:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """In a worker: by the id of each node that takes new work."""
+    """Returns the free resources of each node that takes new work, by its id. It runs in a worker."""
     state = ray._private.state.state
     draining = state.get_draining_nodes()
     return {node: free for node, free in state.available_resources_per_node().items() if node not in draining}
 
 
 def embedded_processes() -> list[subprocess.Popen[bytes]]:
-    """Those without which the Ray that this process has started is dead."""
+    """Returns the processes without which the Ray that this process has started is dead."""
     processes = ray._private.worker._global_node.all_processes  # type: ignore[attr-defined]
     return [info.process for name in ("raylet", "gcs_server") for info in processes[name]]
 
@@ -137,7 +145,10 @@ class _ClosingWorker:
 
 
 def shutdown() -> None:
-    """Within `ray.shutdown()`, Ray ends the whole process if another thread so much as drops an ObjectRef."""
+    """Shuts Ray down, while other threads may still hold its objects.
+
+    Within `ray.shutdown()`, Ray ends the whole process if another thread so much as drops an ObjectRef.
+    """
     worker: Any = ray._private.worker.global_worker
     if hasattr(worker, "core_worker"):
         worker.core_worker = _ClosingWorker(worker.core_worker)
@@ -150,13 +161,19 @@ def shutdown() -> None:
 
 
 def client_has_given_up() -> Callable[[], bool]:
-    """Over ray://, Ray mends short breaks itself. After a longer one, every call fails."""
+    """Returns a function that tells whether Ray's client has lost its connection for good.
+
+    Over ray://, Ray mends short breaks itself. After a longer one, every call fails.
+    """
     worker = ray.util.client.ray.get_context().client_worker
     return lambda: bool(worker and (worker._in_shutdown or worker.data_client._in_shutdown))
 
 
 def no_automatic_start() -> contextlib.AbstractContextManager[object]:
-    """Between a break and the next connection, any call would start a Ray of its own."""
+    """Keeps Ray from starting by itself.
+
+    Between a break and the next connection, any call would start a Ray of its own.
+    """
     from ray._private import auto_init_hook
 
     return mock.patch.object(auto_init_hook, "enable_auto_connect", False)

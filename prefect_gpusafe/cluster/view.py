@@ -36,7 +36,10 @@ def can_grow(waiter: Waiter) -> bool:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By the id of each node that takes new work. It may lag by a moment, and is empty if no worker answers."""
+    """Returns the free resources of each node that takes new work, by its id.
+
+    The answer may lag by a moment, and is empty if no worker answers.
+    """
     with contextlib.suppress(ray.exceptions.RayError):
         return dict(ray.get(_free_resources.remote(), timeout=TIMEOUTS.close_node))
     return {}

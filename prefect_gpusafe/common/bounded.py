@@ -59,7 +59,10 @@ def first_or_gap(older: Point, newer: Point) -> Point:
 
 
 class Series:
-    """When it is full, neighbouring points are merged, and each later point stands for twice as many values."""
+    """A series of values that stays within a fixed number of points.
+
+    When it is full, neighbouring points are merged, and each later point stands for twice as many values.
+    """
 
     def __init__(self, limit: int, merge: Merge, *, exact: int = 0) -> None:
         """The newest `exact` points are never merged. They count towards the limit."""

@@ -23,7 +23,7 @@ def _own_scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def available_memory() -> int:
-    """Within the limit of this process's control group, if it has one."""
+    """Returns the bytes of memory that are left, within the limit of this process's control group if it has one."""
     amounts = [psutil.virtual_memory().available]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, name = line.split(":", 2)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Timeouts:
-    """All are in seconds."""
+    """The deadlines, all in seconds."""
 
     # The controller
     node_silence: float = 30  # a node that does not answer for this long is lost

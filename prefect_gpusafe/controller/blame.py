@@ -106,7 +106,7 @@ def first_cause(ranks: Sequence[RankStatus]) -> RankStatus | None:
 
 
 def blame_failure(ranks: Sequence[RankStatus]) -> RankError:
-    """For an attempt in which some rank failed."""
+    """Returns the error that names the first cause, for an attempt in which some rank failed."""
     if cause := first_cause(ranks):
         return _error(f"{cause.name} {_describe_failure(cause)}", cause, ranks)
     victim = min((status for status in ranks if status.failed), key=lambda status: status.failed_at or 0)
@@ -131,7 +131,10 @@ def _lost_peer(ranks: Sequence[RankStatus]) -> RankStatus | None:
 
 
 def _absent_from_timed_out_collective(ranks: Sequence[RankStatus]) -> RankStatus | None:
-    """Which watchdog strikes first says nothing, and with a hung kernel the culprit's own strikes too."""
+    """Finds the rank that never joined a collective that timed out.
+
+    Which watchdog strikes first says nothing, and with a hung kernel the culprit's own strikes too.
+    """
     if len(ranks) == 1:
         return ranks[0]
     if any(status.collectives is None for status in ranks):
@@ -150,7 +153,10 @@ def _describe_absence(culprit: RankStatus, ranks: Sequence[RankStatus]) -> str:
 
 
 def failed_save(ranks: Sequence[RankStatus]) -> str:
-    """For ranks that were interrupted, and may end in any way but with an error of their own."""
+    """Describes a last save that may have failed.
+
+    Ranks that were interrupted may end in any way but with an error of their own.
+    """
     raised = [one for one in ranks if one.raised and one.raised.type_name not in ("SystemExit", "KeyboardInterrupt")]
     cause = first_cause([*raised, *(one for one in ranks if one.could_be_hardware)])
     return f"After the notice, {cause.name.replace('Rank', 'rank', 1)} {_describe_failure(cause)}" if cause else ""
@@ -173,7 +179,7 @@ def blame_stall(ranks: Sequence[RankStatus], seconds: float) -> RankError:
 
 
 def waits(ranks: Sequence[RankStatus]) -> list[tuple[int, set[int]]]:
-    """Each rank that is ahead in some group, with the members that it waits for there."""
+    """Returns each rank that is ahead in some group, with the members that it waits for there."""
     found = []
     for group in {name for status in ranks for name in status.collectives or ()}:
         # Among ranks that have launched as many, one whose GPU hangs has started fewer.

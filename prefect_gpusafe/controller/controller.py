@@ -141,7 +141,7 @@ class Controller:
             self._emit(Notice(0, f"The last snapshot of attempt {self._attempts} did not reach the storage: {problem}"))
 
     def _last_waiter(self, deadline: float = math.inf) -> Waiter:
-        """For work that goes on after a stop was requested, as long as there is time."""
+        """Returns a waiter for work that goes on after a stop was requested, as long as there is time."""
         return Waiter(
             lambda: self._requests.seconds_left() <= 0 or time.monotonic() > deadline,
             lambda reason: self._emit(events.Waiting(reason)),

@@ -129,7 +129,7 @@ class Asking(Event):
 
 @dataclass(frozen=True)
 class NotListening(Event):
-    """No rank has ever looked for such a request."""
+    """The ranks were asked to stop or save, but none has ever looked for such a request."""
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,10 @@ class Gang:
             return False
 
     def verify(self, stored: StoredCheckpoint, waiter: Waiter) -> str | None:
-        """Why a checkpoint fails its checksums, or None. The nodes read all but a small one on a disk."""
+        """Returns why a checkpoint fails its checksums, or None.
+
+        The nodes do the reading, except of a small checkpoint on a disk.
+        """
         if storage.is_local(stored.uri) and stored.size <= SMALL_BYTES:
             return damage.by_checksums(stored, stored.files())
         for index, member in enumerate(self._members):
@@ -155,7 +158,7 @@ class Gang:
         return b"".join(self._answer(*reply, waiter.saying("the result")) for reply in replies.items())
 
     def _address(self, member: _Member) -> str | None:
-        """None in a gang of one node, which stays on loopback."""
+        """Returns the node's address, or None in a gang of one node, which stays on loopback."""
         return member.node.host.address if len(self._members) > 1 else None
 
     def _usable(self, member: _Member, share: float, waiter: Waiter) -> bool:

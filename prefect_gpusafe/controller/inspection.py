@@ -72,7 +72,7 @@ class Inspector:
             self._answers[command.request] = {"problem": problem}
 
     def take_answers(self, requests: Collection[str], *, is_last: bool = False) -> dict[str, Answer]:
-        """For those of these requests that have one. With `is_last`, all do."""
+        """Returns the answers that these requests have so far. With `is_last`, each request gets one."""
         for request, (deadline, by_rank) in list(self._stacks.items()):
             if is_last or self._running() <= by_rank.keys() or time.monotonic() > deadline:
                 stacks = [{"rank": one.rank, "threads": by_rank.get(one.rank)} for one in self.status.ranks]

@@ -111,7 +111,10 @@ class AttemptMonitor:
         return self._commands(now)
 
     def request(self, action: Action, now: float, *, stop_to_save: bool = False) -> list[Command]:
-        """With `stop_to_save`, code that knows only should_stop() is restarted, which makes it save."""
+        """Asks the ranks for an action.
+
+        With `stop_to_save`, code that knows only should_stop() is restarted, which makes it save.
+        """
         self._wanted.append(action)
         if action == "save":
             self._stop_to_save = stop_to_save
@@ -198,7 +201,10 @@ class AttemptMonitor:
             self._wanted.insert(0, "interrupt")
 
     def _stop_to_grow(self, now: float) -> None:
-        """No machine is going, so the ranks get all the time that their step and their save need."""
+        """Interrupts the ranks, so that the gang can grow.
+
+        No machine is going, so the ranks get all the time that their step and their save need.
+        """
         if not self._interruption:
             error = RankError(f"There is room for {self._room} ranks, so the {len(self._ranks)} were stopped to grow.")
             self._interrupt(Interruption(Reason.GROWING, error), now)

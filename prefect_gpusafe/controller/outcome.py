@@ -9,7 +9,7 @@ from ..protocol.messages import NotFinite
 
 
 class Reason(enum.Enum):
-    """Why the ranks were told to save and end."""
+    """The reason why the ranks were told to save and end."""
 
     SIGTERM = enum.auto()  # A rank received it, which is a preemption.
     DRAINING = enum.auto()  # Ray is taking a node away, which is a preemption too.
@@ -32,7 +32,7 @@ class Interruption:
 
 @dataclass(frozen=True)
 class Culprit:
-    """Where a rank failed in a way that a faulty GPU or node could explain."""
+    """The place at which a rank failed in a way that a faulty GPU or node could explain."""
 
     places: frozenset[str]  # its GPUs, or without any, its host
     name: str

@@ -32,7 +32,10 @@ class NanHistory:
 
 @dataclass(frozen=True)
 class NanVerdict:
-    """With an error the task ends. Otherwise the ranks start again, and that uses no retry."""
+    """What follows weights that are not finite.
+
+    With an error the task ends. Otherwise the ranks start again, and that uses no retry.
+    """
 
     history: NanHistory
     cause: str
@@ -72,7 +75,10 @@ def judge(found: NotFinite, on_nan: OnNan, history: NanHistory, newest: Checkpoi
 
 
 def _of_a_restore(found: NotFinite, history: NanHistory, restored: Checkpoint) -> NanVerdict:
-    """It was saved by an older release, or under on_nan="ignore"."""
+    """Judges a checkpoint whose weights are not finite.
+
+    An older release has saved it, or a task under on_nan="ignore".
+    """
     what = f"In the checkpoint of step {restored.step}, {found.tensor} is not finite."
     if restored.uri in history.passed_over:
         return _giving_up(history, f"{what} No older one is finite. Start afresh, or use another checkpoint_key.")
@@ -115,7 +121,7 @@ class Retry:
 
 @dataclass(frozen=True)
 class GiveUp:
-    """No attempt could end otherwise."""
+    """The task fails without a retry, since no attempt could end otherwise."""
 
     error: Exception
 
@@ -219,5 +225,5 @@ def may_finish_after(error: Exception, *, has_checkpoint: bool) -> bool:
 
 
 def may_retry(error: object) -> bool:
-    """Also for an error that came before the first attempt, or after the last."""
+    """Returns whether Prefect may retry after an error, also one that came before the first attempt or after the last."""
     return error.retryable if isinstance(error, GPUSafeError) else True

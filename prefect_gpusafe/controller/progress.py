@@ -104,7 +104,7 @@ class Progress:
         return None if self._advanced else self._resumed
 
     def seconds_left(self) -> float:
-        """At the pace so far. NaN if the reports do not tell."""
+        """Estimates the rest of the training from the pace so far. Returns NaN if the reports do not tell."""
         if not (self._first and self._last and self._total and self._last[1] > self._first[1]):
             return math.nan
         (began, first_step), (now, step) = self._first, self._last

@@ -18,7 +18,7 @@ CHANGE_NOISE = (0.02, 0.1, 0.5)
 
 
 class RedoneSteps:
-    """It lasts for the task run."""
+    """Keeps the marks of recent steps for the whole task run, and compares those of redone steps with them."""
 
     def __init__(self) -> None:
         self._ranks = 1

@@ -54,7 +54,7 @@ def is_worth_it(size: int, room: int, restart_seconds: float, seconds_left: floa
 
 
 class Growth:
-    """It lasts for the task run."""
+    """Decides, for the whole task run, when an elastic gang restarts with more ranks."""
 
     def __init__(self, most: int, room: Callable[[], int]) -> None:
         """`room` gives the most ranks that the gang could have now. It is asked only when that could matter."""
@@ -77,7 +77,10 @@ class Growth:
         self._training_since = None
 
     def new_size(self, now: float, estimated_seconds: float, budget_seconds: float) -> int | None:
-        """Called while the ranks train. Without an estimate, as much time is taken to lie ahead as lies behind."""
+        """Returns the size to grow to now, or None.
+
+        Without an estimate, as much training is taken to lie ahead as lies behind.
+        """
         if self._set_up_at is not None:
             self._restart_seconds, self._set_up_at = now - self._set_up_at, None
         if self._training_since is None:
@@ -92,7 +95,7 @@ class Growth:
 
 
 class RequestRelay:
-    """It lasts for the task run."""
+    """Turns requests and clocks into commands for the ranks, for the whole task run."""
 
     def __init__(
         self,

@@ -49,7 +49,7 @@ class OutputLimit:
         return lines
 
     def end_attempt(self) -> list[Line]:
-        """Those of each rank's last lines that were dropped, in one record for each rank."""
+        """Returns one record for each rank, with those of its last lines that were dropped."""
         last = {rank: kept for rank, lines in sorted(self._last.items()) if (kept := list(filter(None, lines)))}
         self._last.clear()
         each = max(1, LAST_LINES // max(1, len(last)))

@@ -15,7 +15,7 @@ from .resources import ResourceRequest
 
 @dataclass(frozen=True)
 class KeptOutput:
-    """Where the ranks' whole output goes."""
+    """Says where the ranks' whole output goes."""
 
     root: str  # of the storage
     storage_name: str  # by which the command line finds that, with its credentials

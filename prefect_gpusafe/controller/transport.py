@@ -20,7 +20,7 @@ class Reply(Protocol[T_co]):
     """The answer to a call, which may not have come yet."""
 
     def result(self) -> T_co:
-        """Only for a reply that has come. Raises NodeLostError if the agent is gone."""
+        """Returns the value of a reply that has come. Raises NodeLostError if the agent is gone."""
 
 
 class Node(Protocol):
@@ -30,7 +30,7 @@ class Node(Protocol):
     gpus: list[Gpu]  # those that the gang was granted
 
     def examine(self, slots: Sequence[int], share: float) -> Reply[list[Gpu]]:
-        """These GPUs, with their present health."""
+        """Asks for the present health of these GPUs."""
 
     def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> Reply[str]:
         """Starts the launcher under a mask of these GPUs, and gives that mask. A lone node gets no `address`."""
@@ -66,7 +66,7 @@ class Reservation(Protocol):
 
 class Cluster(Protocol):
     def hosts(self) -> list[Host]:
-        """Those that are alive."""
+        """Returns the hosts that are alive."""
 
     def connect(self, waiter: Waiter) -> None:
         """Comes before each placement. After a break, it waits for a new connection."""

@@ -29,7 +29,7 @@ class Waiter:
         return Waiter(self._stopped, self._announce, timeout)
 
     def saying(self, reason: str) -> "Waiter":
-        """For a wait that begins now, and has a deadline of its own."""
+        """Returns a waiter for a wait that begins now, and has a deadline of its own."""
         waiter = self.limited_to(None)
         waiter.on_check = self.on_check
         waiter.reason, waiter._quiet_seconds = reason, TIMEOUTS.announce_node_wait

@@ -20,7 +20,7 @@ class Claims:
         self._file = os.open(os.environ.get(FILE_VARIABLE) or os.devnull, os.O_RDWR | os.O_CREAT, 0o666)
 
     def take(self, uuid: str, share: float) -> bool:
-        """All of the share, or nothing."""
+        """Claims all of the share, or nothing."""
         first, missing = _offset(uuid), _parts(share)
         for byte in range(first, first + PARTS):
             missing -= self._lock(fcntl.F_WRLCK, byte, 1)
@@ -34,7 +34,7 @@ class Claims:
         return sum(not self._held_by_another(byte) for byte in range(first, first + PARTS)) >= _parts(share)
 
     def release(self, *, waiting: bool = False) -> None:
-        """With `waiting`, others can see that a gang has found too little room."""
+        """Gives up all claims. With `waiting`, others can see that a gang has found too little room."""
         self._lock(fcntl.F_UNLCK, 0, 0)
         if waiting:
             self._lock(fcntl.F_RDLCK, _offset(_WAITING), 1)

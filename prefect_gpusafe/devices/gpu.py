@@ -59,7 +59,7 @@ class Vendor(Protocol):
         """The GPU with its name, and with what now keeps a rank from using that share of it."""
 
     def readings(self, gpus: Sequence[Gpu]) -> Iterator[dict[str, Reading]]:
-        """Each time, the load of those that answer, by UUID."""
+        """Yields, each time that it is asked, the load of the GPUs that answer, by UUID."""
 
     def mask(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         """The variables under which a process sees these GPUs, in this order, and no other."""
@@ -71,7 +71,7 @@ class Vendor(Protocol):
 
 
 def arrange(gpus: int, ranks: int) -> list[tuple[int, ...]]:
-    """Each rank's ordinals in a mask of this many GPUs, so that `cuda:LOCAL_RANK` is its first GPU."""
+    """Returns each rank's ordinals in a mask of this many GPUs, so that `cuda:LOCAL_RANK` is its first GPU."""
     return [tuple(range(rank, gpus, ranks)) for rank in range(ranks)]
 
 

@@ -116,7 +116,7 @@ def _driver_fault(error: Exception) -> Fault:
 
 
 def _optional(query: Callable[..., Any], *args: object) -> Any:
-    """None where the card, the driver or our rights do not allow the question."""
+    """Returns NVML's answer, or None where the card, the driver or our rights do not allow the question."""
     try:
         return query(*args)
     except pynvml.NVMLError as error:
@@ -143,7 +143,10 @@ def _reading(card: object) -> Reading:
 
 
 def _damage(card: object) -> Fault | None:
-    """From the A100 on, a card contains most ECC errors and goes on working, and its driver says when it does not."""
+    """Returns a fault of the card's memory.
+
+    From the A100 on, a card contains most ECC errors and goes on working, and its driver says when it does not.
+    """
     _, _, pending, failed = rows = _optional(pynvml.nvmlDeviceGetRemappedRows, card) or [None] * 4
     if failed:
         return Fault("The GPU could not remap a bad row of its memory. Have the card replaced.")
@@ -189,7 +192,10 @@ def _describe(user: Any) -> str:
 
 
 def _name_of(pid: int) -> str | None:
-    """Not the command line, which may hold secrets. In a container, NVML's id may be an unrelated process's here."""
+    """Returns a process's name, and not its command line, which may hold secrets.
+
+    In a container, NVML's id may belong to an unrelated process here.
+    """
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         try:

@@ -92,7 +92,9 @@ class Call:
         return results if self.options.results == "all" else results[0]
 
     def plain_arguments(self, arguments: Arguments) -> dict[str, Value]:
-        """Those that a checkpoint records: numbers, booleans, and short text that is not named like a secret."""
+        """Returns the arguments that a checkpoint records: numbers, booleans, and short text that is not named like a
+        secret.
+        """
         named = dict(zip(self._positions, arguments[0], strict=True)) | arguments[1]
         numeric = snapshot({name: one for name, one in named.items() if isinstance(one, Real | numpy.bool_)})
         texts = {name: str.__str__(one) for name, one in named.items() if isinstance(one, str)}

@@ -45,7 +45,10 @@ def read_mounts(mountinfo: str) -> list[Mount]:
 
 
 def mount_of(path: str, mounts: list[Mount]) -> Mount:
-    """Of two at one point, the later hides the earlier. After a chroot, none may be listed for the root."""
+    """Returns the mount that holds a path.
+
+    Of two at one point, the later hides the earlier. After a chroot, none may be listed for the root.
+    """
     above = [mount for mount in reversed(mounts) if PurePosixPath(path).is_relative_to(mount.point)]
     return max(above, key=lambda mount: len(mount.point.parts), default=Mount("/", PurePosixPath("/"), "", ""))
 
@@ -55,7 +58,7 @@ def is_whole_disk(mount: Mount) -> bool:
 
 
 def vanishing_place(mount: Mount) -> str | None:
-    """Within a container. None for a mount that lasts."""
+    """Describes a mount that vanishes with its container. Returns None for one that lasts."""
     if mount.point == PurePosixPath("/") or mount.kind == "overlay":
         return "in the container's own file system"
     if mount.kind in ("tmpfs", "ramfs"):

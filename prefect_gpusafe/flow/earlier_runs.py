@@ -89,7 +89,7 @@ def crash_abandoned_task_runs() -> None:
 
 
 def _retry() -> tuple[SyncPrefectClient, FlowRun] | None:
-    """None in a flow run's first try, and outside its own process."""
+    """Returns the client and the flow run, or None in a flow run's first try and outside its own process."""
     context = FlowRunContext.get()
     if not (context and context.flow_run and context.flow_run.run_count > 1) or context.detached:
         return None

@@ -29,7 +29,7 @@ class Engine(SyncTaskRunEngine[..., Any]):
     stop: threading.Event = field(kw_only=True)
 
     def execute(self, task_run_id: UUID | None = None, dependencies: Any = None) -> None:
-        """As Prefect's run_task_sync. A run that is stopped ends as Cancelled."""
+        """Runs the task as Prefect's run_task_sync does. A run that is stopped ends as Cancelled."""
         token = call.train.set(self.run.train)
         try:
             with self.start(task_run_id=task_run_id, dependencies=dependencies), contextlib.closing(self.run):

@@ -75,7 +75,7 @@ class GPUFuture(ThreadFuture[R]):
         return self._handle.metrics.read()
 
     def usage(self) -> Usage:
-        """Where the GPU time has gone so far. It does not wait."""
+        """Returns where the GPU time has gone so far. It does not wait."""
         return self._handle.usage.usage()
 
 

@@ -34,7 +34,7 @@ class Identity:
             _saved_in.setdefault((flow.flow_run.id, self.folder), flow.flow_run.run_count)
 
     def saved_in_earlier_try(self) -> bool:
-        """As far as this process knows."""
+        """Returns whether this process has seen an earlier try of the flow run save in the folder."""
         run = getattr(FlowRunContext.get(), "flow_run", None)
         return run is not None and _saved_in.get((run.id, self.folder), run.run_count) < run.run_count
 
@@ -77,7 +77,10 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
 
 
 def _former_identity(options: TaskOptions) -> str:
-    """With `payload.fingerprint`, it gives the folder name under which an older release saved the same call."""
+    """Returns the options as an older release identified them.
+
+    With `payload.fingerprint`, that gives the folder name under which it saved the same call.
+    """
     plain = options.plain_env()
     hidden = named_as_secrets(plain)
     return repr((options.workers, sorted(item for item in plain.items() if item[1] not in hidden)))

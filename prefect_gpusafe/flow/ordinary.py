@@ -45,7 +45,7 @@ _timer: threading.Timer | None = None
 
 @contextlib.contextmanager
 def delivered_later(folder: str) -> Iterator[None]:
-    """On a worker, around a task."""
+    """Surrounds a task on a worker, and has its logs flushed once the worker falls idle."""
     global _timer
     if _timer:
         _timer.cancel()
@@ -73,7 +73,7 @@ def logs_are_backed_up() -> bool:
 
 
 def wait_for_workers(folder: str) -> None:
-    """In the flow process."""
+    """Waits in the flow process until the workers have flushed their logs."""
     workers = {pending: int(pending.name.partition("-")[2]) for pending in Path(folder).glob("undelivered-*")}
     for _ in polling(TIMEOUTS.deliver_logs, interval=0.02):
         if not any(pending.exists() and psutil.pid_exists(worker) for pending, worker in workers.items()):
@@ -163,7 +163,10 @@ def _report_crash(task: Task[Any, Any], run_id: UUID, inputs: dict[str, Any], st
 
 
 def _sharing_the_api(embedded: bool) -> contextlib.AbstractContextManager[object]:
-    """With no API configured, every worker would spend seconds on starting a temporary server of its own."""
+    """Lets the workers use the flow's temporary API server.
+
+    With no API configured, every worker would spend seconds on starting a temporary server of its own.
+    """
     context = FlowRunContext.get()
     if embedded and context and not get_current_settings().api.url:
         return temporary_settings({PREFECT_API_URL: str(context.client.api_url)})

@@ -50,7 +50,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RunnerConfig:
-    """Where a runner's tasks train and save."""
+    """Says where a runner's tasks train and save."""
 
     connection: Connection
     storage: str

@@ -27,7 +27,7 @@ class ScriptResult:
 
 class ScriptCall(Call):
     def _read_source(self) -> Source:
-        """As in a shell that has changed to `cwd`, the script is looked for there first."""
+        """Reads the script. As in a shell that has changed to `cwd`, it is looked for there first."""
         if (cwd := self.options.cwd) is None or str(FOLDER) in cwd:
             return read_source(self.target)
         folder = Path(cwd).expanduser()

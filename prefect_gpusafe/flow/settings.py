@@ -32,7 +32,7 @@ def is_block(storage: Storage) -> bool:
 
 
 def slug_of(storage: Storage) -> str | None:
-    """None unless it is a block that has been saved."""
+    """Returns the slug of a block that has been saved, and None for any other storage."""
     if isinstance(storage, Block):
         return storage._block_document_name and f"{storage.get_block_type_slug()}/{storage._block_document_name}"
     return str(storage).strip() if is_block(storage) else None
@@ -65,7 +65,7 @@ def _load(kind: str, name: str) -> Fields:
 
 
 def _given(options: Fields) -> Fields:
-    """Without what the block leaves open, and with paths as text."""
+    """Returns the options without those that the block leaves open, and with paths as text."""
     return {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in options.items()

@@ -80,7 +80,7 @@ class AllOptions(FunctionOptions, ScriptOptions, total=False):
 
 
 class GPUFutureList(PrefectFutureList[R]):
-    """Only a type. `map` gives Prefect's own list, which holds a `GPUFuture` for each call."""
+    """The type of what `map` returns. That is Prefect's own list, which holds a `GPUFuture` for each call."""
 
     if TYPE_CHECKING:
 

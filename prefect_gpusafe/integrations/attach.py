@@ -13,7 +13,7 @@ from ..rank.importing import after_import
 
 
 def attach(integration: str) -> None:
-    """It imports no framework. The user's code does that."""
+    """Hooks into the framework once the user's code has imported it."""
     if integration == "huggingface":
         after_import("transformers.trainer", _patch_huggingface)
     else:

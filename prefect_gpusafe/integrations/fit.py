@@ -28,7 +28,10 @@ _meant_for: dict[Path, int] = {}  # the line for which `resume_folder` gave each
 
 
 def resume_folder(telltale: str) -> Path | None:
-    """For the next fit. The first also takes a checkpoint from outside any fit, if it has the file `telltale`."""
+    """Returns the folder that the next fit resumes from.
+
+    The first fit also takes a checkpoint from outside any fit, if that has the file `telltale`.
+    """
     lines = saver_of(current_rank()).lines
     line = lines.next_line()
     last = lines.newest(line) or (lines.newest(0) if line == 1 else None)
@@ -46,13 +49,16 @@ def resume_folder(telltale: str) -> Path | None:
 
 
 def warn(me: Rank, text: str) -> None:
-    """For what holds on all ranks."""
+    """Warns once, on rank 0, of something that holds on all ranks."""
     if me.rank == 0:
         saver_of(me).channel.warn_once(text)
 
 
 def rehearsal_folder(me: Rank) -> Path | None:
-    """In a rehearsal, a framework writes there. In its own folder it could replace the checkpoints of a real run."""
+    """Returns the folder in which a framework writes during a rehearsal.
+
+    In its own folder, it could replace the checkpoints of a real run.
+    """
     assignment = saver_of(me).assignment
     return assignment.scratch / f"rehearsal-{assignment.attempt.token}" if assignment.attempt.rehearsal else None
 
@@ -78,7 +84,7 @@ class FrameworkFit(Fit):
 
     @property
     def must_finish(self) -> bool:
-        """Before the first step: whether the ranks had been asked to finish already."""
+        """Returns whether the ranks were asked to finish before the first step."""
         return self.stop_reason is StopReason.FINISH
 
     def begin(
@@ -89,7 +95,10 @@ class FrameworkFit(Fit):
         saved: dict[str, Any] | None,
         facts: Mapping[str, int],
     ) -> None:
-        """Once the framework has restored its state. `saved` is the checkpoint's `circumstances`, or {} or None."""
+        """Starts to watch the fit, once the framework has restored its state.
+
+        `saved` is the checkpoint's `circumstances`, or {} or None.
+        """
         self.watcher = Watcher(self, trained)
         now = Circumstances.now(self.saver, [self.saver.code], settings)
         now.facts |= facts
@@ -126,18 +135,18 @@ class FrameworkFit(Fit):
         return self.saver.peers.gather(value)
 
     def private_name(self) -> str:
-        """For a temporary folder that all ranks share."""
+        """Returns a name for a temporary folder that all ranks share."""
         return f"saving-{self.saver.assignment.attempt.token}"
 
     def save(self, step: int, metrics: Mapping[str, Any]) -> AbstractContextManager[Path]:
         return self.saver.save(step, True, metrics, self.line)
 
     def copy_in(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
-        """Collective, within `save`."""
+        """Copies a framework's files into a checkpoint. All ranks call it, within `save`."""
         copy_own_share(source, folder, self.saver, skip=skip)
 
     def copy_out(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
-        """Collective. Puts a checkpoint's files on each node, whether or not the nodes share `folder`."""
+        """Puts a checkpoint's files on each node, whether or not the nodes share `folder`. All ranks call it."""
         for name, file in files_in(source).items() if self._me.local_rank == 0 else ():
             if not name.startswith(skip):
                 draft = folder / f"{name}.draft-{self._me.rank}"
@@ -174,7 +183,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def hooked(
     owner: object, method: str, *, before: Callable[[], None] = lambda: None, after: Callable[[], None] = lambda: None
 ) -> AbstractContextManager[None]:
-    """For the moments at which a framework calls no callback."""
+    """Runs code before or after a method, for the moments at which a framework calls no callback."""
     original = getattr(owner, method)
 
     def with_hooks(*args: Any, **kwargs: Any) -> Any:

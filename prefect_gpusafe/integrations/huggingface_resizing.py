@@ -37,14 +37,16 @@ class Layout:
         return replace(self, ranks=ranks, used=(size, per_rank // size))
 
     def going_on_from(self, saved: "Layout", step: int) -> tuple["Layout", int]:
-        """With the offset that puts it at the saved place. The number says how many samples then come twice."""
+        """Returns this layout with the offset that puts it at the saved place, and the number of samples that then come
+        twice.
+        """
         epoch, steps = divmod(step + saved.offset, saved.steps_per_epoch or step + saved.offset + 1)
         steps, repeated = divmod(steps * saved.global_batch, self.global_batch)
         return replace(self, offset=epoch * (self.steps_per_epoch or 0) + steps - step), repeated
 
 
 class Resizing:
-    """It lasts for one run of the Trainer's inner loop."""
+    """Adapts one run of the Trainer's inner loop to another number of ranks."""
 
     def __init__(self, trainer: Any, saved: Layout | None, step: int, warn: Callable[[str], None]) -> None:
         """`saved` is the layout of the checkpoint, which is of that step."""

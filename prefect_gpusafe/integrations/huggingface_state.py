@@ -30,7 +30,10 @@ def add(
     *,
     stopped_early: bool,
 ) -> None:
-    """Collective. `folder` is the checkpoint, and already holds the files of `source`."""
+    """Adds what the Trainer forgets to the checkpoint in `folder`, which already holds the files of `source`.
+
+    All ranks call it.
+    """
     best_paths, random_states = zip(*fit.gather((trainer.state.best_model_checkpoint, get_random_state())), strict=True)
     best = Path(best_paths[0]).name if best_paths[0] else None
     if best and output / best != source:
@@ -55,7 +58,7 @@ def layout_in(folder: Path) -> tuple[Layout | None, int]:
 
 
 def restore(trainer: Any, fit: FrameworkFit, folder: Path, output: Path) -> bool:
-    """Collective. Returns whether the training had ended."""
+    """Restores what the Trainer forgets, and returns whether the training had ended. All ranks call it."""
     args, state = trainer.args, trainer.state
     if not args.restore_callback_states_from_checkpoint:
         _restore_callbacks(trainer)
@@ -73,7 +76,7 @@ def restore(trainer: Any, fit: FrameworkFit, folder: Path, output: Path) -> bool
 
 
 def _restore_callbacks(trainer: Any) -> None:
-    """In place, unlike the Trainer's own option, which makes new callbacks in another order."""
+    """Restores the callbacks in place. The Trainer's own option makes new callbacks, in another order."""
     by_name = defaultdict(list)
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, ExportableState):
@@ -86,7 +89,7 @@ def _restore_callbacks(trainer: Any) -> None:
 
 
 def _find_best_among_checkpoints(trainer: Any, fit: FrameworkFit, output: Path) -> None:
-    """For a checkpoint that holds only the Trainer's own files."""
+    """Finds the best model for a checkpoint that holds only the Trainer's own files."""
     state = trainer.state
     if not state.best_global_step or all(fit.gather(state.best_model_checkpoint)):
         return

@@ -38,7 +38,10 @@ def resume_path() -> str | None:
 
 
 class CallbackHooks:
-    """It commits only where a fit can go on exactly: after all that follows a step, or an epoch."""
+    """The hooks of the Lightning callback.
+
+    They commit only where a fit can go on exactly: after all that follows a step or an epoch.
+    """
 
     state_key = "GPUSafeCallback"
 
@@ -58,7 +61,10 @@ class CallbackHooks:
 
     @property
     def best_model_path(self) -> str:
-        """For `ckpt_path="best"` in a Trainer without a ModelCheckpoint: the newest, as with the default one."""
+        """Serves `ckpt_path="best"` in a Trainer without a ModelCheckpoint.
+
+        It gives the newest checkpoint, as the default one would.
+        """
         newest = self._fit and self._fit.newest
         return str(newest.path / _FILE) if newest else ""
 

@@ -21,7 +21,7 @@ from .lightning_state import generators_of, loaders_of, stateful_loaders
 
 class Position:
     def __init__(self, trainer: Any, rank: int, hooks: contextlib.ExitStack) -> None:
-        """Its hooks into the fit's loops are left on the stack. The loaders may be made before `begin`."""
+        """Hooks into the fit's loops until the stack is closed. Lightning may make the loaders before `begin`."""
         self._trainer, self._rank, self._hooks = trainer, rank, hooks
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._started = self._replay_due = self._has_restored_loaders = False
@@ -30,7 +30,10 @@ class Position:
         hooks.enter_context(hooked(self._loop, "_load_combined_loader_states", after=self._note_iter))
 
     def begin(self, loaded: dict[str, Any], warn: Callable[[str], None]) -> None:
-        """Once Lightning has restored what it does. `loaded` is an earlier `state()`, or empty."""
+        """Takes up the position, once Lightning has restored what it does.
+
+        `loaded` is an earlier `state()`, or empty.
+        """
         trainer, saved_ranks = self._trainer, len(loaded.get("ranks", ()))
         self._exact = loaded.get("exact")  # absent where the checkpoint was taken in one of Lightning's own hooks
         self._was_resized = bool(self._exact) and saved_ranks != trainer.world_size
@@ -55,7 +58,7 @@ class Position:
             self._hooks.enter_context(hook)
 
     def state(self, fit: FrameworkFit) -> dict[str, Any]:
-        """Collective."""
+        """Returns what a checkpoint must hold of the position. All ranks call it."""
         trainer, within_epoch = self._trainer, self._is_within_epoch
         own = {
             "now": self._random(),
@@ -73,7 +76,10 @@ class Position:
         }
 
     def can_resize(self, ranks: int) -> bool:
-        """Within an epoch, that many ranks must keep the global batch, and take the same samples in each step."""
+        """Returns whether that many ranks could go on from here.
+
+        Within an epoch, that many ranks must keep the global batch, and take the same samples in each step.
+        """
         trainer = self._trainer
         if trainer.strategy.handles_gradient_accumulation or trainer.should_stop:  # DeepSpeed's state fits one size.
             return False
@@ -239,7 +245,10 @@ def _sum_of(metric: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _own_state(loaded: dict[str, Any], rank: int, world_size: int) -> dict[str, Any]:
-    """After a resize, a rank gets what the rank of its number had, but for its loaders' states."""
+    """Returns this rank's part of the loaded state.
+
+    After a resize, a rank gets what the rank of its number had, but for its loaders' states.
+    """
     if len(ranks := loaded.get("ranks", ())) == world_size:
         return dict(ranks[rank])
     if rank < len(ranks):

@@ -19,7 +19,7 @@ Kept = list[tuple[str, str, str, bool]]  # a callback's key, a path, that path w
 
 
 def files_to_keep(trainer: Any) -> Kept:
-    """Those in an object store are left out, as they outlast the node."""
+    """Lists the files of ModelCheckpoint. Those in an object store are left out, since they outlast the node."""
     kept = []
     for callback in _model_checkpoints(trainer).values():
         top = callback.best_k_models if callback.save_top_k > 0 else ()
@@ -30,7 +30,7 @@ def files_to_keep(trainer: Any) -> Kept:
 
 
 def add(fit: FrameworkFit, folder: Path, kept: Kept) -> None:
-    """Collective."""
+    """Copies those files into the checkpoint. All ranks call it."""
     for index, (_, path, _, _) in enumerate(kept):
         fit.copy_in(Path(path), folder / OWN_FOLDER / f"kept-{index}")
 
@@ -47,7 +47,7 @@ def point_to_new_folders(trainer: Any, states: dict[str, Any], kept: Kept) -> No
 
 
 def restore(trainer: Any, fit: FrameworkFit, folder: Path, kept: Kept) -> None:
-    """Collective."""
+    """Puts those files and their scores back. All ranks call it."""
     callbacks = _model_checkpoints(trainer)
     for index, (key, _, name, is_file) in enumerate(kept):
         if key in callbacks:
@@ -79,7 +79,10 @@ def stateful_loaders(trainer: Any) -> list[Any]:
 
 
 def generators_of(trainer: Any) -> list[torch.Generator]:
-    """Those of the loaders and their samplers come first, in the order of an older release's checkpoints."""
+    """Lists the random generators of the fit's loaders.
+
+    Those of the loaders and their samplers come first, in the order of an older release's checkpoints.
+    """
     loaders = loaders_of(trainer)
     owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
     found = [getattr(owner, "generator", None) for owner in owners]
@@ -88,7 +91,9 @@ def generators_of(trainer: Any) -> list[torch.Generator]:
 
 
 def save(trainer: Any) -> bytes | None:
-    """As bytes, since a sharding strategy's checkpoint may hold only what a safe `torch.load` accepts."""
+    """Returns the loaders' states as bytes, since a sharding strategy's checkpoint may hold only what a safe
+    `torch.load` accepts.
+    """
     if not (loaders := stateful_loaders(trainer)):
         return None
     ahead = list(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
@@ -96,14 +101,20 @@ def save(trainer: Any) -> bytes | None:
 
 
 def restore_before_epoch(trainer: Any, saved: bytes) -> None:
-    """Only a loader that goes on from its last pass needs its state. Any other would finish that pass."""
+    """Restores the loaders for a resume between two epochs.
+
+    Only a loader that goes on from its last pass needs its state. Any other would finish that pass.
+    """
     for loader, state in zip(stateful_loaders(trainer), pickle.loads(saved)[0], strict=True):
         if not parts.begins_anew(loader):
             loader.load_state_dict(state)
 
 
 def forget_restored_states(trainer: Any) -> None:
-    """After the epoch that was taken up. A Hugging Face stream would begin each later one at the restored place."""
+    """Clears the loaders' restored states after the epoch that was taken up.
+
+    A Hugging Face stream would begin each later epoch at the restored place.
+    """
     for loader in stateful_loaders(trainer):
         parts.forget_loaded_states(parts.parts_of(loader))
 

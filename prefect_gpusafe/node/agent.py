@@ -73,7 +73,7 @@ class Agent:
         return gpus
 
     def claim(self, slots: Sequence[int], share: float) -> list[Gpu]:
-        """As `examine`, but it first takes each share from the other flows that have embedded a Ray here."""
+        """Does what `examine` does, but first takes each share from the other flows that have embedded a Ray here."""
         gpus = [self._inventory[slot] for slot in slots]
         taken = [gpu.slot for gpu in gpus if not gpu.uuid or self._claims.take(gpu.uuid, share)]
         return self.examine(taken, share) + [replace(gpu, fault=CLAIMED) for gpu in gpus if gpu.slot not in taken]
@@ -82,7 +82,10 @@ class Agent:
         self._claims.release(waiting=waiting)
 
     def unusable(self, slots: Sequence[int], share: float) -> dict[int, Fault]:
-        """Which of these the gang could not move to now. A gang of another flow that waits comes first."""
+        """Returns the slots that the gang could not move to now, with the reason.
+
+        A waiting gang of another flow comes first.
+        """
         gpus = [self._inventory[slot] for slot in slots]
         waits = self._claims.another_waits()
         faults = {

@@ -122,7 +122,7 @@ def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJo
 
 
 def remove_ticket(job: Commit) -> None:
-    """This is how a rank learns that a job is done."""
+    """Removes a job's ticket, by which its rank learns that the job is done."""
     if isinstance(job, CommitFiles):
         shutil.rmtree(job.ticket, ignore_errors=True)
     else:

@@ -237,7 +237,10 @@ class Launcher:
             self._service.submit(messages.CommitSnapshot(part.rank, part, memory.pin(slot), files, is_late))
 
     def _whole_snapshots(self) -> tuple[Part, ...]:
-        """With no rank left. A save's position is in no header, and may not have reached its marker yet."""
+        """Lists the snapshots that are whole, once no rank is left.
+
+        A save's position is in no header, and may not have reached its marker yet.
+        """
         if not self._memory:
             return ()
         self._memory.unpin_all(but=[job.ticket for job in self._service.jobs if isinstance(job, messages.Commit)])

@@ -43,7 +43,7 @@ def set_command_line(words: Sequence[str]) -> None:
 
 
 def has_handler(pid: int, number: int) -> bool:
-    """Without one, most signals would end the process."""
+    """Returns whether a process handles a signal. Without a handler, most signals would end it."""
     with contextlib.suppress(OSError):
         if caught := re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes()):
             return bool(int(caught[1], 16) >> (number - 1) & 1)
@@ -108,7 +108,7 @@ def io_bytes(processes: Iterable[psutil.Process]) -> int:
 
 
 def threads_at_fork(harmless: int) -> int:
-    """This process's threads, native ones too. Pools that prepare for a fork, as OpenBLAS's does, do not count.
+    """Counts this process's threads, native ones too. Pools that prepare for a fork, as OpenBLAS's does, do not count.
 
     Nor does the thread of Arrow's allocator, which a child does without. Importing `datasets` or pandas starts it.
     """

@@ -25,7 +25,7 @@ class Agreements:
             self._open[ack.action][ack.rank] = ack
 
     def settle(self, gone: Collection[int]) -> list[tuple[ActAt, list[Ack]]]:
-        """Those that every rank has answered, unless it is gone."""
+        """Closes and returns the agreements that every rank has answered, unless it is gone."""
         settled = []
         for action, acks in list(self._open.items()):
             if len(acks.keys() | set(gone)) == self._ranks:

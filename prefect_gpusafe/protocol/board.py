@@ -58,14 +58,14 @@ class Board:
         return cls(lambda name: FileValues(home / "gpusafe-gangs" / name))
 
     def show(self, name: str, gangs: list[dict[str, Any]]) -> None:
-        """All gangs of this process."""
+        """Replaces this process's entry with these gangs."""
         if gangs:
             self.flows.put(name, {"process": _process(os.getpid()), "time": time.time(), "gangs": gangs})
         else:
             self.flows.delete(name)
 
     def gangs(self) -> list[dict[str, Any]]:
-        """Those of a flow that has fallen silent say so. What dead flows have left behind is removed."""
+        """Lists the gangs of all flows, and removes what dead flows have left. The gangs of a silent flow say so."""
         gangs = []
         for name, entry in self.flows.read().items():
             silence, process = time.time() - entry["time"], entry["process"]

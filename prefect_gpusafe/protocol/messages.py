@@ -50,7 +50,7 @@ class RankOptions:
 
     @property
     def most_elastic_workers(self) -> int:
-        """Is 0 for a gang of a fixed size."""
+        """The most ranks of an elastic gang, or 0 for a gang of a fixed size."""
         return self.workers[1] if isinstance(self.workers, tuple) else 0
 
     @classmethod
@@ -338,7 +338,7 @@ class Output(RankEvent):
 
 @dataclass(frozen=True)
 class Printed(RankEvent):
-    """For the node's output keeper. Unlike `Output`, no line is dropped."""
+    """Output for the node's output keeper. Unlike with `Output`, no line is dropped."""
 
     text: str
 
@@ -496,7 +496,7 @@ class Stack(RankEvent):
 
 @dataclass(frozen=True)
 class FlightRecord(RankEvent):
-    """For the launcher, which adds it to the rank's stack."""
+    """The rank's last collectives, which the launcher adds to its stack."""
 
     text: str
 
@@ -511,7 +511,7 @@ class StacksShown(RankEvent):
 
 @dataclass(frozen=True)
 class TraceWritten(RankEvent):
-    """For the node's output keeper, which stores it and answers with Profiled."""
+    """A profile is ready for the node's output keeper, which stores it and answers with Profiled."""
 
     request: str
     file: Path

@@ -21,7 +21,7 @@ class Seen(NamedTuple):
 
 
 def copy_own_share(source: Path, folder: Path, saver: Saver, *, skip: tuple[str, ...] = ()) -> None:
-    """Collective. Names that start with `skip` are left out."""
+    """Copies this rank's share of the files, except names that start with `skip`. All ranks call it."""
     rank, began = saver.rank, saver.began
     saver.peers.barrier()  # Until all ranks are here, some may still be writing.
     files = {source.name: source} if source.is_file() else files_in(source)

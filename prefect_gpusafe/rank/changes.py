@@ -16,7 +16,10 @@ BATCH_SIZE, DATASET_LENGTH = "the batch size", "the dataset's length"
 
 @dataclass
 class Circumstances:
-    """Those of a fit, by names that read well in a sentence. They are saved with its state, as a dict."""
+    """The circumstances of a fit, under names that read well in a sentence.
+
+    They are saved with its state, as a dict.
+    """
 
     facts: dict[str, Value]  # such as the number of ranks
     arguments: dict[str, Value]  # those of the call that a checkpoint records
@@ -65,7 +68,10 @@ class Changes:
     phrases: list[str] | None = None  # None where nothing was resumed, and once they have been said
 
     def warn(self, more: Mapping[str, tuple[Any, Any]] | None = None) -> None:
-        """Only the first call counts. `more` has the old and the new value of what is known only by then."""
+        """Warns of the changes, at the first call only.
+
+        `more` has the old and the new value of what is known only by then.
+        """
         if self.phrases is None:
             return
         phrases, self.phrases = _describe(more or {}) + self.phrases, None
@@ -85,7 +91,7 @@ def _describe(pairs: Mapping[str, tuple[Any, Any]]) -> list[str]:
 
 
 def facts_of(loader: Any) -> dict[str, int]:
-    """Of a DataLoader, whose batch size counts for one rank."""
+    """Returns the dataset's length and the batch size of a DataLoader. That size counts for one rank."""
     dataset, size = getattr(loader, "dataset", None), getattr(loader, "batch_size", None)
     size = size or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     facts = {"the batch size of a rank": size} if isinstance(size, int) else {}

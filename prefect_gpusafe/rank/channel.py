@@ -42,7 +42,10 @@ _STOPS = ("interrupt", "finish")
 
 
 class Channel:
-    """With no wire, as in a plain Python run, it says nothing and never asks to stop."""
+    """A rank's connection to its launcher.
+
+    With no wire, as in a plain Python run, it says nothing and never asks to stop.
+    """
 
     def __init__(self, rank: int, wire: Wire | None, *, finishing: bool = False) -> None:
         self.rank, self._wire = rank, wire
@@ -125,7 +128,7 @@ class Channel:
             return self.told_to_stop
 
     def is_due(self, action: Action) -> bool:
-        """Which kind of stop it is, once either of those has been true."""
+        """Returns whether this kind of stop is due, once `poll` or `should_stop` has been true."""
         with self._agreement:
             actions = [one for one in self._actions if one.action == action]
             return any(one.poll <= self._polls or (self.told_to_stop and one.call <= self.calls) for one in actions)

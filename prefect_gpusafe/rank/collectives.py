@@ -12,7 +12,7 @@ _UNAVAILABLE = (KeyError, AttributeError, RuntimeError)  # no group yet or any m
 
 
 def count() -> dict[str, Collectives] | None:
-    """In every group. It asks the GPU nothing, so it answers while that hangs."""
+    """Counts the collectives of every group. It asks the GPU nothing, so it answers while that hangs."""
     counts, backends = {}, _backends()
     status = _recorded("_dump_nccl_trace_json", entries=False).get("pg_status", {}) if backends else {}
     for name, backend in backends:
@@ -30,7 +30,7 @@ def failed_groups() -> list[str]:
 
 
 def _backends() -> list[tuple[str, Any]]:
-    """Each backend of each group, with the group's name."""
+    """Lists each backend of each group, with the group's name."""
     with contextlib.suppress(*_UNAVAILABLE):
         groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_names.items())
         return [(name, group._get_backend(device)) for group, name in groups for device in group._device_types]

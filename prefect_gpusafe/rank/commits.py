@@ -33,7 +33,7 @@ class CommitQueue:
         self._last_failure: str | None = None
 
     def wait_for_room(self) -> None:
-        """Before a save writes its folder."""
+        """Waits until the queue has room for one more save, before that writes its folder."""
         self._wait_for_thread(BACKLOG - 1)
         self._wait_for_service(BACKLOG - 1, CommitFiles)
 
@@ -69,7 +69,10 @@ class CommitQueue:
             raise StorageError(f"{self._last_failure}. It was the task's last save.", retryable=True)
 
     def commit_files(self, part: Part, staged: Path) -> bool:
-        """On a disk it returns when the files are synced. Returns whether the service has taken over the folder."""
+        """Commits a save's files, and returns whether the service has taken over the folder.
+
+        On a disk, it returns when the files are synced.
+        """
         if part.writers == 1 and not writing.files_in(staged):
             raise writing.empty_save(part.step)
         marker = None

@@ -108,7 +108,7 @@ class Rank:
         return resumable(state, self._saver, sys._getframe(1))
 
     def latest_checkpoint(self) -> Checkpoint | None:
-        """Where this attempt resumes, or the checkpoint that this rank has saved since."""
+        """Returns the checkpoint that this attempt resumes from, or the one that this rank has saved since."""
         return self._saver.lines.latest
 
     def save_checkpoint(
@@ -122,7 +122,9 @@ class Rank:
         return self._saver.save(step, bool(sharded), metrics)
 
     def commit_after(self, future: Any) -> None:
-        """Within `save_checkpoint`: commits when the future is done, and lets the training go on meanwhile.
+        """Commits the save when the future is done, and lets the training go on meanwhile.
+
+        Call it within `save_checkpoint`.
 
         It takes what `torch.distributed.checkpoint.async_save` returns, or any other future.
         """
@@ -143,7 +145,7 @@ launched: Rank | None = None
 
 
 def current_rank() -> Rank:
-    """This process's rank. Outside a GPU task: a single rank, with checkpoints in a temporary folder.
+    """Returns this process's rank. Outside a GPU task, that is a single rank with checkpoints in a temporary folder.
 
     Example:
         me = current_rank()

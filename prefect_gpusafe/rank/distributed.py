@@ -22,7 +22,10 @@ def require_gpu_build() -> None:
 
 
 def verify_device(info: RankInfo, share: float, *, select: bool) -> None:
-    """Without `select`, the choice among the proved devices is left to the user's script."""
+    """Proves by UUID that the rank's GPUs are those that Ray granted, and selects the first.
+
+    Without `select`, the choice among the proved devices is left to the user's script.
+    """
     import torch
 
     mask = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')}"

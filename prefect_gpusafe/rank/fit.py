@@ -11,7 +11,7 @@ from .saving import Saver
 
 
 class Decision(enum.IntEnum):
-    """Each does what those before it do."""
+    """What happens at a boundary. Each member includes what those before it do."""
 
     GO_ON = enum.auto()
     SNAPSHOT = enum.auto()  # if the schedule has one due
@@ -33,7 +33,7 @@ class FitState(enum.Enum):
 
 
 class Fit:
-    """All ranks come to the same decision at the same boundary."""
+    """The state of one fit between its boundaries. All ranks come to the same decision at the same boundary."""
 
     def __init__(self, saver: Saver, *, takes_snapshots: bool = False) -> None:
         self.saver, self._channel, self._lines = saver, saver.channel, saver.lines
@@ -54,14 +54,14 @@ class Fit:
 
     @property
     def stop_reason(self) -> StopReason | None:
-        """Of a stop that is due."""
+        """The reason for the stop that is due, if any."""
         if self._channel.is_due("interrupt"):
             return StopReason.INTERRUPT
         return StopReason.FINISH if self._channel.is_due("finish") else None
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Within it, the controller knows that this rank will save and stop when it is asked to."""
+        """Tells the controller that, within the block, this rank will save and stop when it is asked to."""
         with self._channel.saving_on_request(self.line):
             self._channel.note_sigterm_first()
             yield
@@ -102,12 +102,18 @@ class Fit:
         return decision
 
     def stop(self) -> None:
-        """After the last save. Every other fit of this rank, around this one or after it, is then cut short."""
+        """Ends the fit after its last save.
+
+        Every other fit of this rank, around this one or after it, is then cut short.
+        """
         self._state, self._lines.cut_short = FitState.STOPPED, True
         if self.stop_reason is StopReason.INTERRUPT:
             raise SystemExit("Interrupted, after a last checkpoint.")
 
     def exit_if_ended_by_sigterm(self) -> None:
-        """Collective, where the code ends early. Its own SIGTERM handler may be why, and then this is not the end."""
+        """Exits if the user's own SIGTERM handler may have ended the training early, which must not pass for its end.
+
+        All ranks call it.
+        """
         if self.saver.peers.any(self._channel.code_saw_sigterm):
             raise SystemExit("Interrupted.")

@@ -76,7 +76,10 @@ def _all_streams(gpu: int) -> set[Any]:
 
 
 def set_up_thread(gpu: int | None) -> None:
-    """For a thread of this package. It would start on GPU 0, and its calls would break the capture of a CUDA graph."""
+    """Prepares a thread of this package for CUDA.
+
+    Otherwise it would start on GPU 0, and its calls would break the capture of a CUDA graph.
+    """
     if gpu is not None:
         torch = sys.modules["torch"]
         torch.cuda.set_device(gpu)
@@ -113,7 +116,7 @@ class Span:
         return self
 
     def seconds(self) -> float | None:
-        """None until the GPU has come to the span's end. It never waits."""
+        """Returns the span's length, or None until the GPU has come to its end. It never waits."""
         if self._stream is None:
             return float(self._ended - self._began)
         return self._began.elapsed_time(self._ended) / 1000 if self._ended.query() else None

@@ -43,7 +43,7 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
 
 
 def around_import(names: Collection[str], surrounding: Surrounding) -> None:
-    """Each of these modules runs within the context manager, when it is first imported."""
+    """Runs each of these modules within the context manager, when it is first imported."""
     if names:
         sys.meta_path.insert(0, _Finder(set(names), surrounding))
 

@@ -17,7 +17,7 @@ _BEFORE_USERS_CODE = (*INTERNAL_FILES, runpy.__file__)
 
 
 def stacks_of_threads() -> dict[str, str]:
-    """By name, without this package's own threads. No thread is interrupted."""
+    """Returns each thread's stack by its name, except for this package's own threads. No thread is interrupted."""
     frames = sys._current_frames()
     stacks: dict[str, str] = {}
     for thread in threading.enumerate():
@@ -71,7 +71,7 @@ class Profiler:
             self._source = source
 
     def finish(self) -> None:
-        """Also where the steps run out early."""
+        """Stops the recording and writes the trace, also where the steps have run out early."""
         command, recording = self._wanted, self._recording
         if not (command and recording) or threading.current_thread() is not threading.main_thread():
             return

@@ -44,7 +44,7 @@ class Lines:
 
     @property
     def chosen(self) -> Checkpoint | None:
-        """That of resume_from, while the task has none of its own and the code has not opened it."""
+        """The checkpoint of resume_from, while the task has none of its own and the code has not opened it."""
         line, newest = next(iter(self.offers.items()), (0, None))
         return self.unopened(line) if newest and newest.is_chosen else None
 

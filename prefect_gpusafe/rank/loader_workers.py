@@ -24,7 +24,10 @@ def _protected_worker_loop(*args: Any, **kwargs: Any) -> None:
 
 
 def _end_on_sigterm_from_parent() -> None:
-    """That is how a loader ends a worker that does not leave by itself."""
+    """Lets a SIGTERM from the parent end this worker.
+
+    That is how a loader ends a worker that does not leave by itself.
+    """
     parent = multiprocessing.parent_process()
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != (parent and parent.pid):
         pass

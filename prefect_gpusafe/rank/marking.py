@@ -77,7 +77,10 @@ class Marker:
 
     @default_modes()
     def whole_state(self) -> tuple[dict[str, tuple[float, ...]], dict[str, int]]:
-        """For each part, a sketch of its tensors and a digest of its other values. "" is the trained weights."""
+        """Returns a sketch of each part's tensors, and a digest of its other values.
+
+        The part "" is the trained weights.
+        """
         state = {"": _sketch([part for one in self._trained.weights().values() for part in dense_parts(one)])}
         plain = {}
         for name, tree in self._trained.state().items():

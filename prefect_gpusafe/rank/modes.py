@@ -9,7 +9,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 @contextlib.contextmanager
 def default_modes() -> Iterator[None]:
-    """Within it, a new tensor is an ordinary one on the CPU, and no mode sees or changes what is done to it.
+    """Sets torch's modes aside.
+
+    Within the block, a new tensor is an ordinary one on the CPU, and no mode sees or changes what is done to it.
 
     It also serves as a decorator. Calls into the user's objects belong outside it, since they may rely on a mode.
     """
@@ -26,6 +28,9 @@ def default_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_autograd() -> Iterator[None]:
-    """It also leaves inference mode, whose tensors could never be updated or trained with outside it."""
+    """Turns autograd off.
+
+    It also leaves inference mode, whose tensors could never be updated or trained with outside it.
+    """
     with torch.inference_mode(False), torch.no_grad():
         yield

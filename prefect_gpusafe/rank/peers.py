@@ -19,7 +19,7 @@ _numbers = itertools.count()  # All ranks first use their instances of Peers in 
 
 
 class Peers:
-    """Every method is collective, and a barrier. One thread at a time may use an instance.
+    """The other ranks. Every method is collective, and a barrier. One thread at a time may use an instance.
 
     Values are combined up a binary tree of the ranks, and the result comes down it. So a rank exchanges six messages,
     however many ranks there are.
@@ -32,7 +32,7 @@ class Peers:
         self._round = 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks. What a rank receives grows with their number."""
+        """Returns every rank's value, in the order of the ranks. What a rank receives grows with their number."""
         by_rank = self.reduce({self.rank: value}, operator.or_)
         return [by_rank[rank] for rank in range(self.world_size)]
 
@@ -67,7 +67,7 @@ class Peers:
         return value
 
     def _send(self, name: str, value: object) -> None:
-        """Each piece begins with a byte that says whether another follows."""
+        """Sends a value in pieces. Each begins with a byte that says whether another follows."""
         data = pickle.dumps(value)
         for start in range(0, len(data), VALUE_BYTES):
             end = start + VALUE_BYTES

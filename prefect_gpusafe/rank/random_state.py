@@ -59,7 +59,7 @@ class Seeds(NamedTuple):
     @classmethod
     @default_modes()
     def draw(cls) -> "Seeds":
-        """From torch it draws what a DataLoader draws when a pass begins."""
+        """Draws new seeds. From torch it draws what a DataLoader draws when a pass begins."""
         of_torch = torch.empty((), dtype=torch.int64).random_()
         return cls(random.getrandbits(32), int(np.random.randint(2**31)), int(of_torch))
 
@@ -67,7 +67,7 @@ class Seeds(NamedTuple):
         return Seeds(*(derived_seed((one, purpose)) for one in self))
 
     def apply(self) -> None:
-        """It leaves the GPUs alone, which a loader's worker must not touch."""
+        """Seeds the global generators. It leaves the GPUs alone, which a loader's worker must not touch."""
         random.seed(self.python)
         np.random.seed(self.numpy % 2**32)
         torch.default_generator.manual_seed(self.torch)
@@ -79,7 +79,7 @@ class Seeds(NamedTuple):
 
 
 def reseed_from_own_state() -> None:
-    """All later random numbers are other ones, and still the same in every attempt."""
+    """Makes all later random numbers other ones, which are still the same in every attempt."""
     Seeds.draw().apply_also_on_gpus()
 
 
@@ -88,7 +88,10 @@ def seed_all(seed: int) -> None:
 
 
 class PrivateRandom:
-    """Within `with`, the global generators go on from this state. After it, they are as they were before."""
+    """A random state of its own.
+
+    Within `with`, the global generators go on from it. After that, they are as they were before.
+    """
 
     def __init__(self, seeds: Seeds) -> None:
         self._seeds = seeds
@@ -117,7 +120,7 @@ def random_state_kept() -> Iterator[None]:
 
 
 def _raw_state() -> list[Any]:
-    """It is quicker than `get_random_state`, which packs the numbers."""
+    """Returns the random state as it is. That is quicker than `get_random_state`, which packs the numbers."""
     return [random.getstate(), np.random.get_state(), *(one.get_state() for one in torch_generators())]
 
 

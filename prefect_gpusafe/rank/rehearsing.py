@@ -47,7 +47,7 @@ class Rehearser:
         return self._plan.seed is not None
 
     def after_step(self, key: StepKey, fit: "Fit") -> None:
-        """Its mark has been sent."""
+        """Disturbs or ends the rank if the plan says so. The step's mark has been sent by then."""
         self._steps += 1
         plan = self._plan
         if key == plan.last or self._steps >= plan.steps:
@@ -80,7 +80,7 @@ class Rehearser:
         threading.Event().wait()
 
     def _end(self) -> NoReturn:
-        """No line of the user's runs after it, not even a `finally`."""
+        """Ends the process. No line of the user's code runs after that, not even a `finally`."""
         gpu_work.finish()
         self._saver.commits.wait_until_done()
         self._saver.peers.barrier()
@@ -88,7 +88,7 @@ class Rehearser:
         os._exit(0)
 
     def _share_start(self, folder: str, state: Any) -> None:
-        """For code that takes its seeds from the clock or the system."""
+        """Gives all runs the same first state, for code that takes its seeds from the clock or the system."""
         import torch
 
         from ..checkpoints.loop_files import leaves

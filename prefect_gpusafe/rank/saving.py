@@ -54,7 +54,7 @@ class Saver:
 
     @functools.cached_property
     def peers(self) -> Peers:
-        """For the training's thread."""
+        """The peers for the training's thread. Any other thread needs its own."""
         return Peers(self.rank, self.world_size, self.assignment.job.options.collective_timeout_seconds, self.channel)
 
     @contextlib.contextmanager

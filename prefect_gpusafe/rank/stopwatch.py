@@ -27,14 +27,17 @@ class Stopwatch:
         self._called_at = time.monotonic()
 
     def training_has_begun(self, *, all_was_start: bool) -> None:
-        """Only the first call counts."""
+        """Ends the time that counts as the start. Only the first call counts."""
         called_at, self._called_at = self._called_at, None
         if called_at is not None and all_was_start:
             self._state = _totals(start=time.monotonic() - called_at), None, 0
 
     @contextlib.contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
-        """Within another, it does nothing. While the GPU still has work, only the time that it then idles counts."""
+        """Times the block, unless it is within another.
+
+        While the GPU still has work, only the time that it then idles counts.
+        """
         if self._timing:
             yield
             return

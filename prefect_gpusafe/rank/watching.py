@@ -17,7 +17,10 @@ MARKED_STEPS = 4  # after each snapshot, save and resume. A retry would do those
 
 
 class Watcher:
-    """It is made before the fit's state is restored. All ranks call each method at the same step."""
+    """Sees each step of a fit.
+
+    It is made before the fit's state is restored. All ranks call each method at the same step.
+    """
 
     def __init__(self, fit: Fit, trained: Trained) -> None:
         attempt = fit.saver.assignment.attempt
@@ -70,7 +73,7 @@ class Watcher:
             self._marker.note_metrics(metrics)
 
     def end_step(self, *, gradients_are_pending: bool = False) -> None:
-        """It does nothing unless a step is under way."""
+        """Checks and marks the step that is under way, if there is one."""
         if not self._is_in_step:
             return
         step, self._is_in_step = self._step, False
@@ -102,11 +105,14 @@ class Watcher:
             self._rehearser.end_fit(self._fit.line)
 
     def start_finite_check(self) -> Callable[[], str | None]:
-        """For this rank's weights as they are now. The function waits for the GPU, and names one that is not finite."""
+        """Starts to check this rank's weights as they are now.
+
+        The returned function waits for the GPU, and names a weight that is not finite.
+        """
         return self._finite.start() if self._finite else lambda: None
 
     def require_finite(self, *, was_restored: bool = False) -> None:
-        """It waits for the GPUs."""
+        """Raises on all ranks if a weight of any is not finite. It waits for the GPUs."""
         if not self._finite:
             return
         own = self._finite.start()()

@@ -26,7 +26,7 @@ class Trained:
         return [one for own in self.optimizers.values() for group in own.param_groups for one in group["params"]]
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """By name: the parameters that train, also those that only an optimizer has."""
+        """Returns the parameters that train by their names, also those that only an optimizer has."""
         named: dict[int, tuple[str, torch.Tensor]] = {}
         for name, holder in self.holders.items():
             own = holder.named_parameters(name) if isinstance(holder, nn.Module) else [(name, holder)]
@@ -38,10 +38,13 @@ class Trained:
 
 
 class FiniteCheck:
-    """It sums each weight where it is. A NaN or an infinity anywhere in it shows in the sum."""
+    """Sums each weight on its own device. A NaN or an infinity anywhere in a weight shows in its sum."""
 
     def __init__(self, trained: Trained) -> None:
-        """Before any restore. A weight that the code builds with infinities, as a mask may be, is allowed them."""
+        """Looks at the weights before any restore.
+
+        One that the code builds with infinities, as a mask may be, is allowed them.
+        """
         self._trained, self._infinite = trained, set[str]()
         self._infinite = {name for name, total in self._start_sums()() if total.isinf()}
 

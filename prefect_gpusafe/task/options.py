@@ -195,7 +195,10 @@ class TaskOptions(BaseModel):
         return f"{identity} from {self.resume_from.rpartition('/')[2]}" if self.resume_from else identity
 
     def identifying_env(self) -> dict[str, str]:
-        """All but the credentials, since a new token makes no other training. What may be a secret is hashed."""
+        """Returns all variables but the credentials, since a new token makes no other training.
+
+        A value that may be a secret is hashed.
+        """
         env = {name: value for name, value in self.plain_env().items() if name not in WELL_KNOWN_CREDENTIALS}
         hidden = named_as_secrets(env)
         return {

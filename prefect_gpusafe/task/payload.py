@@ -48,7 +48,7 @@ def write_result(result: object, file: IO[bytes], module: types.ModuleType, in_f
 
 
 def read_results(packed: bytes) -> list[Any]:
-    """From the ranks' pickles, which stand one behind the other."""
+    """Unpickles the ranks' results, which stand one after the other."""
     results, stream = [], io.BytesIO(packed)
     try:
         while stream.tell() < len(packed):

@@ -86,7 +86,10 @@ class FunctionTarget(Target):
     output_is_progress: ClassVar[bool] = False
 
     def __str__(self) -> str:
-        """It is part of a call's identity, so the flow's own file goes by its name, wherever that was cloned to."""
+        """Names the target.
+
+        The name is part of a call's identity, so the flow's own file goes by its stem, wherever it was cloned to.
+        """
         home = Path(self.file).stem if self.flow_module and self.file else super().__str__()
         return f"{home}:{self.function}"
 
@@ -214,7 +217,7 @@ def _dotted(text: str) -> bool:
 
 
 def _find_spec(module: str, *, here: bool) -> importlib.machinery.ModuleSpec:
-    """With `here`, the working folder is searched first, as under `python -m`."""
+    """Finds a module without importing it. With `here`, the working folder is searched first, as under `python -m`."""
     if spec := getattr(sys.modules.get(module), "__spec__", None):
         return spec  # type: ignore[no-any-return]
     parent, _, name = module.rpartition(".")

@@ -157,7 +157,7 @@ class _RankComparison:
         return statistics.fmean(changes) if changes else max(sizes, default=0) or 1
 
     def _noise_shares(self, name: str) -> list[float]:
-        """For each step, the most by which two undisturbed runs differ up to a little beyond it."""
+        """Returns, for each step, the most by which two undisturbed runs differ up to a little beyond that step."""
         by_step = [
             max(_distance(a[index].get(name), b[index].get(name)) for a, b in itertools.combinations(self._numbers, 2))
             for index in range(len(self._keys))

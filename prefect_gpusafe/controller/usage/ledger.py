@@ -88,7 +88,7 @@ class Ledger:
                 self._end_attempt(event)
 
     def finish(self) -> None:
-        """After a failure, the work behind the last checkpoint is lost."""
+        """Closes the accounts. After a failure, the work behind the last checkpoint is lost."""
         if not self._succeeded:
             self._go_back(self._saved)
 
@@ -135,7 +135,7 @@ class Ledger:
         self._move("data", "redone", self.seconds["data"] - kept.data)
 
     def _work_at(self, line: int, step: int) -> _Mark:
-        """It is estimated from the marks around the step."""
+        """Estimates the work that had been done at a step, from the marks around it."""
         marks = self._marks
         of_line = [index for index, mark in enumerate(marks) if mark.line == line]
         last = max((index for index in of_line if marks[index].step <= step), default=None)

@@ -18,7 +18,7 @@ LEAST_LOSS = 0.08  # of a step, that the others lose
 
 
 class Stragglers:
-    """It lasts for one attempt."""
+    """Compares the ranks' waiting within one attempt."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
@@ -42,7 +42,7 @@ class Stragglers:
         return True
 
     def slow(self, least_windows: int = SURE_WINDOWS) -> dict[int, float]:
-        """By rank, how many times as long as the others' its work takes."""
+        """Returns, for each slow rank, how many times as long its work takes as the others'."""
         count = len(self._ratios)
         by_rank = enumerate(zip(*self._ratios, strict=True)) if count >= least_windows else ()
         return {

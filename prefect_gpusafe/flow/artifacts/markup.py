@@ -58,7 +58,7 @@ class Line:
 
 
 def image(description: str, svg: str) -> str:
-    """As Markdown."""
+    """Returns the picture as Markdown."""
     return f"![{description}](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
 
 

@@ -54,7 +54,7 @@ def _notable_first(monitor: UsageMonitor) -> list[int]:
 
 
 def _charts(monitor: UsageMonitor) -> str:
-    """In a large gang, only the slow ranks have a color."""
+    """Draws the load over time. In a large gang, only the slow ranks have a color."""
     ranks, loads = _notable_first(monitor)[:LINES], monitor.load.ranks
     if len(ranks) <= len(COLORS):
         colors = dict(zip(sorted(ranks), COLORS, strict=False))

@@ -22,7 +22,7 @@ _MADV_POPULATE_WRITE = 23
 
 
 class Arena:
-    """All that it could ever hold is mapped at once, so it grows without moving."""
+    """One file of the snapshot memory. All that it could ever hold is mapped at once, so it grows without moving."""
 
     @default_modes()
     def __init__(self, path: str) -> None:
@@ -39,7 +39,7 @@ class Arena:
 
     @property
     def size(self) -> int:
-        """Of the part that is ready for copies."""
+        """The number of bytes that are ready for copies."""
         return self._segment_ends[-1] if self._segment_ends else 0
 
     def size_for(self, end: int) -> int:
@@ -66,7 +66,10 @@ class Arena:
             self._segment_ends.append(start + length)
 
     def runs(self, offset: int, size: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        """These bytes, cut where a registration ends, since one copy cannot span two. Each run comes with its slice."""
+        """Yields these bytes in runs, each with its slice.
+
+        A run ends where a registration does, since one copy cannot span two.
+        """
         start = offset
         for segment_end in self._segment_ends:
             if (end := min(segment_end, offset + size)) > start:

@@ -54,7 +54,7 @@ class _Meeting(NamedTuple):
 
 
 class Checkpointer:
-    """All methods but `is_due` are collective."""
+    """Takes a loop's snapshots and saves. All ranks call each method together, except `is_due`."""
 
     def __init__(self, state: State, fit: Fit, watcher: Watcher, pace: Mapping[str, Any]) -> None:
         """`pace` holds the measurements of the attempt that this one goes on from."""
@@ -90,7 +90,7 @@ class Checkpointer:
         self._met_at = self._snapshot_at = self._kept_at = time.monotonic()
 
     def is_due(self) -> bool:
-        """Called after each step: whether the ranks are to meet."""
+        """Returns, after each step, whether the ranks are to synchronize now."""
         self._steps += 1
         self._steps_since_snapshot += 1
         self._steps_at_risk += 1
@@ -131,7 +131,10 @@ class Checkpointer:
         self._overdue_at = self._met_at + 1.5 * max(wait, met.step_seconds) + SHORTEST_SECONDS / 2
 
     def save(self, captured: Captured, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
-        """Of a settled capture. Without a position, it cannot be resumed from until `place` gives it one."""
+        """Saves a capture for which the GPUs have settled.
+
+        Without a position, it cannot be resumed from until `place` gives it one.
+        """
         part = self._next_part(position, step, metrics)
         with self._channel.busy():
             job = self._take(captured, part, must_count=True)
@@ -220,7 +223,7 @@ class Checkpointer:
         self._snapshot_at, self._steps_since_snapshot, self._has_snapshot = time.monotonic(), 0, True
 
     def _take(self, captured: Captured, part: Part, *, must_count: bool) -> Job | None:
-        """When it returns, the training may go on until an optimizer's step."""
+        """Starts a snapshot. When this returns, the training may go on until an optimizer's step."""
         if not (snapshotter := self._snapshotter):
             return None
         total = self._peers.reduce(sum(tensor.nbytes for tensor in captured.tensors.values()), max)
@@ -329,7 +332,7 @@ class Checkpointer:
 
     @default_modes()
     def _write_to_storage(self, captured: Captured, part: Part) -> None:
-        """Without snapshot memory, the rank writes its files itself."""
+        """Writes this rank's files to the storage directly, where there is no snapshot memory."""
         rank, tensors, common = self._saver.rank, captured.tensors, set()
         if self._saver.world_size > 1:
             large = {key: tensor for key, tensor in tensors.items() if tensor.nbytes >= SHARED_BYTES}

@@ -104,7 +104,7 @@ class Checksums:
 
 @default_modes()
 def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
-    """For each tensor, those of its pieces. It waits once for each GPU."""
+    """Returns the checksums of each tensor's pieces. It waits once for each GPU."""
     by_device = {device: Checksums(device) for device in {tensor.device for tensor in tensors}}
     pieces = [pieces_of(tensor) for tensor in tensors]
     for piece in (piece for own in pieces for piece in own):

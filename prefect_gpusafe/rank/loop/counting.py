@@ -41,14 +41,17 @@ class Progress:
 
 
 def restore_enumerates(at: Position, below: types.FrameType, *, code_knows_the_step: bool) -> None:
-    """For a resume within an iterator of steps. Code that knows the restored step may count from there itself."""
+    """Sets the counts for a resume within an iterator of steps.
+
+    Code that knows the restored step may count from there itself.
+    """
     if at.sites and at.taken:  # The first layout did not save where an iterator began.
         own_starts = {at.step, at.step + 1} - {1} if code_knows_the_step else set()
         advance_enumerates(at.step - at.first_step, below, unless_at=own_starts)
 
 
 def advance_enumerates(skipped: int, below: types.FrameType, *, unless_at: Collection[int] = ()) -> None:
-    """Called within a generator, before an item. It finds each `enumerate` that is waiting for that item.
+    """Advances each `enumerate` that is waiting for a generator's next item. That generator calls it, before the item.
 
     The generators that are running, up to the frame `below`, are that one and the progress bars around it.
     """

@@ -199,7 +199,7 @@ class Gradients:
 
     @property
     def are_pending(self) -> bool:
-        """At the last boundary."""
+        """Whether gradients were pending at the last boundary."""
         return any(0 < watch.pending_for <= PATIENCE for watch in self._watches.values())
 
     @property
@@ -214,7 +214,9 @@ class Gradients:
         self._backward_ran = False
 
     def to_save(self, name: str) -> dict[int, Any]:
-        """For each parameter that must have a gradient after a resume, by its index: the gradient, ZEROS or USED."""
+        """Returns the gradient, ZEROS or USED for each parameter that must have a gradient after a resume, by its
+        index.
+        """
         return self._watches[name].to_save()
 
     def note_restored(self) -> None:

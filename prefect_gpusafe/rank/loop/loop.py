@@ -246,7 +246,10 @@ class Loop:
     def _open(
         self, line: int, is_used_up: Callable[[Position], bool], *, of_epochs: bool
     ) -> tuple[Opened, Relation] | None:
-        """None for an iterator that yields nothing, since the loop has stopped, or resumes at a later one."""
+        """Opens an iterator.
+
+        Returns None for one that yields nothing, since the loop has stopped or resumes at a later one.
+        """
         self._heed_own_stop(left_early=self._cursor.was_left)
         own, relation = self._cursor.open(line, of_epochs=of_epochs)
         target = self._cursor.target
@@ -342,7 +345,7 @@ class Loop:
         self._last_save = _LastSave(fingerprint, part, metrics, is_placed=position is not None)
 
     def _heed_own_stop(self, *, left_early: bool) -> None:
-        """Where a step or an epoch has not simply run to its end, the code may have stopped by itself.
+        """Checks whether the code has stopped by itself, where a step or an epoch has not simply run to its end.
 
         After `should_stop()`, the step is whole only if it asked once, after its optimizer's step, and then left.
         """

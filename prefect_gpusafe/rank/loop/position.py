@@ -45,7 +45,7 @@ class Opened:
 
 
 class Relation(enum.Enum):
-    """Of an iterator to the position that a replay seeks."""
+    """The relation of an iterator to the position that a replay seeks."""
 
     BEFORE = enum.auto()
     AROUND = enum.auto()  # The position lies within one of its epochs.
@@ -83,7 +83,10 @@ class Cursor:
 
     @property
     def step(self) -> int:
-        """In a replay, the code gets the step with which it came to the iterator that is sought."""
+        """The step that the code sees.
+
+        In a replay, that is the step with which it came to the iterator that is sought.
+        """
         return (
             self.position.first_step if self.target and self.knows_the_way and self._top.count else self.position.step
         )

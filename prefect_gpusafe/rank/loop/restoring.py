@@ -31,7 +31,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.ndarray, np.gene
 
 
 class Restorer:
-    """It restores when the loop is entered. The replay may change the state again, and `arrive` undoes that."""
+    """Restores the state when the loop is entered. The replay may change the state again, and `arrive` undoes that."""
 
     position: Position
     pace: dict[str, Any]  # what the last attempt has measured
@@ -60,7 +60,7 @@ class Restorer:
             self._replay.enter_context(adapter.replaying())
 
     def arrive(self) -> Fingerprint:
-        """Collective. Returns the fingerprint of the restored state."""
+        """Ends the replay, and returns the fingerprint of the restored state. All ranks call it."""
         with self._replay:
             now = self._fingerprint_as_restored()
             # A load may be collective, so all ranks restore the same parts.
@@ -113,7 +113,7 @@ class Restorer:
         return self._fingerprint_as_restored()
 
     def _fingerprint_as_restored(self) -> Fingerprint:
-        """It first restores what any code may have changed: the gradients and the random state."""
+        """Restores the gradients and the random state, which any code may have changed, and returns the fingerprint."""
         for name in self._state.optimizers:
             self._restore_gradients(name)
         self._state.gradients.note_restored()
@@ -188,7 +188,9 @@ class Restorer:
 
 @default_modes()
 def _not_taken(saved: SavedPart, before: dict[TreePath, Any], state: Any) -> list[tuple[TreePath, str]]:
-    """Every tensor must be as it was saved. A plain value may change in a load, as a count of restarts does.
+    """Lists what a restore has missed.
+
+    Every tensor must be as it was saved. A plain value may change in a load, as a count of restarts does.
 
     So such a value is named only if the load has left it alone, and only with the same number of ranks.
     """

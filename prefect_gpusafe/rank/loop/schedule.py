@@ -34,7 +34,7 @@ class Schedule:
 
     @property
     def interval(self) -> float:
-        """In seconds. After failures it is Young's optimum, if that is shorter."""
+        """The seconds between two snapshots. After failures it is Young's optimum, if that is shorter."""
         if len(self.costs) < TRUSTED:
             return max(SHORTEST_SECONDS, min(self.costs, default=0))
         cost = max(statistics.median_low(self.costs), self.slowdown)
@@ -62,7 +62,7 @@ def slowdown(beside_a_copy: Sequence[float], alone: Sequence[float]) -> float:
 
 
 class Pace:
-    """On a GPU it uses the GPU's clock, since the host may be far ahead."""
+    """Measures the steps. On a GPU it uses the GPU's clock, since the host may be far ahead."""
 
     def __init__(self, alone: tuple[float, ...] = ()) -> None:
         self.steps = {"alone": deque(alone, maxlen=REMEMBERED), "beside a copy": deque[float](maxlen=REMEMBERED)}

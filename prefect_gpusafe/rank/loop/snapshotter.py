@@ -34,7 +34,7 @@ Events = list[tuple[int, torch.cuda.Event]]  # each with its GPU
 
 
 class Miss(enum.Enum):
-    """Why a snapshot does not count. All ranks have the same reason."""
+    """The reason why a snapshot does not count. All ranks have the same one."""
 
     RESERVING = "its memory is still being reserved"
     STORING = "earlier snapshots are still on their way to the storage"
@@ -92,7 +92,10 @@ class Snapshotter:
         return all(arena.is_registered for arena in self._arenas.values())
 
     def take(self, staging: Staging, tree: bytes, part: Part, *, must_count: bool) -> Job:
-        """With `must_count` it waits for memory and a slot, and the caller leaves the state alone until it is done."""
+        """Starts a snapshot in the thread.
+
+        With `must_count` it waits for memory and a slot, and the caller leaves the state alone until it is done.
+        """
         job, gpu = Job(), gpu_work.first_gpu()
         job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
         return job
@@ -104,7 +107,7 @@ class Snapshotter:
 
     @functools.cached_property
     def _arenas(self) -> dict[bool, Arena]:
-        """By whether the node's ranks share it."""
+        """The rank's two arenas, by whether the node's ranks share the arena."""
         return {True: Arena(self.memory.shared), False: Arena(self.memory.own[self._info.local_rank])}
 
     def _run(self, job: Job, staging: Staging, header: Header, must_count: bool, gpu: int | None) -> Whole | Miss:
@@ -181,7 +184,7 @@ class Snapshotter:
         return free[0], entries, new
 
     def _reserve(self, ends: dict[bool, int], must_count: bool, gpu: int | None, *, is_storing: bool) -> Miss | None:
-        """Collective. No rank copies unless all have their memory."""
+        """Reserves the memory for a snapshot. All ranks call it, and none copies unless all have their memory."""
         node, problem, sizes = self._info.node_rank, None, {}
         try:
             if self._reserving and (must_count or self._reserving.done()):
@@ -216,7 +219,7 @@ class Snapshotter:
         return self._reserve(ends, True, gpu, is_storing=is_storing)
 
     def _transfers(self, staging: Staging, new: list[Entry]) -> Iterator[Transfer]:
-        """Each piece of a shared tensor goes to the local rank that has the least so far."""
+        """Yields this rank's copies. Each piece of a shared tensor goes to the local rank that has the least so far."""
         loads = [0] * self._info.local_world_size
         for entry in new:
             for index, piece in enumerate(staging.pieces[entry.key]):
@@ -232,7 +235,10 @@ class Snapshotter:
 def lay_out(
     tensors: dict[str, torch.Tensor], digests: dict[str, int], common: Collection[int], held: list[Entry]
 ) -> tuple[tuple[Entry, ...], list[Entry]]:
-    """Every tensor's place, and those of the places that are new. All ranks give the shared ones the same. Pure."""
+    """Returns every tensor's place, and the places that are new.
+
+    All ranks give the shared tensors the same places. It has no effects.
+    """
     known = {(entry.digest, entry.shared): entry for entry in sorted(held, key=lambda one: one.offset)}
     entries, new = [], []
     for shared in (True, False):

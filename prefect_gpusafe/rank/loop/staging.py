@@ -101,7 +101,7 @@ class Staging:
         self.frozen_has_changed = self.is_not_finite = False
 
     def wait_for_digests(self) -> dict[str, int]:
-        """For each key, a number that stands for the key and the tensor's dtype, shape and bytes."""
+        """Returns a number for each key, which stands for the key and its tensor's dtype, shape and bytes."""
         found = {device: iter(readback.wait()) for device, readback in self._at_boundary.items()}
 
         def take(pieces: list[Piece]) -> list[int]:

@@ -117,18 +117,18 @@ class State:
         return Trained(holders, self.optimizers, lambda: {name: one.state() for name, one in kept.items()})
 
     def settings(self) -> dict[str, Any]:
-        """Those of the optimizers and the schedulers."""
+        """Returns the settings of the optimizers and the schedulers."""
         parts = {name: one.part for name, one in self.adapters.items() if isinstance(one.part, Optimizer | LRScheduler)}
         return {key: value for name, part in parts.items() for key, value in settings_of(name, part).items()}
 
     def check_frozen(self) -> None:
-        """It waits for the GPUs. A frozen tensor that has changed is saved from now on."""
+        """Checks the frozen tensors, and waits for the GPUs to do so. One that has changed is saved from now on."""
         for adapter in self.adapters.values():
             if isinstance(adapter, TrainableAdapter):
                 adapter.keep_what_has_changed()
 
     def capture(self) -> Captured:
-        """It does not wait for the GPUs, and reads no tensor."""
+        """Collects the state. It does not wait for the GPUs, and reads no tensor."""
         states = {name: adapter.state() for name, adapter in self.adapters.items()}
         kinds = {name: adapter.describe() for name, adapter in self.adapters.items()}
         data = self.data.state()
@@ -147,14 +147,14 @@ class State:
             return captured
 
     def settled_capture(self) -> Captured:
-        """It waits for the GPUs, whose other streams may still be writing the state."""
+        """Collects the state after waiting for the GPUs, whose other streams may still be writing it."""
         gpu_work.finish()
         self.check_frozen()
         return self.capture()
 
     @default_modes()
     def fingerprint(self, captured: Captured) -> Fingerprint:
-        """Of a settled capture. It reads every byte."""
+        """Returns the fingerprint of a settled capture. It reads every byte."""
         trees, tensors = {}, {}
         for name in self.adapters:
             tensors[name] = [captured.tensors[key] for key in captured.keys_of[name]]

@@ -39,7 +39,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def plain_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a dense tensor, without its subclass and its graph."""
+    """Returns a view of a dense tensor, without its subclass and its graph."""
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.detach()
 
@@ -54,7 +54,10 @@ def dense_parts(value: Any) -> list[torch.Tensor]:
 
 
 def copy_into(destination: torch.Tensor, source: torch.Tensor) -> None:
-    """As `copy_`, for tensors of one shape and dtype. memmove is up to twice as fast as one of torch's threads."""
+    """Does what `copy_` does, for tensors of one shape and dtype.
+
+    memmove is up to twice as fast as one of torch's threads.
+    """
     plain = all(one.is_cpu and one.is_contiguous() and not one.is_conj() for one in (destination, source))
     if not plain or torch.get_num_threads() > 1 or destination.nbytes != source.nbytes:
         destination.copy_(source)
@@ -110,7 +113,7 @@ class SavedTensor:
     def pairs(
         self, live: torch.Tensor, offset: tuple[int, ...] | None = None
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """For a live tensor of its shape: each dense part of that, with the saved values that belong there."""
+        """Yields each dense part of a live tensor of this shape, with the saved values that belong there."""
         local = local_shard(live)
         offset = shard_offset(live) if is_dtensor(live) else offset
         if not self._parts:

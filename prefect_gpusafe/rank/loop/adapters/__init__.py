@@ -77,5 +77,8 @@ def _attributes(name: str, part: Any, attributes: list[str]) -> dict[str, Adapte
 
 
 def _is(part: Any, module: str, name: str) -> bool:
-    """It imports nothing: a part can be of a class only if its module is loaded."""
+    """Returns whether a part is of the named class.
+
+    It imports nothing, since a part can be of a class only if its module is loaded.
+    """
     return isinstance(part, getattr(sys.modules.get(module), name, ()))

@@ -33,7 +33,7 @@ class SavedPart:
 
 
 class Adapter:
-    """For any object with `state_dict` and `load_state_dict`. It is also the base of the others."""
+    """Keeps any object that has `state_dict` and `load_state_dict`. It is also the base of the other adapters."""
 
     holds_weights = False
     shows_its_restore = True  # Just after a restore, `state` gives what was restored.
@@ -50,7 +50,7 @@ class Adapter:
         return {"kind": type(self.part).__name__ if is_scheduler else "object"}
 
     def misfits(self, saved: SavedPart) -> Iterator[str]:
-        """Why the saved part cannot be restored. It changes nothing."""
+        """Yields the reasons why the saved part cannot be restored. It changes nothing."""
         yield from ()
 
     def restore(self, saved: SavedPart) -> None:
@@ -131,7 +131,7 @@ class AttributesAdapter(Adapter):
 
 
 class UnkeptAdapter(Adapter):
-    """For a part whose state the loop cannot reach. The training goes on, but cannot resume."""
+    """Stands for a part whose state the loop cannot reach. The training goes on, but cannot resume."""
 
     def __init__(self, name: str, part: Any, what: str, remedy: str) -> None:
         super().__init__(name, part)

@@ -43,7 +43,10 @@ class TorchdataAdapter(LoaderAdapter):
         return super().describe() | {"has_ended": self._has_ended()}
 
     def restore(self, saved: SavedPart) -> None:
-        """If the replay has taken up the restored pass, the code holds its iterator, which must stay in place."""
+        """Restores the loader's state.
+
+        If the replay has taken up the restored pass, the code holds its iterator, which must stay in place.
+        """
         if not (self._is_restored and self.part._iterator is not None and not self.part._iterator._finished):
             super().restore(saved)
             self._had_ended = saved.description.get("has_ended", False)

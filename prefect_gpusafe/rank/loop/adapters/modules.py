@@ -25,7 +25,7 @@ class Trainable:
 
 
 def trainable(module: nn.Module) -> Trainable:
-    """For `resumable`: keeps only the module's parameters that train, and its buffers, under their own names.
+    """Makes `resumable` keep only a module's buffers and the parameters that train, under their own names.
 
     The frozen rest is not stored. A resume checks that your code has built it the same.
 
@@ -39,7 +39,7 @@ def trainable(module: nn.Module) -> Trainable:
 
 
 class ModuleAdapter(Adapter):
-    """Its keys are without the prefixes of DDP, torch.compile and the like."""
+    """Keeps a module. Its keys are stored without the prefixes of DDP, torch.compile and the like."""
 
     holds_weights = True
 
@@ -107,7 +107,10 @@ class ModuleAdapter(Adapter):
         return dict(zip(plain_keys(self.part, list(buffers)), map(shape_of, buffers.values()), strict=True))
 
     def _resized_buffers(self, saved: SavedPart) -> set[str]:
-        """Those that the training has resized or added. Another shape at the start shows an edit of the model."""
+        """Returns the buffers that the training has resized or added.
+
+        Another shape at the start shows an edit of the model.
+        """
         if "resized" not in saved.description:  # An older release did not note them.
             return set(self._buffers_at_entry) & set(saved.state)
         then = saved.description["resized"]
@@ -128,7 +131,7 @@ class ModuleAdapter(Adapter):
 
 
 class TrainableAdapter(ModuleAdapter):
-    """It leaves out each parameter that has been frozen and unchanged since the loop was entered."""
+    """Keeps a module without the parameters that have been frozen and unchanged since the loop was entered."""
 
     def __init__(self, name: str, part: nn.Module) -> None:
         super().__init__(name, part)
@@ -187,7 +190,7 @@ def _checksums_of(values: Mapping[str, Any]) -> dict[str, list[tuple[int, ...]]]
 
 
 def plain_keys(module: nn.Module, keys: list[str]) -> list[str]:
-    """Without the prefixes of DDP, torch.compile and the like."""
+    """Returns the keys without the prefixes of DDP, torch.compile and the like."""
     plain = []
     for key in keys:
         owner: Any = module

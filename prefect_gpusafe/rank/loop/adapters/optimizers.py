@@ -122,7 +122,7 @@ class PartitionedOptimizerAdapter(OptimizerAdapter):
         return super().describe() | {"partitioned": True}
 
     def restore(self, saved: SavedPart) -> None:
-        """After a resize, the saved state has the entries of all ranks."""
+        """Restores this rank's partition. After a resize, the saved state has the entries of all ranks."""
         for group in self._missing_groups(saved):
             type(self.part).add_param_group(self.part, {"params": group})
         local = set(map(id, parameters(self.part.optim)))

@@ -19,7 +19,7 @@ Mark = list[int | torch.Tensor]  # A checksum for each value, or for one on a GP
 
 @default_modes()
 def mark_of(batch: Any) -> Mark:
-    """It does not wait for a GPU."""
+    """Returns a batch's mark, without waiting for a GPU."""
     return list(itertools.islice(_sampled(batch, depth=4), MARKED_VALUES))
 
 

@@ -28,7 +28,10 @@ class Split:
         return max(self.world_size, self.most_ranks)
 
     def bounds(self, samples: int, start: int) -> Iterator[tuple[int, int]]:
-        """Of each batch from `start` on. A last batch with fewer samples than ranks joins the one before it."""
+        """Yields the bounds of each batch from `start` on.
+
+        A last batch with fewer samples than ranks joins the one before it.
+        """
         end = samples - samples % self.batch_size if self.drop_last else samples
         while start < end:
             stop = start + self.batch_size if end - start - self.batch_size >= self.smallest else end
@@ -36,7 +39,7 @@ class Split:
             start = stop
 
     def count(self, samples: int, start: int) -> int:
-        """Of those bounds."""
+        """Returns the number of batches from `start` on."""
         left = (samples - samples % self.batch_size if self.drop_last else samples) - start
         whole, rest = divmod(max(0, left), self.batch_size)
         return whole + (rest >= self.smallest or (rest > 0 and not whole))
@@ -84,7 +87,10 @@ class Batches:
     def load(
         self, seed: object, start: int, compare_stream: Callable[[object], None] = lambda mark: None
     ) -> Iterator[tuple[Any, int]]:
-        """For a stream, `compare_stream` is called once, with a mark of the first batch before it is split."""
+        """Yields this rank's part of each batch from `start` on.
+
+        For a stream, `compare_stream` is called once, with a mark of the first batch before it is split.
+        """
         # With a generator of its own, the loader leaves the training's random state alone.
         generator = torch.Generator().manual_seed(derived_seed(seed))
         options = {"batch_size": None, "collate_fn": _as_it_is, "generator": generator, **self._options}
@@ -105,7 +111,7 @@ class _Wrapper:
         self._dataset, self._collate = dataset, collate
 
     def __getattr__(self, name: str) -> Any:
-        """For a worker_init_fn that looks at get_worker_info().dataset."""
+        """Passes on the dataset's attributes, for a worker_init_fn that looks at get_worker_info().dataset."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._dataset, name)

@@ -60,7 +60,10 @@ class Feeding:
         self._of_steps, self._draws, self._requests = of_steps, [], []
 
     def note_request(self) -> None:
-        """Called by the iterator itself. In `zip(loader, loop.steps(n))`, the coming step's batch is drawn already."""
+        """Notes that the code has asked the loop for a step.
+
+        In `zip(loader, loop.steps(n))`, that step's batch is drawn already.
+        """
         draws, self._last_draws = self._last_draws, {}
         if not self._requests:
             consumer = self._consumer(sys._getframe(1))
@@ -83,7 +86,10 @@ class Feeding:
             adapter.held = None
 
     def compare_stream(self, mark: object) -> None:
-        """Collective. `mark` is that of a stream's first batch, before each rank takes its part."""
+        """Warns if a stream differs between the ranks, which all call this.
+
+        `mark` is that of its first batch, before each rank takes its part.
+        """
         if not self._saver.peers.reduce({mark}, set.intersection):
             self._warn(
                 "The stream differs from rank to rank: with a batch_size, each rank keeps only its part of what it "
@@ -109,7 +115,9 @@ class Feeding:
             )
 
     def _look_for_a_prefetcher(self, callers: list[FrameType]) -> None:
-        """It asks twice before the first backward pass: from two places, or from a generator in between."""
+        """Warns of a prefetcher, which asks twice before the first backward pass: from two places, or from a generator
+        in between.
+        """
         is_ahead = threading.current_thread() is not self._thread
         if callers and len(self._requests) > 1:
             (first, at_first), (second, at_second), (_, now) = self._requests[0], self._requests[1], self._requests[-1]

@@ -79,7 +79,10 @@ def begins_anew(part: Any) -> bool:
 
 
 def forget_loaded_states(parts: list[Any]) -> None:
-    """Of those that `begins_anew`. Torchdata keeps a loaded state until its next pass, and Hugging Face for good."""
+    """Clears the loaded states of the parts that begin anew.
+
+    Torchdata keeps such a state until its next pass, and Hugging Face for good.
+    """
     for part in filter(begins_anew, filter(has_own_state, parts)):
         if is_torch_loader(part) or _package(part) == "datasets":
             part.load_state_dict({})

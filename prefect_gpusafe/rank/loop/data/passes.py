@@ -163,7 +163,10 @@ class Pass:
         return None if is_as_before and not saved.is_split_anew else Rest(self._order, saved.taken_samples or 0)
 
     def _to_skip(self, saved: PassRecord) -> int:
-        """After a resize, as large a share of this rank's batches as was taken of the old ones."""
+        """Returns the number of batches to skip.
+
+        After a resize, that is as large a share of this rank's batches as was taken of the old ones.
+        """
         if saved.ranks == self._saver.world_size:
             return saved.taken
         if saved.length and self._agreed.shortest:
@@ -231,7 +234,7 @@ class Pass:
     # The steps
 
     def _ends(self, record: PassRecord) -> Iterator[int | None]:
-        """For each step to come, the samples that all ranks will then have taken."""
+        """Yields, for each step to come, the number of samples that all ranks will then have taken."""
         order, taken = self._order, record.taken_samples
         if order and taken is not None and record.is_split_anew:
             yield from (end for _, end in order.split.bounds(order.length, taken))
@@ -258,7 +261,7 @@ class Pass:
         self.can_resize = bool(self._agreed.can_skip and is_counted and self._order and self._order.outlasts_a_resize)
 
     def _all_go_on(self, has_batch: bool, left: int | None, batches: Iterator[Any]) -> bool:
-        """All ranks end a pass with the first whose loader ends."""
+        """Returns whether every rank has another batch. All ranks end a pass with the first whose loader ends."""
         peers, length = self._peers, self._reader.length
         if left is None:
             if peers.all(has_batch):

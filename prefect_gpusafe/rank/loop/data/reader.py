@@ -92,7 +92,7 @@ class Reader:
                 batch = next(iterator, END)
 
     def own_state(self) -> bytes:
-        """Between two batches."""
+        """Returns the loader's own state. It is called between two batches."""
         assert self._random
         return parts.dumps((parts.state_of(self.stateful), self._random.state))
 

@@ -87,7 +87,7 @@ class Carried:
 
 
 class DataState:
-    """It is saved and restored with the state that the loop was given."""
+    """The loop's record of its data, which is saved and restored with the state that the loop was given."""
 
     def __init__(self) -> None:
         self.last_pass: PassRecord | None = None

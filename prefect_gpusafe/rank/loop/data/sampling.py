@@ -61,7 +61,7 @@ class Rest(NamedTuple):
 
 
 class Tap:
-    """It takes the sampler's place while a pass begins. The pass's iterator then holds on to it.
+    """Takes the sampler's place while a pass begins. The pass's iterator then holds on to it.
 
     The sampler draws from a random state of its own, and each batch is loaded under a seed of its own. So neither
     depends on which batches were loaded before.
@@ -127,7 +127,7 @@ def _give_to_persistent_workers(loader: DataLoader[Any], sampler: Any) -> None:
 
 
 class _StandIn:
-    """To a wrapper that asks for its length or sets its epoch, it is the sampler."""
+    """Acts as the sampler for a wrapper that asks for its length or sets its epoch."""
 
     def __init__(self, sampler: Any, requests: Iterator[Any]) -> None:
         self._sampler, self._requests = sampler, requests
