@@ -225,5 +225,5 @@ def may_finish_after(error: Exception, *, has_checkpoint: bool) -> bool:
 
 
 def may_retry(error: object) -> bool:
-    """Returns whether Prefect may retry after an error, also one that came before the first attempt or after the last."""
+    """Returns whether Prefect may retry after an error, also one from before the first attempt or after the last."""
     return error.retryable if isinstance(error, GPUSafeError) else True

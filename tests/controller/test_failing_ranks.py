@@ -47,7 +47,7 @@ def test_a_hang_is_traced_to_its_rank_or_said_to_be_unknown():
 @pytest.mark.long
 def test_preparing_downloading_saving_and_silent_collectives_are_no_stall(tmp_path):
     options = {"workers": 2, "stall_timeout_seconds": 3, "collective_timeout_seconds": 777}
-    assert train("faults:slow_but_sound", 5, tmp_path, **options).result == (1, 777)
+    assert train("faults:slow_but_sound", kwargs={"seconds": 5, "folder": tmp_path}, **options).result == (1, 777)
 
 
 def test_however_a_rank_meets_sigterm_the_attempt_is_no_success_and_uses_no_retry():

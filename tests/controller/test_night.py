@@ -105,7 +105,13 @@ def test_an_elastic_gang_shrinks_and_grows_without_a_retry_to_the_weights_of_an_
 
     sizes = []
     ran = train(
-        "night:regression", tmp_path, True, workers=(1, 3), cluster=cluster, sink=change, env={"MARK": tmp_path}
+        "night:regression",
+        tmp_path,
+        kwargs={"slow": True},
+        workers=(1, 3),
+        cluster=cluster,
+        sink=change,
+        env={"MARK": tmp_path},
     )
     assert sizes == [2, 3, 2]
     assert [(event.before, event.after) for event in ran.of_kind(events.Resized)] == [(2, 3), (3, 2)]

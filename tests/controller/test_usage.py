@@ -235,7 +235,9 @@ def test_in_a_plain_ddp_loop_the_slow_rank_is_named_with_its_throttled_gpu(tmp_p
 @pytest.mark.slow
 def test_the_slow_rank_is_named_under_fsdp2_too(tmp_path):
     with Machine(tmp_path, 2).environment():
-        ran = train_on_gpus("paced:steps", [0.26, 0.2], 40, kwargs={"sharded": True}, workers=2)
+        ran = train_on_gpus(
+            "paced:steps", kwargs={"seconds_by_rank": [0.26, 0.2], "count": 40, "sharded": True}, workers=2
+        )
     assert ran.usage.usage().slow_ranks == [0]
 
 

@@ -192,8 +192,10 @@ def test_downloads_overlap_and_are_verified(moto, tmp_path):
 
 def test_a_loop_goes_on_in_another_run_from_the_snapshot_that_a_failed_one_uploaded(moto, tmp_path):
     options = {"workers": 2, "checkpoint_key": "loop", "save_every_seconds": 0.1} | moto.options
-    assert train("loops:count", tmp_path, 10**6, 1, False, 20, **options).error
-    result = train("loops:count", tmp_path, 30, 1, **options).result
+    assert train(
+        "loops:count", tmp_path, 10**6, kwargs={"megabytes": 1, "little_memory": False, "die_at": 20}, **options
+    ).error
+    result = train("loops:count", tmp_path, kwargs={"steps": 30, "megabytes": 1}, **options).result
     assert result["restored"] > 0
     assert result["counted"] == result["last"].state_dict("counted") == 30
 

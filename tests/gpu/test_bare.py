@@ -71,7 +71,7 @@ def test_each_fault_is_blamed_on_its_rank_and_the_next_attempt_finds_the_gpu_usa
 @gangs
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_loop_that_is_killed_and_preempted_ends_with_the_same_weights(driver, ranks, kind):
-    calm = train("loops:learn", (), kind, ranks=ranks).result
+    calm = train("loops:learn", kwargs={"plan": (), "kind": kind}, ranks=ranks).result
     rough = train("loops:learn", [(3, "step", SIGKILL), (7, "step", SIGTERM)], kind, ranks=ranks, retries=1)
     print(rough.artifacts["attempts"].partition("####")[0])
     assert [row["Outcome"] for row in rows(rough.artifacts["attempts"])] == ["failed", "preempted", "succeeded"]

@@ -16,7 +16,9 @@ def history(ran):
 
 @pytest.mark.long
 def test_a_trainer_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_path):
-    calm, _ = train("with_huggingface:trainer", tmp_path / "calm", {}, workers=2, preload="transformers.trainer").result
+    calm, _ = train(
+        "with_huggingface:trainer", tmp_path / "calm", kwargs={"faults": {}}, workers=2, preload="transformers.trainer"
+    ).result
     faults = {1: (6, signal.SIGKILL), 2: (6, signal.SIGTERM)}
     ran = train(
         "with_huggingface:trainer", tmp_path / "rough", faults, workers=2, retries=1, preload="transformers.trainer"
@@ -41,7 +43,7 @@ def test_accelerate_joins_the_ranks_on_cpu_and_resumes_from_an_adopted_folder(tm
 
 
 def test_lightning_commits_each_epoch_reports_its_metrics_and_leaves_no_file_behind(tmp_path):
-    ran = train("with_lightning:fit", tmp_path, {}, workers=2, preload=LIGHTNING)
+    ran = train("with_lightning:fit", tmp_path, kwargs={"faults": {}}, workers=2, preload=LIGHTNING)
     assert [stored.step for stored in ran.kept] == [24, 18, 12, 6]
     assert "loss" in [row["Metric"] for row in rows(ran.artifacts["metrics"])]
     assert not list(tmp_path.iterdir())

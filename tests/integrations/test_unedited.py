@@ -31,7 +31,7 @@ def test_a_lightning_function_uses_all_ranks_and_resumes(tmp_path):
     }
     weights, ranks, steps = train("unedited_lightning:train", tmp_path, **options).result
     assert (ranks, steps) == (2, 9)
-    assert train("unedited_lightning:train", tmp_path, 7, **options).result == (weights, 2, 3)
+    assert train("unedited_lightning:train", tmp_path, kwargs={"die_at": 7}, **options).result == (weights, 2, 3)
 
 
 @pytest.mark.parametrize("framework", ["trainer_fits", "lightning_fits"])

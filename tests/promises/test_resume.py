@@ -22,7 +22,7 @@ def test_training_that_is_killed_even_within_saves_ends_with_the_same_weights(tm
     runner = GPUSafeTaskRunner(storage=tmp_path / "a b [1]")
     calm = train("jobs:learn", 30, workers=2, preload=None).result
     kills = [(3, 0, False), (8, 1, False), (15, 1, True), (20, 0, True), (29, 1, False)]
-    ran = train("jobs:learn", 30, kills, workers=2, retries=5, runner=runner, preload=None)
+    ran = train("jobs:learn", kwargs={"steps": 30, "kills": kills}, workers=2, retries=5, runner=runner, preload=None)
 
     assert ran.result["weights"] == calm["weights"]
     assert ran.result["attempt"] == 6

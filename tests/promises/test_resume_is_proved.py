@@ -45,8 +45,8 @@ def test_a_retry_that_trains_something_else_says_so_and_nan_fails_the_task(cpus,
 
 def test_a_rate_that_the_restore_overrides_is_said_and_not_recorded(cpus, tmp_path):
     options = {"checkpoint_key": "nightly", "runner": GPUSafeTaskRunner(storage=tmp_path)}
-    train("rehearsed:at_a_rate", 0.1, 3, **options)
-    ran = train("rehearsed:at_a_rate", 0.001, 6, **options)
+    train("rehearsed:at_a_rate", kwargs={"lr": 0.1, "steps": 3}, **options)
+    ran = train("rehearsed:at_a_rate", kwargs={"lr": 0.001, "steps": 6}, **options)
     assert (
         "This has changed since the save at step 3: the argument lr was 0.1 and is 0.001; the argument steps was 3 and "
         "is 6; the lr of optimizer was 0.1 and is 0.001 in the code, but the restore overrides that."

@@ -22,10 +22,10 @@ def resumed(ran):
 
 
 def test_killed_at_any_step_three_ranks_end_bit_for_bit_the_same():
-    calm = train("loops:learn", (), "ddp", 1, workers=3, **OPTIMIZERS).result
+    calm = train("loops:learn", kwargs={"plan": (), "kind": "ddp", "workers": 1}, workers=3, **OPTIMIZERS).result
     plan = [(2, "step", SIGKILL), (4, "epoch", SIGKILL), (6, "snapshot", SIGKILL), (7, "step", SIGTERM)]
     plan += [(11, "step", SIGKILL), (12, "export", SIGKILL)]
-    ran = train("loops:learn", plan, "ddp", 1, workers=3, preload=None, retries=len(plan))
+    ran = train("loops:learn", plan, "ddp", kwargs={"workers": 1}, workers=3, preload=None, retries=len(plan))
     assert ran.result["ranks"] == calm["ranks"]
     assert resumed(ran) == ["-", "-", "3", "3", "9", "9", "12"], "The optimizer steps in every third step."
     assert all("SIGKILL" in str(error) for error in ran.errors)
@@ -46,37 +46,87 @@ def test_killed_at_any_step_three_ranks_end_bit_for_bit_the_same():
 
 def test_without_the_optimizer_in_its_state_it_ends_otherwise():
     plans = ((), [(8, "step", SIGKILL)])
-    calm, killed = (train("loops:learn", plan, "ddp", 0, None, True, **OPTIMIZERS).result for plan in plans)
+    calm, killed = (
+        train("loops:learn", plan, "ddp", kwargs={"workers": 0, "leave_at": None, "forget": True}, **OPTIMIZERS).result
+        for plan in plans
+    )
     assert killed["restored"] == 7
     assert calm["weights"] != killed["weights"]
 
 
 def test_fsdp_resumes_exactly_and_with_more_ranks_and_takes_each_sample_once(tmp_path):
     options = {"workers": 2, "preload": ["torch._dynamo", "torch.distributed.fsdp"], "retries": 2}
-    calm = train("loops:learn", (), "fsdp", **options).result
+    calm = train("loops:learn", kwargs={"plan": (), "kind": "fsdp"}, **options).result
     ran = train("loops:learn", [(5, "step", SIGKILL), (9, "step", SIGKILL)], "fsdp", **options)
     assert ran.result["ranks"] == calm["ranks"]
     assert digest(*ran.result["last"].state_dict("model").values()) == calm["weights"]
     assert ran.result["last"].state_dict("optimizer")["state"][0]["exp_avg"].shape == (64, 16)
 
     options |= {"folder": tmp_path / "keys" / "grow"}
-    left = train("loops:learn", (), "fsdp", 0, 6, False, tmp_path / "journal", **options)
-    grown = train("loops:learn", (), "fsdp", 0, 7, False, tmp_path / "journal", **options | {"workers": 3})
+    left = train(
+        "loops:learn",
+        kwargs={
+            "plan": (),
+            "kind": "fsdp",
+            "workers": 0,
+            "leave_at": 6,
+            "forget": False,
+            "journal": tmp_path / "journal",
+        },
+        **options,
+    )
+    grown = train(
+        "loops:learn",
+        kwargs={
+            "plan": (),
+            "kind": "fsdp",
+            "workers": 0,
+            "leave_at": 7,
+            "forget": False,
+            "journal": tmp_path / "journal",
+        },
+        **options | {"workers": 3},
+    )
     assert grown.result == left.result, "the optimizer makes no step at 7, so the weights are the restored ones"
-    ended = train("loops:learn", (), "fsdp", 0, None, False, tmp_path / "journal", **options | {"workers": 3})
+    ended = train(
+        "loops:learn",
+        kwargs={
+            "plan": (),
+            "kind": "fsdp",
+            "workers": 0,
+            "leave_at": None,
+            "forget": False,
+            "journal": tmp_path / "journal",
+        },
+        **options | {"workers": 3},
+    )
     assert ended.result["restored"] == 7
     assert sorted((tmp_path / "journal").read_text().split()) == sorted(f"{e}:{i}" for e in range(3) for i in range(26))
 
 
 def test_what_all_ranks_have_is_held_once_on_each_node_and_stored_once(tmp_path):
-    result = train("loops:count", tmp_path, 3, 20, workers=4, workers_per_node=2, cluster=LocalCluster(nodes=2)).result
+    result = train(
+        "loops:count",
+        tmp_path,
+        kwargs={"steps": 3, "megabytes": 20},
+        workers=4,
+        workers_per_node=2,
+        cluster=LocalCluster(nodes=2),
+    ).result
     assert 20 << 20 < result["held"] < 21 << 20, "It never changes, so all snapshots share it."
     assert 20 << 20 < sum(file.stat().st_size for file in result["last"].path.iterdir()) < 21 << 20
     assert result["last"].state_dict("large").sum() == 20 << 18
 
 
 def test_with_too_little_memory_it_says_so_once_and_resumes_from_the_storage(tmp_path):
-    ran = train("loops:count", tmp_path, 60, 1, True, 50, workers=2, retries=1, save_every_seconds=0.2)
+    ran = train(
+        "loops:count",
+        tmp_path,
+        kwargs={"steps": 60, "megabytes": 1, "little_memory": True, "die_at": 50},
+        workers=2,
+        retries=1,
+        save_every_seconds=0.2,
+    )
     assert ran.warnings.count("too little memory for snapshots") == 1
     assert 0 < ran.result["restored"] < 50
     assert (ran.result["counted"], ran.result["held"]) == (60, 0)
@@ -109,9 +159,7 @@ def test_a_time_budget_spans_retries_and_ends_in_success(tmp_path):
         "loops:count",
         tmp_path,
         10**6,
-        0,
-        False,
-        30,
+        kwargs={"megabytes": 0, "little_memory": False, "die_at": 30},
         workers=2,
         retries=1,
         time_budget_seconds=3,

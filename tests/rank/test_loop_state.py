@@ -78,7 +78,12 @@ def test_the_state_of_an_outside_package_resumes_exactly(kind):
 @pytest.mark.long
 @needs_outside
 def test_deepspeeds_zero_3_is_named_at_the_start_and_its_resume_is_refused():
-    ran = train("kinds_of_state:train_each", ["deepspeed_zero_3"], True, retries=1, **WITH_OUTSIDE)
+    ran = train(
+        "kinds_of_state:train_each",
+        kwargs={"kinds": ["deepspeed_zero_3"], "disturbed": True},
+        retries=1,
+        **WITH_OUTSIDE,
+    )
     assert "cannot resume after a failure: resumable(engine=...) is a model under DeepSpeed's ZeRO 3" in ran.warnings
     assert isinstance(ran.error, StorageError)
 
@@ -97,9 +102,13 @@ def test_a_part_that_cannot_be_kept_is_named_with_its_remedy_and_is_not_resumed(
 def test_across_a_resize_no_gradient_and_no_partition_is_lost(tmp_path, kind):
     """All ranks draw the same batches, so the number of ranks changes only the rounding."""
     options = {"folder": tmp_path / "keys" / "resized", "preload": None}
-    calm = train("kinds_of_state:same_batches", kind, None, workers=2, preload=None).result
-    assert "on purpose" in str(train("kinds_of_state:same_batches", kind, 6, workers=2, **options).error)
-    restored, resized = train("kinds_of_state:same_batches", kind, None, workers=3, **options).result
+    calm = train("kinds_of_state:same_batches", kind, kwargs={"fail_at": None}, workers=2, preload=None).result
+    assert "on purpose" in str(
+        train("kinds_of_state:same_batches", kind, kwargs={"fail_at": 6}, workers=2, **options).error
+    )
+    restored, resized = train(
+        "kinds_of_state:same_batches", kind, kwargs={"fail_at": None}, workers=3, **options
+    ).result
     assert restored == (3 if kind == "ddp_accumulation" else 5)
     torch.testing.assert_close(resized, calm[1])
 

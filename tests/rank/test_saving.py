@@ -19,7 +19,7 @@ def test_a_step_can_be_saved_again_and_a_failed_save_changes_nothing():
 
 @pytest.mark.slow
 def test_ranks_that_overwrite_each_other_in_a_sharded_save_are_told():
-    error = train("jobs:save_many", [1], True, workers=2).error
+    error = train("jobs:save_many", kwargs={"scores": [1], "sharded": True}, workers=2).error
     assert isinstance(error, StorageError)
     assert "Several ranks wrote 'state'" in str(error)
 

@@ -168,7 +168,7 @@ def test_a_checkpoint_service_that_dies_is_started_again_and_loses_neither_its_j
 
 @pytest.mark.slow
 def test_a_restart_does_not_wait_for_the_storage(tmp_path):
-    ran = train("snapshots:with_a_frozen_service", tmp_path, True, retries=1)
+    ran = train("snapshots:with_a_frozen_service", tmp_path, kwargs={"die": True}, retries=1)
     assert ran.result == 2
     assert "Attempt 2 starts from the checkpoint of step 1" in ran.logs
     assert [(stored.step, stored.resumable) for stored in ran.kept] == [(3, True), (1, True)]
@@ -180,7 +180,7 @@ def test_a_storage_that_is_too_slow_for_a_last_save_is_named_while_the_training_
         if isinstance(event, Notice):
             (tmp_path / "go").touch()
 
-    ran = train("snapshots:with_a_frozen_service", tmp_path, False, grace_seconds=1, sink=go_on)
+    ran = train("snapshots:with_a_frozen_service", tmp_path, kwargs={"die": False}, grace_seconds=1, sink=go_on)
     assert "A last save would not finish within the grace" in ran.warnings
 
 
