@@ -218,12 +218,12 @@ def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) ->
             ray.init(address, **copy.deepcopy(options))  # Ray writes into runtime_env
             return
         except Exception as error:
-            if not (tries_left and _is_passing(error)):
+            if not (tries_left and _is_transient(error)):
                 raise
             logger.warning("Ray did not start, and is tried again: %s", str(error).partition("\n")[0])
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """Returns whether another try at starting Ray may succeed.
 
     On a busy machine a raylet gives up on its own agents, and the server behind ray:// on a client's process.

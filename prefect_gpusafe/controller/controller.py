@@ -125,7 +125,7 @@ class Controller:
 
     def _is_unwanted(self) -> bool:
         """Ranks that have never been launched have nothing to finish."""
-        return self._requests.stopped() or (self._requests.finish.is_set() and self._first_launch is None)
+        return self._requests.is_cancelled() or (self._requests.finish.is_set() and self._first_launch is None)
 
     def _finish_storing(self, gang: Gang) -> None:
         waiter = self._last_waiter(time.monotonic() + TIMEOUTS.checkpoint_whole)

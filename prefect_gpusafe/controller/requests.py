@@ -18,7 +18,7 @@ from .monitor import AttemptMonitor
 MARGIN = 1.5  # by which the gain must exceed the cost, since both are estimates
 
 
-class Stop:
+class Cancellation:
     """A cancellation or a timeout. The ranks get their grace, within the time that is left."""
 
     def __init__(self) -> None:
@@ -38,15 +38,15 @@ class SaveRequests:
 
 @dataclass
 class Requests:
-    stops: tuple[Stop, ...] = ()
+    cancellations: tuple[Cancellation, ...] = ()
     finish: threading.Event = field(default_factory=threading.Event)  # stop at the next step, and succeed
     commands: deque[Command] = field(default_factory=deque)  # of a person who looks into the running ranks
 
-    def stopped(self) -> bool:
-        return any(stop.requested.is_set() for stop in self.stops)
+    def is_cancelled(self) -> bool:
+        return any(one.requested.is_set() for one in self.cancellations)
 
     def seconds_left(self) -> float:
-        return min((stop.end_by for stop in self.stops), default=math.inf) - time.monotonic()
+        return min((one.end_by for one in self.cancellations), default=math.inf) - time.monotonic()
 
 
 def is_worth_it(size: int, room: int, restart_seconds: float, seconds_left: float) -> bool:
@@ -125,7 +125,7 @@ class RequestRelay:
     def commands(self, monitor: AttemptMonitor, now: float) -> list[Command]:
         asked = self._requests.commands
         commands = [asked.popleft() for _ in range(len(asked))]
-        if self._requests.stopped() and not self._cancelled:
+        if self._requests.is_cancelled() and not self._cancelled:
             self._cancelled = True
             self._emit(events.Asking("interrupt", "The task was cancelled or timed out"))
             commands += monitor.cancel(now, self._requests.seconds_left() - TIMEOUTS.store_when_stopped)

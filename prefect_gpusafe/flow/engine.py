@@ -26,7 +26,7 @@ STOPPED_EARLY = "stop() was called before its ranks were launched."
 @dataclass
 class Engine(SyncTaskRunEngine[..., Any]):
     run: Run = field(kw_only=True)
-    stop: threading.Event = field(kw_only=True)
+    cancellation: threading.Event = field(kw_only=True)
 
     def execute(self, task_run_id: UUID | None = None, dependencies: Any = None) -> None:
         """Runs the task as Prefect's run_task_sync does. A run that is stopped ends as Cancelled."""
@@ -64,16 +64,18 @@ class Engine(SyncTaskRunEngine[..., Any]):
         if due := self.state.state_details.scheduled_time:
             self.run.before_retry_delay((due - datetime.now(UTC)).total_seconds())
             while (left := (due - datetime.now(UTC)).total_seconds()) > 0 and not self.run.must_finish():
-                if self.stop.wait(min(left, SLICE_SECONDS)):
+                if self.cancellation.wait(min(left, SLICE_SECONDS)):
                     break
             self.state.state_details.scheduled_time = min(due, datetime.now(UTC))  # type: ignore[assignment]
-        if self.stop.is_set():
+        if self.cancellation.is_set():
             raise Stopped
         super().wait_until_ready()
 
     def handle_crash(self, exc: BaseException) -> None:
         if isinstance(exc, Stopped):
-            message = "Its flow run was cancelled, interrupted or timed out." if self.stop.is_set() else STOPPED_EARLY
+            message = (
+                "Its flow run was cancelled, interrupted or timed out." if self.cancellation.is_set() else STOPPED_EARLY
+            )
             self.set_state(Cancelled(message=message), force=True)
             self._raised = exc
         else:

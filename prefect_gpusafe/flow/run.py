@@ -25,7 +25,7 @@ from ..common.timeouts import TIMEOUTS
 from ..controller.controller import Controller
 from ..controller.events import Sink
 from ..controller.inspection import GangStatus, Inspector
-from ..controller.requests import Requests, Stop
+from ..controller.requests import Cancellation, Requests
 from ..controller.sinks import LogSink, ResumeLogSink
 from ..controller.training import KeptOutput, Training
 from ..controller.usage.summary import summary
@@ -43,7 +43,7 @@ from .identity import Identity, identify
 from .notifications import EventSink
 from .ordinary import logs_are_backed_up
 from .showing import showing
-from .signals import stopping
+from .signals import cancelling
 
 T = TypeVar("T")
 
@@ -74,10 +74,10 @@ class _Session:
 
 
 class Run:
-    def __init__(self, task: Task[Any, Any], config: RunnerConfig, stop: Stop, handle: Handle) -> None:
+    def __init__(self, task: Task[Any, Any], config: RunnerConfig, cancellation: Cancellation, handle: Handle) -> None:
         self._task, self._call = task, cast(Call, task.fn)
-        self._config, self._stop, self._handle = config, stop, handle
-        self._requests = Requests((stop,), handle.finish)
+        self._config, self._cancellation, self._handle = config, cancellation, handle
+        self._requests = Requests((cancellation,), handle.finish)
         self._identity: Identity | None = None
         self._session: _Session | None = None
         self._shown = contextlib.ExitStack()
@@ -85,7 +85,7 @@ class Run:
 
     def train(self, arguments: Arguments) -> Any:
         run_controller = functools.partial(self._run_controller, arguments)
-        packed, checkpoints = in_controller_thread(run_controller, self._requests, self._stop)
+        packed, checkpoints = in_controller_thread(run_controller, self._requests, self._cancellation)
         self.was_cut_short = bool(self._session and self._session.controller.was_cut_short)
         self.close()
         return self._call.result(packed, checkpoints)
@@ -105,7 +105,7 @@ class Run:
     def close(self) -> None:
         session, self._session = self._session, None
         if session:
-            seconds = TIMEOUTS.close_when_stopped if self._requests.stopped() else None
+            seconds = TIMEOUTS.close_when_stopped if self._requests.is_cancelled() else None
             try:
                 session.controller.release()
             finally:
@@ -195,17 +195,17 @@ def training_for(call: Call, arguments: Arguments, connection: Connection, *, ru
     )
 
 
-def in_controller_thread(work: Callable[[], T], requests: Requests, stop: Stop) -> T:
+def in_controller_thread(work: Callable[[], T], requests: Requests, cancellation: Cancellation) -> T:
     """A timeout or Ctrl-C is raised in this thread at any instruction, so another one holds the resources."""
-    interruption = Stop()
-    requests.stops = stop, interruption
+    interruption = Cancellation()
+    requests.cancellations = cancellation, interruption
     with concurrent.futures.ThreadPoolExecutor(1, "gpusafe-controller") as pool:
         running = None
         try:
             running = pool.submit(contextvars.copy_context().run, work)
             _wait_for(running)
         except BaseException as error:
-            with stopping(interruption, type(error)):
+            with cancelling(interruption, type(error)):
                 _wait_for(running)
             raise
     return running.result()

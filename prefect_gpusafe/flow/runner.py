@@ -26,7 +26,7 @@ from ..cluster.connection import LINK, connect
 from ..common.host import process_scratch
 from ..common.timeouts import TIMEOUTS
 from ..controller.rehearsal.runs import Rehearsal
-from ..controller.requests import Stop
+from ..controller.requests import Cancellation
 from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..errors import GPUSafeError
 from . import futures, ordinary
@@ -37,7 +37,7 @@ from .handle import Handle
 from .rehearsing import rehearse
 from .run import Run, RunnerConfig
 from .settings import Settings, Storage, choose_storage, given_storage, is_block, resolve_storage, slug_of
-from .signals import saving_on_sigusr1, stopping
+from .signals import cancelling, saving_on_sigusr1
 
 THREADS = 64
 _FLOW_ENDED = "Its flow run ended before it began."
@@ -85,7 +85,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             threads = get_current_settings().tasks.runner.thread_pool_max_workers or THREADS
             self._pool = concurrent.futures.ThreadPoolExecutor(threads, "gpusafe-task")
             stack.callback(self._pool.shutdown, wait=False, cancel_futures=True)
-            self._stop = Stop()
+            self._cancellation = Cancellation()
             self._nested_turns = threading.Semaphore(os.cpu_count() or 1)
             self._faulty_places: set[str] = set()
             self._unfinished = futures.Unfinished()
@@ -110,13 +110,13 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
     def _stop_tasks(self, cause: type[BaseException] | None) -> None:
         began = time.time()
         try:
-            with stopping(self._stop, cause):
+            with cancelling(self._cancellation, cause):
                 self._unfinished.cancel()
                 longest = self._longest_grace + TIMEOUTS.checkpoint_whole
-                seconds = min(longest, self._stop.end_by - time.monotonic())
+                seconds = min(longest, self._cancellation.end_by - time.monotonic())
                 self._unfinished.wait(until=began + seconds, kind=futures.GPUFuture)
         finally:
-            self._stop.request(0)
+            self._cancellation.request(0)
             self._unfinished.wait(until=max(began + TIMEOUTS.stop_tasks, time.time() + TIMEOUTS.close_when_stopped))
         if self._connection.embedded:
             ordinary.wait_for_workers(process_scratch())
@@ -138,7 +138,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         def to_ray() -> PrefectFuture[Any]:
             LINK.wait(
                 Waiter(
-                    self._stop.requested.is_set,
+                    self._cancellation.requested.is_set,
                     lambda reason: self.logger.info("Waiting for %s.", reason),
                     TIMEOUTS.start_ray,
                 )
@@ -159,7 +159,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
 
         def forward_in_turn() -> State[Any]:
             with self._nested_turns:
-                return Cancelled(message=_FLOW_ENDED) if self._stop.requested.is_set() else forward()
+                return Cancelled(message=_FLOW_ENDED) if self._cancellation.requested.is_set() else forward()
 
         if isinstance(task.fn, Call):
             self._longest_grace = max(self._longest_grace, task.fn.options.grace_seconds)
@@ -182,7 +182,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
     def rehearse(self, call: Call, steps: int) -> Rehearsal:
         """Runs in the caller's thread."""
         arguments = call.arguments(resolve_futures_to_results(call.parameters))
-        return rehearse(call, arguments, steps, self._config(), self._stop)
+        return rehearse(call, arguments, steps, self._config(), self._cancellation)
 
     def _own_folders(self) -> list[str]:
         """Prefect's home and the storage. A block that cannot be read gets its error when a task needs it."""
@@ -198,8 +198,10 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         return RunnerConfig(self._connection, storage, name, Settings().wait_for_nodes, self._faulty_places)
 
     def _engine(self, task: Task[Any, Any], parameters: dict[str, Any], wait_for: Any, handle: Handle) -> Engine:
-        run = Run(task, self._config(), self._stop, handle)
-        return Engine(task=task, parameters=parameters, wait_for=wait_for, run=run, stop=self._stop.requested)
+        run = Run(task, self._config(), self._cancellation, handle)
+        return Engine(
+            task=task, parameters=parameters, wait_for=wait_for, run=run, cancellation=self._cancellation.requested
+        )
 
     def _after(
         self,
@@ -208,14 +210,14 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         unwanted: Callable[[], bool] = lambda: False,
     ) -> concurrent.futures.Future[State[Any]]:
         """The pool takes work in the order of submission, so what a thread waits for is never behind it."""
-        stop = self._stop.requested
+        cancellation = self._cancellation.requested
 
         def when_ready() -> State[Any]:
             for future in upstream:
-                while not (stop.is_set() or unwanted() or futures.finished(future, SLICE_SECONDS)):
+                while not (cancellation.is_set() or unwanted() or futures.finished(future, SLICE_SECONDS)):
                     pass
             if unwanted():
                 return Cancelled(message=STOPPED_EARLY)
-            return Cancelled(message=_FLOW_ENDED) if stop.is_set() else work()
+            return Cancelled(message=_FLOW_ENDED) if cancellation.is_set() else work()
 
         return self._pool.submit(contextvars.copy_context().run, when_ready)

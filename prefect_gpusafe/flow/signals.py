@@ -10,17 +10,17 @@ from types import FrameType
 from prefect.exceptions import TerminationSignal
 
 from ..common.timeouts import TIMEOUTS
-from ..controller.requests import SaveRequests, Stop
+from ..controller.requests import Cancellation, SaveRequests
 
 
 @contextlib.contextmanager
-def stopping(stop: Stop, cause: type[BaseException] | None) -> Iterator[None]:
+def cancelling(cancellation: Cancellation, cause: type[BaseException] | None) -> Iterator[None]:
     """Asks the ranks to save and end, while the block waits for them. A second interruption ends them at once."""
     try:
-        stop.request(TIMEOUTS.after_sigterm if cause and issubclass(cause, TerminationSignal) else math.inf)
+        cancellation.request(TIMEOUTS.after_sigterm if cause and issubclass(cause, TerminationSignal) else math.inf)
         yield
     except BaseException:
-        stop.request(0)
+        cancellation.request(0)
         raise
 
 

@@ -80,7 +80,7 @@ class CommitQueue:
             with writing.explained(staged, ours=True):
                 marker = self._writer.commit(part, staged, defer_checksums=self._channel.connected)
             self._wait_for_service(BACKLOG, CommitFiles)
-            # Behind an unfinished job, this one goes the same way, so that they are recorded in order.
+            # After an unfinished job, this one goes the same way, so that they are recorded in order.
             if not self._unfinished(Commit) and all(file.crc32 is not None for file in marker.files.values()):
                 self._channel.send(Saved(marker))
                 return False

@@ -9,7 +9,7 @@ from processes import eventually, marked, node_process
 from prefect_gpusafe import PlacementError
 from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.controller.requests import Requests, Stop
+from prefect_gpusafe.controller.requests import Cancellation, Requests
 from prefect_gpusafe.controller.waiter import Stopped, Waiter
 from prefect_gpusafe.protocol import messages
 
@@ -63,7 +63,7 @@ def test_a_node_that_falls_silent_is_lost_and_its_processes_go(shorten, tmp_path
 
 
 def test_a_stop_ends_the_ranks(tmp_path):
-    stop = Stop()
+    stop = Cancellation()
     with pytest.raises(Stopped):
         train(
             "faults:stay",

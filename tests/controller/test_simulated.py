@@ -60,7 +60,7 @@ def check(seed, clock):
             assert ended.rank == run.victim, f"wrong blame: {ended.cause}"
     if result:
         assert result[0] == STEPS or world.requests.finish.is_set()
-    elif not world.requests.stopped():
+    elif not world.requests.is_cancelled():
         assert len(seen) > retries, "a retry was left"
     return [run.struck for _, run in seen if run] + [ended.result for ended, _ in seen]
 

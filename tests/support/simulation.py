@@ -14,7 +14,7 @@ from prefect_gpusafe import Checkpoint, StorageError
 from prefect_gpusafe.checkpoints.format import Marker, Part
 from prefect_gpusafe.checkpoints.manager import AttemptCheckpoints
 from prefect_gpusafe.checkpoints.resume_plan import Offer
-from prefect_gpusafe.controller.requests import Requests, Stop
+from prefect_gpusafe.controller.requests import Cancellation, Requests
 from prefect_gpusafe.controller.resources import Host, largest, shapes
 from prefect_gpusafe.controller.transport import NodeLostError
 from prefect_gpusafe.devices.gpu import Fault, Gpu
@@ -151,7 +151,7 @@ class World:
         self._numbers, self._broken = len(self._hosts), defaultdict(set)
         self.nodes, self.run, self.runs = [], None, []
         self._disconnected, self._tick_at = False, clock.now
-        self.requests = Requests((Stop(),))
+        self.requests = Requests((Cancellation(),))
 
     @staticmethod
     def _host(number):
@@ -335,7 +335,7 @@ class World:
                 self._numbers += 1
                 self._hosts.append(self._host(self._numbers))
             case "cancel":
-                self.requests.stops[0].request()
+                self.requests.cancellations[0].request()
             case "stop":
                 self.requests.finish.set()
             case _:

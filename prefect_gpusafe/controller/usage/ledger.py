@@ -38,7 +38,7 @@ class Ledger:
         self._marks: list[_Mark] = []
         self._succeeded = False
         self._saved: tuple[int, int] | None = None  # the line and the step
-        self._unopened: _Mark | None = None  # the work behind an offered checkpoint, until the ranks open it
+        self._unopened: _Mark | None = None  # the work that led to an offered checkpoint, until the ranks open it
         self._training_at_progress = 0.0
 
     @property
@@ -88,7 +88,7 @@ class Ledger:
                 self._end_attempt(event)
 
     def finish(self) -> None:
-        """Closes the accounts. After a failure, the work behind the last checkpoint is lost."""
+        """Closes the accounts. After a failure, the work after the last checkpoint is lost."""
         if not self._succeeded:
             self._go_back(self._saved)
 

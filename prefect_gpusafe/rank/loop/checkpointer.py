@@ -33,10 +33,10 @@ from .staging import Staging, piece_size_for
 from .state import Captured, State
 
 RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
-IDLE_MEETING_SECONDS = 5  # between the meetings of ranks that take no snapshots
+IDLE_SYNC_SECONDS = 5  # between the synchronizations of ranks that take no snapshots
 
 
-class _Meeting(NamedTuple):
+class _SyncReport(NamedTuple):
     """What the ranks tell each other. The largest of each value counts."""
 
     step_seconds: float
@@ -75,7 +75,7 @@ class Checkpointer:
         self._steps_at_risk = 0.0
         self._has_snapshot = bool(pace)
         self._overdue_at = math.inf
-        self._met_at = self._snapshot_at = self._stored_at = self._kept_at = time.monotonic()
+        self._synchronized_at = self._snapshot_at = self._stored_at = self._kept_at = time.monotonic()
 
     @contextlib.contextmanager
     def guarding_optimizers(self) -> Iterator[None]:
@@ -87,7 +87,7 @@ class Checkpointer:
 
     def begin(self) -> None:
         """Just before the first step, so that the set-up does not count as one."""
-        self._met_at = self._snapshot_at = self._kept_at = time.monotonic()
+        self._synchronized_at = self._snapshot_at = self._kept_at = time.monotonic()
 
     def is_due(self) -> bool:
         """Returns, after each step, whether the ranks are to synchronize now."""
@@ -101,34 +101,39 @@ class Checkpointer:
         self._warn_of_risk()
         return self._steps >= self._schedule.steps
 
-    def meet(self, position: Position) -> None:
-        """Takes a snapshot or saves if that is due, and fixes the next meeting."""
+    def synchronize(self, position: Position) -> None:
+        """Takes a snapshot or saves if that is due, and fixes the next synchronization."""
         with self._channel.stopwatch.timing("saving"):
-            met = self._peers.reduce(self._own_meeting(), lambda a, b: _Meeting._make(map(max, a, b)))
-            if met.has_no_room:
+            agreed = self._peers.reduce(self._local_report(), lambda a, b: _SyncReport._make(map(max, a, b)))
+            if agreed.has_no_room:
                 self.wait()
-            if met.frozen_has_changed:
+            if agreed.frozen_has_changed:
                 self._state.check_frozen()
-            if met.is_not_finite or not self._snapshotter:
+            if agreed.is_not_finite or not self._snapshotter:
                 self._watcher.require_finite()
-            self._schedule = replace(self._schedule, slowdown=met.slowdown)
-            if met.cost and not met.has_missed:
-                self._schedule = self._schedule.with_cost(met.cost)
-            self._has_snapshot &= not met.has_missed
-            every, since_snapshot = self._save_every, met.since_snapshot
-            if met.since_stored >= every and not met.is_storing:
+            self._schedule = replace(self._schedule, slowdown=agreed.slowdown)
+            if agreed.cost and not agreed.has_missed:
+                self._schedule = self._schedule.with_cost(agreed.cost)
+            self._has_snapshot &= not agreed.has_missed
+            every, since_snapshot = self._save_every, agreed.since_snapshot
+            if agreed.since_stored >= every and not agreed.is_storing:
                 self.save(self._state.settled_capture(), position, position.step, None)
-                met, since_snapshot = met._replace(since_stored=0), 0
-            elif self._snapshotter and self._wants_snapshot(met):
+                agreed, since_snapshot = agreed._replace(since_stored=0), 0
+            elif self._snapshotter and self._wants_snapshot(agreed):
                 self._take_timed(position)
                 since_snapshot = 0
-        wait = self._schedule.interval - since_snapshot if self._snapshotter else IDLE_MEETING_SECONDS
-        if self._snapshotter and not (self._has_snapshot and since_snapshot):  # The next meeting learns how it went.
-            wait = min(wait, 2 * met.step_seconds if self._has_snapshot else SHORTEST_SECONDS / 5)
-        wait = min(wait, SHORTEST_SECONDS if met.is_storing and met.since_stored >= every else every - met.since_stored)
-        self._schedule = self._schedule.meeting_in(wait, self._steps, met.step_seconds)
-        self._steps, self._met_at = 0, time.monotonic()
-        self._overdue_at = self._met_at + 1.5 * max(wait, met.step_seconds) + SHORTEST_SECONDS / 2
+        wait = self._schedule.interval - since_snapshot if self._snapshotter else IDLE_SYNC_SECONDS
+        if self._snapshotter and not (
+            self._has_snapshot and since_snapshot
+        ):  # The next synchronization learns how it went.
+            wait = min(wait, 2 * agreed.step_seconds if self._has_snapshot else SHORTEST_SECONDS / 5)
+        wait = min(
+            wait,
+            SHORTEST_SECONDS if agreed.is_storing and agreed.since_stored >= every else every - agreed.since_stored,
+        )
+        self._schedule = self._schedule.with_next_sync_in(wait, self._steps, agreed.step_seconds)
+        self._steps, self._synchronized_at = 0, time.monotonic()
+        self._overdue_at = self._synchronized_at + 1.5 * max(wait, agreed.step_seconds) + SHORTEST_SECONDS / 2
 
     def save(self, captured: Captured, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
         """Saves a capture for which the GPUs have settled.
@@ -182,13 +187,15 @@ class Checkpointer:
             self._result(self._jobs[0])
         self._unawaited = None
 
-    def _own_meeting(self) -> _Meeting:
+    def _local_report(self) -> _SyncReport:
         has_missed = self._collect_finished()
         now, steps, snapshotter = time.monotonic(), self._pace.steps, self._snapshotter
         is_storing = bool(snapshotter and snapshotter.memory.pinned())
         on_gpu = [seconds for own in steps.values() for seconds in own]
-        step_seconds = max((now - self._met_at) / max(1, self._steps), statistics.median(on_gpu) if on_gpu else 0)
-        return _Meeting(
+        step_seconds = max(
+            (now - self._synchronized_at) / max(1, self._steps), statistics.median(on_gpu) if on_gpu else 0
+        )
+        return _SyncReport(
             step_seconds,
             max(now - self._snapshot_at, self._steps_since_snapshot * statistics.median(on_gpu or [0])),
             now - self._stored_at,
@@ -203,14 +210,14 @@ class Checkpointer:
             gpu_work.can_time() and len(steps["beside a copy"]) >= 2 > len(steps["alone"]),
         )
 
-    def _wants_snapshot(self, met: _Meeting) -> bool:
-        if met.is_blocked:
+    def _wants_snapshot(self, agreed: _SyncReport) -> bool:
+        if agreed.is_blocked:
             return False
         if not self._has_snapshot:
             return True
-        if met.lacks_baseline and self._steps_since_snapshot < 2 and self._schedule.interval:
+        if agreed.lacks_baseline and self._steps_since_snapshot < 2 and self._schedule.interval:
             return False  # A step or two without a copy show what one costs.
-        return self._schedule.is_due(met.since_snapshot, met.step_seconds)
+        return self._schedule.is_due(agreed.since_snapshot, agreed.step_seconds)
 
     def _take_timed(self, position: Position) -> None:
         self._wait_before_a_step()  # No optimizer may have stepped since the last one.

@@ -283,7 +283,7 @@ class Loop:
             case Decision.SNAPSHOT_NOW:
                 self._checkpointer.snapshot_now(position)
             case Decision.SNAPSHOT:
-                self._checkpointer.meet(position)
+                self._checkpointer.synchronize(position)
             case Decision.SAVE:
                 self._save_if_changed(position)
             case Decision.STOP:

@@ -13,23 +13,23 @@ from dataclasses import dataclass, replace
 from .. import gpu_work
 from ..gpu_work import PendingSpans, Span
 
-# Of the training time, while nothing has failed. With the ranks' meetings, a GPU then loses under 1%. A CPU does all
+# Of the training time, while nothing has failed. With the synchronizations, a GPU then loses under 1%. A CPU does all
 # the work itself, and would lose too much work at that share.
 GPU_COST_SHARE, CPU_COST_SHARE = 0.007, 0.024
 SHORTEST_SECONDS = 0.5
-GROWTH = 4  # of the steps between two meetings, since a few steps are a poor measure
+GROWTH = 4  # of the steps between two synchronizations, since a few steps are a poor measure
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval
 REMEMBERED = 5
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The ranks meet after a number of steps that they fixed at their last meeting, since their clocks disagree."""
+    """The ranks synchronize after a number of steps that they fixed the last time, since their clocks disagree."""
 
     seconds_between_failures: float = math.inf
     costs: tuple[float, ...] = ()  # of the last few snapshots
     slowdown: float = 0  # in seconds, by which a step beside a copy is longer than any other
-    steps: int = 1  # until the next meeting
+    steps: int = 1  # until the next synchronization
     cost_share: float = GPU_COST_SHARE
 
     @property
@@ -49,7 +49,7 @@ class Schedule:
         has_failed = self.seconds_between_failures < math.inf
         return since_snapshot + (step_seconds / 2 if has_failed else 0) >= self.interval
 
-    def meeting_in(self, seconds: float, steps_made: int, step_seconds: float) -> "Schedule":
+    def with_next_sync_in(self, seconds: float, steps_made: int, step_seconds: float) -> "Schedule":
         steps = round(seconds / max(step_seconds, 1e-6))
         return replace(self, steps=max(1, min(steps, GROWTH * max(steps_made, self.steps))))
 

@@ -40,7 +40,7 @@ def piece_size_for(total_bytes: int, local_ranks: int) -> int:
 
 
 class _Readback:
-    """Checksums on their way to the host, behind the work that is on the current stream now."""
+    """Checksums on their way to the host, after the work that is on the current stream now."""
 
     def __init__(self, checksums: Checksums) -> None:
         result = checksums.result()
