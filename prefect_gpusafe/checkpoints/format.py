@@ -28,7 +28,7 @@ class Part:
     generation: int  # of the attempt: a later attempt's is higher
     sequence: int  # of this save within the attempt
     metrics: dict[str, Value]
-    line: int = 0  # of checkpoints: each fit has its own, and 0 is for saves outside a fit
+    fit_id: int = 0  # It is 0 for a save outside any fit. A marker calls it `line`.
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
     parameters: dict[str, Value] = field(default_factory=dict)  # the arguments that are numbers or short text
     resumable: bool = True  # A loop's save is not, until a safe boundary has found the state unchanged since.
@@ -106,6 +106,7 @@ def is_key_folder(folder: str) -> bool:
 def encode(marker: Marker) -> bytes:
     fields = asdict(marker.part) | {"created": marker.created, "order": marker.order}
     fields |= {"metrics": _encoded(marker.part.metrics), "parameters": _encoded(marker.part.parameters)}
+    fields["line"] = fields.pop("fit_id")
     del fields["uri"]  # so that a task's folder can be moved
     files = {name: asdict(file) for name, file in marker.files.items()}
     return json.dumps({"format": FORMAT, **fields, "files": files}, indent=1, allow_nan=False).encode()
@@ -123,8 +124,8 @@ def decode(content: bytes, uri: str) -> Marker | None:
         int(fields[name]) for name in ("step", "rank", "writers", "generation", "sequence")
     )
     files = {name: File(file["size"], file["crc32"]) for name, file in fields["files"].items()}
-    line, call, order = int(fields.get("line", 0)), dict(fields.get("call", {})), fields.get("order")
-    part = Part(uri, step, rank, writers, generation, sequence, metrics, line, call, parameters)
+    fit_id, call, order = int(fields.get("line", 0)), dict(fields.get("call", {})), fields.get("order")
+    part = Part(uri, step, rank, writers, generation, sequence, metrics, fit_id, call, parameters)
     part = replace(part, resumable=bool(fields.get("resumable", True)), position=fields.get("position"))
     return Marker(part, float(fields["created"]), files, None if order is None else float(order))
 

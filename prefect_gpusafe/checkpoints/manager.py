@@ -31,7 +31,7 @@ SHRINK_WARNING = 0.5  # of the size of the checkpoint before
 class AttemptCheckpoints:
     token: str  # in the name of each checkpoint that the attempt saves
     generation: int
-    offered: dict[int, Offer]  # by line, newest first
+    offered: dict[int, Offer]  # by fit, newest first
     passed_over: tuple[tuple[str, str], ...] = ()  # the URI and the reason, of each that is new
 
     @property
@@ -71,7 +71,7 @@ class CheckpointManager:
         self._passed_over: set[str] = set()
         self._protected: set[str] = set()  # from pruning: those passed over, and those taken instead
         self._late_saves = False
-        self._sizes: dict[int, int] = {}  # of each line's newest
+        self._sizes: dict[int, int] = {}  # of each fit's newest checkpoint
         self._warned_of_size = False
         self._lock = threading.Lock()  # for _whole
         self._pruning = threading.Lock()
@@ -106,7 +106,7 @@ class CheckpointManager:
             self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
         self.has_saved = self.has_saved or bool(plan.usable)
         self._verified |= {offer.checkpoint.uri for offer in plan.offers.values() if not offer.in_memory}
-        self._sizes, self._warned_of_size = {stored.line: stored.size for stored in reversed(plan.usable)}, False
+        self._sizes, self._warned_of_size = {stored.fit_id: stored.size for stored in reversed(plan.usable)}, False
         self._tokens.append(secrets.token_hex(6))
         offers = self._with_start(plan.offers, verify)
         return AttemptCheckpoints(self._tokens[-1], self._generation, offers, tuple(passed_over))
@@ -123,7 +123,7 @@ class CheckpointManager:
         return worth_storing(self.kept(), snapshots)
 
     def offers(self, snapshots: Sequence[Part]) -> dict[int, Offer]:
-        """What each line would resume from, as far as that is known without reading a file."""
+        """What each fit would resume from, as far as that is known without reading a file."""
         own = plan_resume(self.kept(), snapshots, lambda _: None, self._passed_over).offers
         return self._with_start(own, lambda _: None)
 
@@ -185,9 +185,9 @@ class CheckpointManager:
         failing = next((part for part in parts if part.uri == uri), None)
         if not failing:
             return []
-        no_older = {part.uri for part in parts if part.line == failing.line and part.step >= failing.step}
-        own_line = [one for one in ours if one.line == failing.line]
-        offer = plan_resume(own_line, (), verify, self._passed_over | no_older).offers.get(failing.line)
+        no_older = {part.uri for part in parts if part.fit_id == failing.fit_id and part.step >= failing.step}
+        of_same_fit = [one for one in ours if one.fit_id == failing.fit_id]
+        offer = plan_resume(of_same_fit, (), verify, self._passed_over | no_older).offers.get(failing.fit_id)
         if not offer:
             if self._passed_over:
                 self._warn("The older checkpoints fail as well, so the next attempt gets the newest again.")
@@ -195,7 +195,7 @@ class CheckpointManager:
             return []
         older = offer.checkpoint
         # A snapshot from just before it would most likely fail too.
-        self._passed_over |= no_older | {part.uri for part in snapshots if part.line == failing.line} - {older.uri}
+        self._passed_over |= no_older | {part.uri for part in snapshots if part.fit_id == failing.fit_id} - {older.uri}
         self._protected |= self._passed_over | {older.uri}
         reason = "every attempt has failed on it before any progress"
         self._warn(
@@ -237,7 +237,7 @@ class CheckpointManager:
         )
 
     def _compare_size(self, stored: StoredCheckpoint) -> None:
-        before, self._sizes[stored.line] = self._sizes.get(stored.line, 0), stored.size
+        before, self._sizes[stored.fit_id] = self._sizes.get(stored.fit_id, 0), stored.size
         if stored.size < before * SHRINK_WARNING and not self._warned_of_size:
             self._warned_of_size = True
             self._warn(

@@ -32,8 +32,8 @@ class StoredCheckpoint:
         return among_runs, first.part.generation, first.part.sequence
 
     @property
-    def line(self) -> int:
-        return self.markers[0].part.line
+    def fit_id(self) -> int:
+        return self.markers[0].part.fit_id
 
     @property
     def resumable(self) -> bool:

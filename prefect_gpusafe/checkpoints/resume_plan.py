@@ -20,7 +20,7 @@ ORIGIN_KEY = "resume_from"  # among the parts of the call, in the marker of each
 
 @dataclass(frozen=True)
 class Offer:
-    """What one line of checkpoints resumes from. A rank has no choice left to make."""
+    """What one fit resumes from. A rank has no choice left to make."""
 
     checkpoint: Checkpoint
     position: dict[str, Any] | None = None  # where a loop goes on
@@ -30,7 +30,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class ResumePlan:
-    offers: dict[int, Offer]  # by line, newest first
+    offers: dict[int, Offer]  # by fit, newest first
     usable: list[StoredCheckpoint]  # all that are neither passed over nor known to be damaged
     damaged: list[tuple[str, str]]  # the URI and the problem
 
@@ -41,12 +41,12 @@ def plan_resume(
     verify: damage.Check,
     passed_over: Collection[str] = (),
 ) -> ResumePlan:
-    """Each line gets its newest candidate that is whole and resumable. `verify` reads only as many as that takes."""
+    """Each fit gets its newest candidate that is whole and resumable. `verify` reads only as many as that takes."""
     plan = ResumePlan({}, [], [])
     for part, stored, in_memory in _candidates(newest_first, snapshots):
         if part.uri in passed_over:
             continue
-        wanted = part.resumable and part.line not in plan.offers
+        wanted = part.resumable and part.fit_id not in plan.offers
         problem = None
         if stored and not stored.files():
             problem = "it holds no file"
@@ -61,7 +61,7 @@ def plan_resume(
             checkpoint = (
                 reference_to(stored) if stored else Checkpoint(part.step, part.uri, part.metrics, part.parameters)
             )
-            plan.offers[part.line] = Offer(checkpoint, part.position, in_memory)
+            plan.offers[part.fit_id] = Offer(checkpoint, part.position, in_memory)
     return plan
 
 
@@ -70,7 +70,7 @@ def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[
     lacking: dict[int, Part | None] = {}
     for part, stored, _ in _candidates(newest_first, snapshots):
         if part.resumable:
-            lacking.setdefault(part.line, None if stored else part)
+            lacking.setdefault(part.fit_id, None if stored else part)
     return [part for part in reversed(lacking.values()) if part]
 
 
@@ -122,7 +122,7 @@ class StartingPoint:
         self._earlier = [
             one
             for one in listing.stored
-            if chosen and one.complete and one.order < chosen.order and one.line != chosen.line
+            if chosen and one.complete and one.order < chosen.order and one.fit_id != chosen.fit_id
         ]
         self._names = [one.name for one in listing.stored if one.complete and one.resumable]
 
@@ -145,14 +145,14 @@ class StartingPoint:
             )
         return None
 
-    def offers(self, own_lines: Collection[int], verify: damage.Check) -> dict[int, Offer]:
+    def offers(self, own_fits: Collection[int], verify: damage.Check) -> dict[int, Offer]:
         """Returns an offer for each fit in which the task has saved nothing of its own yet."""
         if not self._chosen:
             return {}
-        plan = plan_resume([one for one in (self._chosen, *self._earlier) if one.line not in own_lines], (), verify)
+        plan = plan_resume([one for one in (self._chosen, *self._earlier) if one.fit_id not in own_fits], (), verify)
         for uri, problem in plan.damaged:
             raise StorageError(f"resume_from needs {uri}, which is damaged: {problem}. Choose another checkpoint.")
         return {
-            line: replace(offer, is_chosen=offer.checkpoint.uri == self._chosen.uri)
-            for line, offer in plan.offers.items()
+            fit_id: replace(offer, is_chosen=offer.checkpoint.uri == self._chosen.uri)
+            for fit_id, offer in plan.offers.items()
         }

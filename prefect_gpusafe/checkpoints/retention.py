@@ -28,20 +28,20 @@ def surplus(
     keep_best: tuple[str, str] | None,
     is_good: Callable[[StoredCheckpoint], bool] = lambda stored: True,
 ) -> list[StoredCheckpoint]:
-    """What may go, line by line. With `keep_best` alone the newest stays, and with it the newest resumable one.
+    """What may go, fit by fit. With `keep_best` alone the newest stays, and with it the newest resumable one.
 
     Nothing goes in favour of a checkpoint that fails `is_good`. That one stays, and does not count.
     """
     if last is None and keep_best is None:
         return []
     unwanted = []
-    for line in {one.line for one in newest_first}:
-        candidates = [one for one in newest_first if one.line == line]
-        unwanted += _surplus_of_line(candidates, 1 if last is None else last, keep_best, is_good)
+    for fit_id in {one.fit_id for one in newest_first}:
+        candidates = [one for one in newest_first if one.fit_id == fit_id]
+        unwanted += _surplus_of_fit(candidates, 1 if last is None else last, keep_best, is_good)
     return unwanted
 
 
-def _surplus_of_line(
+def _surplus_of_fit(
     candidates: list[StoredCheckpoint],
     last: int,
     keep_best: tuple[str, str] | None,

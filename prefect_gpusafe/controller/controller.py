@@ -237,8 +237,8 @@ class Controller:
             nan=replace(self._history.nan.plan, checks=options.on_nan != "ignore"),
             rehearsal=self._training.rehearsal() if self._training.rehearsal else None,
         )
-        self._launched, line = attempt.number, next(iter(checkpoints.offered), 0)
-        self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments), line))
+        self._launched, fit_id = attempt.number, next(iter(checkpoints.offered), 0)
+        self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments), fit_id))
         settings = MonitorSettings(
             options.stall_timeout_seconds,
             options.grace_seconds,
@@ -258,7 +258,7 @@ class Controller:
 
     def _newest(self, found: NotFinite, attempt: Attempt, gang: Gang) -> Checkpoint | None:
         offers = attempt.offered if found.was_restored else self._checkpoints.offers(gang.snapshots)
-        return offers[found.line].checkpoint if found.line in offers else None
+        return offers[found.fit_id].checkpoint if found.fit_id in offers else None
 
     def _decide(self, outcome: Outcome) -> Decision:
         faulty, other_hosts, room = self._policy.faulty_after(outcome, self._history), False, False

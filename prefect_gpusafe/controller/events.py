@@ -116,7 +116,7 @@ class Launching(Event):
     number: int
     offered: Checkpoint | None  # the user's code may yet ignore it
     has_resume_args: bool = False  # A script gets them, and resumes from its own files.
-    line: int = 0  # of the offered checkpoint
+    fit_id: int = 0  # of the offered checkpoint
 
 
 @dataclass(frozen=True)

@@ -56,12 +56,12 @@ def judge(found: NotFinite, on_nan: OnNan, history: NanHistory, newest: Checkpoi
         if history.open_replays >= MOST_REPLAYS:
             hint = f"That has happened {MOST_REPLAYS} times before, and never again in a replay. Check the hardware."
             return _giving_up(history, f"{what} {hint} {last_good}")
-        plan = replace(history.plan, replay_until=(found.line, found.step))
+        plan = replace(history.plan, replay_until=(found.fit_id, found.step))
         cause = f"{what} The training is replayed {going_back}, and each step is checked."
         return NanVerdict(replace(history, plan=plan, open_replays=history.open_replays + 1), cause)
 
     what = f"Step {found.step} has made {found.tensor} NaN or infinite, and a replay has shown that again."
-    keys = {(found.line, step) for step in found.steps}
+    keys = {(found.fit_id, step) for step in found.steps}
     if on_nan == "fail":
         return _giving_up(history, f'{what} {last_good} With on_nan="skip", the task passes over such a batch.')
     if history.skips >= MOST_SKIPS or keys <= history.plan.skipped:

@@ -1,4 +1,4 @@
-"""What the callbacks share: one fit's line of checkpoints, and hooks into a framework's loop."""
+"""What the callbacks share: the checkpoints of one fit, and hooks into a framework's loop."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 OWN_FOLDER = "gpusafe"  # within a checkpoint, for what the framework does not save
 
-_meant_for: dict[Path, int] = {}  # the line for which `resume_folder` gave each folder
+_meant_for: dict[Path, int] = {}  # the fit for which `resume_folder` gave each folder
 
 
 def resume_folder(telltale: str) -> Path | None:
@@ -32,10 +32,10 @@ def resume_folder(telltale: str) -> Path | None:
 
     The first fit also takes a checkpoint from outside any fit, if that has the file `telltale`.
     """
-    lines = saver_of(current_rank()).lines
-    line = lines.next_line()
-    last = lines.newest(line) or (lines.newest(0) if line == 1 else None)
-    is_chosen = last is not None and last == lines.chosen
+    known = saver_of(current_rank()).known
+    fit_id = known.next_fit_id()
+    last = known.newest(fit_id) or (known.newest(0) if fit_id == 1 else None)
+    is_chosen = last is not None and last == known.chosen
     folder = last.path if last else None
     if not (folder and (folder / telltale).exists()):
         if is_chosen:
@@ -44,7 +44,7 @@ def resume_folder(telltale: str) -> Path | None:
                 "cannot resume from it. Choose another, or load its weights in your code."
             )
         return None
-    _meant_for[folder] = line
+    _meant_for[folder] = fit_id
     return folder
 
 
@@ -72,15 +72,15 @@ class FrameworkFit(Fit):
     def __init__(self, me: Rank, resumed_folder: Path | None) -> None:
         super().__init__(saver_of(me))
         self._me = me
-        if resumed_folder and _meant_for.get(resumed_folder, self.line) != self.line:
+        if resumed_folder and _meant_for.get(resumed_folder, self.fit_id) != self.fit_id:
             raise PayloadError(
-                f"Fit {self.line} of this task was given the checkpoint of fit {_meant_for[resumed_folder]}, and "
+                f"Fit {self.fit_id} of this task was given the checkpoint of fit {_meant_for[resumed_folder]}, and "
                 "would train nothing. Call resume_path() anew just before each fit."
             )
 
     @property
     def newest(self) -> Checkpoint | None:
-        return self.saver.lines.newest(self.line)
+        return self.saver.known.newest(self.fit_id)
 
     @property
     def must_finish(self) -> bool:
@@ -139,7 +139,7 @@ class FrameworkFit(Fit):
         return f"saving-{self.saver.assignment.attempt.token}"
 
     def save(self, step: int, metrics: Mapping[str, Any]) -> AbstractContextManager[Path]:
-        return self.saver.save(step, True, metrics, self.line)
+        return self.saver.save(step, True, metrics, self.fit_id)
 
     def copy_in(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Copies a framework's files into a checkpoint. All ranks call it, within `save`."""

@@ -129,7 +129,7 @@ class Attempt:
     token: str  # It is in the name of each checkpoint that the attempt saves.
     number: int = 1
     generation: int = 0
-    offered: dict[int, Offer] = field(default_factory=dict)  # by line, newest first
+    offered: dict[int, Offer] = field(default_factory=dict)  # by fit, newest first
     gpu_share: float = 1
     first_launch: float = 0  # Unix time, of the task run's first attempt
     seconds_between_failures: float = math.inf  # so far
@@ -374,7 +374,7 @@ class Heartbeat(RankEvent):
     spent: Spent = Spent()
     step: int | None = None  # of a loop that is under way
     gathering: bool = False  # that loop is waiting for the other ranks
-    line: int = 0  # of that loop's checkpoints
+    fit_id: int = 0  # of that loop
     snapshot_age: float | None = None  # in seconds, of the newest one that is whole
 
 
@@ -455,7 +455,7 @@ class Marked(RankEvent):
 class NotFinite(RankEvent):
     """A fit's trained weights hold NaN or an infinity. All ranks end, and none has saved them."""
 
-    line: int
+    fit_id: int
     step: int
     tensor: str
     steps: range | None = None  # those that did it, if each step was checked

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-StepKey = tuple[int, int]  # a fit's line, and a step of it
+StepKey = tuple[int, int]  # a fit's id, and a step of that fit
 
 
 class RandomDigests(NamedTuple):
@@ -17,7 +17,7 @@ class RandomDigests(NamedTuple):
 class StepMark(NamedTuple):
     """What one rank saw of one step. The batch, the rates and the random state do not depend on rounding."""
 
-    line: int
+    fit_id: int
     step: int
     rates: tuple[float, ...]
     random: RandomDigests
@@ -30,7 +30,7 @@ class StepMark(NamedTuple):
 
     @property
     def key(self) -> StepKey:
-        return self.line, self.step
+        return self.fit_id, self.step
 
 
 class Disturbance(enum.Enum):

@@ -214,9 +214,9 @@ def _finishing_work(job: Job) -> Iterator[None]:
             saver.readbacks.deliver_finished()
         raise
     finish()
-    if saver.lines.chosen and saver.rank == 0:
+    if saver.known.chosen and saver.rank == 0:
         saver.channel.warn_once("resume_from had no effect: no loop, fit or latest_checkpoint() opened its checkpoint.")
-    if job.options.integration and not saver.lines.any_fit_has_begun:
+    if job.options.integration and not saver.known.any_fit_has_begun:
         saver.channel.warn_once(
             f"integration={job.options.integration!r} found no Trainer that trained, so nothing was saved."
         )

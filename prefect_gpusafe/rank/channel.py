@@ -1,4 +1,4 @@
-"""A rank's line to its launcher. A thread does the talking, so that the training loop never waits."""
+"""A rank's connection to its launcher. A thread does the talking, so that the training loop never waits."""
 
 import contextlib
 import select
@@ -64,7 +64,7 @@ class Channel:
         self.own_collectives = 0  # beside those of the process group
         self.gathering = False  # A fit is waiting for the other ranks.
         self.step: int | None = None  # of a loop that is under way
-        self._line = 0  # of that loop's checkpoints
+        self._fit_id = 0  # of that loop
         self.snapshot_at: float | None = None  # on the monotonic clock, of the newest one that is whole
         self.stopwatch, self.profiler = Stopwatch(), Profiler(rank, self.send)
         if wire:
@@ -154,14 +154,14 @@ class Channel:
         self.send(ReadyToResize(self.rank))
 
     @contextlib.contextmanager
-    def saving_on_request(self, line: int) -> Iterator[None]:
-        outer = self._line, self.step
-        self._fits, self.step, self._line = self._fits + 1, None, line
+    def saving_on_request(self, fit_id: int) -> Iterator[None]:
+        outer = self._fit_id, self.step
+        self._fits, self.step, self._fit_id = self._fits + 1, None, fit_id
         try:
             yield
         finally:
             self._fits, self.step = self._fits - 1, None
-            self._line, self.step = outer
+            self._fit_id, self.step = outer
 
     @contextlib.contextmanager
     def waiting_for_peers(self) -> Iterator[None]:
@@ -183,7 +183,9 @@ class Channel:
         counts = counts and counts | {"loop": Collectives(self.own_collectives)}
         can_stop = bool(self.calls or self._fits)
         age = None if self.snapshot_at is None else time.monotonic() - self.snapshot_at
-        return Heartbeat(self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering, self._line, age)
+        return Heartbeat(
+            self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering, self._fit_id, age
+        )
 
     def _has_own_handler(self) -> bool:
         handler = signal.getsignal(signal.SIGTERM)

@@ -109,7 +109,7 @@ class Rank:
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Returns the checkpoint that this attempt resumes from, or the one that this rank has saved since."""
-        return self._saver.lines.latest
+        return self._saver.known.latest
 
     def save_checkpoint(
         self, step: int, sharded: bool = False, metrics: Mapping[str, Any] | None = None

@@ -36,17 +36,17 @@ class Fit:
     """The state of one fit between its boundaries. All ranks come to the same decision at the same boundary."""
 
     def __init__(self, saver: Saver, *, takes_snapshots: bool = False) -> None:
-        self.saver, self._channel, self._lines = saver, saver.channel, saver.lines
+        self.saver, self._channel, self._known = saver, saver.channel, saver.known
         # The code before this fit may have stopped by itself.
-        self._lines.cut_short |= saver.peers.all(self._channel.told_to_stop)
-        self.line = self._lines.begin_fit()
+        self._known.cut_short |= saver.peers.all(self._channel.told_to_stop)
+        self.fit_id = self._known.begin_fit()
         self._state = FitState.TRAINING
         self._takes_snapshots = takes_snapshots
         self._wanted: set[Decision] = set()  # They wait for a safe boundary.
 
     @property
     def state(self) -> FitState:
-        return FitState.CUT_SHORT if self._lines.cut_short and self._state is not FitState.STOPPED else self._state
+        return FitState.CUT_SHORT if self._known.cut_short and self._state is not FitState.STOPPED else self._state
 
     @property
     def has_stopped(self) -> bool:
@@ -62,7 +62,7 @@ class Fit:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Tells the controller that, within the block, this rank will save and stop when it is asked to."""
-        with self._channel.saving_on_request(self.line):
+        with self._channel.saving_on_request(self.fit_id):
             self._channel.note_sigterm_first()
             yield
 
@@ -106,7 +106,7 @@ class Fit:
 
         Every other fit of this rank, around this one or after it, is then cut short.
         """
-        self._state, self._lines.cut_short = FitState.STOPPED, True
+        self._state, self._known.cut_short = FitState.STOPPED, True
         if self.stop_reason is StopReason.INTERRUPT:
             raise SystemExit("Interrupted, after a last checkpoint.")
 

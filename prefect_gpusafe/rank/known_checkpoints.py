@@ -1,8 +1,8 @@
 """The checkpoints that a rank knows: those that its attempt was offered, and those that it has saved since.
 
-Each fit of a task, which is a loop or a framework's training, has a line of checkpoints of its own. They are numbered
-from 1, in the order in which the fits begin. Line 0 holds what is saved outside a fit. A fit within a loop's iterator
-has a large number, which is a digest of its place in that loop, since a resume skips the steps before it.
+Each fit of a task, which is a loop or a framework's training, has checkpoints of its own. The fits' ids count from 1,
+in the order in which they begin. The id 0 stands for what is saved outside a fit. A fit within a loop's iterator has a
+large id, which is a digest of its place in that loop, since a resume skips the steps before it.
 """
 
 import contextlib
@@ -24,29 +24,29 @@ from .channel import Channel
 class _Enclosing(NamedTuple):
     """A loop that is under way."""
 
-    line: int
+    fit_id: int
     place: Callable[[], object]  # It gives None before the loop's first iterator.
     hand_over: Callable[[], None]  # It is called before an inner fit takes the snapshot memory.
 
 
-class Lines:
+class KnownCheckpoints:
     def __init__(self, channel: Channel, offers: dict[int, Offer]) -> None:
         self._channel, self.offers = channel, offers
-        self._offered = {line: _Offered(offer, channel) for line, offer in offers.items()}
-        self._known: list[tuple[int, Checkpoint]] = list(reversed(self._offered.items()))  # the latest comes last
+        self._offered = {fit_id: _Offered(offer, channel) for fit_id, offer in offers.items()}
+        self._checkpoints: list[tuple[int, Checkpoint]] = list(reversed(self._offered.items()))  # the latest comes last
         self._enclosing: list[_Enclosing] = []
         self._begun: Counter[object] = Counter()  # fits, by the place at which they began
         self.cut_short = False  # A stop has ended a fit early.
 
     @property
     def latest(self) -> Checkpoint | None:
-        return self._known[-1][1] if self._known else None
+        return self._checkpoints[-1][1] if self._checkpoints else None
 
     @property
     def chosen(self) -> Checkpoint | None:
         """The checkpoint of resume_from, while the task has none of its own and the code has not opened it."""
-        line, newest = next(iter(self.offers.items()), (0, None))
-        return self.unopened(line) if newest and newest.is_chosen else None
+        fit_id, newest = next(iter(self.offers.items()), (0, None))
+        return self.unopened(fit_id) if newest and newest.is_chosen else None
 
     @property
     def any_fit_has_begun(self) -> bool:
@@ -59,47 +59,47 @@ class Lines:
     @property
     def has_unfinished_fit(self) -> bool:
         """Whether the offers are from a call that did not come to its end."""
-        return any(line and not (offer.position or {}).get("ended_by") for line, offer in self.offers.items())
+        return any(fit_id and not (offer.position or {}).get("ended_by") for fit_id, offer in self.offers.items())
 
-    def newest(self, line: int) -> Checkpoint | None:
-        return next((checkpoint for own, checkpoint in reversed(self._known) if own == line), None)
+    def newest(self, fit_id: int) -> Checkpoint | None:
+        return next((checkpoint for own, checkpoint in reversed(self._checkpoints) if own == fit_id), None)
 
-    def unopened(self, line: int) -> Checkpoint | None:
-        offered = self._offered.get(line)
+    def unopened(self, fit_id: int) -> Checkpoint | None:
+        offered = self._offered.get(fit_id)
         return offered if offered and not offered.opened else None
 
-    def next_line(self) -> int:
+    def next_fit_id(self) -> int:
         place = self._place()
         number = self._begun[place] + 1
         return number if place is None else int.from_bytes(hashlib.sha256(repr((place, number)).encode()).digest()[:6])
 
     def begin_fit(self) -> int:
-        """Returns its line."""
+        """Returns the id of the fit that begins."""
         if self._enclosing:
             self._enclosing[-1].hand_over()
-        line = self.next_line()
+        fit_id = self.next_fit_id()
         self._begun[self._place()] += 1
-        if newest := self.newest(line):
-            self._known.append((line, newest))
-        return line
+        if newest := self.newest(fit_id):
+            self._checkpoints.append((fit_id, newest))
+        return fit_id
 
     @contextlib.contextmanager
-    def around(self, line: int, place: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
+    def around(self, fit_id: int, place: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
         """Fits that begin within it are within this loop."""
-        self._enclosing.append(own := _Enclosing(line, place, hand_over))
+        self._enclosing.append(own := _Enclosing(fit_id, place, hand_over))
         try:
             yield
         finally:
             self._enclosing.remove(own)
 
-    def add(self, line: int, checkpoint: Checkpoint, wait_until_committed: Callable[[], None]) -> Callable[[], None]:
+    def add(self, fit_id: int, checkpoint: Checkpoint, wait_until_committed: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that removes the checkpoint again."""
-        added = line, _Own(checkpoint, self._channel, wait_until_committed)
-        self._known.append(added)
-        return lambda: self._known.remove(added)
+        added = fit_id, _Own(checkpoint, self._channel, wait_until_committed)
+        self._checkpoints.append(added)
+        return lambda: self._checkpoints.remove(added)
 
     def _place(self) -> object:
-        places = ((loop.line, loop.place()) for loop in reversed(self._enclosing))
+        places = ((loop.fit_id, loop.place()) for loop in reversed(self._enclosing))
         return next((place for place in places if place[1] is not None), None)
 
 

@@ -27,8 +27,8 @@ MARKED_METRICS = 32
 class Marker:
     """A step's mark begins with `begin_step`. Nothing here waits for a GPU, but for `whole_state`."""
 
-    def __init__(self, trained: Trained, line: int, readbacks: Readbacks) -> None:
-        self._trained, self._line, self._readbacks = trained, line, readbacks
+    def __init__(self, trained: Trained, fit_id: int, readbacks: Readbacks) -> None:
+        self._trained, self._fit_id, self._readbacks = trained, fit_id, readbacks
         self._batch: Mark = []
         self._metrics: dict[str, Any] = {}
         self._probed: list[torch.Tensor] = []
@@ -63,7 +63,7 @@ class Marker:
         rates = [group.get("lr") for one in self._trained.optimizers.values() for group in one.param_groups]
         state, plain = self.whole_state() if with_state else ({}, {})
         mark = StepMark(
-            self._line,
+            self._fit_id,
             step,
             rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
             random=_random_digests(),

@@ -34,14 +34,14 @@ class Rehearser:
         self._plan, self._saver = plan, saver
         self._steps = 0
         self._outermost: int | None = None
-        self._kill_follows: int | None = None  # the next snapshot or save of this line
+        self._kill_follows: int | None = None  # the next snapshot or save of this fit
         self._is_to_be_killed = False
 
-    def begin_fit(self, line: int, state: Callable[[], Any]) -> bool:
+    def begin_fit(self, fit_id: int, state: Callable[[], Any]) -> bool:
         """Returns whether it is the start of a run."""
         if self._outermost is not None:
             return False
-        self._outermost = line
+        self._outermost = fit_id
         if self._plan.start and self._plan.seed is not None:
             self._share_start(self._plan.start, state())
         return self._plan.seed is not None
@@ -58,11 +58,11 @@ class Rehearser:
         if plan.disturbance and plan.disturbance[0] == key:
             self._disturb(plan.disturbance[1], fit)
 
-    def note_kept(self, line: int) -> None:
-        self._is_to_be_killed |= self._kill_follows == line
+    def note_kept(self, fit_id: int) -> None:
+        self._is_to_be_killed |= self._kill_follows == fit_id
 
-    def end_fit(self, line: int) -> None:
-        if line == self._outermost:
+    def end_fit(self, fit_id: int) -> None:
+        if fit_id == self._outermost:
             self._end()
 
     def _disturb(self, disturbance: Disturbance, fit: "Fit") -> None:
@@ -70,7 +70,7 @@ class Rehearser:
             self._saver.peers.barrier()
             os.kill(os.getpid(), signal.SIGTERM)
             return
-        self._kill_follows = fit.line
+        self._kill_follows = fit.fit_id
         fit.keep_soon(in_memory=disturbance is Disturbance.KILL_AFTER_SNAPSHOT)
 
     def _die(self) -> None:

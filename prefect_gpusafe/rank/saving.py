@@ -22,7 +22,7 @@ from ..protocol.messages import Assignment
 from . import gpu_work
 from .channel import Channel
 from .commits import CommitQueue, as_future, wait_for
-from .known_checkpoints import Lines
+from .known_checkpoints import KnownCheckpoints
 from .peers import Peers
 from .reports import Readbacks
 
@@ -34,7 +34,7 @@ class Saver:
         self.assignment, self.channel = assignment, channel
         self.rank, self.world_size = assignment.info.rank, assignment.info.world_size
         self.folder = assignment.job.checkpoint_folder
-        self.lines = Lines(channel, assignment.attempt.offered)
+        self.known = KnownCheckpoints(channel, assignment.attempt.offered)
         self.redact = Redactor(os.environ[name] for name in assignment.secret_variables)
         self.parameters = assignment.job.parameters  # A restore replaces those that it overrides.
         self.began = time.time()  # this attempt, on this node
@@ -58,8 +58,8 @@ class Saver:
         return Peers(self.rank, self.world_size, self.assignment.job.options.collective_timeout_seconds, self.channel)
 
     @contextlib.contextmanager
-    def save(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, line: int = 0) -> Iterator[Path]:
-        with self.save_part(self.next_part(step, sharded, metrics, line)) as folder:
+    def save(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, fit_id: int = 0) -> Iterator[Path]:
+        with self.save_part(self.next_part(step, sharded, metrics, fit_id)) as folder:
             yield folder
 
     @contextlib.contextmanager
@@ -111,9 +111,9 @@ class Saver:
     def note_saved(self, part: Part) -> Callable[[], None]:
         """Makes it the latest checkpoint. Returns what undoes that."""
         checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.redact.metrics(self.parameters))
-        return self.lines.add(part.line, checkpoint, self.commits.wait_until_done)
+        return self.known.add(part.fit_id, checkpoint, self.commits.wait_until_done)
 
-    def next_part(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, line: int) -> Part:
+    def next_part(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, fit_id: int) -> Part:
         if (step := operator.index(step)) < 0:
             raise ValueError(f"A checkpoint's step must be 0 or more, not {step}.")
         # Ranks derive the name without talking. Some may skip unsharded saves, so those are counted apart.
@@ -128,7 +128,7 @@ class Saver:
             generation=self.assignment.attempt.generation,
             sequence=self._sequence,
             metrics=self.redact.metrics(snapshot(metrics), limit=sys.maxsize),
-            line=line,
+            fit_id=fit_id,
             call=self.assignment.job.call if self.rank == 0 else {},
             parameters=self.redact.metrics(self.parameters) if self.rank == 0 else {},
         )

@@ -26,7 +26,7 @@ class Watcher:
         attempt = fit.saver.assignment.attempt
         self._fit, self._saver, self._nan, self._trained = fit, fit.saver, attempt.nan, trained
         self._finite = FiniteCheck(trained) if attempt.nan.checks else None
-        self._marker = Marker(trained, fit.line, fit.saver.readbacks)
+        self._marker = Marker(trained, fit.fit_id, fit.saver.readbacks)
         self._rehearser = rehearser_of(attempt.rehearsal, fit.saver) if attempt.rehearsal else None
         self._to_mark = 0
         self._step = 0  # that is under way, or was the last
@@ -46,12 +46,12 @@ class Watcher:
         if was_restored:
             self.require_finite(was_restored=True)
         self.note_kept()
-        if self._rehearser and self._rehearser.begin_fit(self._fit.line, self._trained.state):
+        if self._rehearser and self._rehearser.begin_fit(self._fit.fit_id, self._trained.state):
             self._mark(0)
 
     def skips(self, step: int) -> bool:
         """Whether the step's batch is passed over. Later steps then get new random numbers, which may be data."""
-        if (self._fit.line, step) not in self._nan.skipped:
+        if (self._fit.fit_id, step) not in self._nan.skipped:
             return False
         reseed_from_own_state()
         self._step = self._last_update = step
@@ -79,7 +79,7 @@ class Watcher:
         step, self._is_in_step = self._step, False
         if self._is_replay:
             self.require_finite()
-            if (self._fit.line, step) == self._nan.replay_until and not self._nan.skipped and self._saver.rank == 0:
+            if (self._fit.fit_id, step) == self._nan.replay_until and not self._nan.skipped and self._saver.rank == 0:
                 self._saver.channel.warn_once(
                     f"The weights have stayed finite through step {step} this time, so the training goes on: the "
                     "fault did not repeat, and may lie in the hardware."
@@ -90,19 +90,19 @@ class Watcher:
             self._to_mark = max(0, self._to_mark - 1)
             self._mark(step)
             if self._rehearser:
-                self._rehearser.after_step((self._fit.line, step), self._fit)
+                self._rehearser.after_step((self._fit.fit_id, step), self._fit)
 
     def note_kept(self) -> None:
         """A resume could go on from here."""
         self._to_mark = MARKED_STEPS if self._saver.channel.connected else 0
         if self._rehearser:
-            self._rehearser.note_kept(self._fit.line)
+            self._rehearser.note_kept(self._fit.fit_id)
 
     def end(self) -> None:
         """The fit has made its last step. In a rehearsal, the process may end here."""
         self._saver.channel.profiler.finish()
         if self._rehearser:
-            self._rehearser.end_fit(self._fit.line)
+            self._rehearser.end_fit(self._fit.fit_id)
 
     def start_finite_check(self) -> Callable[[], str | None]:
         """Starts to check this rank's weights as they are now.
@@ -120,7 +120,7 @@ class Watcher:
         if name := self._saver.peers.reduce(own, lambda a, b: a or b):
             step = self._step
             steps = range(min(self._last_update + 1, step), step + 1) if self._is_replay else None
-            self._saver.channel.send(NotFinite(self._saver.rank, self._fit.line, step, name, steps, was_restored))
+            self._saver.channel.send(NotFinite(self._saver.rank, self._fit.fit_id, step, name, steps, was_restored))
             raise RankError(
                 f"The weights are not finite after step {step}, first in {name}. They were not saved. With "
                 'on_nan="ignore", a task goes on all the same.',
@@ -131,7 +131,7 @@ class Watcher:
     def _is_replay(self) -> bool:
         """Whether each step is checked, to find the one that does it."""
         until = self._nan.replay_until
-        return until is not None and until[0] == self._fit.line and self._step <= until[1]
+        return until is not None and until[0] == self._fit.fit_id and self._step <= until[1]
 
     def _mark(self, step: int) -> None:
         def send(mark: StepMark) -> None:

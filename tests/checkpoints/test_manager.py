@@ -102,7 +102,7 @@ def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
 @given(st.lists(st.floats() | st.just("text")), st.none() | st.integers(1, 4), st.sampled_from([None, "min", "max"]))
 def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
     checkpoints = [
-        SimpleNamespace(resumable=True, uri=f"/{age}", line=0, metrics={"score": score})
+        SimpleNamespace(resumable=True, uri=f"/{age}", fit_id=0, metrics={"score": score})
         for age, score in enumerate(scores)
     ]
     unwanted = surplus(checkpoints, last, mode and ("score", mode))
@@ -176,12 +176,12 @@ def test_pruning_by_age_keeps_an_old_checkpoint_if_the_younger_ones_are_damaged(
     assert [stored.step for stored in prunable(str(folder), 0, 30, None)] == [1]
 
 
-def test_each_line_is_resumed_and_pruned_by_itself(folder):
+def test_each_fit_is_resumed_and_pruned_by_itself(folder):
     with FakeRun(folder, keep_last=1) as run:
-        for line, step in ((1, 4), (1, 8), (2, 2), (2, 3)):
-            run.save(step, line=line)
+        for fit_id, step in ((1, 4), (1, 8), (2, 2), (2, 3)):
+            run.save(step, fit_id=fit_id)
         run.begin()
-        assert [(line, one.checkpoint.step) for line, one in run.attempt.offered.items()] == [(2, 3), (1, 8)]
+        assert [(fit_id, one.checkpoint.step) for fit_id, one in run.attempt.offered.items()] == [(2, 3), (1, 8)]
     assert steps_in(folder) == [3, 8]
 
 
@@ -208,7 +208,7 @@ def test_a_run_whose_checkpoints_vanish_does_not_start_again_and_goes_on_when_th
 
 def test_retention_keeps_what_a_resume_needs_unless_nothing_is_to_be_kept():
     newest, resumable, oldest = checkpoints = [
-        SimpleNamespace(resumable=age > 0, uri=f"/{age}", line=0, metrics={}) for age in range(3)
+        SimpleNamespace(resumable=age > 0, uri=f"/{age}", fit_id=0, metrics={}) for age in range(3)
     ]
     assert surplus(checkpoints, 1, None) == [oldest]
     assert surplus(checkpoints, 0, None) == [newest, resumable, oldest]

@@ -20,7 +20,7 @@ def contents(folder):
 
 
 def saved_at(folder, fit, step):
-    return next(one.uri for one in scan(str(folder)).stored if (one.line, one.step) == (fit, step))
+    return next(one.uri for one in scan(str(folder)).stored if (one.fit_id, one.step) == (fit, step))
 
 
 @pytest.fixture(scope="module")

@@ -32,8 +32,8 @@ def follow(*timed):
     return monitor, found
 
 
-def beat(step=None, rank=0, time=0, line=0, **spent):
-    return Heartbeat(rank, None, spent=Spent(**spent), step=step, line=line, time=time)
+def beat(step=None, rank=0, time=0, fit_id=0, **spent):
+    return Heartbeat(rank, None, spent=Spent(**spent), step=step, fit_id=fit_id, time=time)
 
 
 def running(ranks=1):
@@ -72,12 +72,12 @@ def test_a_night_with_one_failure_is_split_into_its_parts():
 def test_a_retry_in_a_second_fit_redoes_nothing_of_the_first(first_fit_steps):
     monitor, _ = follow(
         *running(),
-        (0, beat(1, line=1)),
-        (100, beat(first_fit_steps, line=1)),
-        (100, beat(1, line=2)),
-        (130, beat(31, line=2)),
+        (0, beat(1, fit_id=1)),
+        (100, beat(first_fit_steps, fit_id=1)),
+        (100, beat(1, fit_id=2)),
+        (130, beat(31, fit_id=2)),
         (130, events.AttemptEnded("failed")),
-        (130, events.Launching(2, Checkpoint(20, "/x"), line=2)),
+        (130, events.Launching(2, Checkpoint(20, "/x"), fit_id=2)),
         (130, Began(0)),
         (130, Resumed(0, 20)),
         (150, Returned(0)),

@@ -21,7 +21,7 @@ def test_a_fit_after_a_stopped_one_saves_nothing_so_the_next_night_loses_no_trai
         return w.item(), loop.stopped, second.stopped
 
     assert two_fits(next_attempt(tmp_path, finish=5)) == (4, True, True)
-    assert [stored.line for stored in scan(str(tmp_path)).stored] == [1]
+    assert [stored.fit_id for stored in scan(str(tmp_path)).stored] == [1]
     assert two_fits(next_attempt(tmp_path, call="b")) == (1030, False, False)
 
 

@@ -114,7 +114,7 @@ def test_skip_gives_up_after_five_batches(tmp_path):
 
 
 def test_replays_that_never_show_the_fault_again_have_an_end():
-    history, found = NanHistory(), NotFinite(0, line=1, step=9, tensor="w")
+    history, found = NanHistory(), NotFinite(0, fit_id=1, step=9, tensor="w")
     for _ in range(MOST_REPLAYS):
         verdict = judge(found, "fail", history, None)
         history = verdict.history

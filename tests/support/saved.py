@@ -28,7 +28,7 @@ class FakeRun:
         self.attempt = self.manager.begin_attempt()
         return self.attempt.resume
 
-    def save(self, step, files=None, *, writers=1, finished=None, line=0, before_record=None, **metrics):
+    def save(self, step, files=None, *, writers=1, finished=None, fit_id=0, before_record=None, **metrics):
         """`finished` is the number of ranks that get as far as their marker. Returns the checkpoint's folder."""
         self._sequence += 1
         uri = f"{self.manager.folder}/{checkpoint_name(step, self.attempt.token, writers > 1, self._sequence)}"
@@ -37,7 +37,7 @@ class FakeRun:
                 for name, text in ({f"state-{rank}": f"step {step}"} if files is None else files).items():
                     Path(staged, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(staged, name).write_text(text)
-                part = Part(uri, step, rank, writers, self.attempt.generation, self._sequence, metrics, line)
+                part = Part(uri, step, rank, writers, self.attempt.generation, self._sequence, metrics, fit_id)
                 marker = self._writer.commit(part, Path(staged))
             if before_record:
                 before_record(Path(uri))

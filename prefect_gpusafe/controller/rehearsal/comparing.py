@@ -184,7 +184,7 @@ def _distance(a: Sequence[float] | None, b: Sequence[float] | None) -> float:
 
 
 def _where(keys: list[StepKey], index: int, restarts: Mapping[StepKey, str]) -> str:
-    fit = " of an inner fit" if keys[index][0] != keys[-1][0] and len({line for line, _ in keys}) > 1 else ""
+    fit = " of an inner fit" if keys[index][0] != keys[-1][0] and len({fit_id for fit_id, _ in keys}) > 1 else ""
     restart = next((key for key in reversed(keys[: index + 1]) if key in restarts), None)
     if not restart:
         return f"Step {keys[index][1]}{fit}, before any restart"

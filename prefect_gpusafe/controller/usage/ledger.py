@@ -15,9 +15,9 @@ MARKS = 4000
 
 
 class _Mark(NamedTuple):
-    """The work that had been done at a step. Each fit counts its steps anew, in a line of its own."""
+    """The work that had been done at a step. Each fit counts its steps anew."""
 
-    line: int
+    fit_id: int
     step: int
     training: float
     data: float
@@ -37,7 +37,7 @@ class Ledger:
         self._spent: dict[int, Spent] = {}
         self._marks: list[_Mark] = []
         self._succeeded = False
-        self._saved: tuple[int, int] | None = None  # the line and the step
+        self._saved: tuple[int, int] | None = None  # the fit and the step
         self._unopened: _Mark | None = None  # the work that led to an offered checkpoint, until the ranks open it
         self._training_at_progress = 0.0
 
@@ -60,11 +60,11 @@ class Ledger:
                 self._greatest_weight = max(self._greatest_weight, self._weight)
             case events.Released():
                 self._weight = 0
-            case events.Launching(_, offered, line=line):
+            case events.Launching(_, offered, fit_id=fit_id):
                 self._began, self._returned, self._spent = set(), set(), {}
-                self._saved = (line, offered.step) if offered else None
+                self._saved = (fit_id, offered.step) if offered else None
                 self._go_back(self._saved)
-                self._unopened = self._mark(line, 0) if offered else None
+                self._unopened = self._mark(fit_id, 0) if offered else None
             case messages.Began(rank):
                 self._began.add(rank)
                 self._part = "training" if len(self._began) == self._ranks else self._part
@@ -76,11 +76,11 @@ class Ledger:
             case messages.Heartbeat():
                 self._heartbeat(event)
             case messages.Saved(marker):
-                self._saved = line, step = marker.part.line, marker.part.step
+                self._saved = fit_id, step = marker.part.fit_id, marker.part.step
                 # A loop's heartbeats have marked the step before its save arrives.
-                is_marked = line and any(mark.line == line and mark.step >= step for mark in self._marks)
+                is_marked = fit_id and any(mark.fit_id == fit_id and mark.step >= step for mark in self._marks)
                 if self.running and not is_marked:
-                    self._add_mark(line, step)
+                    self._add_mark(fit_id, step)
             case messages.Returned(rank):
                 self._returned.add(rank)
                 self._part = self._overhead if len(self._returned) == self._ranks else self._part
@@ -109,24 +109,24 @@ class Ledger:
         self._move("training", "saving", share * (spent.saving - before.saving))
         if heartbeat.rank == 0 and heartbeat.step is not None:
             self.has_loop = True
-            self._add_mark(heartbeat.line, heartbeat.step - 1)
+            self._add_mark(heartbeat.fit_id, heartbeat.step - 1)
 
     def _move(self, source: str, target: str, seconds: float) -> None:
         seconds = max(0, min(seconds, self.seconds[source]))
         self.seconds[source] -= seconds
         self.seconds[target] += seconds
 
-    def _mark(self, line: int, step: int) -> _Mark:
-        return _Mark(line, step, self.seconds["training"], self.seconds["data"])
+    def _mark(self, fit_id: int, step: int) -> _Mark:
+        return _Mark(fit_id, step, self.seconds["training"], self.seconds["data"])
 
-    def _add_mark(self, line: int, step: int) -> None:
-        if not self._marks or self._marks[-1][:2] != (line, step):
-            self._marks.append(self._mark(line, step))
+    def _add_mark(self, fit_id: int, step: int) -> None:
+        if not self._marks or self._marks[-1][:2] != (fit_id, step):
+            self._marks.append(self._mark(fit_id, step))
         if len(self._marks) > MARKS:  # a retry seldom goes back far
             self._marks[: MARKS // 2] = self._marks[: MARKS // 2 : 2]
 
     def _go_back(self, saved: tuple[int, int] | None) -> None:
-        """What was done after this step of this line, or with None, all, is to be done again."""
+        """What was done after this step of this fit, or with None, all, is to be done again."""
         if saved is None and self._resumes_by_itself:
             return
         kept = self._work_at(*saved) if saved else _Mark(0, 0, 0, 0)
@@ -134,19 +134,21 @@ class Ledger:
         self._move("training", "redone", self.seconds["training"] - kept.training)
         self._move("data", "redone", self.seconds["data"] - kept.data)
 
-    def _work_at(self, line: int, step: int) -> _Mark:
+    def _work_at(self, fit_id: int, step: int) -> _Mark:
         """Estimates the work that had been done at a step, from the marks around it."""
         marks = self._marks
-        of_line = [index for index, mark in enumerate(marks) if mark.line == line]
-        last = max((index for index in of_line if marks[index].step <= step), default=None)
+        of_fit = [index for index, mark in enumerate(marks) if mark.fit_id == fit_id]
+        last = max((index for index in of_fit if marks[index].step <= step), default=None)
         if last is None:  # The fit had only just begun.
-            nearest = marks[of_line[0]] if of_line else marks[-1] if marks else _Mark(line, step, 0, 0)
-            return nearest._replace(line=line, step=step)
+            nearest = marks[of_fit[0]] if of_fit else marks[-1] if marks else _Mark(fit_id, step, 0, 0)
+            return nearest._replace(fit_id=fit_id, step=step)
         before = marks[last]
         if before.step == step:
             return before
-        after = next((marks[index] for index in of_line if index > last), None)
+        after = next((marks[index] for index in of_fit if index > last), None)
         if after is None:  # The fit came to that step before the next one began.
-            return (marks[last + 1] if marks[last + 1 :] else self._mark(line, step))._replace(line=line, step=step)
+            return (marks[last + 1] if marks[last + 1 :] else self._mark(fit_id, step))._replace(
+                fit_id=fit_id, step=step
+            )
         share = (step - before.step) / (after.step - before.step)
-        return _Mark(line, step, *(old + share * (new - old) for old, new in zip(before[2:], after[2:], strict=True)))
+        return _Mark(fit_id, step, *(old + share * (new - old) for old, new in zip(before[2:], after[2:], strict=True)))

@@ -59,7 +59,7 @@ class Checkpointer:
     def __init__(self, state: State, fit: Fit, watcher: Watcher, pace: Mapping[str, Any]) -> None:
         """`pace` holds the measurements of the attempt that this one goes on from."""
         saver, self._watcher = fit.saver, watcher
-        self._state, self._saver, self._assignment, self._line = state, saver, saver.assignment, fit.line
+        self._state, self._saver, self._assignment, self._fit_id = state, saver, saver.assignment, fit.fit_id
         self._channel, self._peers = saver.channel, saver.peers
         self._snapshotter = _snapshotter(saver) if saver.assignment.memory else None
         self._save_every = saver.assignment.job.options.save_every_seconds or math.inf
@@ -176,8 +176,8 @@ class Checkpointer:
         """Stores this loop's newest snapshot, before another loop takes the memory or the task ends."""
         self.wait()
         newest = self._snapshotter and self._snapshotter.newest
-        if newest and (newest.part.line, newest.part.generation) == (
-            self._line,
+        if newest and (newest.part.fit_id, newest.part.generation) == (
+            self._fit_id,
             self._saver.assignment.attempt.generation,
         ):
             self._store(newest)
@@ -328,7 +328,7 @@ class Checkpointer:
             self._channel.warn_once(text)
 
     def _next_part(self, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
-        part = self._saver.next_part(step, True, metrics, self._line)
+        part = self._saver.next_part(step, True, metrics, self._fit_id)
         return replace(part, resumable=position is not None, position=position.to_json() if position else None)
 
     def _tree(self, captured: Captured) -> bytes:
@@ -356,7 +356,7 @@ def _snapshotter(saver: Saver) -> Snapshotter:
     assignment = saver.assignment
     assert assignment.memory
     peers = Peers(saver.rank, saver.world_size, assignment.job.options.collective_timeout_seconds)
-    return Snapshotter(assignment.memory, assignment.info, peers, saver.lines.newest_in_memory)
+    return Snapshotter(assignment.memory, assignment.info, peers, saver.known.newest_in_memory)
 
 
 def _make_streams_wait(events: Events) -> None:

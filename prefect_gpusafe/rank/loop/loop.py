@@ -86,7 +86,7 @@ class Loop:
         stack.enter_context(self._feeding.watching())
         stack.enter_context(state.gradients.watching(self._channel.warn_once))
         stack.enter_context(self._checkpointer.guarding_optimizers())
-        stack.enter_context(self._saver.lines.around(fit.line, self._cursor.place, self._checkpointer.store_newest))
+        stack.enter_context(self._saver.known.around(fit.fit_id, self._cursor.place, self._checkpointer.store_newest))
         stack.callback(setattr, self._saver, "on_report", self._saver.on_report)
         self._saver.on_report = self._watcher.note_metrics
         self._watcher.begin(self._cursor.position.step, was_restored=self._restorer is not None)
@@ -408,17 +408,17 @@ class Loop:
     # Resuming
 
     def _restore(self, stack: contextlib.ExitStack) -> Restorer | None:
-        saver, line = self._saver, self._fit.line
+        saver, fit_id = self._saver, self._fit.fit_id
         now = Circumstances.now(saver, [saver.code, Path(self._frame.f_code.co_filename)], self._state.settings())
         self._state.circumstances = now
-        if offer := saver.lines.offers.get(line):
+        if offer := saver.known.offers.get(fit_id):
             restorer = stack.enter_context(contextlib.closing(Restorer(self._state, saver)))
             with self._channel.busy("start"):
-                restorer.begin(offer, line)
+                restorer.begin(offer, fit_id)
             self._changes = now.go_on_from(restorer.circumstances, restorer.position.step, saver)
             return restorer
-        is_first = line == 1 and self._assignment.attempt.number == 1 and is_key_folder(saver.folder)
-        if (other := saver.lines.unopened(0)) and ((is_chosen := other == saver.lines.chosen) or is_first):
+        is_first = fit_id == 1 and self._assignment.attempt.number == 1 and is_key_folder(saver.folder)
+        if (other := saver.known.unopened(0)) and ((is_chosen := other == saver.known.chosen) or is_first):
             origin, remedy = (
                 ("that resume_from names", "choose another")
                 if is_chosen
@@ -440,7 +440,7 @@ class Loop:
         if not (target and target.ended_by):
             return Cursor(program, target)
         # A later call goes on after a `break`, unless it is taking up a call that was stopped in a later fit.
-        takes_up = target.program == program and self._saver.lines.has_unfinished_fit
+        takes_up = target.program == program and self._saver.known.has_unfinished_fit
         return Cursor(program, target, stays_ended=target.ended_by == self._assignment.job.call_id or takes_up)
 
     def _arrive(self) -> None:

@@ -1,4 +1,4 @@
-"""Restores a loop's state from what its line was offered, and checks that the restore has taken."""
+"""Restores a loop's state from what its fit was offered, and checks that the restore has taken."""
 
 import contextlib
 import copy
@@ -41,8 +41,8 @@ class Restorer:
         self._state, self._saver = state, saver
         self._replay = contextlib.ExitStack()
 
-    def begin(self, offer: Offer, line: int) -> None:
-        self._saved, self._source = self._open(offer, line), f"The checkpoint of step {offer.checkpoint.step}"
+    def begin(self, offer: Offer, fit_id: int) -> None:
+        self._saved, self._source = self._open(offer, fit_id), f"The checkpoint of step {offer.checkpoint.step}"
         self._replay.callback(delattr, self, "_saved")  # Its files stay mapped for as long as it lives.
         self._resized = self._saved.tree["world_size"] != self._saver.world_size
         self.position = Position.from_json(offer.position or self._saved.tree["position"])
@@ -70,8 +70,8 @@ class Restorer:
     def close(self) -> None:
         self._replay.close()
 
-    def _open(self, offer: Offer, line: int) -> SavedRank:
-        checkpoint, assignment = self._saver.lines.newest(line), self._saver.assignment
+    def _open(self, offer: Offer, fit_id: int) -> SavedRank:
+        checkpoint, assignment = self._saver.known.newest(fit_id), self._saver.assignment
         memory, local_rank = assignment.memory, assignment.info.local_rank
         assert checkpoint
         uri = checkpoint.uri  # Asking for it tells the controller that this attempt resumes.
