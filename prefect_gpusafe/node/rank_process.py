@@ -92,6 +92,7 @@ class RankProcess:
         self._heartbeat: Heartbeat | None = None
         self.terminated = self.raised = False
         self._flight_record = ""
+        self._traceback = ""  # It is kept after the output, some of which may still be in the pipes.
         self._stack_requests: dict[str, float] = {}  # those without an answer, and when each was made
         self._signalled_at: float | None = None
         self._oom_kills = processes.oom_kills()
@@ -196,7 +197,8 @@ class RankProcess:
         self.drain()
         for stream in self._streams.values():
             stream.finish()
-        self._keep_output()
+        self._keep_output(self._traceback)
+        self._traceback = ""
         if status == 0 and not self._assignment.job.target.has_result:
             self._emit(Returned(self.rank))
         self._emit(Exited(self.rank, status, self._log.tail(), processes.oom_kills() > self._oom_kills))
@@ -285,7 +287,7 @@ class RankProcess:
             case Raised():
                 self.raised = True
                 message, traceback = self._redact(event.message, 2000), self._redact(event.traceback)
-                self._keep_output(f"{traceback}\n")
+                self._traceback = f"{traceback}\n"
                 self._emit(replace(event, message=message, traceback=traceback, last_output=self._log.tail()))
             case _:
                 self.raised = self.raised or isinstance(event, CheckFailed)

@@ -163,7 +163,8 @@ def test_an_error_names_the_command_that_prints_every_line_and_pruning_removes_t
 
     _, *words = shlex.split(str(ran.error).rpartition("has printed: ")[2])
     lines = command(*words).stdout.splitlines()
-    assert lines[:20_002] == [*(f"line {number} of ***" for number in range(20_000)), "", "  redrawn"]
+    assert [number for number in range(20_000) if lines[number] != f"line {number} of ***"][:1] == []
+    assert lines[20_000:20_002] == ["", "  redrawn"]
     assert lines[-1] == "ValueError: the end"
     assert [answer("logs", ran.id, "--storage", storage, *flags)["attempt"] for flags in ([], ["--attempt", 1])] == [
         2,

@@ -7,6 +7,7 @@ import pytest
 from simulation import BLAMED, FAULTS, STEPS, Clock, World
 
 from prefect_gpusafe import GPUSafeError
+from prefect_gpusafe.common import timeouts
 from prefect_gpusafe.controller import blame, controller, events, gang, policy, requests, waiter
 from prefect_gpusafe.controller.training import Training
 from prefect_gpusafe.controller.waiter import Stopped
@@ -23,7 +24,7 @@ LONGEST_ATTEMPT = 25
 @pytest.fixture
 def clock(monkeypatch, shorten):
     clock = Clock()
-    for module in (controller, gang, requests, waiter):
+    for module in (controller, gang, requests, timeouts, waiter):
         monkeypatch.setattr(module, "time", clock)
     shorten(node_silence=2, first_answer=2, examination=2, collateral=1, device_probe=2, join_group=2)
     shorten(growth_check=0.2, checkpoint_whole=8, least_start=8)

@@ -13,7 +13,7 @@ pytestmark = [needs_sim, pytest.mark.slow]
 EXAMINE = """
 import json, sys
 from prefect_gpusafe.node.agent import Agent
-from prefect_gpusafe.timeouts import Timeouts
+from prefect_gpusafe.common.timeouts import Timeouts
 
 count = int(sys.argv[1])
 timeouts = Timeouts(transient_gpu_fault=0, driver_ready=float(sys.argv[2]))

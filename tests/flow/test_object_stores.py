@@ -97,7 +97,8 @@ def test_a_save_just_before_a_crash_is_uploaded_resumed_from_and_pruned(name, re
     assert own_files == os.listdir(last.path) == ["empty"]
     storage = server.options["runner"].storage
     assert list_checkpoints(storage) == [last]
-    assert len(s3fs.S3FileSystem(skip_instance_cache=True).find(storage)) == 2  # the file and its marker
+    objects = s3fs.S3FileSystem(skip_instance_cache=True).find(storage)
+    assert len([name for name in objects if "/logs/" not in name]) == 2  # the file and its marker
 
     wrong = server.options | {"env": server.options["env"] | {"AWS_SECRET_ACCESS_KEY": "not the right one"}}
     if name == "moto":  # which checks no signature

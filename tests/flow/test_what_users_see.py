@@ -22,10 +22,12 @@ def test_secrets_show_in_no_log_artifact_or_error(cpus, tmp_path):
     token, key = "tok" + "3n-9f8e7d6c5b4a", "-----BEGIN KEY-----\nMIIEvQIBADANBg\n-----END KEY-----"
     env = {"TOKEN": Secret(value=token), "PEM": SecretStr(key), "HF_TOKEN": "hf_abcdefgh"}
     ran = train("faults:leak", env=env, runner=GPUSafeTaskRunner(storage=tmp_path))
-    [marker] = [file.read_text() for file in tmp_path.rglob("*.json")]
+    [marker] = [file.read_text() for file in tmp_path.rglob("*.rank-0.json")]
+    [output] = [file.read_text() for file in tmp_path.rglob("*.log")]
+    assert "***" in output
     assert '"note": "***"' in marker
     assert f"cannot log in with *** ({len(token)})" in str(ran.error)
-    shown = repr([ran.logs, ran.artifacts, ran.error, ran.error.remote_traceback, ran.state.message, marker])
+    shown = repr([ran.logs, ran.artifacts, ran.error, ran.error.remote_traceback, ran.state.message, marker, output])
     assert [secret for secret in (token[:6], token[6:], "MIIEvQIBADANBg", "hf_abcdefgh") if secret in shown] == []
 
 

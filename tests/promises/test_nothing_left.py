@@ -50,7 +50,7 @@ def test_when_a_process_of_the_node_is_killed_the_ranks_go_and_the_retry_is_plac
         running = pool.submit(train, "faults:stay", tmp_path, retries=retries, env={"MARK": tmp_path})
         eventually((tmp_path / "running").exists)
         first = marked(tmp_path)
-        assert len(first) == 6  # reaper, launcher, checkpoint service, store, rank and its child
+        assert len(first) == 7  # reaper, launcher, checkpoint service, output keeper, store, rank and its child
         find(tmp_path, part).send_signal(number)
         eventually(lambda: not set(first) & set(marked(tmp_path)), 10)
         ran = running.result()
