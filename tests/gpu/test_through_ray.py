@@ -79,9 +79,8 @@ def test_a_script_makes_its_own_nccl_group(gpus, project):
     assert float(script.with_name("total").read_text()) == gpus
 
 
-@pytest.mark.parametrize(
-    "target", ["with_huggingface:trainer", pytest.param("with_lightning:fit", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["with_huggingface:trainer", "with_lightning:fit"])
 def test_a_framework_that_is_killed_and_preempted_ends_with_the_same_weights(gpus, tmp_path, target):
     options = {"workers": gpus, "gpus_per_worker": 1, "retries": 1}
     calm = train(target, tmp_path / "calm", {}, **options)

@@ -77,6 +77,7 @@ def test_the_trainer_keeps_its_place_and_random_state_under_a_sharding_strategy(
         assert_ends_the_same("trainer", [3, 6, 8], **options)
 
 
+@pytest.mark.long
 def test_lightning_keeps_the_place_of_each_ranks_stateful_loader():
     assert_ends_the_same("lightning_loaders", [2, 5, 7], preemptions=9, workers=2, **LIGHTNING)
 

@@ -25,7 +25,7 @@ def anchors(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=() if page.name in ("README.md", "loop.md") else pytest.mark.long)
+        pytest.param(page, id=page.name, marks=() if page.name == "README.md" else pytest.mark.long)
         for page in filter(examples, PAGES)
     ],
 )
