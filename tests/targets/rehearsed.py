@@ -19,9 +19,9 @@ from prefect_gpusafe import current_rank
 def train(folder, fault=None, *, noise=0.0, seeding="seeded", kill_at=None, nan_at=(), accumulate=1):
     """`noise` is the relative error of each gradient, as from a kernel that sums in any order."""
     me = current_rank()
+    data = torch.randn(48, 4, generator=None if fault == "unseeded data" else torch.Generator().manual_seed(0))
     if seeding != "unseeded":
         torch.manual_seed(0) if seeding == "seeded" else torch.seed()
-    data = torch.randn(48, 4, generator=None if fault == "unseeded data" else torch.Generator().manual_seed(0))
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Tanh(), nn.Linear(8, 1)).to(me.device)
     model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
