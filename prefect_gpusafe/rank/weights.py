@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from . import gpu_work
 from .loop.tensors import dense_parts
 from .modes import default_modes
 
@@ -45,6 +46,7 @@ class FiniteCheck:
 
         One that the code builds with infinities, as a mask may be, is allowed them.
         """
+        gpu_work.finish()  # Lightning has DDP broadcast the weights on a side stream, and does not wait for that.
         self._trained, self._infinite = trained, set[str]()
         self._infinite = {name for name, total in self._start_sums()() if total.isinf()}
 

@@ -134,4 +134,4 @@ def test_a_cluster_that_is_too_small_or_busy_is_grown_by_its_autoscaler(api, tmp
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
         }
         done = python("-c", code, scaling.head, prefix=scaling.inside(1), env=variables)
-    assert done.stdout.splitlines()[-1] == "40"
+    assert "40" in done.stdout.splitlines()  # The autoscaler's notices may follow it.
