@@ -1,6 +1,5 @@
 """Asks every node about its GPUs and versions, and shows the answers."""
 
-import logging
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .. import __version__
-from ..cluster.connection import connect
+from ..cluster.connection import COMMAND_LINE_OPTIONS, connect
 from ..cluster.survey import Survey, survey
 from ..cluster.view import alive_hosts
 from ..common.timeouts import TIMEOUTS
@@ -19,8 +18,7 @@ from ..flow.settings import Settings
 
 
 def examine(address: str | None) -> list[Survey]:
-    options = {"runtime_env": {"working_dir": None}, "log_to_driver": False, "logging_level": logging.ERROR}
-    with connect(address, options, lambda: Settings().address):
+    with connect(address, COMMAND_LINE_OPTIONS, lambda: Settings().address):
         hosts = alive_hosts()
         idle = ray.available_resources().get("GPU") == ray.cluster_resources().get("GPU")
         asked = [

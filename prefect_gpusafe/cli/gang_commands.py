@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import logging
 import os
 import secrets
 import sys
@@ -85,11 +84,10 @@ def _boards(address: str | None) -> Generator[Board, None, None]:
         yield Board.in_home(get_current_settings().home)
     cluster = (address or Settings().address or os.environ.get("RAY_ADDRESS", "")).strip()
     if cluster not in ("", "local"):
-        from ..cluster.connection import connect
+        from ..cluster.connection import COMMAND_LINE_OPTIONS, connect
         from ..cluster.view import cluster_board
 
-        options = {"runtime_env": {"working_dir": None}, "log_to_driver": False, "logging_level": logging.ERROR}
-        with connect(cluster, options):
+        with connect(cluster, COMMAND_LINE_OPTIONS):
             yield cluster_board()
 
 

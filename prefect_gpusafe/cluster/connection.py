@@ -25,6 +25,8 @@ from .project import Project, ship
 
 EMBEDDED_VARIABLE = "PREFECT_GPUSAFE_IN_EMBEDDED_RAY"  # set for ordinary tasks
 WATCH_SECONDS = 1
+# A command only looks at a cluster, so it ships no project, and keeps Ray's log out of its own output.
+COMMAND_LINE_OPTIONS = {"runtime_env": {"working_dir": None}, "log_to_driver": False, "logging_level": logging.ERROR}
 SOCKET_FOLDER_BYTES = 30  # Ray adds about 70, and the path of a socket may have 107
 
 logger = logging.getLogger("prefect.gpusafe")

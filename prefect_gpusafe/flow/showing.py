@@ -31,17 +31,16 @@ class _Display:
         self._leaving: set[str] = set()
         self._asked: dict[str, str] = {}  # the task run of each request that was found on this board
         self._changed = threading.Condition()
-        self._is_tended = self._has_news = False
+        self._has_news = False
 
     @contextlib.contextmanager
     def showing(self, inspector: Inspector) -> Iterator[None]:
         run = inspector.status.task_run_id
         with self._changed:
+            if not self._inspectors:  # The thread ends when it has removed the last one.
+                threading.Thread(target=self._tend, name="gpusafe-board", daemon=True).start()
             self._inspectors[run], self._has_news = inspector, True
             self._changed.notify_all()
-            if not self._is_tended:
-                self._is_tended = True
-                threading.Thread(target=self._tend, name="gpusafe-board", daemon=True).start()
         try:
             yield
         finally:
@@ -66,7 +65,6 @@ class _Display:
                 self._leaving -= leaving
                 self._changed.notify_all()
                 if not self._inspectors:
-                    self._is_tended = False
                     return
 
     def _update(self, inspectors: dict[str, Inspector], leaving: set[str]) -> None:

@@ -232,7 +232,7 @@ class RankProcess:
             os.close(descriptor)
 
     def _title(self) -> list[str]:
-        """The words by which `ps` and `nvidia-smi` tell a rank."""
+        """The words by which a process list tells a rank."""
         job, attempt, info = self._assignment.job, self._assignment.attempt, self._assignment.info
         rank = f"{info.rank}/{info.world_size}"
         return ["rank", rank, "attempt", str(attempt.number), "task-run", str(job.task_run_id), job.target.short_name]
