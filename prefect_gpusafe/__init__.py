@@ -76,5 +76,5 @@ def _load(name: str) -> object:
     return getattr(importlib.import_module(_MODULES[name], __name__), name)
 
 
-if not TYPE_CHECKING:  # or a type checker would let any name be imported
+if not TYPE_CHECKING:  # A type checker would otherwise let any name be imported.
     __getattr__ = _load

@@ -56,7 +56,7 @@ class RankError(GPUSafeError):
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing if none is near."""
+    """Returns a sentence that offers the nearest known name, or nothing if none is near."""
     return "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wrong, list(known), n=1))
 
 

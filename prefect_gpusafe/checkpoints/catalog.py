@@ -35,7 +35,7 @@ def find_folders(root: str, task: str | None, flow_run_id: str | UUID | None, ke
 
 
 def _selection(task: str | None, flow_run_id: str | UUID | None, key: str | None) -> tuple[str, str]:
-    """Patterns for the two names in the path of a call's folder."""
+    """Returns regular expressions for the two names in the path of a call's folder."""
     if key is not None:
         if task or flow_run_id:
             raise StorageError("Checkpoints under a key belong to no task or flow run. Give the key alone.")
@@ -52,7 +52,7 @@ def prunable_output(
     days: float,
     pruned: Sequence[StoredCheckpoint],
 ) -> list[str]:
-    """The output folders of the task runs that have ended, and that have no checkpoint beside the `pruned` ones.
+    """Lists the output folders of the task runs that have ended, and have no checkpoint but the `pruned` ones.
 
     The selection is a task, a flow run and a key, as for `find_folders`.
     """
@@ -75,7 +75,7 @@ def prunable_output(
 
 
 def newest_first(folders: list[str]) -> list[StoredCheckpoint]:
-    """The checkpoints in these folders that pass the quick check."""
+    """Returns the checkpoints in these folders that pass the quick check."""
     whole = ([stored for stored in _complete(folder) if not damage.quick(stored)] for folder in folders)
     return list(heapq.merge(*whole, key=lambda stored: stored.created, reverse=True))
 
@@ -91,7 +91,7 @@ def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | N
     found, cutoff = _complete(folder), time.time() - days * 86400
     if all(stored.created >= cutoff for stored in found):
         return []
-    if any(stored.created >= cutoff for stored in found):  # those stay for their age, and may all be damaged
+    if any(stored.created >= cutoff for stored in found):  # The recent ones stay for their age, but may all be damaged.
         keep = max(keep, 1)
     return [stored for stored in surplus(found, keep, keep_best, is_good) if stored.created < cutoff]
 

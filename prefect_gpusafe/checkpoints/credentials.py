@@ -30,7 +30,7 @@ class Credentials:
         return {VARIABLE: json.dumps(self.by_url)} if self.by_url else {}
 
     def secrets(self) -> list[str]:
-        """The texts to hide in what ranks say. Short ones are more likely switches than secrets."""
+        """Returns the texts to hide in what ranks say. Short ones are more likely switches than secrets."""
         return [*self.as_environment().values(), *(text for text in _texts(self.by_url) if len(text) >= 8)]
 
 

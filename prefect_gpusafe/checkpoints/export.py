@@ -86,7 +86,7 @@ def _weights(checkpoint: LoopCheckpoint, name: str) -> tuple[list[_Weight], dict
 
 
 def _plain_tensor(checkpoint: LoopCheckpoint, path: TreePath) -> TreePath:
-    """A subclass that only wraps one tensor of its own size, as for float8 training, stands for that."""
+    """Unwraps a subclass that holds only one tensor of its own size, as for float8 training."""
     stub = checkpoint.node(path)
     if is_stub(stub) and len(stub.get("parts", ())) == 1:
         inner = _plain_tensor(checkpoint, (*path, "parts", *stub["parts"]))
@@ -101,7 +101,7 @@ def _plain_tensor(checkpoint: LoopCheckpoint, path: TreePath) -> TreePath:
 
 
 def _split(weights: list[_Weight], max_shard_bytes: float) -> list[list[_Weight]]:
-    """A tensor that is larger than a shard gets one of its own."""
+    """Groups the weights into shards. A tensor that is larger than a shard gets one of its own."""
     shards: list[list[_Weight]] = [[]]
     filled = 0
     for weight in weights:

@@ -25,14 +25,15 @@ class Part:
     step: int
     rank: int
     writers: int
-    generation: int  # of the attempt: a later attempt's is higher
-    sequence: int  # of this save within the attempt
+    generation: int  # It orders attempts: a later one has a higher generation.
+    sequence: int  # It orders the saves within one attempt.
     metrics: dict[str, Value]
     fit_id: int = 0  # It is 0 for a save outside any fit. A marker calls it `line`.
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, by name
     parameters: dict[str, Value] = field(default_factory=dict)  # the arguments that are numbers or short text
     resumable: bool = True  # A loop's save is not, until a safe boundary has found the state unchanged since.
-    position: dict[str, Any] | None = None  # where a loop goes on from it. Rank 0's part counts for both.
+    # A loop goes on from there. For this field and the one above, only rank 0's part counts.
+    position: dict[str, Any] | None = None
 
     @property
     def age_order(self) -> tuple[int, int]:
@@ -57,7 +58,7 @@ class Marker:
     part: Part
     created: float
     files: dict[str, File]
-    order: float | None = None  # under a key: higher than that of every checkpoint that was saved before
+    order: float | None = None  # Under a key, it is higher than that of every checkpoint that was saved before.
 
     @property
     def uri(self) -> str:
@@ -73,12 +74,12 @@ def checkpoint_name(step: int, token: str, sharded: bool, repeat: int) -> str:
 
 
 def stays_inside(name: str) -> bool:
-    """The one check for a file's name that comes from a storage: joined to a folder, it names a file below that."""
+    """Checks a file's name that comes from a storage: joined to a folder, it must name a file below that folder."""
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
 def smallest(files: Mapping[str, File], budget: int = SMALL_BYTES) -> list[str]:
-    """The names of the smallest files, up to `budget` bytes in all."""
+    """Returns the names of the smallest files, up to `budget` bytes in all."""
     names = []
     for name in sorted(files, key=lambda name: (files[name].size, name)):
         budget -= files[name].size
@@ -99,7 +100,7 @@ def key_folder(key: str) -> str:
 
 
 def is_key_folder(folder: str) -> bool:
-    """Whether several runs may use it."""
+    """Returns whether the folder is that of a checkpoint_key, which several runs may use."""
     return folder.split("/")[-2:-1] == ["keys"]
 
 
@@ -107,7 +108,7 @@ def encode(marker: Marker) -> bytes:
     fields = asdict(marker.part) | {"created": marker.created, "order": marker.order}
     fields |= {"metrics": _encoded(marker.part.metrics), "parameters": _encoded(marker.part.parameters)}
     fields["line"] = fields.pop("fit_id")
-    del fields["uri"]  # so that a task's folder can be moved
+    del fields["uri"]  # Without it, a task's folder can be moved.
     files = {name: asdict(file) for name, file in marker.files.items()}
     return json.dumps({"format": FORMAT, **fields, "files": files}, indent=1, allow_nan=False).encode()
 

@@ -46,7 +46,7 @@ class SavedRank:
     def block(
         self, stub: dict[str, Any], path: TreePath, offset: tuple[int, ...], size: tuple[int, ...]
     ) -> torch.Tensor:
-        """A block of the whole tensor, which may have been sharded otherwise."""
+        """Returns a block of the whole tensor, which may have been sharded otherwise."""
         saved = self.tensors[stub[TENSOR]]
         if "offset" not in stub:
             return saved[tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))]
@@ -71,9 +71,9 @@ def write_rank(
         writers[key] = written // share
         written += tensors[key].nbytes
     (folder / f"state-{rank}.pt").write_bytes(tree)
-    own = {key: tensor for key, tensor in tensors.items() if key not in writers}
+    local_tensors = {key: tensor for key, tensor in tensors.items() if key not in writers}
     files = {key: f"shared-{writer}.pt" for key, writer in writers.items()}
-    torch.save({"tensors": own, "shared": files}, folder / f"tensors-{rank}.pt")
+    torch.save({"tensors": local_tensors, "shared": files}, folder / f"tensors-{rank}.pt")
     if shared := {key: tensors[key] for key, writer in writers.items() if writer == rank}:
         torch.save(shared, folder / f"shared-{rank}.pt")
 
@@ -92,7 +92,7 @@ def read_snapshot(files: RankFiles, map_location: Any) -> SavedRank:
 
 def _snapshot_tensors(files: RankFiles, header: Header) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
-    for file, shared in ((files.own, False), (files.shared, True)):
+    for file, shared in ((files.local, False), (files.shared, True)):
         entries = [entry for entry in header.entries if entry.shared == shared]
         memory = None
         if end := max((entry.offset + entry.size for entry in entries if entry.size), default=0):
@@ -129,7 +129,10 @@ class LoopCheckpoint:
 
     @classmethod
     def offered_at(cls, uri: str) -> "LoopCheckpoint":
-        """One that the nodes have verified. From an object store, only the files that are read get downloaded."""
+        """Opens a checkpoint that the nodes have verified.
+
+        From an object store, it downloads only the files that are read.
+        """
         if opening.is_fetched_by_file(uri):
             return cls(functools.partial(opening.downloaded_file, uri))
         return cls.in_folder(opening.local_folder(uri, verified=True))
@@ -172,11 +175,11 @@ class LoopCheckpoint:
         return state
 
     def node(self, path: TreePath, rank: int = 0) -> Any:
-        """What stands at this place in a rank's tree, with stubs for its tensors."""
+        """Returns what stands at this place in a rank's tree, with stubs for its tensors."""
         return functools.reduce(lambda node, step: node[step], path, self._tree(rank))
 
     def whole(self, stub: dict[str, Any], path: TreePath, rank: int = 0) -> torch.Tensor:
-        """A copy of the tensor, put together from its shards."""
+        """Returns a copy of the tensor, put together from its shards."""
         if stub.get("lazy"):
             return torch.nn.UninitializedBuffer()
         if "parts" in stub:
@@ -234,7 +237,7 @@ def _migrated(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def rebuild(stub: dict[str, Any], content: Any, size: tuple[int, ...]) -> torch.Tensor:
-    """A tensor of the class that the stub names, from a plain one, or for a wrapper subclass from its parts."""
+    """Makes a tensor of the class that the stub names, from a plain tensor or from a wrapper subclass's parts."""
     if "parts" in stub:
         stride = torch.empty(size, device="meta").stride()
         return stub["class"].__tensor_unflatten__(content, stub["context"], torch.Size(size), stride)  # type: ignore[no-any-return]
@@ -253,7 +256,7 @@ def is_stub(value: object) -> bool:
 
 
 def fill(tree: Any, path: TreePath, tensor_for: Callable[[dict[str, Any], TreePath], Any]) -> Any:
-    """A copy of the tree, with a tensor in the place of each stub."""
+    """Returns a copy of the tree, with a tensor in the place of each stub."""
     return map_leaves(tree, path, lambda leaf, where: tensor_for(leaf, where) if is_stub(leaf) else leaf)
 
 

@@ -24,12 +24,12 @@ from .resume_plan import Offer, StartingPoint, plan_resume, worth_storing
 from .retention import Lease, live_leases, surplus
 from .writing import empty_save, with_position
 
-SHRINK_WARNING = 0.5  # of the size of the checkpoint before
+SHRINK_WARNING = 0.5  # A checkpoint gets a warning below this share of the size of the one before it.
 
 
 @dataclass(frozen=True)
 class AttemptCheckpoints:
-    token: str  # in the name of each checkpoint that the attempt saves
+    token: str  # It is in the name of each checkpoint that the attempt saves.
     generation: int
     offered: dict[int, Offer]  # by fit, newest first
     passed_over: tuple[tuple[str, str], ...] = ()  # the URI and the reason, of each that is new
@@ -53,7 +53,7 @@ class CheckpointManager:
         """`has_saved` says that an earlier try of the flow run left checkpoints in the folder."""
         self.folder, self._warn, self.has_saved = folder, warn, has_saved
         self._keep_last, self._keep_best = keep_last, keep_best
-        if has_saved and not storage.names(folder):  # before the lease makes the folder anew
+        if has_saved and not storage.names(folder):  # This check comes first, since the lease makes the folder anew.
             raise self._vanished()
         self._start = StartingPoint(resume_from) if resume_from else None
         if self._start and self._start.problem:
@@ -69,11 +69,12 @@ class CheckpointManager:
         self._generation = 0
         self._failing: str | None = None  # the checkpoint that the next attempt is to pass over, if it can
         self._passed_over: set[str] = set()
-        self._protected: set[str] = set()  # from pruning: those passed over, and those taken instead
+        # Pruning spares the checkpoints that were passed over, and those that were taken instead.
+        self._protected: set[str] = set()
         self._late_saves = False
-        self._sizes: dict[int, int] = {}  # of each fit's newest checkpoint
+        self._sizes: dict[int, int] = {}  # the size of each fit's newest checkpoint
         self._warned_of_size = False
-        self._lock = threading.Lock()  # for _whole
+        self._lock = threading.Lock()  # It guards _whole.
         self._pruning = threading.Lock()
         self._deleting = threading.Lock()
         self._wake = threading.Event()
@@ -82,7 +83,10 @@ class CheckpointManager:
         self._thread.start()
 
     def begin_attempt(self, verify: damage.Check = damage.full, snapshots: Sequence[Part] = ()) -> AttemptCheckpoints:
-        """A new token and generation, and what to resume from. The `snapshots` are whole in the nodes' memory."""
+        """Makes a new token and generation, and chooses what to resume from.
+
+        The `snapshots` are whole in the nodes' memory.
+        """
         self._late_saves, passed_over = False, []
         with self._deleting:
             listing = scan(self.folder)
@@ -123,9 +127,9 @@ class CheckpointManager:
         return worth_storing(self.kept(), snapshots)
 
     def offers(self, snapshots: Sequence[Part]) -> dict[int, Offer]:
-        """What each fit would resume from, as far as that is known without reading a file."""
-        own = plan_resume(self.kept(), snapshots, lambda _: None, self._passed_over).offers
-        return self._with_start(own, lambda _: None)
+        """Returns what each fit would resume from, as far as that is known without reading a file."""
+        from_this_run = plan_resume(self.kept(), snapshots, lambda _: None, self._passed_over).offers
+        return self._with_start(from_this_run, lambda _: None)
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
@@ -215,8 +219,8 @@ class CheckpointManager:
             reverse=True,
         )
 
-    def _with_start(self, own: dict[int, Offer], verify: damage.Check) -> dict[int, Offer]:
-        return own | self._start.offers(own, verify) if self._start else own
+    def _with_start(self, from_this_run: dict[int, Offer], verify: damage.Check) -> dict[int, Offer]:
+        return from_this_run | self._start.offers(from_this_run, verify) if self._start else from_this_run
 
     def _may_inherit(self, stored: StoredCheckpoint) -> bool:
         """Under a key, the checkpoints that resume_from has gone back from are neither resumed nor pruned."""
@@ -248,7 +252,7 @@ class CheckpointManager:
     def _maintain(self) -> None:
         closing = False
         while not closing:
-            self._wake.wait(TIMEOUTS.lease_renewal)  # after which another run may have ended
+            self._wake.wait(TIMEOUTS.lease_renewal)  # It also wakes without a save, since another run may have ended.
             self._wake.clear()
             closing = self._closing
             with self._warning_of_errors():
@@ -259,7 +263,7 @@ class CheckpointManager:
         with self._warning_of_errors():
             self.lease.release()
         if storage.is_local(self.folder) and not (is_key_folder(self.folder) or self._late_saves):
-            with contextlib.suppress(OSError):  # only if it is empty
+            with contextlib.suppress(OSError):  # The folder goes only if it is empty.
                 os.rmdir(self.folder)
 
     @contextlib.contextmanager

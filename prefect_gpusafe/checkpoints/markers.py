@@ -68,7 +68,7 @@ class StoredCheckpoint:
         return {name: file for marker in self.markers for name, file in marker.files.items()}
 
     def clash(self) -> str | None:
-        """A name that several ranks wrote, unless checksums from before the merge show that all wrote the same."""
+        """Returns a name that several ranks wrote, unless checksums from before the merge show equal content."""
         seen: dict[str, File | None] = {}
         for marker in self.markers:
             small = set(smallest(marker.files))

@@ -31,18 +31,21 @@ def local_folder(uri: str, *, verified: bool = False) -> Path:
 
 
 def verify_share(stored: StoredCheckpoint, node: int, nodes: int) -> str | None:
-    """A node's part in verifying a checkpoint before a resume. A download that has room is kept for the ranks."""
+    """Does one node's part of verifying a checkpoint before a resume.
+
+    A download that has room is kept for the ranks.
+    """
     files = stored.files()
     wanted = files_of_node(files, node, nodes)
     size = sum(files[name].size for name in wanted)
     if not storage.is_local(stored.uri) and size < shutil.disk_usage(process_scratch()).free:
         return _download(stored.uri, wanted)
-    own = set(wanted) - set(files_of_node(files, nodes, nodes))  # No other node would read these.
-    return damage.by_checksums(stored, sorted({*own, *sorted(set(wanted) - own)[node::nodes]}))
+    only_here = set(wanted) - set(files_of_node(files, nodes, nodes))  # No other node would read these.
+    return damage.by_checksums(stored, sorted({*only_here, *sorted(set(wanted) - only_here)[node::nodes]}))
 
 
 def files_of_node(names: Collection[str], node: int, nodes: int) -> list[str]:
-    """What a node's ranks read, if the gang has kept its size. Only a loop's files name their rank. Pure."""
+    """Returns what a node's ranks read, if the gang has kept its size. Only a loop's files name their rank. Pure."""
     if not _is_of_a_loop(names):
         return list(names)
     ranks = {name: int(match[1]) for name in names if (match := _OF_ONE_RANK.fullmatch(name))}

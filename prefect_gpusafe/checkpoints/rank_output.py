@@ -13,7 +13,7 @@ from . import storage
 from .format import UNREADABLE
 
 CHUNK_BYTES = 256 << 10  # An object store cannot append, so the last chunk is written again until it is full.
-KEPT_CHUNKS = 128  # at the start of an output, and as many at its end
+KEPT_CHUNKS = 128  # This many are kept at the start of an output, and as many at its end.
 _ABOUT = "about.json"
 
 
@@ -22,7 +22,7 @@ class About:
     """Says where the output of one rank in one attempt comes from."""
 
     call: str  # the folder of the checkpoints, within the storage
-    token: str  # of the attempt, which is in the name of each checkpoint that it has saved
+    token: str  # the attempt's token, which is in the name of each checkpoint that it has saved
     node: str
     time: float = 0  # Unix time, of the first output while the attempt runs, and then of its end
 
@@ -36,7 +36,7 @@ def rank_folder(run: str, attempt: int, rank: int) -> str:
 
 
 def task_runs(root: str) -> list[str]:
-    """The ids of those that have any output."""
+    """Lists the ids of the task runs that have any output."""
     return sorted(storage.names(f"{root}/logs"))
 
 
@@ -68,7 +68,7 @@ def about(folder: str) -> About | None:
 
 
 def origins(run: str) -> list[About]:
-    """One for each attempt."""
+    """Returns the origin of each attempt's output."""
     folders = (rank_folder(run, attempt, rank) for attempt in attempts(run) for rank in ranks(run, attempt)[:1])
     return list(filter(None, map(about, folders)))
 

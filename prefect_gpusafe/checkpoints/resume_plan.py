@@ -15,7 +15,7 @@ from .checkpoint import Checkpoint, reference_to
 from .format import Part
 from .markers import StoredCheckpoint, refuse_unknown_format, scan
 
-ORIGIN_KEY = "resume_from"  # among the parts of the call, in the marker of each checkpoint that descends from one
+ORIGIN_KEY = "resume_from"  # Each checkpoint that descends from a chosen one has this key in its marker's `call`.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Offer:
     """What one fit resumes from. A rank has no choice left to make."""
 
     checkpoint: Checkpoint
-    position: dict[str, Any] | None = None  # where a loop goes on
+    position: dict[str, Any] | None = None  # A loop goes on from there.
     in_memory: bool = False  # The nodes hold it as a snapshot, which may not have reached the storage yet.
     is_chosen: bool = False  # by resume_from
 
@@ -66,7 +66,7 @@ def plan_resume(
 
 
 def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]) -> list[Part]:
-    """The snapshots that an attempt would resume from, and that the storage lacks. The oldest comes first."""
+    """Returns the snapshots that an attempt would resume from, and that the storage lacks. The oldest comes first."""
     lacking: dict[int, Part | None] = {}
     for part, stored, _ in _candidates(newest_first, snapshots):
         if part.resumable:
@@ -77,8 +77,9 @@ def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[
 def _candidates(
     newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]
 ) -> list[tuple[Part, StoredCheckpoint | None, bool]]:
-    """Lists what could be resumed from, newest first: rank 0's part, its stored checkpoint if any, and whether it is in
-    memory.
+    """Lists what could be resumed from, newest first.
+
+    Each entry has rank 0's part, its stored checkpoint if any, and whether it is in memory.
 
     A snapshot's part counts before its marker, which may still lack the position.
     """
@@ -96,7 +97,10 @@ def _candidates(
 
 
 def locate_starting_point(given: str, root: str) -> str:
-    """The URI. A relative path may start at the storage, as `checkpoints list` shows it."""
+    """Returns the URI that `resume_from` names.
+
+    A relative path may start at the storage, as `checkpoints list` shows it.
+    """
     uri = storage.normalize(given)
     is_relative = storage.is_local(given) and not os.path.isabs(os.path.expanduser(given))
     return f"{root}/{given}" if is_relative and not os.path.exists(uri) else uri
@@ -145,11 +149,13 @@ class StartingPoint:
             )
         return None
 
-    def offers(self, own_fits: Collection[int], verify: damage.Check) -> dict[int, Offer]:
+    def offers(self, fits_with_saves: Collection[int], verify: damage.Check) -> dict[int, Offer]:
         """Returns an offer for each fit in which the task has saved nothing of its own yet."""
         if not self._chosen:
             return {}
-        plan = plan_resume([one for one in (self._chosen, *self._earlier) if one.fit_id not in own_fits], (), verify)
+        plan = plan_resume(
+            [one for one in (self._chosen, *self._earlier) if one.fit_id not in fits_with_saves], (), verify
+        )
         for uri, problem in plan.damaged:
             raise StorageError(f"resume_from needs {uri}, which is damaged: {problem}. Choose another checkpoint.")
         return {

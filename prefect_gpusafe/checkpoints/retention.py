@@ -15,7 +15,7 @@ from .markers import StoredCheckpoint
 
 
 def best(checkpoints: Sequence[StoredCheckpoint], metric: str, mode: str) -> StoredCheckpoint | None:
-    """The first of those with the lowest ("min") or highest ("max") value. Text and NaN never win."""
+    """Returns the first checkpoint with the lowest ("min") or highest ("max") value. Text and NaN never win."""
     sign = {"min": 1, "max": -1}[mode]
     scores = [(one.metrics.get(metric), one) for one in checkpoints]
     ranked = [(sign * score, one) for score, one in scores if isinstance(score, int | float) and not math.isnan(score)]
@@ -28,7 +28,9 @@ def surplus(
     keep_best: tuple[str, str] | None,
     is_good: Callable[[StoredCheckpoint], bool] = lambda stored: True,
 ) -> list[StoredCheckpoint]:
-    """What may go, fit by fit. With `keep_best` alone the newest stays, and with it the newest resumable one.
+    """Lists the checkpoints that may be deleted.
+
+    With `keep_best` alone, each fit keeps its newest and its newest resumable one.
 
     Nothing goes in favour of a checkpoint that fails `is_good`. That one stays, and does not count.
     """

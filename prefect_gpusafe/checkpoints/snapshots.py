@@ -29,15 +29,15 @@ class Entry:
     shape: tuple[int, ...]
     size: int  # in bytes
     offset: int
-    shared: bool  # in the node's file, and not the rank's
-    digest: int  # of the key and the content
+    shared: bool  # It lies in the node's file, and not in the rank's.
+    digest: int  # a hash of the key and the content
 
 
 @dataclass(frozen=True)
 class Header:
     """Describes one rank's part of a snapshot. It holds none of the user's objects, so any process may read it."""
 
-    part: Part  # under which it goes to the storage
+    part: Part  # It goes to the storage as this part.
     tree: bytes  # all but the tensors, as torch.save wrote it
     entries: tuple[Entry, ...]
 
@@ -47,14 +47,14 @@ class RankFiles:
     """The files that hold one rank's part of one snapshot."""
 
     header: str
-    own: str
+    local: str
     shared: str
 
 
 @dataclass(frozen=True)
 class NodeMemory:
     shared: str
-    own: tuple[str, ...]  # by local rank
+    local: tuple[str, ...]  # by local rank
     header_files: tuple[tuple[str, ...], ...]  # by slot and local rank
     pins: Path  # A file here keeps the ranks from overwriting a slot that is still being read.
 
@@ -66,20 +66,20 @@ class NodeMemory:
             return tuple(f"/proc/{os.getpid()}/fd/{os.memfd_create(f'gpusafe-{name}')}" for _ in range(count))
 
         (scratch / "pins").mkdir()
-        shared, *own = new_files("tensors", 1 + ranks)
-        return cls(shared, tuple(own), tuple(new_files("snapshot", ranks) for _ in SLOTS), scratch / "pins")
+        shared, *per_rank = new_files("tensors", 1 + ranks)
+        return cls(shared, tuple(per_rank), tuple(new_files("snapshot", ranks) for _ in SLOTS), scratch / "pins")
 
     def files(self, slot: int, local_rank: int) -> RankFiles:
-        return RankFiles(self.header_files[slot][local_rank], self.own[local_rank], self.shared)
+        return RankFiles(self.header_files[slot][local_rank], self.local[local_rank], self.shared)
 
     def headers(self, slot: int) -> list[Header]:
         """Returns the slot's headers by local rank, or none unless the slot is whole."""
         headers = [header for header in map(read_header, self.header_files[slot]) if header]
-        whole = len(headers) == len(self.own) and len({one.part.uri for one in headers}) == 1
+        whole = len(headers) == len(self.local) and len({one.part.uri for one in headers}) == 1
         return headers if whole else []
 
     def find(self, uri: str | None, local_rank: int = 0) -> int | None:
-        """The slot in which this rank has its header of a snapshot that is known to be whole."""
+        """Returns the slot in which this rank has its header of a snapshot that is known to be whole."""
         headers = (read_header(files[local_rank]) for files in self.header_files) if uri else ()
         return next((slot for slot, header in enumerate(headers) if header and header.part.uri == uri), None)
 
@@ -102,7 +102,7 @@ def read_header(file: str) -> Header | None:
 
 
 def write_header(file: str, header: Header) -> None:
-    """Into a file that has none. A kill leaves it without one, or complete."""
+    """Writes a header into a file that has none. A kill leaves the file with a complete header or with none."""
     content = pickle.dumps(header)
     with open(file, "r+b") as opened:
         opened.write(_LENGTH.pack(0) + content)

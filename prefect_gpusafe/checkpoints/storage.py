@@ -29,7 +29,7 @@ _DENIED_STATUSES = (401, 403)
 # s3fs turns these into a PermissionError, although the next request may have a fresh token.
 _TRANSIENT_CODES = ("ExpiredToken", "TokenRefreshRequired", "RequestTimeTooSkewed")
 
-TRANSFERS = 16  # at a time
+TRANSFERS = 16  # This many files are downloaded at a time.
 CHUNK_BYTES = 1 << 20
 
 P = ParamSpec("P")
@@ -67,7 +67,7 @@ def _s3_code(error: Exception) -> object:
 
 
 def normalize(location: str | os.PathLike[str], options: dict[str, Any] | None = None) -> str:
-    """An absolute path, or a URL that fsspec can serve. From now on, this process opens it with `options`."""
+    """Returns an absolute path, or a URL that fsspec can serve. From now on, this process opens it with `options`."""
     text = os.fspath(location).strip().removeprefix("file://")
     if is_local(text):
         return os.path.abspath(os.path.expanduser(text))
@@ -94,7 +94,7 @@ def is_local(url: str) -> bool:
 
 
 def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system, with no listing cached, and the path within it."""
+    """Returns the file system, with no listing cached, and the path within it."""
     if is_local(url):
         return fsspec.filesystem("file"), url
     filesystem, path = fsspec.url_to_fs(url, **credentials.KNOWN.options_for(url))
@@ -130,7 +130,7 @@ def sync(path: Path) -> None:
 
 @with_retries
 def read(url: str) -> bytes | None:
-    """A small file's content, or None if it is absent."""
+    """Returns a small file's content, or None if it is absent."""
     filesystem, path = locate(url)
     try:
         return bytes(filesystem.cat_file(path))
@@ -171,7 +171,7 @@ def download(url: str, names: Collection[str], folder: Path) -> None:
 
 @with_retries
 def checksum(url: str) -> int | None:
-    """A file's CRC-32, read in a stream, or None if it is absent."""
+    """Returns a file's CRC-32, read in a stream, or None if it is absent."""
     filesystem, path = locate(url)
     crc32 = 0
     try:
@@ -192,7 +192,7 @@ def remove(url: str) -> None:
 
 @with_retries
 def names(url: str) -> list[str]:
-    """What a folder holds directly."""
+    """Lists the names of a folder's direct entries."""
     filesystem, path = locate(url)
     try:
         return [entry.rstrip("/").rpartition("/")[2] for entry in filesystem.ls(path, detail=False)]
@@ -233,5 +233,8 @@ def _locate_for_writing(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 def _checked(filesystem: fsspec.AbstractFileSystem) -> dict[str, str]:
-    """The options with which an upload is compared with what has arrived. Only gcsfs does not do that by itself."""
+    """Returns the options with which an upload is compared with what has arrived.
+
+    Only gcsfs does not do that by itself.
+    """
     return {"consistency": "md5"} if getattr(filesystem, "consistency", None) == "none" else {}

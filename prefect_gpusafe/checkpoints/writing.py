@@ -49,7 +49,7 @@ class Writer:
         return min((one.order[0] - 0.0001 for one in later), default=None)
 
     def _next_order(self) -> float:
-        """The time, or just past the highest order in the folder if another machine's clock was ahead."""
+        """Returns the time, or just past the highest order in the folder if another machine's clock was ahead."""
         for name in set(storage.names(self._folder)) - self._seen:
             if MARKER_NAME.fullmatch(name) and name.endswith(".rank-0.json"):
                 with contextlib.suppress(*UNREADABLE):
@@ -66,7 +66,8 @@ def add_checksums(marker: Marker) -> Marker:
         for name, file in marker.files.items()
     }
     marker = replace(marker, files=files)
-    if all(file.crc32 is not None for file in files.values()):  # or the folder has gone, and must stay so
+    # Otherwise the folder has been deleted, and must stay so.
+    if all(file.crc32 is not None for file in files.values()):
         storage.write(marker.uri, encode(marker))
     return marker
 

@@ -83,7 +83,7 @@ def watch_ctypes() -> None:
             if name == "cuInit" or (name.startswith("cuda") and not name.endswith(_HARMLESS)):
                 return interceptor(f"{name}()")
             if "_pretended" in vars(self):
-                return lambda *args: 3  # not initialized
+                return lambda *args: 3  # CUDA_ERROR_NOT_INITIALIZED
         return look_up(self, name)
 
     library.__init__, library.__getitem__ = load_or_pretend, look_up_or_intercept

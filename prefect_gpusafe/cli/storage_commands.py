@@ -34,7 +34,7 @@ def show_checkpoints(found: Sequence[StoredCheckpoint], root: str, as_json: bool
         }
         for stored in found
     ]
-    if as_json:  # which has no NaN or infinity, so they become text
+    if as_json:  # JSON has no NaN or infinity, so those become text.
         print(json.dumps(json.loads(json.dumps(rows), parse_constant=str), indent=2))
         return
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
@@ -51,7 +51,7 @@ def show_checkpoints(found: Sequence[StoredCheckpoint], root: str, as_json: bool
 
 
 def whole_id(typed: str, known: Collection[str]) -> str | None:
-    """The one id that begins with what was typed, which may also be the address of a page in Prefect's UI."""
+    """Returns the one id that begins with what was typed, which may also be the address of a page in Prefect's UI."""
     start = typed.strip().partition("?")[0].rstrip("/").rpartition("/")[2].lower()
     matches = sorted(one for one in known if start and one.startswith(start))
     if len(matches) > 1:

@@ -116,7 +116,7 @@ class RayNode:
         except NodeLostError as error:
             if missing := re.findall("No module named '.*?'", str(error)):
                 raise PayloadError(f"{missing[-1]} on {self.host.name}. Install prefect-gpusafe there.") from error
-            if getattr(error.__cause__, "actor_init_failed", False):  # and would fail again
+            if getattr(error.__cause__, "actor_init_failed", False):  # A new actor would fail in the same way.
                 raise PlacementError(f"The agent cannot start on {self.host.name}: {error}") from error
             raise
         if version != __version__:
@@ -171,11 +171,11 @@ class RayReservation:
     nodes: list[RayNode]
     ranks_per_node: int
     groups: contextlib.ExitStack
-    generation: int  # of the connection
+    generation: int  # the generation of the connection that made it
 
     def deliver(self, arguments: bytes) -> list[RayReply]:
         LINK.require(self.generation)
-        stored = ray.put(arguments)  # once, for all nodes
+        stored = ray.put(arguments)  # All nodes read this one copy.
         return [node.deliver(stored) for node in self.nodes]
 
     def wait(self, replies: Sequence[Any], seconds: float) -> list[RayReply]:
@@ -187,7 +187,7 @@ class RayReservation:
         return [by_ref[ref] for ref in ready]
 
     def release(self, lost: Collection[str]) -> None:
-        if ray.is_initialized():  # or all went with the connection, and any call would start a new Ray
+        if ray.is_initialized():  # Otherwise all has gone with the connection, and any call would start a new Ray.
             with self.groups as stack:
                 for node in self.nodes:
                     stack.callback(node.close, lost=node.host.id in lost)

@@ -20,7 +20,7 @@ from .view import alive_hosts, free_resources
 class RayCluster:
     def __init__(self, config: PlacementConfig) -> None:
         self._config = config
-        self._generation: int | None = None  # of the connection
+        self._generation: int | None = None  # the generation of the connection in use
         self._broken: set[str] = set()  # the places of GPUs that will not mend by themselves
 
     def connect(self, waiter: Waiter) -> None:
@@ -44,17 +44,17 @@ class RayCluster:
 
     def room(self, request: ResourceRequest, held: Reservation, without: Collection[str]) -> int:
         hosts, free, wanted = self.hosts(), free_resources(), QUEUE.wanted_hosts(request)
-        own = {node.host.id: cast(RayNode, node) for node in held.nodes}
-        if wanted & own.keys():  # what the gang gave back would go to that one first
+        held_nodes = {node.host.id: cast(RayNode, node) for node in held.nodes}
+        if wanted & held_nodes.keys():  # what the gang gave back would go to that one first
             return 0
         usable, unusable = [], {}
         for host in hosts:
             if host.id in free and host.id not in (*without, *wanted):
-                part = free_part(host, free[host.id], request, held.ranks_per_node if host.id in own else 0)
+                part = free_part(host, free[host.id], request, held.ranks_per_node if host.id in held_nodes else 0)
                 left_out = host.slots_among({*without, *self._broken})
                 gpus = part.gpus - len(left_out)
-                if host.id in own and request.gpus:
-                    gpus = min(gpus, host.gpus - len(left_out | _unusable_slots(own[host.id], request.share)))
+                if host.id in held_nodes and request.gpus:
+                    gpus = min(gpus, host.gpus - len(left_out | _unusable_slots(held_nodes[host.id], request.share)))
                 usable.append(part)
                 unusable[host.id] = part.gpus - max(0, gpus)
         return largest(request, usable, unusable)

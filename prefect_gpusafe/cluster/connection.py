@@ -92,9 +92,9 @@ class Connection:
 class _Owner:
     """Holds Ray open from a thread of its own, since an embedded Ray dies with the thread that started it."""
 
-    def __init__(self, address: str | None, init_kwargs: dict[str, Any], own_folders: Sequence[str]) -> None:
+    def __init__(self, address: str | None, init_kwargs: dict[str, Any], flow_folders: Sequence[str]) -> None:
         self.init_kwargs = init_kwargs
-        self._own_folders = [*own_folders, *filter(None, [init_kwargs.get("_temp_dir")])]
+        self._flow_folders = [*flow_folders, *filter(None, [init_kwargs.get("_temp_dir")])]
         self.users = 0
         self.opened: Future[Connection] = Future()
         self._released = threading.Event()
@@ -126,11 +126,11 @@ class _Owner:
         """Returns when the last user has left, or the connection has broken."""
         options = dict(self.init_kwargs)
         if address:
-            connection = _join(address, options, self._own_folders, stack)
+            connection = _join(address, options, self._flow_folders, stack)
             LINK.opened(ray_private.client_has_given_up())
             address = ray.get_runtime_context().gcs_address if address == "auto" else address
         else:
-            connection = _embed(options, self._own_folders, stack)
+            connection = _embed(options, self._flow_folders, stack)
             processes = ray_private.embedded_processes()
             LINK.opened(lambda: any(process.poll() is not None for process in processes))
         if not self.opened.done():
@@ -145,7 +145,7 @@ class _Owner:
                     LINK.broke()
             if not LINK.holds(generation):
                 logger.warning("The connection to Ray was lost. It is made again when a task needs it.")
-                time.sleep(WATCH_SECONDS)  # for other threads to come out of their calls
+                time.sleep(WATCH_SECONDS)  # Other threads get time to come out of their calls.
                 return
 
 
@@ -158,12 +158,12 @@ def connect(
     address: str | None,
     init_kwargs: dict[str, Any],
     configured: Callable[[], str | None] = lambda: None,
-    own_folders: Callable[[], Sequence[str]] = tuple,
+    flow_folders: Callable[[], Sequence[str]] = tuple,
 ) -> Iterator[Connection]:
     """Uses the open connection if there is one. The last user closes what this module opened.
 
     `configured` gives the address from the settings, and is asked only when a cluster must be chosen.
-    `own_folders` gives those that are not sent to the nodes with the project, and is asked only if that is sent.
+    `flow_folders` gives those that are not sent to the nodes with the project, and is asked only if that is sent.
     """
     global _owner
     # At a worker's first line of output, Ray would put its own print in place of the one behind log_prints.
@@ -175,10 +175,10 @@ def connect(
             chosen = (address or configured() or os.environ.get("RAY_ADDRESS", "")).strip()
             joined = None if chosen in ("", "local") else chosen
             may_ship = joined or "working_dir" in (init_kwargs.get("runtime_env") or {})
-            _owner = _Owner(joined, init_kwargs, own_folders() if may_ship else ())
+            _owner = _Owner(joined, init_kwargs, flow_folders() if may_ship else ())
         if owner := _owner:
             owner.users += 1
-    if not owner:  # in a Ray worker, or after the user's own ray.init
+    if not owner:  # This is a Ray worker, or the user has called ray.init.
         runtime = ray.get_runtime_context()
         project = Project(Path.cwd() if "working_dir" in runtime.runtime_env else None)
         in_task = not ray.util.client.ray.is_connected() and runtime.worker.mode == ray.WORKER_MODE
@@ -208,7 +208,7 @@ def connect(
 
 
 def _not_about_threads(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith("SIGTERM handler is not set")  # that signal is Prefect's
+    return not str(record.msg).startswith("SIGTERM handler is not set")  # Prefect handles that signal.
 
 
 def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> None:
@@ -233,10 +233,10 @@ def _is_transient(error: Exception) -> bool:
     return isinstance(error, ConnectionAbortedError) or "timed out during startup" in str(error)
 
 
-def _embed(options: dict[str, Any], own_folders: Sequence[str], stack: contextlib.ExitStack) -> Connection:
+def _embed(options: dict[str, Any], flow_folders: Sequence[str], stack: contextlib.ExitStack) -> Connection:
     project = Project()
     if "working_dir" in (runtime_env := options.get("runtime_env") or {}):
-        project, options["runtime_env"] = ship(dict(runtime_env), own_folders)
+        project, options["runtime_env"] = ship(dict(runtime_env), flow_folders)
     stack.enter_context(ray_private.loopback_only(dashboard=bool(options.get("include_dashboard"))))
     if "_temp_dir" not in options:
         options |= _short_temporary_folder(stack)
@@ -264,11 +264,13 @@ def _reach(address: str) -> None:
     socket.create_connection((url.hostname, url.port or 10001), TIMEOUTS.reach_cluster).close()
 
 
-def _join(address: str, options: dict[str, Any], own_folders: Sequence[str], stack: contextlib.ExitStack) -> Connection:
+def _join(
+    address: str, options: dict[str, Any], flow_folders: Sequence[str], stack: contextlib.ExitStack
+) -> Connection:
     try:
         if address != "auto":  # Ray itself would keep trying for many minutes
             _reach(address)
-        project, options["runtime_env"] = ship(dict(options.get("runtime_env") or {}), own_folders)
+        project, options["runtime_env"] = ship(dict(options.get("runtime_env") or {}), flow_folders)
         _init(address, options, stack)
     except GPUSafeError:
         raise

@@ -49,9 +49,9 @@ class LocalNode:
         return self._pool.submit(self._agent.fetch_result)
 
     def close(self) -> None:
-        self._agent.close()  # which ends a poll
+        self._agent.close()  # This ends a poll that is under way.
         self._pool.shutdown()
-        self._agent.close()  # in case that a set-up was still under way
+        self._agent.close()  # A set-up may still have been under way at the first call.
 
 
 @dataclass(frozen=True)

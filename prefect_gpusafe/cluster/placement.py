@@ -34,7 +34,7 @@ from .view import alive_hosts, can_grow, free_resources
 @dataclass(frozen=True)
 class PlacementConfig:
     runtime_env: dict[str, Any]
-    embedded: bool  # then other flows on this machine have Rays of their own
+    embedded: bool  # Other flows on this machine then have Rays of their own.
     expect_nodes: bool  # a cluster that is too small is waited for
 
 
@@ -122,7 +122,8 @@ class Placement:
                 if reservation := grants.try_shape(size, shape, without, ticket, seconds):
                     return reservation
                 self._waiter.check()
-                if self._unusable(()) != unusable:  # so the largest size that fits is now another
+                # A broken GPU was found, so the largest size that fits is now another.
+                if self._unusable(()) != unusable:
                     return None
         return None
 

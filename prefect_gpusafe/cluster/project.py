@@ -23,17 +23,17 @@ LIMIT_BYTES = 256 << 20
 
 
 def import_paths() -> list[Path]:
-    """The entries of sys.path that belong to the user and not to the Python installation."""
+    """Returns the entries of sys.path that belong to the user and not to the Python installation."""
     paths = dict.fromkeys(Path(entry).absolute() for entry in sys.path)
     return [path for path in paths if path.exists() and not any(map(path.is_relative_to, _installed()))]
 
 
-def own_modules() -> tuple[str, ...]:
-    """The names of the modules that this process has imported from the user's own files."""
-    not_own = tuple(os.path.join(folder, "") for folder in (*_installed(), str(Path(__file__).parents[1])))
+def user_modules() -> tuple[str, ...]:
+    """Returns the names of the modules that this process has imported from the user's own files."""
+    not_users = tuple(os.path.join(folder, "") for folder in (*_installed(), str(Path(__file__).parents[1])))
     modules = {name: module for name, module in sys.modules.copy().items() if isinstance(module, types.ModuleType)}
     files = {name: inspect.getattr_static(module, "__file__", None) for name, module in modules.items()}
-    return tuple(name for name, file in files.items() if isinstance(file, str) and not file.startswith(not_own))
+    return tuple(name for name, file in files.items() if isinstance(file, str) and not file.startswith(not_users))
 
 
 def _installed() -> list[str]:
@@ -50,10 +50,10 @@ class Project:
         return os.path.relpath(path, self.root) if shipped else str(path)
 
 
-def ship(runtime_env: dict[str, Any], own_folders: Iterable[str] = ()) -> tuple[Project, dict[str, Any]]:
-    """The project, and the runtime_env that brings it to the nodes. The user's own working_dir wins.
+def ship(runtime_env: dict[str, Any], flow_folders: Iterable[str] = ()) -> tuple[Project, dict[str, Any]]:
+    """Returns the project, and the runtime_env that brings it to the nodes. The user's own working_dir wins.
 
-    `own_folders` are those in which the flow's process writes. They stay behind, as Ray's own folder does.
+    `flow_folders` are those in which the flow's process writes. They stay behind, as Ray's own folder does.
     """
     if "working_dir" in runtime_env:
         if not runtime_env["working_dir"]:
@@ -61,16 +61,16 @@ def ship(runtime_env: dict[str, Any], own_folders: Iterable[str] = ()) -> tuple[
         given = Path(runtime_env["working_dir"]).absolute()
         project = Project(given if given.is_dir() else Path.cwd())
         if given.is_dir():
-            excludes = [*runtime_env.get("excludes", ()), *_written_in(given, own_folders)]
+            excludes = [*runtime_env.get("excludes", ()), *_written_in(given, flow_folders)]
             runtime_env = runtime_env | {"excludes": excludes}
     else:
         root = _root()
-        excludes = [*runtime_env.get("excludes", ()), *LEFT_OUT, *_written_in(root, own_folders)]
+        excludes = [*runtime_env.get("excludes", ()), *LEFT_OUT, *_written_in(root, flow_folders)]
         _check_size(root, excludes)
         project, runtime_env = Project(root), runtime_env | {"working_dir": str(root), "excludes": excludes}
     variables = dict(runtime_env.get("env_vars", {}))
     inside = [path for path in map(project.on_node, import_paths()) if not os.path.isabs(path) and path != "."]
-    if inside:  # so that ordinary tasks find what the flow finds
+    if inside:  # Ordinary tasks must be able to import what the flow can.
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*inside, variables.get("PYTHONPATH")]))
     return project, runtime_env | {"env_vars": variables}
 
@@ -82,10 +82,10 @@ def _root() -> Path:
     return here if is_project or not paths else paths[0]
 
 
-def _written_in(root: Path, own_folders: Iterable[str]) -> list[str]:
-    """Patterns, as in .gitignore, for what Ray and the flow's process write within the project."""
+def _written_in(root: Path, flow_folders: Iterable[str]) -> list[str]:
+    """Returns patterns, as in .gitignore, for what Ray and the flow's process write within the project."""
     temporary = tempfile.gettempdir()
-    folders = [*own_folders, temporary, os.path.join(os.environ.get("RAY_TMPDIR") or temporary, "ray")]
+    folders = [*flow_folders, temporary, os.path.join(os.environ.get("RAY_TMPDIR") or temporary, "ray")]
     root, paths = root.resolve(), [Path(folder).resolve() for folder in folders]
     inside = [str(path.relative_to(root)) for path in paths if root in path.parents]
     return [RAYS_ARCHIVES, *("/" + re.sub(r"([\\*?\[ ])", r"\\\1", path) for path in inside)]

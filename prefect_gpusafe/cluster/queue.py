@@ -25,7 +25,7 @@ SYNC_SECONDS = 0.5
 
 @dataclass(eq=False)
 class Ticket:
-    kinds: str  # only gangs that ask for the same kinds of resource queue behind each other
+    kinds: str  # Only gangs that ask for the same kinds of resource queue behind each other.
     hosts: list[str]
     since: float = field(default_factory=time.time)
     groups: list[str] = field(default_factory=list)  # the ids of the placement groups that it has asked for
@@ -35,7 +35,7 @@ class Queue:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self._name, self._count = secrets.token_hex(8), 0
-        self._own: list[Ticket] = []
+        self._local: list[Ticket] = []
         self._others: list[Ticket] = []
         self._seen: dict[str, tuple[int, float]] = {}  # each other process's count, and since when
         self._synced_at = 0.0
@@ -45,12 +45,12 @@ class Queue:
         ticket, generation = Ticket(_kinds(request), hosts), LINK.generation
         try:
             with self.changed:
-                self._own.append(ticket)
+                self._local.append(ticket)
                 self.sync(now=True)
             yield ticket
         finally:
             with self.changed:
-                self._own.remove(ticket)
+                self._local.remove(ticket)
                 self.changed.notify_all()
                 if LINK.holds(generation):
                     self.sync(now=True)
@@ -58,22 +58,24 @@ class Queue:
     def taken_hosts(self, ticket: Ticket) -> set[str]:
         """Returns the hosts that earlier gangs wait for."""
         with self.changed:
-            earlier = self._own[: self._own.index(ticket)] + [one for one in self._others if one.since < ticket.since]
+            earlier = self._local[: self._local.index(ticket)] + [
+                one for one in self._others if one.since < ticket.since
+            ]
             return {host for one in earlier if one.kinds == ticket.kinds for host in one.hosts}
 
     def wanted_hosts(self, request: ResourceRequest) -> set[str]:
         """Returns the hosts that any gang of this kind waits for."""
         with self.changed:
             self.sync()
-            return {host for one in self._own + self._others if one.kinds == _kinds(request) for host in one.hosts}
+            return {host for one in self._local + self._others if one.kinds == _kinds(request) for host in one.hosts}
 
     def sync(self, *, now: bool = False) -> None:
         with self.changed:
             if not now and time.monotonic() < self._synced_at + SYNC_SECONDS:
                 return
             values, self._count = SharedValues("gpusafe-queue"), self._count + 1
-            if self._own:
-                values.put(self._name, {"count": self._count, "tickets": list(map(asdict, self._own))})
+            if self._local:
+                values.put(self._name, {"count": self._count, "tickets": list(map(asdict, self._local))})
             else:
                 values.delete(self._name)
             entries = {name: entry for name, entry in values.read().items() if name != self._name}

@@ -24,12 +24,12 @@ def loopback_only(dashboard: bool) -> Iterator[None]:
     tokens = AuthenticationTokenLoader.instance()
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
-    variables["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")  # not every release's default
+    variables["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")  # Older releases have no token by default.
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
         stack.callback(tokens.reset_cache)
-        stack.callback(Config.initialize, "")  # which reads the variables again
+        stack.callback(Config.initialize, "")  # This reads the variables again.
         for name, value in variables.items():
             stack.callback(_put_variable, name, os.environ.get(name))
             _put_variable(name, value)
@@ -72,9 +72,7 @@ def granted_slots() -> list[int]:
 
 
 def node_environment() -> dict[str, str]:
-    """Returns the variables that this worker's node was started with, whatever Ray, a runtime_env or a hook has set
-    since.
-    """
+    """Returns the variables that this worker's node was started with, whatever has changed them since."""
     return psutil.Process(int(os.environ["RAY_RAYLET_PID"])).environ()
 
 
@@ -155,7 +153,7 @@ def shutdown() -> None:
     node = worker.node
     started = [info.process for infos in node.all_processes.values() for info in infos] if node else []
     ray.shutdown()
-    for process in started:  # which older releases kill, and leave as zombies
+    for process in started:  # Older releases kill these processes, and leave them as zombies.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(1)
 

@@ -13,12 +13,12 @@ SCRATCH_VARIABLE = "PREFECT_GPUSAFE_SCRATCH"
 
 
 def process_scratch() -> str:
-    """A private folder that gets removed: the node's in a gang, else one for the life of this process."""
-    return os.environ.get(SCRATCH_VARIABLE) or _own_scratch().name
+    """Returns a private folder that gets removed: the node's in a gang, else one for the life of this process."""
+    return os.environ.get(SCRATCH_VARIABLE) or _temporary_folder().name
 
 
 @functools.cache
-def _own_scratch() -> tempfile.TemporaryDirectory[str]:
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="gpusafe-")
 
 
@@ -29,8 +29,8 @@ def available_memory() -> int:
         _, controllers, name = line.split(":", 2)
         if controllers in ("", "memory"):
             root = Path("/sys/fs/cgroup", controllers)
-            own = root / name.lstrip("/")
-            amounts += _cgroup_room(folder for folder in (own, *own.parents) if folder.is_relative_to(root))
+            cgroup = root / name.lstrip("/")
+            amounts += _cgroup_room(folder for folder in (cgroup, *cgroup.parents) if folder.is_relative_to(root))
     return min(amounts)
 
 

@@ -14,7 +14,7 @@ class Share(NamedTuple):
 
     value: float
     reduction: Reduction
-    number: int  # of this name's reports within the step, from 1
+    number: int  # It counts this name's reports within the step, from 1.
 
 
 Report = tuple[int | None, int | None, Mapping[str, Value | Share]]  # step, total, metrics

@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|CREDEN
 
 
 def named_as_secrets(env: Mapping[str, str]) -> list[str]:
-    """The values that their names give away. Short ones are more likely switches than secrets."""
+    """Returns the values that their names give away. Short ones are more likely switches than secrets."""
     return [value for name, value in env.items() if _SECRET_NAME.search(name) and len(value) >= 8]
 
 
@@ -28,7 +28,7 @@ class Redactor:
         self.longest = max((len(form.encode(errors="replace")) for form in self._forms), default=0)
 
     def __call__(self, text: str, limit: int = 20_000) -> str:
-        """The text without secrets or lone surrogates, and with its middle cut out if it is over the limit."""
+        """Returns the text without secrets or lone surrogates, and with its middle cut out if it is over the limit."""
         for form in self._forms:
             text = text.replace(form, "***")
         if len(text) > limit:

@@ -124,7 +124,7 @@ def blame_failure(ranks: Sequence[RankStatus]) -> RankError:
 
 
 def _lost_peer(ranks: Sequence[RankStatus]) -> RankStatus | None:
-    """The rank whose absence broke the others' connections."""
+    """Returns the rank whose absence broke the others' connections."""
     others = [status for status in ranks if not status.failed]
     culprit = others[0] if len(others) == 1 else _straggler(ranks)
     return culprit if culprit and not culprit.failed else None
@@ -144,10 +144,10 @@ def _absent_from_timed_out_collective(ranks: Sequence[RankStatus]) -> RankStatus
 
 
 def _describe_absence(culprit: RankStatus, ranks: Sequence[RankStatus]) -> str:
-    own = culprit.collectives or {}
-    others = [counts for status in ranks for counts in (status.collectives or {}).items() if counts[0] in own]
-    launched_all = all(own[group].launched >= counts.launched for group, counts in others)
-    if launched_all and (culprit.timed_out or any(one.launched > one.started > 0 for one in own.values())):
+    reached = culprit.collectives or {}
+    others = [counts for status in ranks for counts in (status.collectives or {}).items() if counts[0] in reached]
+    launched_all = all(reached[group].launched >= counts.launched for group, counts in others)
+    if launched_all and (culprit.timed_out or any(one.launched > one.started > 0 for one in reached.values())):
         return "launched a collective that its GPU never started, so a kernel before it hangs."
     return f"{'returned' if culprit.returned else 'stopped taking part'} while others were in a collective."
 
@@ -193,7 +193,7 @@ def waits(ranks: Sequence[RankStatus]) -> list[tuple[int, set[int]]]:
 
 
 def _straggler(ranks: Sequence[RankStatus]) -> RankStatus | None:
-    """The one rank that others wait for, and that waits for nobody."""
+    """Returns the one rank that others wait for, and that waits for nobody."""
     if any(status.collectives is None for status in ranks):
         return None
     waiting = waits(ranks)

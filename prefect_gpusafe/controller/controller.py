@@ -58,7 +58,7 @@ class Controller:
         self._relay = RequestRelay(requests, options.time_budget_seconds, save_seconds, self._growth, self._emit)
         self._usage, self._reducer = usage or UsageMonitor(), Reducer()
         self._redone = RedoneSteps()
-        self._failure: Exception | None = None  # of the last attempt, if it was still training
+        self._failure: Exception | None = None  # the error of the last attempt, if it was still training
         self._has_snapshot = False
         self.gives_up = False  # No retry may follow, whatever the error.
         self.state: states.State = states.Idle()
@@ -262,7 +262,7 @@ class Controller:
 
     def _decide(self, outcome: Outcome) -> Decision:
         faulty, other_hosts, room = self._policy.faulty_after(outcome, self._history), False, False
-        with contextlib.suppress(ConnectionError):  # which the next attempt will find
+        with contextlib.suppress(ConnectionError):  # The next attempt will find that error too.
             other_hosts = bool(outcome.suspects) and len(self._cluster.hosts()) > 1
             room = bool(faulty) and self._room(faulty) > 0
         decision = self._policy.decide(outcome, self._history, other_hosts=other_hosts, room_elsewhere=room)

@@ -62,7 +62,7 @@ class Reserved(Event):
     """The gang's resources count from now on, until they are released."""
 
     ranks: int
-    gpus: float  # in all
+    gpus: float  # the total of all ranks
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Launching(Event):
     number: int
     offered: Checkpoint | None  # the user's code may yet ignore it
     has_resume_args: bool = False  # A script gets them, and resumes from its own files.
-    fit_id: int = 0  # of the offered checkpoint
+    fit_id: int = 0  # the fit that saved the offered checkpoint
 
 
 @dataclass(frozen=True)

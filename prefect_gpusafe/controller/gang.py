@@ -45,7 +45,7 @@ class Gang:
         self._members = [_member(reservation, index) for index in range(len(reservation.nodes))]
         self._polls: dict[Reply[list[Event] | None], _Member] = {}
         self._storing = False
-        self.snapshots: list[Part] = []  # those that the last attempt left whole on all nodes
+        self.snapshots: list[Part] = []  # the snapshots that the last attempt left whole on all nodes
 
     @property
     def size(self) -> int:
@@ -64,7 +64,7 @@ class Gang:
         masks = [member.node.set_up(launch, member.gpus, self._address(member)) for member in members]
         for member, mask in zip(members, masks, strict=True):
             member.mask = self._answer(member, mask, waiter)
-        deliveries = self.reservation.deliver(pack_arguments())  # while the launchers import torch
+        deliveries = self.reservation.deliver(pack_arguments())  # The launchers import torch meanwhile.
         for member, delivery in zip(members, deliveries, strict=True):
             self._answer(member, delivery, waiter)
         self._polls = {member.node.poll(): member for member in members}
@@ -78,7 +78,7 @@ class Gang:
         ]
 
     def healthy(self, share: float, waiter: Waiter) -> bool:
-        """Whether the next attempt can use this reservation again."""
+        """Returns whether the next attempt can use this reservation again."""
         if self._polls and self.reservation.wait(list(self._polls), 0):  # a node may have gone meanwhile
             self._receive(waiter)
         try:
@@ -187,7 +187,7 @@ class Gang:
                 member.node.send(command)
 
     def _end(self, waiter: Waiter, end: messages.End) -> Iterator[Event]:
-        """What the nodes say until their ranks are gone and their uploads are done."""
+        """Ends the attempt, and yields the nodes' events until their ranks are gone and their uploads are done."""
         self._storing = False
         self._broadcast(end)
         ending, waiter = set(self._members), waiter.saying("the nodes to end their ranks and finish their uploads")
@@ -212,7 +212,7 @@ class Gang:
         return answers
 
     def _receive(self, waiter: Waiter) -> list[tuple[_Member, Event]]:
-        """What the nodes say within a moment. The sinks get it first."""
+        """Returns the events that the nodes send within a moment. The sinks get them first."""
         waiter.check()
         began = time.monotonic()
         answered = set(self.reservation.wait(list(self._polls), SLICE_SECONDS))

@@ -20,7 +20,7 @@ class RankStatus:
     rank: int
     node: str
     gpus: list[str]  # as nvidia-smi numbers them
-    pid: int | None = None  # while it runs
+    pid: int | None = None  # It is None unless the rank is running.
 
 
 @dataclass

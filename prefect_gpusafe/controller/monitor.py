@@ -50,12 +50,12 @@ class AttemptMonitor:
         self._grace_ends = math.inf
         self._cancelled = False
         self._agreements = Agreements(len(nodes))
-        self._wanted: list[Action] = []  # until every rank can be asked
+        self._wanted: list[Action] = []  # These wait until every rank can be asked.
         self._alive: set[int] = set()
         self._stop_to_save = False
-        self._room: int | None = None  # for this many ranks, once they are asked to resize
+        self._room: int | None = None  # the number of ranks that there is room for, once a resize is asked for
         self.ignored: set[Action] = set()  # asked of ranks that were not looking for it
-        self.saved_at = -math.inf  # when a checkpoint was last saved
+        self.saved_at = -math.inf  # the time of the last save
         self._over = False
 
     def record(self, event: Event, now: float) -> list[Command]:
@@ -154,7 +154,7 @@ class AttemptMonitor:
         return self._start_up.hung_device
 
     def suspect_rank(self, error: Exception | None) -> int | None:
-        """The first cause, if its GPU or its node could be to blame."""
+        """Returns the first cause, if its GPU or its node could be to blame."""
         rank = error.rank if isinstance(error, RankError) else self.hung_device
         if rank is None or self._interruption:
             return None
@@ -162,7 +162,7 @@ class AttemptMonitor:
         return rank if status.could_be_hardware or not (status.failed or status.returned) else None
 
     def stuck_at(self) -> int | None:
-        """The step of a checkpoint after whose opening the ranks failed by themselves, before any progress."""
+        """Returns the step of a checkpoint after whose opening the ranks failed by themselves, before any progress."""
         cause = first_cause(self._ranks)
         by_themselves = not cause.killed_from_outside if cause else self._stalled_for is not None
         return self.progress.stuck_at if by_themselves and not (self._interruption or self._failed_check) else None

@@ -48,10 +48,10 @@ class Outcome:
     culprit: Culprit | None = None
     lost_capacity: bool = False  # a node or a GPU is gone, and the gang could go on without it
     stalled: bool = False
-    disconnected: bool = False  # from the cluster
+    disconnected: bool = False  # The connection to the cluster was lost.
     failed_resume: Checkpoint | None = None  # the ranks opened it, and failed before they got any further
     not_finite: NotFinite | None = None
-    newest: Checkpoint | None = None  # of the fit whose weights are not finite
+    newest: Checkpoint | None = None  # the newest checkpoint of the fit whose weights are not finite
     result: bytes = field(default=b"", repr=False)
 
     @property

@@ -17,9 +17,9 @@ from .outcome import Interruption, Outcome, Reason
 OnNan = Literal["fail", "skip", "ignore"]
 
 MOST_SKIPS = 5
-MOST_REPLAYS = 3  # that did not show the fault again
+MOST_REPLAYS = 3  # This many replays may fail to show the fault again.
 
-FAILED_RESUMES = 2  # in a row, after which a checkpoint is passed over
+FAILED_RESUMES = 2  # A checkpoint is passed over after this many failures in a row.
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class History:
     preemptions: int = 0
     avoid: frozenset[str] = frozenset()  # the hosts that were lost or preempted, which a new placement tries last
     failed_once: frozenset[str] = frozenset()  # the places of the culprits so far
-    faulty: frozenset[str] = frozenset()  # those where that happened again
-    losses: int = 0  # of capacity or of the connection, that used no retry
+    faulty: frozenset[str] = frozenset()  # the places that have had a culprit twice
+    losses: int = 0  # the losses of capacity or of the connection that used no retry
     failed_resumes: tuple[str, ...] = ()  # the URI of one checkpoint, for each attempt in a row that failed on it
     nan: NanHistory = field(default_factory=NanHistory)
 
@@ -141,7 +141,7 @@ class Decision:
 class Policy:
     max_preemptions: int
     timeouts: Timeouts
-    spare_workers: int = 0  # that an elastic gang can do without
+    spare_workers: int = 0  # An elastic gang can do without this many.
     on_nan: OnNan = "fail"
 
     def decide(
@@ -175,7 +175,7 @@ class Policy:
 
     @staticmethod
     def faulty_after(outcome: Outcome, history: History) -> frozenset[str]:
-        """The places that this outcome shows to be faulty."""
+        """Returns the places that this outcome shows to be faulty."""
         culprit = outcome.culprit
         if not culprit:
             return frozenset()
@@ -216,7 +216,7 @@ class Policy:
 
 
 def may_finish_after(error: Exception, *, has_checkpoint: bool) -> bool:
-    """Whether a retry that is to stop at once may turn this failure into a success.
+    """Returns whether a retry that is to stop at once may turn this failure into a success.
 
     It would train nothing. So it could not show that an exception has passed, and without a checkpoint it has no
     result.

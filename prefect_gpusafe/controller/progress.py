@@ -11,7 +11,7 @@ from ..protocol import messages
 from ..protocol.messages import Event, Starting
 from .blame import RankStatus
 
-IO_BYTES_PER_SECOND = 50_000  # on average, which counts as a download
+IO_BYTES_PER_SECOND = 50_000  # From this average rate on, I/O counts as a download.
 
 
 class StartUp:

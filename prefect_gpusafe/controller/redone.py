@@ -23,7 +23,8 @@ class RedoneSteps:
     def __init__(self) -> None:
         self._ranks = 1
         self._marks: defaultdict[int, dict[StepKey, StepMark]] = defaultdict(dict)  # by rank, the oldest first
-        self._earlier: dict[int, dict[StepKey, StepMark]] = {}  # of the attempts before, and not yet done again
+        # The marks of earlier attempts whose steps have not been done again yet.
+        self._earlier: dict[int, dict[StepKey, StepMark]] = {}
         self._begin_attempt()
 
     def record(self, event: Event) -> Iterator[Event]:
@@ -36,15 +37,15 @@ class RedoneSteps:
                 self._earlier, self._marks = {}, defaultdict(dict)
             case Marked(rank, mark):
                 yield from self._compare(rank, mark)
-                own = self._marks[rank]
-                own.pop(mark.key, None)
-                own[mark.key] = mark
-                if len(own) > max(LEAST_KEPT_PER_RANK, KEPT_MARKS // self._ranks):
-                    del own[next(iter(own))]
+                marks = self._marks[rank]
+                marks.pop(mark.key, None)
+                marks[mark.key] = mark
+                if len(marks) > max(LEAST_KEPT_PER_RANK, KEPT_MARKS // self._ranks):
+                    del marks[next(iter(marks))]
 
     def _begin_attempt(self) -> None:
-        self._earlier = {rank: dict(own) for rank, own in self._marks.items()}
-        self._count: defaultdict[int, int] = defaultdict(int)  # of each rank's marks in this attempt
+        self._earlier = {rank: dict(marks) for rank, marks in self._marks.items()}
+        self._count: defaultdict[int, int] = defaultdict(int)  # the number of each rank's marks in this attempt
         self._has_agreed = self._differs = False
 
     def _compare(self, rank: int, mark: StepMark) -> Iterator[Event]:
@@ -55,7 +56,7 @@ class RedoneSteps:
         if parts := differing_parts(earlier, mark, age):
             self._differs = True
             yield events.ResumeDiffers(mark.step, rank, tuple(parts))
-        elif not self._has_agreed and not any(mark.key in own for own in self._earlier.values()):
+        elif not self._has_agreed and not any(mark.key in marks for marks in self._earlier.values()):
             self._has_agreed = True  # Every rank that had finished this step before has now done it again.
             yield events.ResumeAgrees(mark.step)
 

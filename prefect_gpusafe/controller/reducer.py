@@ -26,7 +26,7 @@ class Reducer:
         self._combined: set[str] = set()
 
     def apply(self, event: Event) -> Iterator[Event]:
-        """The events that the sinks get for this one. Combined values come as rank 0's."""
+        """Yields the events that the sinks get in the place of this one. Combined values come as rank 0's."""
         match event:
             case events.Reserved(ranks):
                 self._ranks = ranks
@@ -41,10 +41,10 @@ class Reducer:
         yield event
 
     def _split(self, reports: Reports) -> Iterator[Reports]:
-        own: list[Report] = []
+        unreduced: list[Report] = []
         combined: list[Report] = []
         for step, total, metrics in reports.items:
-            own.append((step, total, values_of(metrics)))
+            unreduced.append((step, total, values_of(metrics)))
             whole: dict[str, Value] = {}
             for name, share in metrics.items():
                 if isinstance(share, Share) and (value := self._add(reports.rank, name, step, share)) is not None:
@@ -53,7 +53,7 @@ class Reducer:
                 combined.append((step, total, whole))
         if combined:
             yield Reports(0, combined, 0, time=reports.time)
-        yield Reports(reports.rank, own, reports.dropped, time=reports.time)
+        yield Reports(reports.rank, unreduced, reports.dropped, time=reports.time)
 
     def _add(self, rank: int, name: str, step: int | None, share: Share) -> float | None:
         key = name, step, share.reduction, share.number

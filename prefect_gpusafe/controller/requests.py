@@ -23,7 +23,7 @@ class Cancellation:
 
     def __init__(self) -> None:
         self.requested = threading.Event()
-        self.end_by = math.inf  # on the monotonic clock
+        self.end_by = math.inf  # a time on the monotonic clock
 
     def request(self, seconds_left: float = math.inf) -> None:
         self.end_by = min(self.end_by, time.monotonic() + seconds_left)
@@ -40,7 +40,8 @@ class SaveRequests:
 class Requests:
     cancellations: tuple[Cancellation, ...] = ()
     finish: threading.Event = field(default_factory=threading.Event)  # stop at the next step, and succeed
-    commands: deque[Command] = field(default_factory=deque)  # of a person who looks into the running ranks
+    # These come from a person who looks into the running ranks.
+    commands: deque[Command] = field(default_factory=deque)
 
     def is_cancelled(self) -> bool:
         return any(one.requested.is_set() for one in self.cancellations)
@@ -114,7 +115,7 @@ class RequestRelay:
         self.finishing = self._cancelled = self._save_by_hand = False
 
     def begin_attempt(self, now: float) -> bool:
-        """Whether the ranks are to finish at once."""
+        """Returns whether the ranks of the new attempt are to finish at once."""
         self._budget_ends = self._budget_ends or now + self._budget_seconds
         self._began_at, self._save_asked_at, self._cancelled = now, -math.inf, False
         self._growth.begin_attempt()

@@ -41,7 +41,7 @@ class ResourceRequest:
     least: int | None = None  # workers of an elastic gang, of which `workers` is then the most
 
     def sizes(self) -> list["ResourceRequest"]:
-        """The requests of a fixed size that would do, largest first."""
+        """Returns the requests of a fixed size that would do, largest first."""
         counts = range(self.workers, (self.least or self.workers) - 1, -1)
         return [replace(self, workers=count, least=None) for count in counts if not count % (self.per_node or 1)]
 
@@ -51,7 +51,7 @@ class ResourceRequest:
         return min(self.gpus, 1)
 
     def gpu_count(self, ranks: int) -> int:
-        """How many different GPUs these ranks use: two ranks never share one."""
+        """Returns how many different GPUs these ranks use: two ranks never share one."""
         return ranks * int(self.gpus if self.gpus >= 1 else self.gpus > 0)
 
     def __str__(self) -> str:
@@ -69,7 +69,7 @@ class Shape:
 
 
 def bundle_for(request: ResourceRequest, ranks: int) -> dict[str, float]:
-    """What to reserve on a node. A bundle can hold only one fraction, so the others are added later."""
+    """Returns what to reserve on a node. A bundle can hold only one fraction, so the others are added later."""
     amounts = {name: amount * ranks for name, amount in {"CPU": request.cpus, **request.resources}.items()}
     amounts["GPU"] = request.gpus * ranks if request.gpus >= 1 else request.gpus
     if request.accelerator_type:
@@ -82,7 +82,7 @@ def totals_for(request: ResourceRequest, ranks: int) -> dict[str, float]:
 
 
 def shares(request: ResourceRequest) -> list[int]:
-    """The possible numbers of ranks on each node, largest first."""
+    """Returns the possible numbers of ranks on each node, largest first."""
     return (
         [request.per_node]
         if request.per_node
@@ -91,7 +91,7 @@ def shares(request: ResourceRequest) -> list[int]:
 
 
 def shapes(request: ResourceRequest, hosts: Sequence[Host], broken: Mapping[str, int]) -> list[Shape]:
-    """The ways in which the gang fits these hosts once they are idle, with the fewest nodes first."""
+    """Returns the ways in which the gang fits these hosts once they are idle, with the fewest nodes first."""
     found = []
     for ranks in shares(request):
         large = tuple(
@@ -106,26 +106,26 @@ def shapes(request: ResourceRequest, hosts: Sequence[Host], broken: Mapping[str,
 
 
 def largest(request: ResourceRequest, hosts: Sequence[Host], broken: Mapping[str, int]) -> int:
-    """The most workers that fit, or 0."""
+    """Returns the most workers that fit, or 0."""
     return next((size.workers for size in request.sizes() if shapes(size, hosts, broken)), 0)
 
 
 def free_part(host: Host, free: Mapping[str, float], request: ResourceRequest, held_ranks: int = 0) -> Host:
     """The host with only what is free, or held by this gang. Fractions count as if each were on its own GPU."""
-    own = bundle_for(request, held_ranks) | {"GPU": request.gpus * held_ranks} if held_ranks else {}
-    amounts = {name: free.get(name, 0) + own.get(name, 0) for name in host.resources}
+    held = bundle_for(request, held_ranks) | {"GPU": request.gpus * held_ranks} if held_ranks else {}
+    amounts = {name: free.get(name, 0) + held.get(name, 0) for name in host.resources}
     gpus = min(host.gpus, int(amounts.get("GPU", 0) / (request.share or 1) + _SLACK))
     return replace(host, resources=amounts | {"GPU": gpus})
 
 
 def preferences(avoid: Collection[str]) -> list[frozenset[str]]:
-    """What a placement leaves out at first: the hosts of the GPUs to avoid, and then only those GPUs."""
+    """Returns what a placement leaves out at first: the hosts of the GPUs to avoid, and then only those GPUs."""
     hosts = {place.partition("/")[0] for place in avoid}
     return list(dict.fromkeys([frozenset(hosts), frozenset(avoid)]))
 
 
 def why_not(request: ResourceRequest, hosts: Sequence[Host]) -> str:
-    """The cause and the remedy, for a gang that has no shape."""
+    """Returns the cause and the remedy, for a gang that has no shape."""
     if request.accelerator_type:
         kinds = {name.partition(":")[2] for host in hosts for name in host.resources if "accelerator_type:" in name}
         if request.accelerator_type not in kinds:

@@ -36,7 +36,7 @@ class OutputLimit:
         self._dropped, self._notice_due = 0, 0.0
 
     def add(self, rank: int, text: str, now: float, *, backed_up: bool = False) -> list[Line]:
-        """What to log now. While the log is `backed_up`, only errors get through."""
+        """Returns what to log now. While the log is `backed_up`, only errors get through."""
         cost = max(1, len(text) / LINE_CHARACTERS)
         passes = not backed_up and self._lines.take(cost, now)
         passes = passes or bool(_ERROR.search(text, 0, 120) and self._errors.take(cost, now))

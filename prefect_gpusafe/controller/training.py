@@ -17,7 +17,7 @@ from .resources import ResourceRequest
 class KeptOutput:
     """Says where the ranks' whole output goes."""
 
-    root: str  # of the storage
+    root: str  # the storage's path or URL
     storage_name: str  # by which the command line finds that, with its credentials
 
 
@@ -30,7 +30,7 @@ class Training:
     pack_arguments: Callable[[], bytes]
     retries: int = 0
     imports_prefect: bool = False  # the target's file does
-    borrows_cpus: bool = False  # from an ordinary task that waits for it
+    borrows_cpus: bool = False  # It uses the CPUs of an ordinary task that waits for it.
     rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
     output: KeptOutput | None = None
 
@@ -44,7 +44,7 @@ class Training:
         options = self.options
         default_cpus = 0.0 if gpus else 1.0
         cpus = default_cpus if options.cpus_per_worker is None else options.cpus_per_worker
-        cpus = 0.0 if self.borrows_cpus else cpus  # or such tasks could hold all CPUs, and wait for ever
+        cpus = 0.0 if self.borrows_cpus else cpus  # Such tasks could otherwise hold all CPUs, and wait for ever.
         return ResourceRequest(
             options.most_workers,
             options.workers_per_node,
@@ -68,13 +68,14 @@ class Training:
             output_folder=rank_output.run_folder(self.output.root, self.run_id) if self.output else None,
         )
         secrets = options.secret_env()
-        alone = options.workers == 1 and options.cpus_per_worker is None  # then torchrun sets no limit either
+        # For a single rank, torchrun sets no limit either.
+        alone = options.workers == 1 and options.cpus_per_worker is None
         threads = None if alone else max(1, int(options.cpus_per_worker or 1))
         env = options.plain_env() | secrets | credentials.KNOWN.as_environment()
         return Launch(job, os.getcwd(), threads, env, (*secrets.values(), *credentials.KNOWN.secrets()))
 
     def logs_command(self, *flags: object) -> str | None:
-        """The command that prints the ranks' whole output, if that is kept."""
+        """Returns the command that prints the ranks' whole output, if that is kept."""
         if not self.output:
             return None
         words = "prefect-gpusafe", "logs", self.run_id, *flags, "--storage", self.output.storage_name

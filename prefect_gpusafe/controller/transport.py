@@ -27,7 +27,7 @@ class Node(Protocol):
     """The handle on one node's agent. No call waits for the node."""
 
     host: Host
-    gpus: list[Gpu]  # those that the gang was granted
+    gpus: list[Gpu]  # the GPUs that the gang was granted there
 
     def examine(self, slots: Sequence[int], share: float) -> Reply[list[Gpu]]:
         """Asks for the present health of these GPUs."""
@@ -39,10 +39,13 @@ class Node(Protocol):
         """Commands reach the launcher in the order of sending."""
 
     def poll(self) -> Reply[list[Event] | None]:
-        """The launcher's next events, or None if it has not answered yet. A lost agent gives a NodeLost event."""
+        """Asks for the launcher's next events, which are None until it has answered.
+
+        A lost agent gives a NodeLost event.
+        """
 
     def fetch_result(self) -> Reply[bytes]:
-        """What rank 0 returned, pickled."""
+        """Asks for the pickled results of this node's ranks."""
 
 
 class Reservation(Protocol):
@@ -58,7 +61,7 @@ class Reservation(Protocol):
         """Brings the pickled arguments to the nodes, with a reply from each."""
 
     def wait(self, replies: Sequence[Reply[Any]], seconds: float) -> Collection[Reply[Any]]:
-        """The replies that have come, as soon as one has."""
+        """Waits for any of the replies, and returns those that have come."""
 
     def release(self, lost: Collection[str]) -> None:
         """Ends the nodes' processes, and then frees the resources. It does not wait for the hosts in `lost`."""
@@ -72,10 +75,13 @@ class Cluster(Protocol):
         """Comes before each placement. After a break, it waits for a new connection."""
 
     def connection_lost(self) -> bool:
-        """Whether the connection has broken since then, and all that was reserved over it is gone."""
+        """Returns whether the connection has broken since then, and all that was reserved over it is gone."""
 
     def room(self, request: ResourceRequest, held: Reservation, without: Collection[str]) -> int:
-        """The most workers that could be placed now in exchange for `held`. It is 0 while another gang waits."""
+        """Returns the most workers that could be placed now in exchange for `held`.
+
+        It is 0 while another gang waits.
+        """
 
     def reserve(self, request: ResourceRequest, avoid: Collection[str], waiter: Waiter, emit: Sink) -> Reservation:
         """Waits for enough healthy GPUs, or raises. The places in `avoid` come last."""

@@ -58,7 +58,10 @@ class Waiter:
             self.check()
 
     def until(self, happens_within: Callable[[float], object], seconds: float = math.inf) -> bool:
-        """Whether something happens in time. The function waits for it, for at most the seconds that it is given."""
+        """Returns whether something happens in time.
+
+        `happens_within` waits for it, for at most the seconds that it is given.
+        """
         for left in polling(seconds):
             if happens_within(SLICE_SECONDS if left else 0):
                 return True

@@ -67,5 +67,5 @@ def _offset(name: str) -> int:
 
 
 def _parts(share: float) -> int:
-    """Rounded down, so that three thirds fit."""
+    """Returns the share in hundredths, rounded down so that three thirds fit."""
     return max(1, math.floor(share * PARTS + 1e-6))

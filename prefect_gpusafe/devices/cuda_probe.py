@@ -28,7 +28,7 @@ def visible(*, context: bool) -> list[str]:
     found = []
     for ordinal in range(count.value):
         check(cuda.cuDeviceGet(ctypes.byref(device), ordinal))
-        check(cuda.cuDeviceGetUuid(raw, device))  # for a MIG instance, this is the whole card's
+        check(cuda.cuDeviceGetUuid(raw, device))  # For a MIG instance, this is the whole card's UUID.
         if context:
             check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device))
         found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")

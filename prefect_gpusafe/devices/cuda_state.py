@@ -19,7 +19,7 @@ def cuda_has_started() -> bool:
 
 
 def _has_a_driver_thread() -> bool:
-    """The only trace of a start that failed, as under an empty mask."""
+    """Looks for the driver's thread, which is the only trace of a start that failed, as under an empty mask."""
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # the thread has just ended
             if (thread / "comm").read_bytes().startswith(b"cuda"):

@@ -14,7 +14,7 @@ from ..errors import plural
 Environment = Mapping[str, str]
 
 MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}  # to HIP, an empty mask is no mask
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}  # To HIP, an empty mask is no mask.
 
 
 @dataclass(frozen=True)
@@ -48,26 +48,26 @@ class Reading:
     celsius: float | None = None
     throttled: tuple[str, ...] = ()  # the reasons
     processes: int = 0
-    megahertz: float | None = None  # of the multiprocessors
+    megahertz: float | None = None  # the clock of the multiprocessors
 
 
 class Vendor(Protocol):
     def inventory(self, declared: int) -> list[Gpu]:
-        """The GPU behind each slot, with a fault where there is none."""
+        """Returns the GPU behind each slot, with a fault where there is none."""
 
     def examine(self, gpu: Gpu, share: float) -> Gpu:
-        """The GPU with its name, and with what now keeps a rank from using that share of it."""
+        """Returns the GPU with its name, and with what now keeps a rank from using that share of it."""
 
     def readings(self, gpus: Sequence[Gpu]) -> Iterator[dict[str, Reading]]:
         """Yields, each time that it is asked, the load of the GPUs that answer, by UUID."""
 
     def mask(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        """The variables under which a process sees these GPUs, in this order, and no other."""
+        """Returns the variables under which a process sees these GPUs, in this order, and no other."""
 
     def driver_version(self) -> str | None: ...
 
     def trouble(self, built_for: str | None = None) -> str | None:
-        """What is wrong with an installed driver, also for a torch that was built for this CUDA version."""
+        """Returns what is wrong with an installed driver, also for a torch that was built for this CUDA version."""
 
 
 def arrange(gpus: int, ranks: int) -> list[tuple[int, ...]]:
@@ -82,7 +82,7 @@ def mask_order(slots: Sequence[int], ranks: int) -> list[int]:
 
 
 def with_masks(env: Environment, masks: Environment) -> dict[str, str]:
-    """The environment with these mask variables and no others."""
+    """Returns the environment with these mask variables and no others."""
     kept = {name: value for name, value in env.items() if name not in MASK_VARIABLES}
     return kept | {name: value for name, value in masks.items() if name in MASK_VARIABLES}
 

@@ -44,7 +44,7 @@ class Call:
         self._keywords = {name: self._add(name, value) for name, value in kwargs.items()}
         names = positional + [f"arg_{index}" for index in range(len(positional), len(args))]
         self._positions = [self._add(name, value) for name, value in zip(names, args, strict=False)]
-        defaults = {  # for task_run_name="{lr}" alone: the function applies its defaults itself
+        defaults = {  # Only task_run_name="{lr}" needs these. The function applies its defaults itself.
             p.name: p.default
             for p in declared
             if p.default is not p.empty and not isinstance(p.default, Computed) and p.name not in self.parameters
@@ -69,18 +69,18 @@ class Call:
         return train.get()(self.arguments(parameters))
 
     def arguments(self, parameters: dict[str, Any]) -> Arguments:
-        """What the ranks get."""
+        """Returns the arguments as the ranks get them."""
         args = tuple(parameters[name] for name in self._positions)
         return self._for_ranks((args, {name: parameters[alias] for name, alias in self._keywords.items()}))
 
     def labels(self, args: tuple[Any, ...]) -> list[str]:
-        """What to call each positional argument of the ranks, in a message."""
+        """Returns what to call each positional argument of the ranks, in a message."""
         return self._positions
 
     def check(self, arguments: Arguments, *, nodes_share_files: bool) -> None:
         """Refuses now what a rank would refuse after the wait for GPUs."""
         source = self.source
-        if self.options.runtime_env:  # which may bring other code than the flow sees
+        if self.options.runtime_env:  # It may bring other code than the flow sees.
             return
         if source.problem and (source.file or nodes_share_files):
             raise source.problem
@@ -92,9 +92,7 @@ class Call:
         return results if self.options.results == "all" else results[0]
 
     def plain_arguments(self, arguments: Arguments) -> dict[str, Value]:
-        """Returns the arguments that a checkpoint records: numbers, booleans, and short text that is not named like a
-        secret.
-        """
+        """Returns the arguments that a checkpoint records: numbers, booleans, and short text that is no secret."""
         named = dict(zip(self._positions, arguments[0], strict=True)) | arguments[1]
         numeric = snapshot({name: one for name, one in named.items() if isinstance(one, Real | numpy.bool_)})
         texts = {name: str.__str__(one) for name, one in named.items() if isinstance(one, str)}
@@ -103,9 +101,9 @@ class Call:
         return numeric | {name: text for name, text in short.items() if not _URL_WITH_SECRET.search(text)}
 
     def module_in_flow(self) -> str | None:
-        """The name under which this process has imported the target's file, if it has."""
+        """Returns the name under which this process has imported the target's file, if it has."""
         name = self.target.flow_module or self.target.module
-        if self.target.flow_module:  # on a Ray worker, __main__ is another file
+        if self.target.flow_module:  # On a Ray worker, __main__ is another file.
             file = getattr(sys.modules.get(self.target.flow_module), "__file__", None)
             return name if file and Path(file).absolute() == self.source.file else None
         return name if name in sys.modules else None

@@ -78,7 +78,10 @@ def _without_memo(value: object) -> bytes:
 
 
 def _array_content(value: Any) -> tuple[Any, ...] | None:
-    """What counts of an array, a tensor or a table. Their packages are loaded if such a value exists."""
+    """Returns the content of an array, a tensor or a table.
+
+    Their packages are loaded already if such a value exists.
+    """
     numpy, torch, pandas = (sys.modules.get(name) for name in ("numpy", "torch", "pandas"))
     if numpy and type(value) in (numpy.ndarray, numpy.memmap):
         if value.dtype.names:  # the padding between its fields is undefined
@@ -111,7 +114,7 @@ def _is_dense(tensor: Any, torch: Any) -> bool:
 
 
 def _reduced(value: Any) -> Any:
-    """The parts from which pickle would rebuild it."""
+    """Returns the parts from which pickle would rebuild it."""
     reducer = copyreg.dispatch_table.get(type(value))
     parts = reducer(value) if reducer else value.__reduce_ex__(5)
     if isinstance(parts, str):

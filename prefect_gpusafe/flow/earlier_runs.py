@@ -30,7 +30,7 @@ def list_checkpoints(
     flow_run_id: str | UUID | None = None,
     key: str | None = None,
 ) -> list[Checkpoint]:
-    """The whole checkpoints in a storage, newest first.
+    """Returns the whole checkpoints in a storage, newest first.
 
     Args:
         storage: A folder, a URL, a storage block or its slug. By default, that of the current flow's GPU tasks.
@@ -46,7 +46,7 @@ def list_checkpoints(
 
 
 def is_in_earlier_artifact(task_name: str, folder: str) -> bool:
-    """Whether a `checkpoints` artifact of an earlier try names the call's folder, in this storage or in another."""
+    """Returns whether a `checkpoints` artifact of an earlier try names the call's folder, in any storage."""
     if not (retry := _retry()):
         return False
     client, run = retry

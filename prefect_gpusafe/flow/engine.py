@@ -57,7 +57,7 @@ class Engine(SyncTaskRunEngine[..., Any]):
 
     def handle_retry(self, exc_or_state: Any) -> bool:
         if not (again := super().handle_retry(exc_or_state)):
-            self.run.close()  # so that the final state finds the GPUs free and the artifacts written
+            self.run.close()  # The final state must find the GPUs free and the artifacts written.
         return again
 
     def wait_until_ready(self) -> None:

@@ -71,7 +71,7 @@ class GPUFuture(ThreadFuture[R]):
         self._handle.finish.set()
 
     def metrics(self) -> dict[str, list[tuple[int, Any]]]:
-        """What the ranks have reported so far: for each name, a list of (step, value). It does not wait."""
+        """Returns what the ranks have reported so far: for each name, a list of (step, value). It does not wait."""
         return self._handle.metrics.read()
 
     def usage(self) -> Usage:
@@ -126,7 +126,7 @@ class RayFuture(PrefectRayFuture[Any]):
 
 
 def is_local(future: object) -> bool:
-    """Whether Ray cannot wait for it."""
+    """Returns whether only this process can wait for the future, and Ray cannot."""
     if isinstance(future, RayFuture):
         return future.lost
     return isinstance(future, PrefectFuture) and not isinstance(future, PrefectRayFuture)

@@ -13,7 +13,7 @@ from ..protocol.messages import Event, Reports, Resumed
 from .artifacts.state import METRICS
 from .call import Call
 
-POINTS = 10_000  # for each name
+POINTS = 10_000  # This many values are kept for each name.
 
 
 @dataclass

@@ -20,13 +20,14 @@ from .digest import digest
 COMPARED_CALLS = 20
 
 _counting = threading.Lock()
-_saved_in: dict[tuple[object, str], int] = {}  # for a flow run and a folder, a try of the flow that left checkpoints
+# For a flow run and a folder, it holds a try of the flow that left checkpoints there.
+_saved_in: dict[tuple[object, str], int] = {}
 
 
 @dataclass(frozen=True)
 class Identity:
     folder: str
-    call_id: str  # under a key, it tells this call from others that use the folder
+    call_id: str  # Under a key, it tells this call from others that use the folder.
     parts: dict[str, str]  # a short digest of each thing that makes the call what it is, by name
 
     def note_saved(self) -> None:
@@ -50,7 +51,7 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     if not (flow and flow.flow_run):
         return Identity(keyed or f"{root}/{task.task_run.id}/{slug(name)}", str(task.task_run.id), {})
     run_folder = f"{root}/{flow.flow_run.id}"
-    if flow.detached:  # on a Ray worker, where no count of the flow's calls is kept
+    if flow.detached:  # This is a Ray worker, where no count of the flow's calls is kept.
         return Identity(keyed or f"{run_folder}/{slug(name)}-{task.task_run.id}", str(task.task_run.id), {})
 
     positional, named = list(map(digest, args)), {key: digest(value) for key, value in kwargs.items()}
@@ -62,18 +63,18 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     }
     parts = {key: one[:8] for key, one in parts.items()}
 
-    own, former = (_next_folder(flow, f"{slug(name)}-{one[:16]}") for one in (by_value, pickled))
-    call_id = f"{flow.flow_run.id}/{own}"
+    current, former = (_next_folder(flow, f"{slug(name)}-{one[:16]}") for one in (by_value, pickled))
+    call_id = f"{flow.flow_run.id}/{current}"
     if keyed:
         return Identity(keyed, call_id, parts)
     existing = storage.names(run_folder)
-    if own not in existing and former in existing and not options.resume_from:
-        own = former
-    if flow.flow_run.run_count > 1 and own not in existing:
+    if current not in existing and former in existing and not options.resume_from:
+        current = former
+    if flow.flow_run.run_count > 1 and current not in existing:
         unclaimed = [one for one in existing if _is_unclaimed_call(one, name, flow)]
         folders = [f"{run_folder}/{one}" for one in sorted(unclaimed)[:COMPARED_CALLS]]
         _warn_of_other_calls(folders, parts | resume_plan.origin_mark(options.resume_from), warn)
-    return Identity(f"{run_folder}/{own}", call_id, parts)
+    return Identity(f"{run_folder}/{current}", call_id, parts)
 
 
 def _former_identity(options: TaskOptions) -> str:
@@ -93,7 +94,7 @@ def _next_folder(flow: FlowRunContext, stem: str) -> str:
 
 
 def _is_unclaimed_call(folder: str, name: str, flow: FlowRunContext) -> bool:
-    """Whether it belongs to this task, and to no call that this try of the flow has made."""
+    """Returns whether the folder belongs to this task, and to no call that this try of the flow has made."""
     match = re.fullmatch(rf"({slug(name)}-[0-9a-f]{{16}})-(\d+)", folder)
     return match is not None and int(match[2]) > int(flow.task_run_dynamic_keys.get(match[1], 0))
 

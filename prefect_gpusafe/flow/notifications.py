@@ -12,7 +12,7 @@ from ..controller import events
 from ..controller.usage.monitor import Usage
 from ..protocol.messages import Event, NotFinite
 
-BURST, PER_SECOND = 10, 1 / 60  # of each kind
+BURST, PER_SECOND = 10, 1 / 60  # Each kind of event has these limits.
 TEXT_CHARACTERS = 500
 
 

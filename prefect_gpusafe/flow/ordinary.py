@@ -62,7 +62,7 @@ def delivered_later(folder: str) -> Iterator[None]:
 def _deliver(pending: Path) -> None:
     EventsWorker.drain_all(timeout=TIMEOUTS.deliver_logs)
     APILogWorker.drain_all(timeout=TIMEOUTS.deliver_logs)
-    if _timer is threading.current_thread():  # or another task has ended meanwhile
+    if _timer is threading.current_thread():  # Otherwise another task has ended meanwhile.
         pending.unlink(missing_ok=True)
 
 

@@ -20,7 +20,7 @@ from ..checkpoints.manager import CheckpointManager
 from ..cluster.cluster import RayCluster
 from ..cluster.connection import Connection
 from ..cluster.placement import PlacementConfig
-from ..cluster.project import import_paths, own_modules
+from ..cluster.project import import_paths, user_modules
 from ..common.timeouts import TIMEOUTS
 from ..controller.controller import Controller
 from ..controller.events import Sink
@@ -54,9 +54,9 @@ class RunnerConfig:
 
     connection: Connection
     storage: str
-    storage_name: str  # as the command line takes it
+    storage_name: str  # the storage as the command line takes it
     wait_for_nodes: bool
-    faulty_places: set[str]  # that the runner's tasks have found
+    faulty_places: set[str]  # the faulty GPUs and nodes that the runner's tasks have found
 
     def cluster(self, options: TaskOptions) -> RayCluster:
         return RayCluster(PlacementConfig(options.runtime_env, self.connection.embedded, self.wait_for_nodes))
@@ -95,7 +95,7 @@ class Run:
         return not (self._session and self._session.controller.gives_up)
 
     def must_finish(self) -> bool:
-        """Whether stop() was called or the time budget is used up, which ends a retry delay."""
+        """Returns whether stop() was called or the time budget is used up, which ends a retry delay."""
         return self._session.controller.must_finish() if self._session else self._handle.finish.is_set()
 
     def before_retry_delay(self, seconds: float) -> None:
@@ -184,7 +184,7 @@ def training_for(call: Call, arguments: Arguments, connection: Connection, *, ru
         import_paths=tuple(map(connection.project.on_node, import_paths())),
         source_digest=None if connection.embedded or options.runtime_env else source.digest,
         module_in_flow=call.module_in_flow(),
-        modules_of_flow=own_modules() if target.argv else (),
+        modules_of_flow=user_modules() if target.argv else (),
     )
     return Training(
         job=job,

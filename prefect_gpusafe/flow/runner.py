@@ -79,8 +79,9 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         with contextlib.ExitStack() as stack:
             TaskRunner.__enter__(self)
             stack.callback(TaskRunner.__exit__, self, None, None, None)
-            stack.enter_context(saving_on_sigusr1())  # before Ray starts, since the signal would end the process
-            connecting = connect(self.address, self.init_kwargs, lambda: Settings().address, self._own_folders)
+            # This comes before Ray starts, since the signal would end the process.
+            stack.enter_context(saving_on_sigusr1())
+            connecting = connect(self.address, self.init_kwargs, lambda: Settings().address, self._flow_folders)
             self._connection = stack.enter_context(connecting)
             threads = get_current_settings().tasks.runner.thread_pool_max_workers or THREADS
             self._pool = concurrent.futures.ThreadPoolExecutor(threads, "gpusafe-task")
@@ -91,7 +92,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             self._unfinished = futures.Unfinished()
             self._longest_grace = 0.0
             self._deadline = math.inf
-            self._tidy_up = functools.cache(crash_abandoned_task_runs)  # once, when the flow run is known
+            self._tidy_up = functools.cache(crash_abandoned_task_runs)  # It runs once, when the flow run is known.
             self._stack = stack.pop_all()
         return self
 
@@ -184,8 +185,11 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
         arguments = call.arguments(resolve_futures_to_results(call.parameters))
         return rehearse(call, arguments, steps, self._config(), self._cancellation)
 
-    def _own_folders(self) -> list[str]:
-        """Prefect's home and the storage. A block that cannot be read gets its error when a task needs it."""
+    def _flow_folders(self) -> list[str]:
+        """Lists the folders that the flow writes to.
+
+        A block that cannot be read gets its error when a task needs it.
+        """
         folders = [str(get_current_settings().home)]
         with contextlib.suppress(GPUSafeError):
             folders += filter(is_local, [choose_storage(self.storage)])

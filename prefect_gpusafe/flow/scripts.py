@@ -49,7 +49,7 @@ class ScriptCall(Call):
         return [str(number) for number in range(1, len(args) + 1)]
 
     def _for_ranks(self, arguments: Arguments) -> Arguments:
-        """Text for each argument, but for a Checkpoint, which the rank turns into a local path."""
+        """Turns each argument into text, except a Checkpoint, which the rank turns into a local path."""
         args, kwargs = arguments
         if kwargs:
             name = next(iter(kwargs))

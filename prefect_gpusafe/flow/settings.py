@@ -39,7 +39,7 @@ def slug_of(storage: Storage) -> str | None:
 
 
 def resolve_storage(storage: Storage) -> str:
-    """An absolute path or a URL, which this process can then open."""
+    """Returns an absolute path or a URL, which this process can then open."""
     if isinstance(storage, Block):
         kind, fields = storage.get_block_type_slug(), storage.model_dump(context={"include_secrets": True})
     elif is_block(storage):

@@ -77,8 +77,8 @@ class _Display:
         gangs = []
         for run, inspector in inspectors.items():
             with inspector.lock:
-                own = [name for name, asked in self._asked.items() if asked == run]
-                answers = inspector.take_answers(own, is_last=run in leaving)
+                requests = [name for name, asked in self._asked.items() if asked == run]
+                answers = inspector.take_answers(requests, is_last=run in leaving)
                 gangs += [] if run in leaving else [asdict(inspector.status)]
             for name, answer in answers.items():
                 del self._asked[name]

@@ -26,8 +26,8 @@ def cancelling(cancellation: Cancellation, cause: type[BaseException] | None) ->
 
 @contextlib.contextmanager
 def saving_on_sigusr1() -> Iterator[None]:
-    """A handler that the user has set is still called."""
-    if threading.current_thread() is not threading.main_thread():  # which alone may set a handler
+    """Makes SIGUSR1 ask for a save. A handler that the user has set is still called."""
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread may set a handler.
         yield
         return
     theirs = signal.getsignal(signal.SIGUSR1)

@@ -143,12 +143,12 @@ class GPUTask(TaskSignatures[P, R]):
     @overload
     def with_options(self, *, results: _First | _All, **options: Unpack[AllOptions]) -> "GPUTask[P, Any]": ...
     def with_options(self, **options: Any) -> Any:
-        """A copy with other options, Prefect's or this package's."""
+        """Returns a copy with other options, Prefect's or this package's."""
         hooks = {  # these include the ones that were added by decorator
             f"on_{event}": list(getattr(self, f"on_{event}_hooks"))
             for event in ("completion", "failure", "running", "rollback", "commit")
         }
-        prefects = inspect.signature(Task.with_options).parameters  # for some of which None means "as before"
+        prefects = inspect.signature(Task.with_options).parameters  # For some of these, None means "as before".
         changes = {k: v for k, v in options.items() if v is not None or k not in prefects or prefects[k].default}
         return type(self)(self.target, self._options | hooks | changes, self.fn)
 
@@ -211,7 +211,7 @@ class GPUTask(TaskSignatures[P, R]):
         not_here()
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Task[..., Any], dict[str, Any]]:
-        """A copy for one call, with that call's signature and with the source as it is now."""
+        """Returns a copy for one call, with that call's signature and with the source as it is now."""
         task: Task[..., Any] = copy.copy(self)
         task.fn = call = self._call_type(self.target, self.spec, args, kwargs)
         task.source_code = repr((str(self.target), call.source.digest, self.spec.identity()))
@@ -232,7 +232,7 @@ class GPUTask(TaskSignatures[P, R]):
 
 
 def _runner() -> contextlib.AbstractContextManager[GPUSafeTaskRunner]:
-    """The flow's, or else one for this call alone."""
+    """Returns the flow's runner, or else a new one for this call alone."""
     runner = getattr(FlowRunContext.get(), "task_runner", None)
     return contextlib.nullcontext(runner) if isinstance(runner, GPUSafeTaskRunner) else GPUSafeTaskRunner()
 

@@ -70,9 +70,10 @@ def _patch_lightning(package: str) -> None:
         if not any(isinstance(callback, CallbackHooks) for callback in self.callbacks):
             self.callbacks.append(_callback_type(package)())
         call = inspect.signature(fit).bind(self, *args, **kwargs)
-        is_tuning = any(getattr(callback, "_early_exit", False) for callback in self.callbacks)  # as in lr_find
-        if not is_tuning and (own := resume_path()):  # It may hold any of the script's hyperparameters.
-            call.arguments.update(ckpt_path=own, weights_only=False)
+        # The fit belongs to lr_find or the like.
+        is_tuning = any(getattr(callback, "_early_exit", False) for callback in self.callbacks)
+        if not is_tuning and (checkpoint := resume_path()):  # It may hold any of the script's hyperparameters.
+            call.arguments.update(ckpt_path=checkpoint, weights_only=False)
         return fit(*call.args, **call.kwargs)
 
     trainer_type.__init__, trainer_type.fit = init_for_all_ranks, fit_with_callback

@@ -13,7 +13,7 @@ from torch import nn
 from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
 from ..errors import PayloadError, StorageError
-from ..rank.adopting import copy_own_share
+from ..rank.adopting import copy_local_share
 from ..rank.changes import Circumstances
 from ..rank.context import Rank, current_rank, saver_of
 from ..rank.fit import Decision, Fit, StopReason
@@ -22,7 +22,7 @@ from ..rank.weights import Trained
 
 T = TypeVar("T")
 
-OWN_FOLDER = "gpusafe"  # within a checkpoint, for what the framework does not save
+EXTRAS_FOLDER = "gpusafe"  # This folder of a checkpoint holds what the framework does not save.
 
 _meant_for: dict[Path, int] = {}  # the fit for which `resume_folder` gave each folder
 
@@ -143,7 +143,7 @@ class FrameworkFit(Fit):
 
     def copy_in(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Copies a framework's files into a checkpoint. All ranks call it, within `save`."""
-        copy_own_share(source, folder, self.saver, skip=skip)
+        copy_local_share(source, folder, self.saver, skip=skip)
 
     def copy_out(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Puts a checkpoint's files on each node, whether or not the nodes share `folder`. All ranks call it."""
@@ -169,13 +169,13 @@ def trained_by(model: nn.Module, optimizers: Iterable[Any]) -> Trained:
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Sets an attribute of one object for a while."""
-    own = vars(owner).copy()
+    before = vars(owner).copy()
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if name in own:
-            setattr(owner, name, own[name])
+        if name in before:
+            setattr(owner, name, before[name])
         else:
             delattr(owner, name)
 

@@ -26,17 +26,12 @@ from .huggingface_resizing import Resizing
 
 __all__ = ["GPUSafeCallback", "resume_path"]
 
-_RESTORED_ARGUMENTS = (
-    "learning_rate",
-    "weight_decay",
-    "adam_beta1",
-    "adam_beta2",
-    "adam_epsilon",
-)  # with the optimizer
+# The restore of the optimizer overrides these.
+_RESTORED_ARGUMENTS = "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"
 
 
 def resume_path() -> str | None:
-    """The `resume_from_checkpoint` for the next `train`."""
+    """Returns the `resume_from_checkpoint` for the next `train`."""
     folder = resume_folder("trainer_state.json")
     return str(folder) if folder else None
 
@@ -58,7 +53,8 @@ class GPUSafeCallback(TrainerCallback):
             )
         trainer, resumed = _calling_trainer()
         unfinished = self._end_training()
-        same_fit = unfinished and args.auto_find_batch_size  # which begins again with a smaller batch
+        # That option begins the training again with a smaller batch.
+        same_fit = unfinished and args.auto_find_batch_size
         fit = unfinished.fit if unfinished and same_fit else FrameworkFit(self._me, resumed)
         self._training = _Training(self._me, fit, trainer, resumed, self._resizing)
 
@@ -121,7 +117,7 @@ class _Training:
         self._me, self.fit, self._trainer, self._resizing = me, fit, trainer, resizing
         self._saved_step = trainer.state.global_step
         self.output = Path(trainer._get_output_dir(trainer._trial))
-        self.metrics: dict[str, Any] = {}  # that were logged since the weights last changed
+        self.metrics: dict[str, Any] = {}  # the metrics that were logged since the weights last changed
         self.due = False  # the Trainer has saved since the last commit
         self.written: Path | None = None  # its folder, while that holds the present state
         self.epoch_ended = False
@@ -171,7 +167,7 @@ class _Training:
         if self.fit.must_finish and not has_ended:
             self.fit.stop()
         if has_ended or self.fit.has_stopped:
-            trainer.control.should_training_stop = True  # which the Trainer reads only after one more step
+            trainer.control.should_training_stop = True  # The Trainer reads this only after one more step.
             self.hooks.enter_context(replaced(trainer, "_run_epoch", lambda *args, **kwargs: None))
 
     def _between_steps(self) -> None:
@@ -212,7 +208,7 @@ class _Training:
             )
         if not self.written:
             shutil.rmtree(private, ignore_errors=True)
-            self.fit.gather(None)  # or a slow rank could remove the next save's files
+            self.fit.gather(None)  # A slow rank could otherwise remove the next save's files.
         self.due, self._saved_step = False, self._trainer.state.global_step
 
     def _save_to(self, folder: Path) -> Path:
@@ -245,7 +241,7 @@ def _wrap_inner_loop() -> None:
 
 
 def _calling_trainer() -> tuple[Trainer, Path | None]:
-    """The Trainer that is calling back, and the folder that it resumes from. It tells a callback neither."""
+    """Returns the Trainer that is calling back, and the folder that it resumes from. It tells a callback neither."""
     frame = inspect.currentframe()
     while frame:
         names = frame.f_locals

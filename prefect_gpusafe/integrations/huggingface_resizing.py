@@ -29,7 +29,7 @@ class Layout:
     offset: int = 0  # The Trainer's step and this give the number of steps that this layout would have made by now.
 
     def keeping_batch(self, ranks: int) -> "Layout | None":
-        """The same global batch on that many ranks, with no more samples in a pass than were asked for."""
+        """Returns the same global batch on that many ranks, with no more samples in a pass than were asked for."""
         per_rank, rest = divmod(math.prod(self.used) * self.ranks, ranks)
         if rest or self.global_batch != math.prod(self.used) * self.ranks:  # Some ranks may share their batches.
             return None
@@ -37,8 +37,9 @@ class Layout:
         return replace(self, ranks=ranks, used=(size, per_rank // size))
 
     def going_on_from(self, saved: "Layout", step: int) -> tuple["Layout", int]:
-        """Returns this layout with the offset that puts it at the saved place, and the number of samples that then come
-        twice.
+        """Moves this layout to the saved place in the data.
+
+        Returns it with the number of samples that then come twice.
         """
         epoch, steps = divmod(step + saved.offset, saved.steps_per_epoch or step + saved.offset + 1)
         steps, repeated = divmod(steps * saved.global_batch, self.global_batch)
@@ -69,18 +70,18 @@ class Resizing:
             hooks.enter_context(replaced(trainer, "_train_batch_size", self.layout.used[0]))
             hooks.enter_context(replaced(trainer.args, "gradient_accumulation_steps", self.layout.used[1]))
 
-        def count_own_steps(args: Any, loader: Any) -> tuple[Any, ...]:
+        def count_adapted_steps(args: Any, loader: Any) -> tuple[Any, ...]:
             return self._counted(loader, *count_steps(args, loader))
 
-        def find_own_place(max_steps: int, steps_per_epoch: int, *more: Any) -> tuple[int, int]:
+        def find_adapted_place(max_steps: int, steps_per_epoch: int, *more: Any) -> tuple[int, int]:
             place: tuple[int, int] = find_place(max_steps, steps_per_epoch, *more)
             if not self.layout.offset:
                 return place
             epoch, steps = divmod(self._step + self.layout.offset, steps_per_epoch)
             return epoch, 0 if trainer.args.ignore_data_skip else steps * self.layout.used[1]
 
-        hooks.enter_context(replaced(trainer, "set_initial_training_values", count_own_steps))
-        hooks.enter_context(replaced(trainer, "_init_training_state", find_own_place))
+        hooks.enter_context(replaced(trainer, "set_initial_training_values", count_adapted_steps))
+        hooks.enter_context(replaced(trainer, "_init_training_state", find_adapted_place))
 
     def _counted(self, loader: Any, epochs: int, steps_per_epoch: int, *more: int) -> tuple[Any, ...]:
         """Takes and gives what `Trainer.set_initial_training_values` returns."""

@@ -12,12 +12,12 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.markers import scan
 from ..rank.random_state import get_random_state, set_random_state
-from .fit import OWN_FOLDER, FrameworkFit
+from .fit import EXTRAS_FOLDER, FrameworkFit
 from .huggingface_resizing import Layout
 
-_STATE = f"{OWN_FOLDER}/state.pt"
-_BEST = f"{OWN_FOLDER}/best"  # two levels down, since the Trainer takes a folder on the first for an adapter
-_NOT_WEIGHTS = ("optimizer", f"{OWN_FOLDER}/")
+_STATE = f"{EXTRAS_FOLDER}/state.pt"
+_BEST = f"{EXTRAS_FOLDER}/best"  # two levels down, since the Trainer takes a folder on the first for an adapter
+_NOT_WEIGHTS = ("optimizer", f"{EXTRAS_FOLDER}/")
 
 
 def add(
@@ -39,10 +39,11 @@ def add(
     if best and output / best != source:
         fit.copy_in(output / best, folder / _BEST, skip=_NOT_WEIGHTS)
     if trainer.args.process_index == 0:
-        (folder / OWN_FOLDER).mkdir(exist_ok=True)
-        own = {"best": best, "stopped_early": stopped_early, "random": random_states}
+        (folder / EXTRAS_FOLDER).mkdir(exist_ok=True)
+        extras = {"best": best, "stopped_early": stopped_early, "random": random_states}
         torch.save(
-            own | {"layout": layout and dataclasses.asdict(layout), "circumstances": fit.circumstances}, folder / _STATE
+            extras | {"layout": layout and dataclasses.asdict(layout), "circumstances": fit.circumstances},
+            folder / _STATE,
         )
 
 
@@ -51,7 +52,7 @@ def circumstances_in(folder: Path) -> dict[str, Any]:
 
 
 def layout_in(folder: Path) -> tuple[Layout | None, int]:
-    """The layout of a checkpoint that has one, and its step."""
+    """Returns the layout of a checkpoint that has one, and its step."""
     if not ((folder / _STATE).exists() and (fields := torch.load(folder / _STATE).get("layout"))):
         return None, 0
     return Layout(**fields), TrainerState.load_from_json(str(folder / "trainer_state.json")).global_step

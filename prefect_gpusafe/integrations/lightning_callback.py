@@ -19,7 +19,7 @@ _FINDERS_FILES = (".lr_find_", ".scale_batch_size_")  # A finder saves the model
 
 
 def trainer_options() -> dict[str, Any]:
-    """The arguments that make a Trainer use all of the task's ranks, and start no others."""
+    """Returns the arguments that make a Trainer use all of the task's ranks, and start no others."""
     me = current_rank()
     # Only DDP gives the loaders a sampler whose order is the same for any number of ranks.
     strategy = "ddp" if me.world_size > 1 or saver_of(me).assignment.job.options.most_elastic_workers else "auto"
@@ -32,7 +32,7 @@ def trainer_options() -> dict[str, Any]:
 
 
 def resume_path() -> str | None:
-    """The `ckpt_path` for the next `fit`."""
+    """Returns the `ckpt_path` for the next `fit`."""
     folder = resume_folder(_FILE)
     return str(folder / _FILE) if folder else None
 
@@ -52,10 +52,10 @@ class CallbackHooks:
         self._hooks = contextlib.ExitStack()
         self._fit: FrameworkFit | None = None
         self._loaded: tuple[Path, dict[str, Any]] | None = None  # the checkpoint of this fit, until it runs
-        self._metrics_before: dict[str, Any] = {}  # as they were before the last batch
+        self._metrics_before: dict[str, Any] = {}  # the metrics as they were before the last batch
         self._saving: dict[str, Any] = {}
         self._saved_circumstances: dict[str, Any] | None = None
-        self._settings: dict[str, Any] = {}  # of the optimizers, as the code has made them
+        self._settings: dict[str, Any] = {}  # the optimizers' settings, as the code has made them
         self._saved_step = self._watched_step = -1
         self._is_finishing = False
 
@@ -82,8 +82,8 @@ class CallbackHooks:
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and not (file := Path(trainer.ckpt_path)).name.startswith(_FINDERS_FILES):
             self._loaded = file, checkpoint
-            if own := checkpoint.get("callbacks", {}).get(self.state_key):
-                lightning_state.point_to_new_folders(trainer, checkpoint["callbacks"], own.get("kept", []))
+            if saved := checkpoint.get("callbacks", {}).get(self.state_key):
+                lightning_state.point_to_new_folders(trainer, checkpoint["callbacks"], saved.get("kept", []))
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._settings = {}
@@ -218,5 +218,5 @@ class CallbackHooks:
             fit.copy_in(shared, folder)
             lightning_state.add(fit, folder, kept)
         shutil.rmtree(shared, ignore_errors=True)
-        fit.gather(None)  # or a slow rank could remove the next save's files
+        fit.gather(None)  # A slow rank could otherwise remove the next save's files.
         self._saved_step = trainer.global_step

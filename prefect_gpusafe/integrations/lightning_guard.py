@@ -28,7 +28,7 @@ def for_lightning_fabric() -> list[Any]:
 
 
 def _trainer_guards(package: str) -> list[Any]:
-    if SCRATCH_VARIABLE not in os.environ:  # not in a rank
+    if SCRATCH_VARIABLE not in os.environ:  # This process is no rank.
         return []
 
     class RankGuard(importlib.import_module(package).Callback):  # type: ignore[misc]

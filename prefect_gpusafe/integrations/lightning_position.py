@@ -26,7 +26,7 @@ class Position:
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._started = self._replay_due = self._has_restored_loaders = False
         self._at_iter: Any = None  # the random state from which the epoch's iterator was made
-        self._at_first: Any = None  # and that from which its first batch was taken
+        self._at_first: Any = None  # the random state from which its first batch was taken
         hooks.enter_context(hooked(self._loop, "_load_combined_loader_states", after=self._note_iter))
 
     def begin(self, loaded: dict[str, Any], warn: Callable[[str], None]) -> None:
@@ -37,11 +37,11 @@ class Position:
         trainer, saved_ranks = self._trainer, len(loaded.get("ranks", ()))
         self._exact = loaded.get("exact")  # absent where the checkpoint was taken in one of Lightning's own hooks
         self._was_resized = bool(self._exact) and saved_ranks != trainer.world_size
-        self._own = _own_state(loaded, self._rank, trainer.world_size)
-        self._batches, self._sums = loaded.get("batches", 0), self._own.get("sums", {})
+        self._local = _local_state(loaded, self._rank, trainer.world_size)
+        self._batches, self._sums = loaded.get("batches", 0), self._local.get("sums", {})
         self._resumes_within_epoch = bool(self._batches)
-        self._loader_states: bytes | None = self._own.get("loaders")
-        if "loaders" in self._own:
+        self._loader_states: bytes | None = self._local.get("loaders")
+        if "loaders" in self._local:
             self._loop._combined_loader_states_to_load = []
         if self._exact:
             trainer.should_stop = self._exact["should_stop"]
@@ -60,7 +60,7 @@ class Position:
     def state(self, fit: FrameworkFit) -> dict[str, Any]:
         """Returns what a checkpoint must hold of the position. All ranks call it."""
         trainer, within_epoch = self._trainer, self._is_within_epoch
-        own = {
+        local = {
             "now": self._random(),
             "at_iter": self._at_iter,
             "at_first": self._at_first,
@@ -72,7 +72,7 @@ class Position:
         return {
             "batches": self._epoch_loop.batch_progress.current.completed if within_epoch else 0,
             "exact": exact | {"flags": _flags(trainer.lightning_module), "shares_an_order": self._shares_an_order},
-            "ranks": fit.gather(own),
+            "ranks": fit.gather(local),
         }
 
     def can_resize(self, ranks: int) -> bool:
@@ -99,7 +99,7 @@ class Position:
         return all(type(sampler) is DistributedSampler for sampler in samplers)
 
     def _passes_per_step(self, ranks_before: int, ranks: int) -> int | None:
-        """The `accumulate_grad_batches` with which that many ranks keep the global batch, if there is one."""
+        """Returns the `accumulate_grad_batches` with which that many ranks keep the global batch, if there is one."""
         passes, rest = divmod(self._trainer.accumulate_grad_batches * ranks_before, ranks)
         return passes if not rest and self._trainer.lightning_module.automatic_optimization else None
 
@@ -128,17 +128,17 @@ class Position:
             warn(f"The Lightning fit goes on with {ranks} ranks in the place of {before}: {' '.join(changes)}")
 
     def _start_fit(self) -> None:
-        self._started, self._replay_due = True, bool(self._resumes_within_epoch and self._own)
-        if self._own and not self._batches and not self._exact and self._loop.restarting:
-            self._replay_due = True  # for a new iterator
+        self._started, self._replay_due = True, bool(self._resumes_within_epoch and self._local)
+        if self._local and not self._batches and not self._exact and self._loop.restarting:
+            self._replay_due = True  # The epoch needs a new iterator.
         if self._exact and not self._resumes_within_epoch:
             self._clear_restart()
-        if self._own:
+        if self._local:
             device = self._trainer.strategy.root_device
-            metrics = {name: value.to(device) for name, value in self._own.get("metrics", {}).items()}
+            metrics = {name: value.to(device) for name, value in self._local.get("metrics", {}).items()}
             self._trainer.callback_metrics.update(metrics)
-            self._set_random(self._own["now"])
-            self._loop._resuming_from_checkpoint = False  # or it would take the batches of epoch 0 again
+            self._set_random(self._local["now"])
+            self._loop._resuming_from_checkpoint = False  # Lightning would otherwise take the batches of epoch 0 again.
 
     def _call_hooks_of_ended_fit(self) -> None:
         """Lightning skips them when nothing is left to train, but some change the model, as weight averaging does."""
@@ -171,13 +171,13 @@ class Position:
         """Reads through the batches that the epoch had done."""
         fetcher = self._loop._data_fetcher
         if self._exact:
-            self._at_iter, self._at_first = self._own["at_iter"], self._own["at_first"]
+            self._at_iter, self._at_first = self._local["at_iter"], self._local["at_first"]
         elif self._trainer.current_epoch:
-            self._at_iter, self._at_first = self._own["at_epoch"] or self._own["now"], None
+            self._at_iter, self._at_first = self._local["at_epoch"] or self._local["now"], None
         else:
-            self._at_iter, self._at_first = None, self._own["at_epoch"]
+            self._at_iter, self._at_first = None, self._local["at_epoch"]
         if self._loader_states:
-            self._set_random(self._at_iter or self._own["now"])
+            self._set_random(self._at_iter or self._local["now"])
             lightning_state.restore_within_epoch(self._trainer, self._loader_states, self._batches)
             self._has_restored_loaders = True
         elif self._was_resized or not stateful_loaders(self._trainer):  # Lightning restores those of an older release.
@@ -193,7 +193,7 @@ class Position:
                 next(fetcher)
                 current_rank().report()
         if self._resumes_within_epoch:
-            self._set_random(self._own["now"])
+            self._set_random(self._local["now"])
 
     def _clear_restart(self) -> None:
         """The checkpoint was taken where nothing is left half done."""
@@ -221,12 +221,12 @@ class Position:
 
     def _set_random(self, state: tuple[Any, list[torch.Tensor]]) -> None:
         set_random_state(state[0])
-        for generator, own in zip(generators_of(self._trainer), state[1], strict=False):
-            generator.set_state(own.cpu())
+        for generator, saved in zip(generators_of(self._trainer), state[1], strict=False):
+            generator.set_state(saved.cpu())
 
 
 def _flags(model: torch.nn.Module) -> dict[str, dict[str, bool]]:
-    """What freezing and thawing change, and no state_dict has."""
+    """Returns the flags that freezing and thawing change, and that no state_dict has."""
     flags = {"requires_grad": {name: one.requires_grad for name, one in model.named_parameters()}}
     for flag in ("training", "track_running_stats"):
         flags[flag] = {name: vars(one)[flag] for name, one in model.named_modules() if flag in vars(one)}
@@ -244,7 +244,7 @@ def _sum_of(metric: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return metric.value.detach().cpu(), getattr(metric, "cumulated_batch_size", torch.tensor(0, device="cpu")).cpu()
 
 
-def _own_state(loaded: dict[str, Any], rank: int, world_size: int) -> dict[str, Any]:
+def _local_state(loaded: dict[str, Any], rank: int, world_size: int) -> dict[str, Any]:
     """Returns this rank's part of the loaded state.
 
     After a resize, a rank gets what the rank of its number had, but for its loaders' states.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..rank.loop.data import parts
-from .fit import OWN_FOLDER, FrameworkFit
+from .fit import EXTRAS_FOLDER, FrameworkFit
 
 Kept = list[tuple[str, str, str, bool]]  # a callback's key, a path, that path within its dirpath, and if it is a file
 
@@ -32,7 +32,7 @@ def files_to_keep(trainer: Any) -> Kept:
 def add(fit: FrameworkFit, folder: Path, kept: Kept) -> None:
     """Copies those files into the checkpoint. All ranks call it."""
     for index, (_, path, _, _) in enumerate(kept):
-        fit.copy_in(Path(path), folder / OWN_FOLDER / f"kept-{index}")
+        fit.copy_in(Path(path), folder / EXTRAS_FOLDER / f"kept-{index}")
 
 
 def point_to_new_folders(trainer: Any, states: dict[str, Any], kept: Kept) -> None:
@@ -52,7 +52,7 @@ def restore(trainer: Any, fit: FrameworkFit, folder: Path, kept: Kept) -> None:
     for index, (key, _, name, is_file) in enumerate(kept):
         if key in callbacks:
             destination = Path(callbacks[key].dirpath, name)
-            fit.copy_out(folder / OWN_FOLDER / f"kept-{index}", destination.parent if is_file else destination)
+            fit.copy_out(folder / EXTRAS_FOLDER / f"kept-{index}", destination.parent if is_file else destination)
 
 
 def write_into(trainer: Any, folder: Path) -> None:
@@ -73,7 +73,7 @@ def stateful_loaders(trainer: Any) -> list[Any]:
     """A sampler that Lightning has wrapped hides its state from the loader, which is therefore read through."""
     return [
         loader
-        for loader in filter(parts.has_own_state, loaders_of(trainer))
+        for loader in filter(parts.has_state_dict, loaders_of(trainer))
         if not any(type(part).__name__ == "DistributedSamplerWrapper" for part in parts.parts_of(loader))
     ]
 
@@ -91,8 +91,9 @@ def generators_of(trainer: Any) -> list[torch.Generator]:
 
 
 def save(trainer: Any) -> bytes | None:
-    """Returns the loaders' states as bytes, since a sharding strategy's checkpoint may hold only what a safe
-    `torch.load` accepts.
+    """Returns the loaders' states as bytes.
+
+    A sharding strategy's checkpoint may hold only what a safe `torch.load` accepts.
     """
     if not (loaders := stateful_loaders(trainer)):
         return None

@@ -27,9 +27,10 @@ from .launcher_link import LauncherLink
 
 # On a server with a large cache, glibc's own threshold is above most tensors, and a snapshot copies a third slower.
 LARGE_COPIES_SKIP_THE_CACHE = f"glibc.cpu.x86_non_temporal_threshold={2 << 20}"
-HUNG_CALLS = 2  # then it is the driver that hangs, and not one card
+HUNG_CALLS = 2  # After this many, it is the driver that hangs, and not one card.
 
-FIRST_SECONDS, LATER_SECONDS = 1, 5  # between samples: a short task gets some too
+# These are the pauses between samples. The first is short, so that a short task gets some too.
+FIRST_SECONDS, LATER_SECONDS = 1, 5
 WARM_UP_SECONDS = 120
 
 T = TypeVar("T")
@@ -64,7 +65,7 @@ class Agent:
         return Claims()
 
     def examine(self, slots: Sequence[int], share: float) -> list[Gpu]:
-        """The GPUs behind these slots, and their health. The last user gets a moment to leave."""
+        """Returns the GPUs behind these slots, and their health. The last user gets a moment to leave."""
         inventory = self._inventory
         for _ in polling(TIMEOUTS.transient_gpu_fault, interval=0.1):
             gpus = [self._health(inventory[slot], share) for slot in slots]
@@ -105,7 +106,10 @@ class Agent:
         return replace(gpu, fault=hung("NVML", TIMEOUTS.driver_answer))
 
     def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> str:
-        """The setup task. `address` is None for a gang of one node. Returns the final mask."""
+        """Finalizes the mask, starts the launcher under it, and returns it.
+
+        `address` is None for a gang of one node.
+        """
         self._claims.stop_waiting()
         mask = self._vendor.mask(gpus) if gpus else NO_GPUS
         env = self._environment()
@@ -113,7 +117,7 @@ class Agent:
             env.setdefault("OMP_NUM_THREADS", str(launch.threads))
         if launch.job.target.can_fork:  # a script gets torchrun's environment
             env.setdefault("GLIBC_TUNABLES", LARGE_COPIES_SKIP_THE_CACHE)
-        if not gpus:  # without it, Accelerate would train a separate copy on each rank
+        if not gpus:  # Accelerate would otherwise train a separate copy on each rank.
             env["ACCELERATE_USE_CPU"] = "true"
         env = with_masks(_network_defaults(address) | env | launch.env, mask)
         secrets = (*launch.secrets, *named_as_secrets(launch.env))
@@ -127,7 +131,7 @@ class Agent:
         (self._link().scratch / ARGUMENTS_FILE).write_bytes(arguments)
 
     def fetch_result(self) -> bytes:
-        """The pickles of those ranks that have written one, in their order."""
+        """Returns the pickled results of the ranks that have written one, in the order of the ranks."""
         return b"".join(file.read_bytes() for file in sorted(self._link().scratch.glob(f"{RESULT_FILE}-*")))
 
     def send(self, command: Command) -> None:

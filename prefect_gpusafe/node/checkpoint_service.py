@@ -141,7 +141,7 @@ def _store_snapshot(setup: Setup, writer: writing.Writer, job: CommitSnapshot) -
         header = snapshots.read_header(job.files.header)
         assert header
         with writing.explained(staged, ours=True):
-            shutil.rmtree(staged, ignore_errors=True)  # which a service that has died may have left
+            shutil.rmtree(staged, ignore_errors=True)  # A service that has died may have left it.
             staged.mkdir(parents=True)
             write_snapshot(staged, job.files, header)
         return Saved(writer.commit(part, staged, is_late=job.is_late))

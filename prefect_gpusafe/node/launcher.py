@@ -40,7 +40,7 @@ from .reaper import LAST_SAVE_SIGNAL
 from .service_link import ServiceLink
 
 ANSWER_SECONDS = 0.5
-SIGTERM_SPREAD_SECONDS = 0.3  # between the first and the last process of a job that is being stopped
+SIGTERM_SPREAD_SECONDS = 0.3  # When a job is stopped, its processes get SIGTERM within this time of each other.
 
 
 class Forked(BaseException):
@@ -105,7 +105,7 @@ class Launcher:
                 self._interrupt_alone()
         self._end(stacks=False)
         self._finish_jobs()
-        if had_ranks and self._memory:  # which of the two the other nodes have is not known
+        if had_ranks and self._memory:  # Which of the two snapshots the other nodes have is not known.
             whole = sorted((one for one in self._whole_snapshots() if one.resumable), key=lambda one: one.age_order)
             for part in whole[-1:] if self._whole_gang else whole:
                 self._keep_snapshot(self._memory, part.uri, is_late=True)
@@ -150,7 +150,7 @@ class Launcher:
 
     def _preload(self) -> None:
         self._import(self._setup.job.options.preload)
-        gc.freeze()  # or each rank's collector would copy all these pages
+        gc.freeze()  # Each rank's garbage collector would otherwise copy all these pages.
         gc.enable()
         # A child has none of its parent's threads, and would wait for them in its first parallel operation.
         self._forks = self._target.can_fork and cuda_is_untouched()
@@ -165,7 +165,8 @@ class Launcher:
             poller.register(descriptor, select.POLLIN)
         wait = max(0, self._answer_by - time.monotonic()) if self._answer_by else seconds
         ready = dict(poller.poll(wait * 1000))
-        if self._signals in ready and signal.SIGTERM in os.read(self._signals, 1024):  # as from Slurm or systemd
+        # Slurm and systemd send it to every process.
+        if self._signals in ready and signal.SIGTERM in os.read(self._signals, 1024):
             self._terminated = True
             self._events += [messages.Terminated(rank.rank) for rank in self._ranks]
         for descriptor, rank in owners.items():
@@ -304,7 +305,7 @@ class Launcher:
 
 def main(agent: Wire) -> None:
     reaper = os.getppid()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # until there can be ranks to tell
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is handled once there can be ranks to tell.
     processes.adopt_orphans()
     commands: list[Command] = []
     while not commands:

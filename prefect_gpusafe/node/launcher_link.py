@@ -44,7 +44,7 @@ class LauncherLink:
             self._wire.send(command)
 
     def poll(self) -> list[Event] | None:
-        """The launcher's next events, or None if it has not answered yet."""
+        """Returns the launcher's next events, or None if it has not answered yet."""
         if not self._polling:
             self._polling = True
             self.send(Poll())

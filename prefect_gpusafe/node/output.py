@@ -43,7 +43,7 @@ class Log:
         if _NOISE in text:
             return
         text = self.redact(text, limit=3 * len(text))
-        if cut:  # that may have split a secret, whose first part no longer matches
+        if cut:  # The cut may have split a secret, whose first part no longer matches.
             text = f"{text[: max(0, len(text) - self.redact.longest)]} [about {cut:,} more bytes dropped]"
         if not redrawn:
             self._all_lines.append(f"{text}\n")

@@ -24,7 +24,7 @@ def adopt_orphans() -> None:
 
 
 def signal_pipe(*signals: signal.Signals) -> int:
-    """A descriptor from which the numbers of these signals can be read as they arrive."""
+    """Returns a descriptor from which the numbers of these signals can be read as they arrive."""
     read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(write, warn_on_full_buffer=False)
     for number in signals:
@@ -51,7 +51,7 @@ def has_handler(pid: int, number: int) -> bool:
 
 
 def reap() -> Iterator[tuple[int, int]]:
-    """The id and exit status (negative for a signal) of each child that has ended."""
+    """Yields the id and the exit status (negative for a signal) of each child that has ended."""
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
@@ -90,7 +90,7 @@ def _cleans_up(process: psutil.Process) -> bool:
 
 
 def remove_shared_memory(pids: Collection[int]) -> None:
-    """The files that torch and OpenMP name after these processes, which have ended."""
+    """Removes the files that torch and OpenMP have named after these processes, which have ended."""
     for file in Path("/dev/shm").glob("*_*"):
         if (named := re.match(r"(?:torch|__KMP_REGISTERED_LIB)_(\d+)_", file.name)) and int(named[1]) in pids:
             with contextlib.suppress(OSError):
@@ -98,7 +98,7 @@ def remove_shared_memory(pids: Collection[int]) -> None:
 
 
 def io_bytes(processes: Iterable[psutil.Process]) -> int:
-    """The bytes that they have read and written, which leaves out most socket traffic."""
+    """Counts the bytes that these processes have read and written, which leaves out most socket traffic."""
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -124,7 +124,7 @@ def threads_at_fork(harmless: int) -> int:
 
 
 def oom_kills() -> int:
-    """How often the kernel's OOM killer has struck on this machine."""
+    """Returns how often the kernel's OOM killer has struck on this machine."""
     with contextlib.suppress(OSError), open("/proc/vmstat") as statistics:
         return sum(int(line.split()[1]) for line in statistics if line.startswith("oom_kill "))
     return 0

@@ -82,7 +82,7 @@ class RankProcess:
         self, setup: Setup, start: Start, info: RankInfo, memory: NodeMemory, emit: Callable[[Event], None]
     ) -> None:
         self.rank = info.rank
-        self.pid = 0  # while it is not running
+        self.pid = 0  # It is 0 unless the rank is running.
         self.bytes_read = 0
         self._emit = emit
         self._redact = Redactor(setup.secrets)
@@ -93,7 +93,7 @@ class RankProcess:
         self.terminated = self.raised = False
         self._flight_record = ""
         self._traceback = ""  # It is kept after the output, some of which may still be in the pipes.
-        self._stack_requests: dict[str, float] = {}  # those without an answer, and when each was made
+        self._stack_requests: dict[str, float] = {}  # the time of each request that has no answer yet
         self._signalled_at: float | None = None
         self._oom_kills = processes.oom_kills()
 
@@ -103,7 +103,7 @@ class RankProcess:
         self._streams = {out: Stream(self._log), err: Stream(self._log)}
         self._signals, signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._stack = os.memfd_create("stack")
-        self.descriptors = [self._signals, out, err, ours.fileno()]  # those that are still open for reading
+        self.descriptors = [self._signals, out, err, ours.fileno()]  # the descriptors that are still open for reading
         self._environment = torchrun_environment(setup, start, info)
         if setup.job.target.has_folder:
             folder = self._environment["PREFECT_GPUSAFE_FOLDER"] = script_folder(setup)
@@ -151,7 +151,7 @@ class RankProcess:
             self._wire.send(command)
 
     def terminate(self) -> None:
-        if self.pid and not self.terminated:  # to some frameworks, a second SIGTERM means "do not save"
+        if self.pid and not self.terminated:  # To some frameworks, a second SIGTERM means "do not save".
             os.kill(self.pid, signal.SIGTERM)
 
     def show_stacks(self, command: ShowStacks) -> None:
@@ -215,7 +215,7 @@ class RankProcess:
         self._heartbeat = None
 
     def take(self, *, final: bool = False) -> list[Event]:
-        """The events that may wait for a poll, and may be dropped: output, reports and the heartbeat."""
+        """Returns the events that may wait for a poll, and may be dropped: output, reports and the heartbeat."""
         events: list[Event] = [Output(self.rank, line) for line in self._log.take(time.monotonic(), final=final)]
         if self._reports:
             items: list[Report] = [(step, total, self._redact.metrics(one)) for step, total, one in self._reports]
@@ -232,7 +232,7 @@ class RankProcess:
             os.close(descriptor)
 
     def _title(self) -> list[str]:
-        """The words by which a process list tells a rank."""
+        """Returns the words by which a process list tells a rank."""
         job, attempt, info = self._assignment.job, self._assignment.attempt, self._assignment.info
         rank = f"{info.rank}/{info.world_size}"
         return ["rank", rank, "attempt", str(attempt.number), "task-run", str(job.task_run_id), job.target.short_name]

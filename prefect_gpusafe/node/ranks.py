@@ -55,7 +55,7 @@ class Ranks:
                     rank.exited(status)
 
     def take(self, keeper: int) -> list[Event]:
-        """The events that may wait for a poll. What the output keeper writes is no sign of progress."""
+        """Returns the events that may wait for a poll. What the output keeper writes is no sign of progress."""
         taken, now = [event for rank in self for event in rank.take()], time.monotonic()
         if any(isinstance(event, messages.Reports) for event in taken):  # progress is plain without a search
             self._io_bytes, self._io_check_due = 0, now + IO_CHECK_SECONDS

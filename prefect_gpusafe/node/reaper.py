@@ -13,10 +13,10 @@ import time
 
 from . import processes
 
-LAST_SAVE_SIGNAL = signal.SIGUSR1  # from a launcher that has lost its agent, and has work to save
-NOTICE_SECONDS = 1.5  # for it to say so
+LAST_SAVE_SIGNAL = signal.SIGUSR1  # A launcher sends it when it has lost its agent, and has work to save.
+NOTICE_SECONDS = 1.5  # The launcher has this long to send that signal.
 LAST_SAVE_SECONDS = 600
-TITLE_BYTES = 100  # of room in the launcher's command line, which a forked rank overwrites with its own
+TITLE_BYTES = 100  # The launcher's command line has this much room, which a forked rank overwrites with its title.
 
 
 def main(liveness: int, wire: int, scratch: str) -> None:

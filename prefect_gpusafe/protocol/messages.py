@@ -22,7 +22,7 @@ from .step_marks import NanPlan, RehearsalPlan, StepMark
 
 # Names in a node's scratch folder
 ARGUMENTS_FILE = "arguments"
-RESULT_FILE = "result"  # and the rank
+RESULT_FILE = "result"  # The rank's number is appended.
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
 SCRIPT_FOLDER = "files"
 
@@ -80,7 +80,7 @@ class Job:
     max_restarts: int = 0
     checkpoint_folder: str = ""
     lease: str = ""  # The controller has written this file there, and every node must see it.
-    output_folder: str | None = None  # in the storage, for the ranks' whole output
+    output_folder: str | None = None  # The ranks' whole output goes to this folder of the storage.
 
 
 @dataclass(frozen=True)
@@ -132,9 +132,9 @@ class Attempt:
     offered: dict[int, Offer] = field(default_factory=dict)  # by fit, newest first
     gpu_share: float = 1
     first_launch: float = 0  # Unix time, of the task run's first attempt
-    seconds_between_failures: float = math.inf  # so far
+    seconds_between_failures: float = math.inf  # the mean of the task run so far
     finishing: bool = False  # the ranks were asked to finish before this attempt began
-    more_arguments: tuple[str, ...] = ()  # for a script
+    more_arguments: tuple[str, ...] = ()  # A script gets these after its own arguments.
     nan: NanPlan = field(default_factory=NanPlan)
     rehearsal: RehearsalPlan | None = None
 
@@ -161,14 +161,14 @@ class Assignment:
     info: RankInfo
     scratch: Path  # the node's private temporary folder
     node: str = ""  # its name
-    memory: NodeMemory | None = None  # for snapshots
+    memory: NodeMemory | None = None  # the node's snapshot memory
     secret_variables: tuple[str, ...] = ()  # These are names, since an assignment may be written to a file.
 
 
 @dataclass(frozen=True)
 class Start:
     attempt: Attempt
-    ranks: tuple[RankInfo, ...]  # those of this node
+    ranks: tuple[RankInfo, ...]  # the ranks of this node
     store_host: str
     store_port: int
 
@@ -192,7 +192,7 @@ class ActAt:
     action: Action
     poll: int
     call: int = 0
-    ranks: int = 0  # for which there is room, if the action is to resize
+    ranks: int = 0  # For a resize, there is room for this many ranks.
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,7 @@ class IoActivity(Event):
 @dataclass(frozen=True)
 class NodeLoad(Event):
     node: str
-    available_bytes: int  # of the host's memory
+    available_bytes: int  # the host's available memory
     gpus: dict[str, Reading]  # by UUID
 
 
@@ -304,7 +304,7 @@ class NodeLost(Event):
 class Ended(Event):
     """No process of the attempt is left on this node, and its uploads are done."""
 
-    snapshots: tuple[Part, ...] = ()  # those that are whole in its memory
+    snapshots: tuple[Part, ...] = ()  # the snapshots that are whole in the node's memory
     unkillable: bool = False  # a process is left after all, and may hold a GPU
     is_storing: bool = False  # Snapshots or output are still on their way to the storage.
 
@@ -353,18 +353,18 @@ class Collectives(NamedTuple):
     """How far a rank has come in one group. Only NCCL tells the last two, and `started` only if asked to."""
 
     launched: int
-    started: int = 0  # on the GPU
+    started: int = 0  # It counts those that the GPU has begun.
     finished: int = 0
 
 
 class Spent(NamedTuple):
     """A rank's seconds in this attempt so far, on what is not training."""
 
-    start: float = 0  # after the target was called: fetching and restoring a checkpoint, and all before a loop
+    start: float = 0  # from the call of the target to its loop, with the time to fetch and restore a checkpoint
     data: float = 0
     saving: float = 0
-    waiting: float = 0  # for the other ranks' gradients, which counts as training too
-    backward_passes: int = 0  # in which that was measured
+    waiting: float = 0  # It is the wait for the other ranks' gradients, which counts as training too.
+    backward_passes: int = 0  # the passes in which that wait was measured
 
 
 @dataclass(frozen=True)
@@ -372,9 +372,9 @@ class Heartbeat(RankEvent):
     collectives: dict[str, Collectives] | None  # by the name of each group that the rank is in
     can_stop: bool = False  # it would save, if it were asked to stop
     spent: Spent = Spent()
-    step: int | None = None  # of a loop that is under way
-    gathering: bool = False  # that loop is waiting for the other ranks
-    fit_id: int = 0  # of that loop
+    step: int | None = None  # the step of the loop that is under way
+    gathering: bool = False  # That loop is waiting for the other ranks.
+    fit_id: int = 0  # the id of that loop
     snapshot_age: float | None = None  # in seconds, of the newest one that is whole
 
 
@@ -397,7 +397,8 @@ class Commit(RankEvent):
 class CommitFiles(Commit):
     """The ticket is the folder that holds the files."""
 
-    marker: Marker | None = None  # if the rank has committed the files itself, and only checksums are missing
+    # It is set if the rank has committed the files itself, and only checksums are missing.
+    marker: Marker | None = None
 
 
 @dataclass(frozen=True)
@@ -431,7 +432,7 @@ class Ack(RankEvent):
 
     action: Action
     polls: int  # by a loop or a callback, between steps
-    calls: int = 0  # of should_stop(), by the user's code
+    calls: int = 0  # the code's calls of should_stop()
     saves_on_request: bool = False  # it is in a loop or a fit
     listens: bool = False  # time after a SIGTERM could be of use to it
 
@@ -458,7 +459,7 @@ class NotFinite(RankEvent):
     fit_id: int
     step: int
     tensor: str
-    steps: range | None = None  # those that did it, if each step was checked
+    steps: range | None = None  # the steps that caused it, if each step was checked
     was_restored: bool = False
 
 

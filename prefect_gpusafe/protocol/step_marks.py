@@ -9,7 +9,7 @@ StepKey = tuple[int, int]  # a fit's id, and a step of that fit
 
 
 class RandomDigests(NamedTuple):
-    torch: int  # on the CPU and the rank's GPUs
+    torch: int  # It covers the CPU and the rank's GPUs.
     python: int
     numpy: int
 
@@ -45,9 +45,8 @@ class RehearsalPlan:
 
     steps: int  # It ends after so many, or after the step `last` if that is known.
     last: StepKey | None = None
-    seed: int | None = (
-        None  # for the process. A restart has none, and so gets new random numbers, as it would at night.
-    )
+    # It seeds the process. A restart has no seed, and so gets new random numbers, as it would at night.
+    seed: int | None = None
     start: str | None = None  # a folder in the storage, with the state from which all runs begin
     writes_start: bool = False
     disturbance: tuple[StepKey, Disturbance] | None = None

@@ -20,7 +20,7 @@ class Seen(NamedTuple):
     fresh: bool  # it was written in this attempt
 
 
-def copy_own_share(source: Path, folder: Path, saver: Saver, *, skip: tuple[str, ...] = ()) -> None:
+def copy_local_share(source: Path, folder: Path, saver: Saver, *, skip: tuple[str, ...] = ()) -> None:
     """Copies this rank's share of the files, except names that start with `skip`. All ranks call it."""
     rank, began = saver.rank, saver.began
     saver.peers.barrier()  # Until all ranks are here, some may still be writing.
@@ -42,7 +42,7 @@ def copy_own_share(source: Path, folder: Path, saver: Saver, *, skip: tuple[str,
 
 
 def assign(listings: Sequence[Mapping[str, Seen]]) -> dict[str, int]:
-    """The rank that copies each file, from what each rank sees. Pure.
+    """Returns the rank that copies each file, from what each rank sees. Pure.
 
     The lowest rank's fresh version counts. A file from before this attempt counts only as rank 0 sees it.
     """

@@ -306,7 +306,7 @@ def _read_arguments(file: Path) -> Any:
 
 
 def _trace(error: BaseException) -> str:
-    """The traceback from the user's first frame on."""
+    """Returns the traceback from the user's first frame on."""
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(INTERNAL_FILES):
         frames = frames.tb_next

@@ -22,9 +22,9 @@ class Circumstances:
     """
 
     facts: dict[str, Value]  # such as the number of ranks
-    arguments: dict[str, Value]  # those of the call that a checkpoint records
-    digests: dict[str, str]  # of its other arguments
-    settings: dict[str, Any] = field(default_factory=dict)  # as the code made them. A restore overrides them.
+    arguments: dict[str, Value]  # the call's arguments that a checkpoint records
+    digests: dict[str, str]  # the digests of its other arguments
+    settings: dict[str, Any] = field(default_factory=dict)  # They are as the code made them. A restore overrides them.
 
     @classmethod
     def now(cls, saver: Saver, code: Iterable[Path | None], settings: Mapping[str, Any]) -> "Circumstances":
@@ -101,7 +101,7 @@ def facts_of(loader: Any) -> dict[str, int]:
 
 
 def settings_of(name: str, part: Any) -> dict[str, Any]:
-    """The numbers and flags with which the code has made an optimizer or a scheduler."""
+    """Returns the numbers and flags with which the code has made an optimizer or a scheduler."""
     groups = getattr(part, "param_groups", None) or [vars(part)]
     return {
         f"the {key} of {name}" + (f"'s group {index}" if len(groups) > 1 else ""): value

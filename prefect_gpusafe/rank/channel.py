@@ -54,18 +54,18 @@ class Channel:
         self._sending = threading.RLock()
         self._agreement = threading.Condition()
         self._polls = self._busy = 0
-        self.calls = 0  # of should_stop()
+        self.calls = 0  # the code's calls of should_stop()
         self._asked: set[Action] = set()
         self._actions = [ActAt("finish", 0)] if finishing else []
-        self._fits = 0  # that are under way, and that save when they are asked to
+        self._fits = 0  # This many fits are under way, which save when they are asked to.
         self.preempted = False  # SIGTERM has come, and the ranks may not have agreed on a step yet
-        self._preemption_is_known = False  # to the controller
+        self._preemption_is_known = False  # The controller has been told of it.
         self.told_to_stop = False  # should_stop() has been true
-        self.own_collectives = 0  # beside those of the process group
+        self.peer_exchanges = 0  # the exchanges through `Peers`, which no process group counts
         self.gathering = False  # A fit is waiting for the other ranks.
-        self.step: int | None = None  # of a loop that is under way
-        self._fit_id = 0  # of that loop
-        self.snapshot_at: float | None = None  # on the monotonic clock, of the newest one that is whole
+        self.step: int | None = None  # the step of the loop that is under way
+        self._fit_id = 0  # the id of that loop
+        self.snapshot_at: float | None = None  # the monotonic time of the newest whole snapshot
         self.stopwatch, self.profiler = Stopwatch(), Profiler(rank, self.send)
         if wire:
             threading.Thread(target=self._serve, args=(wire,), name="gpusafe-channel", daemon=True).start()
@@ -76,7 +76,7 @@ class Channel:
 
     @property
     def code_saw_sigterm(self) -> bool:
-        return self.preempted and self._has_own_handler()
+        return self.preempted and self._has_users_handler()
 
     def training_has_begun(self) -> None:
         self.stopwatch.training_has_begun(all_was_start=not self._reported)
@@ -113,7 +113,7 @@ class Channel:
             self.send(Busy(self.rank, bool(self._busy)))
 
     def poll(self) -> bool:
-        """Whether a loop or a fit is to stop. Each action becomes due at the same poll on all ranks."""
+        """Returns whether a loop or a fit is to stop. Each action becomes due at the same poll on all ranks."""
         with self._agreement:
             self._wait_for_answers()
             self._polls += 1
@@ -134,7 +134,7 @@ class Channel:
             return any(one.poll <= self._polls or (self.told_to_stop and one.call <= self.calls) for one in actions)
 
     def take(self, action: Action) -> bool:
-        """Whether the action is due, which it then no longer is."""
+        """Returns whether the action is due, and marks it as done."""
         with self._agreement:
             due = [one for one in self._actions if one.action == action and one.poll <= self._polls]
             self._actions = [one for one in self._actions if one not in due]
@@ -180,14 +180,14 @@ class Channel:
 
     def heartbeat(self) -> Heartbeat:
         counts = collectives.count()
-        counts = counts and counts | {"loop": Collectives(self.own_collectives)}
+        counts = counts and counts | {"loop": Collectives(self.peer_exchanges)}
         can_stop = bool(self.calls or self._fits)
         age = None if self.snapshot_at is None else time.monotonic() - self.snapshot_at
         return Heartbeat(
             self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering, self._fit_id, age
         )
 
-    def _has_own_handler(self) -> bool:
+    def _has_users_handler(self) -> bool:
         handler = signal.getsignal(signal.SIGTERM)
         return callable(handler) and handler != self.note_preemption
 
@@ -204,7 +204,7 @@ class Channel:
     def take_sigterm(self) -> None:
         """Makes SIGTERM a notice instead of the end, unless the user's code has made it something else."""
         if self._wire and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            with contextlib.suppress(ValueError):  # only the main thread may
+            with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
                 signal.signal(signal.SIGTERM, self.note_preemption)
 
     def note_sigterm_first(self) -> None:
@@ -258,5 +258,5 @@ class Channel:
         with self._agreement:
             self._asked.add(action)
             self.preempted = self.preempted or action == "interrupt"
-            listens = bool(self.calls or self._busy or self._fits or self._has_own_handler())
+            listens = bool(self.calls or self._busy or self._fits or self._has_users_handler())
             self.send(Ack(self.rank, action, self._polls, self.calls, bool(self._fits), listens))

@@ -18,14 +18,14 @@ def count() -> dict[str, Collectives] | None:
     for name, backend in backends:
         with contextlib.suppress(*_UNAVAILABLE):
             kind, launched = backend.name(), backend._get_sequence_number_for_group()
-            own = status.get(str(backend.uid), {}) if kind == "nccl" else {}
-            reached = (max(0, int(own.get(f"last_{verb}_collective", 0))) for verb in ("started", "completed"))
+            of_group = status.get(str(backend.uid), {}) if kind == "nccl" else {}
+            reached = (max(0, int(of_group.get(f"last_{verb}_collective", 0))) for verb in ("started", "completed"))
             counts[f"{kind} {name}"] = Collectives(launched, *reached)
     return counts or None
 
 
 def failed_groups() -> list[str]:
-    """The names of the NCCL groups in which the watchdog has seen a timeout or an error."""
+    """Returns the names of the NCCL groups in which the watchdog has seen a timeout or an error."""
     return [name for name, backend in _backends() if backend.name() == "nccl" and backend.get_error().value]
 
 
@@ -38,7 +38,7 @@ def _backends() -> list[tuple[str, Any]]:
 
 
 def flight_record() -> str:
-    """The last collectives, as text."""
+    """Returns the last collectives, as text."""
     lines = [
         f"  group {entry['process_group'][0]}, number {entry['collective_seq_id']}: {entry['profiling_name']} of "
         f"{str(entry['input_sizes'])[:80]}, {'done' if entry['retired'] else entry['state']}"

@@ -16,7 +16,7 @@ from ..errors import StorageError
 from ..protocol.messages import Commit, CommitFiles, CommitPosition, Saved
 from .channel import Channel
 
-BACKLOG = 2  # of folders that are not committed yet
+BACKLOG = 2  # This many saved folders may wait to be committed.
 
 
 class CommitQueue:

@@ -14,7 +14,7 @@ from ..common.host import process_scratch
 from ..common.metrics import Reduction
 from ..protocol.messages import Assignment, Attempt, Job, RankInfo
 from ..task.targets import ScriptTarget
-from .adopting import copy_own_share
+from .adopting import copy_local_share
 from .channel import Channel
 from .reports import Reports
 from .saving import Saver
@@ -89,7 +89,7 @@ class Rank:
             self._saver.on_report(metrics)
 
     def should_stop(self) -> bool:
-        """Whether to save and return, as the ranks were asked to stop. Call it equally often on all ranks."""
+        """Returns whether to save and return, as the ranks were asked to stop. Call it equally often on all ranks."""
         return self._channel.should_stop()
 
     def resumable(self, /, **state: Any) -> "AbstractContextManager[Loop]":
@@ -138,7 +138,7 @@ class Rank:
         Every rank calls it once it has written its own, and it waits for the others.
         """
         with self.save_checkpoint(step, sharded=True, metrics=metrics) as folder:
-            copy_own_share(Path(source), folder, self._saver)
+            copy_local_share(Path(source), folder, self._saver)
 
 
 launched: Rank | None = None

@@ -30,7 +30,7 @@ def verify_device(info: RankInfo, share: float, *, select: bool) -> None:
 
     mask = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')}"
     try:
-        for ordinal, granted in info.gpus:  # before set_device, which would make a context on a wrong GPU
+        for ordinal, granted in info.gpus:  # This comes before set_device, which would make a context on a wrong GPU.
             found = f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
             if found != granted:
                 raise DeviceError(

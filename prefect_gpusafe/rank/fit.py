@@ -14,7 +14,7 @@ class Decision(enum.IntEnum):
     """What happens at a boundary. Each member includes what those before it do."""
 
     GO_ON = enum.auto()
-    SNAPSHOT = enum.auto()  # if the schedule has one due
+    SNAPSHOT = enum.auto()  # The ranks synchronize, and take a snapshot if the schedule has one due.
     SNAPSHOT_NOW = enum.auto()
     SAVE = enum.auto()
     STOP = enum.auto()  # The caller saves, and then calls `Fit.stop`.

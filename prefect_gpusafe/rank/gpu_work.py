@@ -13,15 +13,18 @@ from typing import Any
 
 from . import collectives
 
-PENDING_SPANS = 1024  # that the GPU has not finished. The host is never that many steps ahead.
+PENDING_SPANS = 1024  # At most this many spans wait for the GPU. The host is never that many steps ahead.
 STREAMS_PER_POOL = 32
 RELAXED_CAPTURE_MODE = 2
 
 granted: tuple[int, ...] = ()  # The ordinals of this rank's GPUs, which the bootstrap sets.
 
 
-def own_gpus() -> list[int]:
-    """The ordinals of the granted GPUs, or of one that the code has chosen instead. Empty until CUDA has started."""
+def local_gpus() -> list[int]:
+    """Returns the ordinals of the granted GPUs, or of one that the code has chosen instead.
+
+    The list is empty until CUDA has started.
+    """
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if not (cuda and cuda.is_initialized()):
         return []
@@ -31,7 +34,7 @@ def own_gpus() -> list[int]:
 
 def _gpus_in_use() -> list[int]:
     """Any call for another GPU would make a context there, which takes its memory."""
-    return [gpu for gpu in own_gpus() if sys.modules["torch"]._C._cuda_hasPrimaryContext(gpu)]
+    return [gpu for gpu in local_gpus() if sys.modules["torch"]._C._cuda_hasPrimaryContext(gpu)]
 
 
 def first_gpu() -> int | None:
@@ -94,13 +97,13 @@ def is_capturing() -> bool:
 
 
 def can_time() -> bool:
-    """Whether an event may be recorded on the current stream."""
+    """Returns whether an event may be recorded on the current stream."""
     gpus = _gpus_in_use()
     return bool(gpus) and sys.modules["torch"].cuda.current_device() in gpus and not is_capturing()
 
 
 def is_busy() -> bool:
-    """Whether the current stream has work left."""
+    """Returns whether the current stream has work left."""
     return can_time() and not sys.modules["torch"].cuda.current_stream().query()
 
 

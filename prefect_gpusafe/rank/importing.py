@@ -26,7 +26,7 @@ Surrounding = Callable[[], contextlib.AbstractContextManager[None]]
 
 _STARTERS = (
     ("prefect.flows", "Flow", ("__call__", "serve", "deploy")),
-    ("prefect.task_runners", "TaskRunner", ("__enter__",)),  # as a GPU task that is called outside a flow does
+    ("prefect.task_runners", "TaskRunner", ("__enter__",)),  # A GPU task that is called outside a flow enters a runner.
 )
 
 
@@ -77,7 +77,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 @contextlib.contextmanager
 def no_flow_may_start(target: Target) -> Iterator[None]:
-    """A flow that started on import would start more ranks, without end."""
+    """Refuses a flow that starts on import, since that would start more ranks, without end."""
     importing, undo = True, contextlib.ExitStack()
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:

@@ -39,7 +39,7 @@ class Profiler:
         self._rank, self._send = rank, send
         self._wanted: Profile | None = None
         self._recording: Any = None  # torch's profiler
-        self._source: object = None  # of the steps that count
+        self._source: object = None  # Only the steps from this source count.
         self._steps = 0
         self._follows_optimizers = False
 

@@ -62,7 +62,7 @@ class KnownCheckpoints:
         return any(fit_id and not (offer.position or {}).get("ended_by") for fit_id, offer in self.offers.items())
 
     def newest(self, fit_id: int) -> Checkpoint | None:
-        return next((checkpoint for own, checkpoint in reversed(self._checkpoints) if own == fit_id), None)
+        return next((checkpoint for saved_by, checkpoint in reversed(self._checkpoints) if saved_by == fit_id), None)
 
     def unopened(self, fit_id: int) -> Checkpoint | None:
         offered = self._offered.get(fit_id)
@@ -86,15 +86,15 @@ class KnownCheckpoints:
     @contextlib.contextmanager
     def around(self, fit_id: int, place: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
         """Fits that begin within it are within this loop."""
-        self._enclosing.append(own := _Enclosing(fit_id, place, hand_over))
+        self._enclosing.append(loop := _Enclosing(fit_id, place, hand_over))
         try:
             yield
         finally:
-            self._enclosing.remove(own)
+            self._enclosing.remove(loop)
 
     def add(self, fit_id: int, checkpoint: Checkpoint, wait_until_committed: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that removes the checkpoint again."""
-        added = fit_id, _Own(checkpoint, self._channel, wait_until_committed)
+        added = fit_id, _SavedHere(checkpoint, self._channel, wait_until_committed)
         self._checkpoints.append(added)
         return lambda: self._checkpoints.remove(added)
 
@@ -148,7 +148,7 @@ class _Offered(_Held):
             return _when_whole(self.uri, verified=False) if self._in_memory else local_folder(self.uri, verified=True)
 
 
-class _Own(_Held):
+class _SavedHere(_Held):
     """One of this attempt, which may still be on its way to the storage."""
 
     _wait_until_committed: Callable[[], None]

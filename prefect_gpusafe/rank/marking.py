@@ -92,7 +92,7 @@ class Marker:
 
     @default_modes()
     def _probe(self) -> torch.Tensor | None:
-        """A few elements of a few weights."""
+        """Samples a few elements of a few weights."""
         parts = [part for one in self._probed for part in dense_parts(one) if part.is_contiguous() and part.numel()]
         parts = [one for one in parts if one.device == parts[0].device and one.is_floating_point()]
         samples = [one.view(-1)[:: one.numel() // PROBED_ELEMENTS | 1][:PROBED_ELEMENTS].float() for one in parts]
@@ -121,7 +121,7 @@ def _random_digests() -> RandomDigests:
 
 
 def _sketch(tensors: list[torch.Tensor]) -> tuple[float, ...]:
-    """A short vector that is linear in all elements. So two sketches are about as far apart as their tensors.
+    """Returns a short vector that is linear in all elements. So two sketches are about as far apart as their tensors.
 
     Each tensor gives the sums of some runs of its elements, and the first element of each run.
     """

@@ -20,7 +20,7 @@ def default_modes() -> Iterator[None]:
             stack.callback(torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack())
         if torch._C._len_torch_dispatch_stack():
             stack.enter_context(_disable_current_modes())
-        if torch._C._get_default_device() != "cpu":  # after torch.set_default_tensor_type()
+        if torch._C._get_default_device() != "cpu":  # torch.set_default_tensor_type() changes it without a mode.
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(without_autograd())
         yield

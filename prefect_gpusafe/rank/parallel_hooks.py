@@ -54,7 +54,7 @@ def _needs_fixed_layout(ddp: Any, static_graph: bool) -> bool:
 
 
 def time_ddp_gradients(stopwatch: Stopwatch, parameter: Any) -> None:
-    """A hook for the first parameter, whose gradient is as a rule the last. It times the rest of the backward pass."""
+    """Times the rest of a backward pass. It is a hook for the first parameter, whose gradient is as a rule the last."""
     if not _can_time(on_gpu=parameter.is_cuda):
         return
     engine = sys.modules["torch"].autograd.Variable._execution_engine

@@ -50,7 +50,7 @@ class Peers:
             return value
         if not self._channel:
             return self._exchange(value, combine)
-        self._channel.own_collectives += 1
+        self._channel.peer_exchanges += 1
         with self._channel.waiting_for_peers():
             return self._exchange(value, combine)
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .gpu_work import own_gpus
+from .gpu_work import local_gpus
 from .modes import default_modes
 
 
 @default_modes()
 def get_random_state() -> list[Any]:
-    """Python's, NumPy's, torch's on the CPU, and then that of each of this rank's GPUs, or one None."""
+    """Returns the random states of Python, NumPy, torch on the CPU, and each of this rank's GPUs or one None."""
     (version, words, gauss), (name, keys, *rest) = random.getstate(), np.random.get_state()
     # As bytes, the two states take a tenth of the time to pickle that their 1,250 numbers would.
     python, numpy = (version, _packed(words), gauss), (name, _packed(keys), *rest)
-    gpus: list[Any] = [torch.cuda.get_rng_state(gpu) for gpu in own_gpus()]
+    gpus: list[Any] = [torch.cuda.get_rng_state(gpu) for gpu in local_gpus()]
     return [python, numpy, torch.get_rng_state(), *(gpus or [None])]
 
 
@@ -30,7 +30,7 @@ def set_random_state(state: list[Any]) -> None:
     name, keys, place, has_gauss, gauss = numpy
     np.random.set_state((name, np.array(_unpacked(keys), dtype=np.uint32), place, has_gauss, gauss))
     torch.set_rng_state(torch.as_tensor(cpu, dtype=torch.uint8, device="cpu"))
-    for gpu, saved in zip(own_gpus(), gpus, strict=False):
+    for gpu, saved in zip(local_gpus(), gpus, strict=False):
         if saved is not None:
             torch.cuda.set_rng_state(torch.as_tensor(saved, dtype=torch.uint8, device="cpu"), gpu)
 
@@ -40,12 +40,12 @@ def _packed(words: Any) -> bytes:
 
 
 def _unpacked(words: Any) -> list[int]:
-    """An older release stored the numbers themselves."""
+    """Returns the numbers of a packed state. An older release stored the numbers themselves."""
     return list(np.frombuffer(words, dtype="<u4").tolist() if isinstance(words, bytes) else words)
 
 
 def derived_seed(source: object) -> int:
-    """A number that depends only on the value's `repr`."""
+    """Returns a number that depends only on the value's `repr`."""
     return int.from_bytes(hashlib.sha256(repr(source).encode()).digest()[:7])
 
 
@@ -78,7 +78,7 @@ class Seeds(NamedTuple):
             generator.manual_seed(self.torch)
 
 
-def reseed_from_own_state() -> None:
+def reseed_from_present_state() -> None:
     """Makes all later random numbers other ones, which are still the same in every attempt."""
     Seeds.draw().apply_also_on_gpus()
 
@@ -96,7 +96,7 @@ class PrivateRandom:
     def __init__(self, seeds: Seeds) -> None:
         self._seeds = seeds
         self._outer: list[Any] = []
-        self.state: list[Any] | None = None  # as the last block left it
+        self.state: list[Any] | None = None  # the state as the last block left it
 
     def __enter__(self) -> None:
         self._outer = _raw_state()
@@ -127,9 +127,9 @@ def _raw_state() -> list[Any]:
 def set_raw_state(state: list[Any]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
-    for generator, own in zip(torch_generators(), state[2:], strict=False):
-        generator.set_state(own)
+    for generator, saved in zip(torch_generators(), state[2:], strict=False):
+        generator.set_state(saved)
 
 
 def torch_generators() -> list[torch.Generator]:
-    return [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in own_gpus())]
+    return [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in local_gpus())]

@@ -17,7 +17,7 @@ POLL_SECONDS = 0.02
 
 
 class _Pending(NamedTuple):
-    values: dict[Any, Any]  # with a pinned tensor in the place of each that is on its way
+    values: dict[Any, Any]  # A pinned tensor stands in the place of each value that is on its way.
     events: list[Any]
     deliver: Callable[[dict[Any, Any]], None]
 
@@ -78,7 +78,7 @@ class Readbacks:
             self._pending.append(report)
         self._wake.set()
         if not self._thread:
-            gpu = gpu_work.own_gpus()[0]
+            gpu = gpu_work.local_gpus()[0]
             self._thread = threading.Thread(target=self._watch, args=(gpu,), name="gpusafe-reports", daemon=True)
             self._thread.start()
 

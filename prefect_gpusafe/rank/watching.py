@@ -9,11 +9,11 @@ from ..protocol.step_marks import StepMark
 from . import gpu_work
 from .fit import Fit
 from .marking import Marker
-from .random_state import reseed_from_own_state
+from .random_state import reseed_from_present_state
 from .rehearsing import rehearser_of
 from .weights import FiniteCheck, Trained
 
-MARKED_STEPS = 4  # after each snapshot, save and resume. A retry would do those again first.
+MARKED_STEPS = 4  # This many steps are marked after each snapshot, save and resume. A retry would do those again first.
 
 
 class Watcher:
@@ -29,7 +29,7 @@ class Watcher:
         self._marker = Marker(trained, fit.fit_id, fit.saver.readbacks)
         self._rehearser = rehearser_of(attempt.rehearsal, fit.saver) if attempt.rehearsal else None
         self._to_mark = 0
-        self._step = 0  # that is under way, or was the last
+        self._step = 0  # the step that is under way, or the last one
         self._is_in_step = False
         self._last_update = 0  # the last step after which no gradients were pending
 
@@ -50,10 +50,13 @@ class Watcher:
             self._mark(0)
 
     def skips(self, step: int) -> bool:
-        """Whether the step's batch is passed over. Later steps then get new random numbers, which may be data."""
+        """Returns whether the step's batch is passed over.
+
+        Later steps then get new random numbers, which may be data.
+        """
         if (self._fit.fit_id, step) not in self._nan.skipped:
             return False
-        reseed_from_own_state()
+        reseed_from_present_state()
         self._step = self._last_update = step
         return True
 
@@ -93,7 +96,7 @@ class Watcher:
                 self._rehearser.after_step((self._fit.fit_id, step), self._fit)
 
     def note_kept(self) -> None:
-        """A resume could go on from here."""
+        """Notes that a resume could go on from here, so that the next steps are marked."""
         self._to_mark = MARKED_STEPS if self._saver.channel.connected else 0
         if self._rehearser:
             self._rehearser.note_kept(self._fit.fit_id)
@@ -115,9 +118,9 @@ class Watcher:
         """Raises on all ranks if a weight of any is not finite. It waits for the GPUs."""
         if not self._finite:
             return
-        own = self._finite.start()()
+        local = self._finite.start()()
         gpu_work.raise_if_aborted()
-        if name := self._saver.peers.reduce(own, lambda a, b: a or b):
+        if name := self._saver.peers.reduce(local, lambda a, b: a or b):
             step = self._step
             steps = range(min(self._last_update + 1, step), step + 1) if self._is_replay else None
             self._saver.channel.send(NotFinite(self._saver.rank, self._fit.fit_id, step, name, steps, was_restored))

@@ -24,14 +24,16 @@ class Trained:
     state: Callable[[], dict[str, Any]]  # Each part's tree, with tensors that are views of the live ones.
 
     def optimized(self) -> list[torch.Tensor]:
-        return [one for own in self.optimizers.values() for group in own.param_groups for one in group["params"]]
+        return [
+            one for optimizer in self.optimizers.values() for group in optimizer.param_groups for one in group["params"]
+        ]
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Returns the parameters that train by their names, also those that only an optimizer has."""
         named: dict[int, tuple[str, torch.Tensor]] = {}
         for name, holder in self.holders.items():
-            own = holder.named_parameters(name) if isinstance(holder, nn.Module) else [(name, holder)]
-            named |= {id(one): (key, one) for key, one in own if one.requires_grad}
+            pairs = holder.named_parameters(name) if isinstance(holder, nn.Module) else [(name, holder)]
+            named |= {id(one): (key, one) for key, one in pairs if one.requires_grad}
         for index, one in enumerate(self.optimized()):
             if one.requires_grad or one.grad is not None:
                 named.setdefault(id(one), (f"parameter {index} of the optimizer", one))
@@ -68,8 +70,10 @@ class FiniteCheck:
                 if part.dtype in _JUDGED and part.untyped_storage().nbytes():
                     total = part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None)
                     by_device.setdefault(part.device, []).append((name, total))
-        names = [name for own in by_device.values() for name, _ in own]
-        on_host = [torch.stack([one for _, one in own]).to("cpu", non_blocking=True) for own in by_device.values()]
+        names = [name for on_device in by_device.values() for name, _ in on_device]
+        on_host = [
+            torch.stack([one for _, one in on_device]).to("cpu", non_blocking=True) for on_device in by_device.values()
+        ]
         events = [torch.cuda.current_stream(one).record_event() for one in by_device if one.type == "cuda"]
 
         @default_modes()

@@ -189,7 +189,7 @@ class TaskOptions(BaseModel):
         return self.workers[1] if isinstance(self.workers, tuple) else self.workers
 
     def identity(self) -> str:
-        """The options that change what is trained, for cache keys and checkpoint folders."""
+        """Returns the options that change what is trained, for cache keys and checkpoint folders."""
         identity = repr((self.workers, sorted(self.identifying_env().items())))
         identity += "" if self.cwd is None else f" in {self.cwd}"
         return f"{identity} from {self.resume_from.rpartition('/')[2]}" if self.resume_from else identity
@@ -207,11 +207,11 @@ class TaskOptions(BaseModel):
         }
 
     def plain_env(self) -> dict[str, str]:
-        """The variables that are not secret objects."""
+        """Returns the variables whose values are not secret objects."""
         return {name: str(value) for name, value in self.env.items() if not is_secret(value)}
 
     def secret_env(self) -> dict[str, str]:
-        """The revealed values of the others."""
+        """Returns the variables whose values are secret objects, with those values revealed."""
         return {
             name: str(value.get_secret_value() if hasattr(value, "get_secret_value") else value.get())
             for name, value in self.env.items()
@@ -220,5 +220,5 @@ class TaskOptions(BaseModel):
 
 
 def is_secret(value: object) -> bool:
-    """Whether this is a pydantic secret, or a Prefect Secret block, which holds one as `value`."""
+    """Returns whether this is a pydantic secret, or a Prefect Secret block, which holds one as `value`."""
     return hasattr(getattr(value, "value", value), "get_secret_value")

@@ -17,7 +17,7 @@ from ..errors import PayloadError
 from .targets import is_flow_module
 
 LIMIT_BYTES = 2 << 30
-TARGET_MODULE = "gpusafe_target_module"  # in a rank, a second name for the module of the target
+TARGET_MODULE = "gpusafe_target_module"  # In a rank, this is a second name for the target's module.
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -31,7 +31,10 @@ def pack_arguments(arguments: Arguments, flow_module: str | None = None) -> byte
 
 
 def fingerprint(value: object, flow_module: str | None = None) -> str:
-    """A digest of the value's pickle, which names older folders. It refuses what `pack_arguments` would refuse."""
+    """Returns a digest of the value's pickle, which names older folders.
+
+    It refuses what `pack_arguments` would refuse.
+    """
     digest = hashlib.sha256()
     with _explained("The arguments"):
         _Canonical(_Limited(digest.update, "The arguments"), flow_module).dump(value)

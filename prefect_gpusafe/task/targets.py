@@ -36,7 +36,7 @@ class Target:
         return f"{self.module or self.file}"
 
     def locate(self) -> Path | None:
-        """The source file, found without importing anything. None for a module that has no source."""
+        """Finds the source file without importing anything. Returns None for a module that has no source."""
         if self.module:
             origin = self._origin(self.module)
             return Path(origin) if origin and origin.endswith(".py") and os.path.isfile(origin) else None
@@ -80,9 +80,9 @@ class FunctionTarget(Target):
     # The flow's command line, as it stood when the task was defined.
     argv: tuple[str, ...] = field(default_factory=lambda: tuple(sys.argv[1:]), compare=False, repr=False, kw_only=True)
 
-    can_fork: ClassVar[bool] = True  # from a launcher that has imported torch
+    can_fork: ClassVar[bool] = True  # Its ranks may be forked from a launcher that has imported torch.
     has_folder: ClassVar[bool] = False  # $PREFECT_GPUSAFE_FOLDER
-    has_result: ClassVar[bool] = True  # without one, exit status 0 means success
+    has_result: ClassVar[bool] = True  # Without a result, exit status 0 means success.
     output_is_progress: ClassVar[bool] = False
 
     def __str__(self) -> str:
@@ -197,7 +197,7 @@ TaskTarget = FunctionTarget | ScriptTarget
 
 
 def is_flow_module(name: str) -> bool:
-    """Whether it is a name that Python gives to a script, or Prefect to a deployed flow's file."""
+    """Returns whether this is the module name that Python gives to a script, or Prefect to a deployed flow's file."""
     return name == "__main__" or name.startswith("__prefect_loader")
 
 

@@ -277,7 +277,7 @@ def test_any_two_numbers_of_ranks_take_each_sample_once_in_equally_many_steps(co
         bounds = list(Split(size, 0, ranks, drop).bounds(count, start))
         assert len(bounds) == Split(size, 0, ranks, drop).count(count, start)
         for begin, start in bounds[:limit]:
-            parts = [Split(size, rank, ranks, drop).own(list(range(begin, start))) for rank in range(ranks)]
+            parts = [Split(size, rank, ranks, drop).local_part(list(range(begin, start))) for rank in range(ranks)]
             assert all(parts)
             taken += itertools.chain(*parts) if start - begin >= ranks else range(begin, start)
     assert sorted(taken) == list(range(count - count % size if drop else count))

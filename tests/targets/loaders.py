@@ -308,7 +308,7 @@ def agreements(is_stream):
     me = current_rank()
     with me.resumable() as loop:
         assert len(list(loop.batches(DataLoader(Counting(1000)) if is_stream else range(1000)))) == 1000
-        return me._channel.own_collectives
+        return me._channel.peer_exchanges
 
 
 def stream_with_a_batch_size(is_split):

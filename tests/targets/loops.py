@@ -35,7 +35,7 @@ def whole_snapshots():
 
 def held_memory():
     memory = current_rank()._saver.assignment.memory
-    return sum(os.stat(file).st_blocks * 512 for file in (memory.shared, *memory.own))
+    return sum(os.stat(file).st_blocks * 512 for file in (memory.shared, *memory.local))
 
 
 def digest(*values):

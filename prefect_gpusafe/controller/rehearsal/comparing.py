@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from ...errors import plural
 from ...protocol.step_marks import StepKey, StepMark
 
-Run = Mapping[StepKey, Mapping[int, StepMark]]  # in the order of the steps, and by rank
+Run = Mapping[StepKey, Mapping[int, StepMark]]  # the marks of a run, in the order of the steps and by rank
 
 MARGIN = 10  # by which a difference must exceed the noise, and the difference of the step before
-LEAST_SHARE = 1e-3  # of what an ordinary step changes. Less may be rounding that the undisturbed runs did not show.
+# A difference below this share of an ordinary step's change may be rounding that the undisturbed runs did not show.
+LEAST_SHARE = 1e-3
 LOOK_AHEAD = 2  # The noise of so many later steps counts too, since one step is a small sample.
 
 WEIGHTS = "the trained weights"
@@ -41,12 +42,16 @@ class Comparison:
     lacks_a_step: bool = False  # That is the only difference.
 
 
-def compare(calm: Sequence[Run], disturbed: Run, restarts: Mapping[StepKey, str]) -> Comparison:
+def compare(undisturbed: Sequence[Run], disturbed: Run, restarts: Mapping[StepKey, str]) -> Comparison:
     """`restarts` says of the first step after each restart what had ended the attempt before."""
-    keys = [key for key in calm[0] if key[1] and all(key in run for run in calm)]
-    ranks = [_RankComparison(rank, keys, calm, disturbed) for rank in sorted(calm[0][keys[0]])] if keys else []
+    keys = [key for key in undisturbed[0] if key[1] and all(key in run for run in undisturbed)]
+    ranks = (
+        [_RankComparison(rank, keys, undisturbed, disturbed) for rank in sorted(undisturbed[0][keys[0]])]
+        if keys
+        else []
+    )
     doubts = list(dict.fromkeys(doubt for one in ranks for doubt in one.doubts()))
-    if len(keys) < len(calm[0]) - 1:
+    if len(keys) < len(undisturbed[0]) - 1:
         doubts.append("The undisturbed runs made different steps, so only those that all made were compared.")
     slight: list[str] = []
     for index, key in enumerate(keys):
@@ -82,12 +87,12 @@ def _first_difference(where: str, ranks_by_part: dict[str, list[int]], doubts: l
 
 
 class _RankComparison:
-    def __init__(self, rank: int, keys: list[StepKey], calm: Sequence[Run], disturbed: Run) -> None:
+    def __init__(self, rank: int, keys: list[StepKey], undisturbed: Sequence[Run], disturbed: Run) -> None:
         self.rank, self._keys = rank, keys
-        self._calm = [[run[key][rank] for key in keys] for run in calm]
+        self._undisturbed = [[run[key][rank] for key in keys] for run in undisturbed]
         self._disturbed = [disturbed[key].get(rank) if key in disturbed else None for key in keys]
-        self._exact = [[_exact(mark) for mark in run] for run in self._calm]
-        self._numbers = [[_numbers(mark) for mark in run] for run in self._calm]
+        self._exact = [[_exact(mark) for mark in run] for run in self._undisturbed]
+        self._numbers = [[_numbers(mark) for mark in run] for run in self._undisturbed]
         names = list(dict.fromkeys(name for numbers in self._numbers[0] for name in numbers))
         self._scale = {name: self._ordinary_change(name) for name in names}
         self._noise = {name: self._noise_shares(name) for name in names}
@@ -132,23 +137,23 @@ class _RankComparison:
                 return
 
     def _repeats(self, name: str, index: int) -> bool:
-        """Whether the undisturbed runs agree on it, up to a little beyond that step."""
+        """Returns whether the undisturbed runs agree on this part, up to a little beyond that step."""
         ahead = range(min(len(self._keys), index + 1 + LOOK_AHEAD))
         return all(run[step].get(name) == self._exact[0][step].get(name) for run in self._exact for step in ahead)
 
     def _exceeds_noise(self, name: str, index: int) -> bool:
-        of_weights, own = self._noise[WEIGHTS], self._noise[name]
-        if name != WEIGHTS and (own[-1] > 1 / MARGIN or (own[-1] and not self.is_noisy)):
+        of_weights, of_part = self._noise[WEIGHTS], self._noise[name]
+        if name != WEIGHTS and (of_part[-1] > 1 / MARGIN or (of_part[-1] and not self.is_noisy)):
             return False  # It does not follow from the training alone, as a speed does not.
         before = max(self._share(name, index - 1), self._share(WEIGHTS, index - 1)) if index else 0
-        return self._share(name, index) > max(LEAST_SHARE, MARGIN * max(own[index], of_weights[index], before))
+        return self._share(name, index) > max(LEAST_SHARE, MARGIN * max(of_part[index], of_weights[index], before))
 
     def _share(self, name: str, index: int) -> float:
-        """How far the disturbed run is from the nearest undisturbed one, in ordinary steps."""
+        """Returns how far the disturbed run is from the nearest undisturbed one, in ordinary steps."""
         if not (mark := self._disturbed[index]):
             return 0
-        own = _numbers(mark).get(name)
-        return min(_distance(own, run[index].get(name)) for run in self._numbers) / self._scale[name]
+        disturbed = _numbers(mark).get(name)
+        return min(_distance(disturbed, run[index].get(name)) for run in self._numbers) / self._scale[name]
 
     def _ordinary_change(self, name: str) -> float:
         values = [numbers[name] for numbers in self._numbers[0] if name in numbers]

@@ -61,14 +61,14 @@ class Rehearsal:
 class _Run:
     """A sink that gathers one run's marks. Of a step that is done again, the later mark counts."""
 
-    plans: Iterator[RehearsalPlan]  # for its attempts
+    plans: Iterator[RehearsalPlan]  # a plan for each of its attempts
     marks: dict[StepKey, dict[int, StepMark]] = field(default_factory=lambda: defaultdict(dict))
     restarts: dict[StepKey, str] = field(default_factory=dict)  # by the first step after each
-    planned: Disturbance | None = None  # for the attempt under way
+    planned: Disturbance | None = None  # the disturbance of the attempt under way
     restart: Disturbance | None = None  # the last one so far
     failure: str | None = None  # a sentence about an error after a restart
-    has_stepped: bool = False  # in the attempt under way
-    deadline: float = math.inf  # for the first step
+    has_stepped: bool = False  # The attempt under way has made a step.
+    deadline: float = math.inf  # The first step must come by then.
 
     @property
     def steps(self) -> list[StepKey]:
@@ -114,16 +114,16 @@ class Director:
 
     def rehearse(self) -> Rehearsal:
         try:
-            calm = [self._undisturbed(), self._undisturbed()]
-            if not _begin_alike(*calm):
+            undisturbed = [self._undisturbed(), self._undisturbed()]
+            if not _begin_alike(*undisturbed):
                 self._plan = replace(self._plan, start=f"{self._folder}/start")
-                calm = [self._undisturbed(writes_start=True), self._undisturbed()]
-            disturbed = self._disturbed(calm[0].steps)
+                undisturbed = [self._undisturbed(writes_start=True), self._undisturbed()]
+            disturbed = self._disturbed(undisturbed[0].steps)
             while True:
-                found = compare([run.marks for run in calm], disturbed.marks, disturbed.restarts)
-                if not found.could_be_noise or len(calm) == MOST_UNDISTURBED_RUNS:
-                    return _summed_up(found, calm[0], disturbed)
-                calm.append(self._undisturbed())
+                found = compare([run.marks for run in undisturbed], disturbed.marks, disturbed.restarts)
+                if not found.could_be_noise or len(undisturbed) == MOST_UNDISTURBED_RUNS:
+                    return _summed_up(found, undisturbed[0], disturbed)
+                undisturbed.append(self._undisturbed())
         finally:
             storage.remove_tree(self._folder)
 
@@ -216,10 +216,12 @@ def _begin_alike(first: _Run, second: _Run) -> bool:
     return first.marks[start] == second.marks.get(start)
 
 
-def _summed_up(found: Comparison, calm: _Run, disturbed: _Run) -> Rehearsal:
+def _summed_up(found: Comparison, undisturbed: _Run, disturbed: _Run) -> Rehearsal:
     failure = disturbed.failure
     differences = [] if failure and found.lacks_a_step else found.differences
     doubts = list(found.doubts)
     if not (disturbed.restarts or failure):
         doubts.append("No restart fell between two steps, so nothing was proved. Give more steps.")
-    return Rehearsal(differences + ([failure] if failure else []), doubts, len(calm.steps), len(disturbed.restarts))
+    return Rehearsal(
+        differences + ([failure] if failure else []), doubts, len(undisturbed.steps), len(disturbed.restarts)
+    )

@@ -26,7 +26,7 @@ class _Mark(NamedTuple):
 class Ledger:
     def __init__(self, *, resumes_by_itself: bool) -> None:
         """With `resumes_by_itself`, an attempt that gets no checkpoint may still go on from files of its own."""
-        self.seconds = dict.fromkeys(PARTS, 0.0)  # of a GPU, or without any, of a rank
+        self.seconds = dict.fromkeys(PARTS, 0.0)  # GPU seconds, or for a CPU gang, rank seconds
         self.on_gpu = self.has_loop = False
         self._resumes_by_itself = resumes_by_itself
         self._ranks, self._weight, self._time = 0, 0.0, 0.0
@@ -126,7 +126,7 @@ class Ledger:
             self._marks[: MARKS // 2] = self._marks[: MARKS // 2 : 2]
 
     def _go_back(self, saved: tuple[int, int] | None) -> None:
-        """What was done after this step of this fit, or with None, all, is to be done again."""
+        """Counts the work after this step of this fit as redone. With None, all work is redone."""
         if saved is None and self._resumes_by_itself:
             return
         kept = self._work_at(*saved) if saved else _Mark(0, 0, 0, 0)

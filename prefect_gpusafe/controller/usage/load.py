@@ -12,7 +12,7 @@ from ..events import PlacedRank
 
 POINTS = 100
 THROTTLED_SHARE, THROTTLED_SAMPLES = 0.1, 2  # A reason must be given this often, and at least this many times.
-CAPPED_CLOCK = 0.9  # of the other GPUs' clock, below which a power cap is throttling
+CAPPED_CLOCK = 0.9  # A power cap counts as throttling below this share of the other GPUs' clock.
 
 
 @dataclass

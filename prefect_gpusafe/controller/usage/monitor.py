@@ -14,7 +14,7 @@ from .load import Load
 from .stragglers import LEAST_WINDOWS, Stragglers
 
 IDLE_PERCENT = 10
-DATA_SHARE, SAVING_SHARE = 0.3, 0.2  # of the time, from which they are worth a warning
+DATA_SHARE, SAVING_SHARE = 0.3, 0.2  # From these shares of the time on, they are worth a warning.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Usage:
 
 class UsageMonitor:
     def __init__(self, *, resumes_by_itself: bool = False) -> None:
-        self.lock = threading.RLock()  # for other threads, which read
+        self.lock = threading.RLock()  # Other threads read under it.
         self.ledger, self.load = Ledger(resumes_by_itself=resumes_by_itself), Load()
         self.slow: dict[int, events.SlowRank] = {}
         self.warnings: dict[str, str] = {}  # by topic

@@ -11,10 +11,11 @@ from ...protocol.messages import Heartbeat
 
 WINDOW_SECONDS, WINDOW_PASSES = 1, 4
 WINDOWS = 60
-SURE_WINDOWS, LEAST_WINDOWS = 20, 5  # with fewer than the first, a rank is named only when the attempt ends
+# With fewer windows than the first number, a rank is named only when the attempt ends.
+SURE_WINDOWS, LEAST_WINDOWS = 20, 5
 BEHIND, SLOW = 1.08, 1.15  # times the others' work: in one window, and in the median one
-MOSTLY = 0.85  # of the windows
-LEAST_LOSS = 0.08  # of a step, that the others lose
+MOSTLY = 0.85  # A slow rank is behind in this share of the windows.
+LEAST_LOSS = 0.08  # The other ranks must lose at least this share of a step.
 
 
 class Stragglers:
@@ -25,10 +26,10 @@ class Stragglers:
         self._opening: dict[int, Heartbeat] = {}
         self._closing: dict[int, Heartbeat] = {}
         self._ratios: deque[list[float]] = deque(maxlen=WINDOWS)
-        self.data_shares = [0.0] * ranks  # of the last window
+        self.data_shares = [0.0] * ranks  # the share of the last window in which each rank waited for data
 
     def record(self, heartbeat: Heartbeat) -> bool:
-        """Whether a window has ended."""
+        """Takes a heartbeat, and returns whether it has ended a window."""
         if self._ranks < 2 or not heartbeat.spent.backward_passes:
             return False
         opening = self._opening.setdefault(heartbeat.rank, heartbeat)
@@ -59,4 +60,4 @@ class Stragglers:
             work.append(max(0.01, 1 - idle / seconds))
             self.data_shares[rank] = (last.spent.data - first.spent.data) / seconds
         usual = statistics.median_low(work)
-        self._ratios.append([own / usual if own - usual > LEAST_LOSS else 1 for own in work])
+        self._ratios.append([share / usual if share - usual > LEAST_LOSS else 1 for share in work])

@@ -13,7 +13,7 @@ from ...protocol.messages import Event, Reports, Resumed
 from .markup import PANELS, block, chart, image, table, text
 
 METRICS = 200
-POINTS = 240  # in the chart of one metric
+POINTS = 240  # The chart of one metric has at most this many.
 ROWS = 50
 DETAILED_ATTEMPTS = 10
 
@@ -92,7 +92,7 @@ class ArtifactState:
                 row.outcome, row.cause, row.stacks, row.seconds = result, cause, stacks, event.time - row.began
 
     def render(self, kept: Sequence[StoredCheckpoint]) -> dict[str, tuple[float | str, str]]:
-        """The data and the description of each kind of artifact that has something to show."""
+        """Returns the data and the description of each kind of artifact that has something to show."""
         if not self.attempts:
             return {}
         pages = {
@@ -129,10 +129,10 @@ class ArtifactState:
     def devices(self) -> str:
         rows = []
         for rank in self.placed:
-            own = [
+            gpus = [
                 (f"cuda:{ordinal}", rank.node_gpus[ordinal].name, uuid, rank.mask) for ordinal, uuid in rank.info.gpus
             ]
-            rows += [(rank.info.rank, rank.address, *device) for device in own or [("cpu", "-", "-", "-")]]
+            rows += [(rank.info.rank, rank.address, *device) for device in gpus or [("cpu", "-", "-", "-")]]
         return table(("Rank", "Node", "Device", "GPU", "UUID", "Mask"), rows)
 
     def metrics(self) -> str:

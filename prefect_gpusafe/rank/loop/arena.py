@@ -35,7 +35,7 @@ class Arena:
         _libc.madvise(self._address, span, mmap.MADV_DONTFORK)  # Each data loader's start would copy its page tables.
         self._bytes = torch.frombuffer((ctypes.c_uint8 * span).from_address(self._address), dtype=torch.uint8)
         self._segment_ends: list[int] = []
-        self.is_registered = True  # with CUDA, wherever that was asked for
+        self.is_registered = True  # CUDA has registered every segment that it was asked to.
 
     @property
     def size(self) -> int:
@@ -43,7 +43,10 @@ class Arena:
         return self._segment_ends[-1] if self._segment_ends else 0
 
     def size_for(self, end: int) -> int:
-        """What to reserve. Once it grows a second time it leaves room, for a tensor that grows in each step."""
+        """Returns the size to reserve.
+
+        From the second growth on it leaves room, for a tensor that grows in each step.
+        """
         if end <= self.size:
             return self.size
         return _round_up(max(end, self.size + self.size // 16), mmap.PAGESIZE)
@@ -81,7 +84,7 @@ class Arena:
 
 
 def allocate(sizes: Sequence[int], taken: Iterable[tuple[int, int]]) -> list[int]:
-    """An offset for each size, in the first gap that fits. `taken` has offsets and sizes. Pure."""
+    """Returns an offset for each size, in the first gap that fits. `taken` has offsets and sizes. Pure."""
     gaps, start = [], 0
     for offset, size in sorted(taken):
         if offset > start:

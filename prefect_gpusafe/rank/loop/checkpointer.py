@@ -33,7 +33,7 @@ from .staging import Staging, piece_size_for
 from .state import Captured, State
 
 RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
-IDLE_SYNC_SECONDS = 5  # between the synchronizations of ranks that take no snapshots
+IDLE_SYNC_SECONDS = 5  # Ranks that take no snapshots synchronize this often.
 
 
 class _SyncReport(NamedTuple):
@@ -42,7 +42,7 @@ class _SyncReport(NamedTuple):
     step_seconds: float
     since_snapshot: float
     since_stored: float
-    cost: float  # of the last snapshot, or 0 until that is known
+    cost: float  # the seconds that the last snapshot cost, or 0 until that is known
     slowdown: float
     is_storing: bool
     is_blocked: bool  # No snapshot could count now.
@@ -64,10 +64,10 @@ class Checkpointer:
         self._snapshotter = _snapshotter(saver) if saver.assignment.memory else None
         self._save_every = saver.assignment.job.options.save_every_seconds or math.inf
         self._schedule = Schedule(saver.assignment.attempt.seconds_between_failures, pace.get("costs", ()))
-        if not saver.peers.any(bool(gpu_work.own_gpus())):
+        if not saver.peers.any(bool(gpu_work.local_gpus())):
             self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
         self._pace = Pace(pace.get("steps", ()))
-        self._jobs: list[Job] = []  # that were not seen to end
+        self._jobs: list[Job] = []  # the snapshots that have not been seen to end
         self._unawaited: Job | None = None  # The next step of an optimizer must wait for it.
         self._miss: Miss | None = None
         self._stored_uri: str | None = None
@@ -86,7 +86,7 @@ class Checkpointer:
             yield
 
     def begin(self) -> None:
-        """Just before the first step, so that the set-up does not count as one."""
+        """Starts the clocks just before the first step, so that the set-up does not count as a step."""
         self._synchronized_at = self._snapshot_at = self._kept_at = time.monotonic()
 
     def is_due(self) -> bool:
@@ -156,7 +156,7 @@ class Checkpointer:
         return part
 
     def snapshot_now(self, position: Position) -> None:
-        """Whatever the schedule says, and it counts."""
+        """Takes a snapshot whatever the schedule says, and waits until it counts."""
         part = self._next_part(position, position.step, None)
         if job := self._take(self._state.settled_capture(), part, must_count=True):
             self._result(job)
@@ -191,7 +191,7 @@ class Checkpointer:
         has_missed = self._collect_finished()
         now, steps, snapshotter = time.monotonic(), self._pace.steps, self._snapshotter
         is_storing = bool(snapshotter and snapshotter.memory.pinned())
-        on_gpu = [seconds for own in steps.values() for seconds in own]
+        on_gpu = [seconds for durations in steps.values() for seconds in durations]
         step_seconds = max(
             (now - self._synchronized_at) / max(1, self._steps), statistics.median(on_gpu) if on_gpu else 0
         )
@@ -264,7 +264,10 @@ class Checkpointer:
         return None if future.exception() else future.result()
 
     def _collect_finished(self) -> bool:
-        """Whether the last snapshot that has ended did not count. It takes no decision, since ranks see ends apart."""
+        """Returns whether the last snapshot that has ended was a miss.
+
+        It decides nothing, since ranks see a snapshot end at different steps.
+        """
         missed = False
         while self._jobs and self._jobs[0].done.done():
             if isinstance(self._jobs[0].done.exception(), NoRoom):

@@ -18,7 +18,7 @@ LARGEST_PIECE = 32 << 20
 WORD = 8
 COLUMNS = 1021
 ROW_BYTES = COLUMNS * WORD
-BATCH = 32  # of pieces whose sums are weighted together
+BATCH = 32  # The sums of this many pieces are weighted together.
 
 
 class Piece(NamedTuple):
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     size: int
 
     def in_place(self) -> torch.Tensor | None:
-        """The bytes, if they lie side by side in the tensor's memory and begin at a whole word."""
+        """Returns the bytes, if they lie side by side in the tensor's memory and begin at a whole word."""
         tensor = self.tensor
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % WORD:
             return None
@@ -82,7 +82,7 @@ class Checksums:
                     torch.sum(matrix, axis, out=out)
 
     def result(self) -> torch.Tensor:
-        """One number for each piece that was added, on the device."""
+        """Returns one number for each piece that was added, on the device."""
         self._weigh()
         return torch.cat(self._results) if self._results else self._sums.new_empty(0)
 
@@ -107,15 +107,18 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
     """Returns the checksums of each tensor's pieces. It waits once for each GPU."""
     by_device = {device: Checksums(device) for device in {tensor.device for tensor in tensors}}
     pieces = [pieces_of(tensor) for tensor in tensors]
-    for piece in (piece for own in pieces for piece in own):
+    for piece in (piece for of_tensor in pieces for piece in of_tensor):
         by_device[piece.tensor.device].add(piece)
     results: dict[torch.device, Iterator[int]] = {key: iter(one.result().tolist()) for key, one in by_device.items()}
-    return [tuple(next(results[piece.tensor.device]) for piece in own) for own in pieces]
+    return [tuple(next(results[piece.tensor.device]) for piece in of_tensor) for of_tensor in pieces]
 
 
 @functools.cache
 def _weights(device: torch.device) -> torch.Tensor:
-    """Odd numbers that look random, by the SplitMix64 mixer. They are made on the device, to which no copy is free."""
+    """Makes odd numbers that look random, with the SplitMix64 mixer.
+
+    They are made on the device, since a copy to it would block.
+    """
     count = 2 * (2 * COLUMNS + LARGEST_PIECE // ROW_BYTES)
     weights = torch.arange(1, count + 1, device=device) * -0x61C8864680B583EB
     for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15)):
@@ -139,7 +142,7 @@ def _copy_elements(source: torch.Tensor, first: int, destination: torch.Tensor) 
 
 
 def _split_at_rows(start: int, end: int, row: int) -> Iterable[tuple[int, int]]:
-    """Up to three runs: the rest of a row, whole rows, and the beginning of a row."""
+    """Splits a range into up to three runs: the rest of a row, whole rows, and the beginning of a row."""
     first_whole = min(end, -(-start // row) * row)
     last_whole = max(first_whole, end // row * row)
     return [run for run in ((start, first_whole), (first_whole, last_whole), (last_whole, end)) if run[0] < run[1]]

@@ -22,12 +22,15 @@ class Progress:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.has_begun = False  # A step or an epoch has, in this attempt.
-        self.epochs = 0  # that were asked for
+        self.epochs = 0  # the number of epochs that the code has asked for
         self._total: int | None = None
         self._due = 0.0
 
     def expect(self, cursor: Cursor, left: int | None, in_all: int | None) -> None:
-        """An iterator begins, which has so many steps left of so many. Each later epoch is taken to be alike."""
+        """Sets the total, when an iterator begins that has `left` of `in_all` steps to go.
+
+        Each later epoch is taken to be alike.
+        """
         later_epochs = self.epochs - cursor.position.epoch - 1 if cursor.in_epoch else 0
         self._total = None if left is None or in_all is None else cursor.position.step + left + in_all * later_epochs
 
@@ -46,8 +49,8 @@ def restore_enumerates(at: Position, below: types.FrameType, *, code_knows_the_s
     Code that knows the restored step may count from there itself.
     """
     if at.sites and at.taken:  # The first layout did not save where an iterator began.
-        own_starts = {at.step, at.step + 1} - {1} if code_knows_the_step else set()
-        advance_enumerates(at.step - at.first_step, below, unless_at=own_starts)
+        explicit_starts = {at.step, at.step + 1} - {1} if code_knows_the_step else set()
+        advance_enumerates(at.step - at.first_step, below, unless_at=explicit_starts)
 
 
 def advance_enumerates(skipped: int, below: types.FrameType, *, unless_at: Collection[int] = ()) -> None:

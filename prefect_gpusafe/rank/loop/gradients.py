@@ -26,7 +26,7 @@ from .tensors import local_shard
 ZEROS, USED = "zeros", "used"
 PATIENCE = 1024  # An optimizer that has not stepped for this many boundaries is not accumulating.
 
-_stand_in_versions = WeakTensorKeyDictionary()  # of all loops, since the next step may be a later loop's
+_stand_in_versions = WeakTensorKeyDictionary()  # All loops share it, since the next step may be a later loop's.
 
 
 class Clearing(enum.Enum):
@@ -50,13 +50,16 @@ class _Seen:
         self._marks = {key: (TensorWeakRef(one), one._version) for key, one in gradients if one is not None}
 
     def still_holds(self, parameter: torch.Tensor) -> bool:
-        """Whether the parameter has the very gradient that it had then, unchanged."""
+        """Returns whether the parameter has the very gradient that it had then, unchanged."""
         mark, gradient = self._marks.get(id(parameter)), parameter.grad
         return gradient is not None and mark is not None and mark[0]() is gradient and mark[1] == gradient._version
 
 
 def stand_in(parameter: torch.Tensor) -> torch.Tensor:
-    """Negative zeros. They add nothing to a sum, and they show a `zero_()` even if that goes through `.data`."""
+    """Makes a gradient of negative zeros.
+
+    They add nothing to a sum, and they show a `zero_()` even if that goes through `.data`.
+    """
     gradient = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()).neg_()
     _stand_in_versions[gradient] = gradient._version
     return gradient
@@ -98,9 +101,9 @@ def _has_bits(parameter: torch.Tensor) -> bool:
 class _Watch:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, stand_ins = optimizer, list(filter(_has_stand_in, parameters(optimizer)))
-        self.stand_ins = _StandIns(stand_ins) if stand_ins else None  # until the first step after a restore
+        self.stand_ins = _StandIns(stand_ins) if stand_ins else None  # They last until the first step after a restore.
         self.pending_for = 0  # boundaries
-        self.has_stepped = False  # since the last boundary
+        self.has_stepped = False  # The optimizer has stepped since the last boundary.
         self.has_unused = False  # A backward pass has run since its last step.
         self.clearing = Clearing.UNKNOWN
         self.discards = False  # The last gradients that were pending were cleared, and not used.
@@ -136,10 +139,10 @@ class _Watch:
         self.has_stepped, self.at_boundary = False, self._seen()
 
     def to_save(self) -> dict[int, Any]:
-        own = parameters(self.optimizer)
-        saved = {index: self._to_save(one) for index, one in enumerate(own) if one.grad is not None}
+        params = parameters(self.optimizer)
+        saved = {index: self._to_save(one) for index, one in enumerate(params) if one.grad is not None}
         if self.clearing is Clearing.SETS_TO_NONE:  # One small stand-in is enough to show whether that goes on.
-            used = sorted((own[index].numel(), index) for index, one in saved.items() if one is USED)
+            used = sorted((params[index].numel(), index) for index, one in saved.items() if one is USED)
             for _, index in used[1:]:
                 del saved[index]
         return saved
@@ -168,7 +171,7 @@ class _Watch:
 class Gradients:
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         self._watches = {name: _Watch(optimizer) for name, optimizer in optimizers.items()}
-        self._backward_ran = False  # since the last boundary
+        self._backward_ran = False  # A backward pass has run since the last boundary.
         self.backward_passes = 0
 
     @contextlib.contextmanager
@@ -204,7 +207,7 @@ class Gradients:
 
     @property
     def any_stepped(self) -> bool:
-        """Since the last boundary."""
+        """Whether any optimizer has stepped since the last boundary."""
         return any(watch.has_stepped for watch in self._watches.values())
 
     def note_boundary(self) -> None:
@@ -214,13 +217,11 @@ class Gradients:
         self._backward_ran = False
 
     def to_save(self, name: str) -> dict[int, Any]:
-        """Returns the gradient, ZEROS or USED for each parameter that must have a gradient after a resume, by its
-        index.
-        """
+        """Returns, by index, the gradient, ZEROS or USED for each parameter that needs a gradient after a resume."""
         return self._watches[name].to_save()
 
     def note_restored(self) -> None:
-        """Whatever the replay did is forgotten."""
+        """Forgets whatever the replay did."""
         self._watches = {name: _Watch(watch.optimizer) for name, watch in self._watches.items()}
         self._backward_ran = False
 

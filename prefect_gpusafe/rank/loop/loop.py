@@ -78,9 +78,9 @@ class Loop:
         self._checkpointer = Checkpointer(state, fit, self._watcher, pace)
         self._progress = Progress(self._channel)
         self._last_save: _LastSave | None = None
-        self._stop_calls = self._channel.calls  # of should_stop(), at the last boundary
-        self._most_stop_calls = 0  # between two boundaries
-        self._empty_iterators = 0  # that were made since a stop, or in the replay
+        self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
+        self._most_stop_calls = 0  # the most such calls between two boundaries
+        self._empty_iterators = 0  # the empty iterators that the code has made since a stop, or in the replay
         self._empty_since: float | None = None
         self._feeding = Feeding(state, self._saver, frame)
         stack.enter_context(self._feeding.watching())
@@ -123,7 +123,7 @@ class Loop:
     ) -> Iterator[Any]: ...
 
     def batches(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Iterator[Any]:
-        """The batches of one epoch, each of which is one step. A resume goes on within the epoch.
+        """Yields the batches of one epoch, each of which is one step. A resume goes on within the epoch.
 
         Without `batch_size`, it takes a DataLoader, or any other iterable of this rank's own batches. With it, it
         takes a dataset, and gives this rank's part of each batch: `batch_size` then counts over all ranks.
@@ -155,14 +155,14 @@ class Loop:
         cursor, feeding, data = self._cursor, self._feeding, self._state.data
         if not (opened := self._open(line, lambda at: source_at(at).count(at.taken) == 0, of_epochs=False)):
             return
-        own, relation = opened
+        iterator, relation = opened
         feeding.begin(of_steps=of_steps)
         feeding.note_request()
         if relation is Relation.AT:
-            was_told = own.numbers == (1,) or not cursor.knows_the_way
+            was_told = iterator.numbers == (1,) or not cursor.knows_the_way
             restore_enumerates(cursor.position, self._frame, code_knows_the_step=was_told)
         self._arrive()
-        cursor.begin_steps(own, relation)
+        cursor.begin_steps(iterator, relation)
         if not cursor.position.step:
             self._watcher.cancel_step()
         source, start = source_at(cursor.position), cursor.position.taken
@@ -189,7 +189,7 @@ class Loop:
                 continue
             self._watcher.begin_step(cursor.position.step, None if of_steps else item[0])
             yield item[0]
-            if cursor.steps is not own and not self.stopped:
+            if cursor.steps is not iterator and not self.stopped:
                 raise GPUSafeError(
                     "loop.steps() and loop.batches() cannot be used within a step, and an iterator cannot go on once "
                     "a later one has begun. Use a DataLoader there, or another `with me.resumable(...)`."
@@ -206,7 +206,7 @@ class Loop:
             )
         ):
             return
-        own, relation = opened
+        iterator, relation = opened
         epoch = 0 if relation is Relation.AFTER else cursor.position.epoch
         self._progress.epochs = count
         if epoch:
@@ -214,28 +214,28 @@ class Loop:
         while True:
             if relation is not Relation.AROUND or epoch >= count:
                 self._arrive()
-                cursor.before_epoch(own, epoch)
+                cursor.before_epoch(iterator, epoch)
                 self._boundary(may_act=epoch < count)
                 if epoch >= count or self.stopped:
                     break
                 self._begin_work()
                 if not cursor.position.step:
                     self._watcher.begin_step(epoch + 1, None)
-            cursor.enter_epoch(own)
+            cursor.enter_epoch(iterator)
             self._note_lead_in()
             try:
                 yield epoch
             except GeneratorExit:  # Only a shortcut: with a name on the iterator, this never comes.
-                if cursor.epochs is own and not self._restorer:
+                if cursor.epochs is iterator and not self._restorer:
                     cursor.leave_epochs()
                 raise
-            if cursor.epochs is not own:
+            if cursor.epochs is not iterator:
                 raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
             if self._restorer and cursor.knows_the_way:
                 return  # The code had left this epoch by `break`, and the position lies after it.
             if not self._restorer:
                 self._changes.warn()
-            self._heed_own_stop(left_early=cursor.was_left)
+            self._handle_should_stop(left_early=cursor.was_left)
             if self.stopped:
                 break
             epoch, relation = epoch + 1, Relation.AT
@@ -250,8 +250,8 @@ class Loop:
 
         Returns None for one that yields nothing, since the loop has stopped or resumes at a later one.
         """
-        self._heed_own_stop(left_early=self._cursor.was_left)
-        own, relation = self._cursor.open(line, of_epochs=of_epochs)
+        self._handle_should_stop(left_early=self._cursor.was_left)
+        iterator, relation = self._cursor.open(line, of_epochs=of_epochs)
         target = self._cursor.target
         # The state of a loop that has ended is that after the rest of its block, which must not count twice.
         has_ended = target and target.ended_by and relation is Relation.AT and is_used_up(target)
@@ -261,7 +261,7 @@ class Loop:
             return None
         if not self._progress.has_begun:
             self._channel.training_has_begun()
-        return own, relation
+        return iterator, relation
 
     # The boundaries
 
@@ -324,8 +324,8 @@ class Loop:
         if last:
             with self._channel.stopwatch.timing("saving"):
                 now = self._state.fingerprint(self._state.settled_capture())
-            own = now == last.fingerprint, now.has_same_weights(last.fingerprint)
-            unchanged, same_weights = self._saver.peers.reduce(own, lambda a, b: (a[0] and b[0], a[1] and b[1]))
+            local = now == last.fingerprint, now.has_same_weights(last.fingerprint)
+            unchanged, same_weights = self._saver.peers.reduce(local, lambda a, b: (a[0] and b[0], a[1] and b[1]))
             if unchanged:
                 if last.part:
                     self._checkpointer.place(last.part, position)
@@ -344,7 +344,7 @@ class Loop:
         part = self._checkpointer.save(captured, position, self._cursor.position.step, metrics)
         self._last_save = _LastSave(fingerprint, part, metrics, is_placed=position is not None)
 
-    def _heed_own_stop(self, *, left_early: bool) -> None:
+    def _handle_should_stop(self, *, left_early: bool) -> None:
         """Checks whether the code has stopped by itself, where a step or an epoch has not simply run to its end.
 
         After `should_stop()`, the step is whole only if it asked once, after its optimizer's step, and then left.
@@ -379,7 +379,7 @@ class Loop:
             self._watcher.end()
             return
         left_early = cursor.was_left or cursor.epochs is not None
-        self._heed_own_stop(left_early=left_early)
+        self._handle_should_stop(left_early=left_early)
         if self.stopped:
             self._checkpointer.wait()
             return

@@ -20,7 +20,7 @@ class Position:
     step: int = 0
     epoch: int = 0
     iterator: tuple[int, ...] = ()  # its number among the loop's, and for one within an epoch, its number there
-    taken: int = 0  # from that iterator: steps, or samples
+    taken: int = 0  # the steps or the samples that were taken from that iterator
     ended_by: str | None = None  # the call that has left the loop
     sites: tuple[Site, ...] = ()  # one for each number
     first_step: int = 0  # the step at which that iterator began
@@ -75,9 +75,10 @@ class Cursor:
         # Conditions on the state may come out otherwise in a replay, which changes numbers but no site. An edit of the
         # code changes sites, and seldom numbers.
         self.knows_the_way = bool(target and program is not None and target.program == program and not target.ended_by)
-        self.position = replace(target or Position(), ended_by=None, program=program)  # once this step is done
+        # It holds once the step under way is done.
+        self.position = replace(target or Position(), ended_by=None, program=program)
         self.steps: Opened | None = None  # the iterator of steps that has not been seen to end
-        self.epochs: Opened | None = None  # likewise
+        self.epochs: Opened | None = None  # the iterator of epochs that has not been seen to end
         self._left_epochs = False
         self._top = self._scope = _Scope()
 
@@ -112,34 +113,36 @@ class Cursor:
         return self._top.count, epoch, self.position.taken if self.steps else None
 
     def open(self, line: int, *, of_epochs: bool) -> tuple[Opened, Relation]:
-        """Whatever was open in its place has been left."""
+        """Opens an iterator, which shows that the code has left the one that was open in its place."""
         self.steps = None
         if of_epochs:
             self.leave_epochs()
         self._left_epochs = False
-        own = self._scope.open(line)
-        relation = self._relation(own) if self.target else Relation.AFTER
+        opened = self._scope.open(line)
+        relation = self._relation(opened) if self.target else Relation.AFTER
         if self.target and self.knows_the_way and relation in (Relation.AROUND, Relation.AT):
-            own = replace(own, numbers=self.target.iterator[: len(own.numbers)])
-            self._scope.count = own.numbers[-1]
-        return own, relation
+            opened = replace(opened, numbers=self.target.iterator[: len(opened.numbers)])
+            self._scope.count = opened.numbers[-1]
+        return opened, relation
 
-    def begin_steps(self, own: Opened, relation: Relation) -> None:
-        self.steps = own
+    def begin_steps(self, opened: Opened, relation: Relation) -> None:
+        self.steps = opened
         at = self.position
         taken, first_step = (at.taken, at.first_step) if relation is Relation.AT else (0, at.step)
-        self.position = replace(at, iterator=own.numbers, sites=own.sites, taken=taken, first_step=first_step)
+        self.position = replace(at, iterator=opened.numbers, sites=opened.sites, taken=taken, first_step=first_step)
 
     def take_step(self, taken: int) -> None:
         self.position = replace(self.position, step=self.position.step + 1, taken=taken)
 
-    def before_epoch(self, own: Opened, epoch: int) -> None:
-        self.steps, self.epochs, self._scope = None, own, self._top
+    def before_epoch(self, opened: Opened, epoch: int) -> None:
+        self.steps, self.epochs, self._scope = None, opened, self._top
         step = self.position.step
-        self.position = Position(step, epoch, own.numbers, sites=own.sites, first_step=step, program=self._program)
+        self.position = Position(
+            step, epoch, opened.numbers, sites=opened.sites, first_step=step, program=self._program
+        )
 
-    def enter_epoch(self, own: Opened) -> None:
-        self.epochs, self._scope = own, _Scope(own)
+    def enter_epoch(self, opened: Opened) -> None:
+        self.epochs, self._scope = opened, _Scope(opened)
 
     def leave_epochs(self) -> None:
         """The epoch under way counts as done, unless one of its iterators was left early."""
@@ -148,15 +151,17 @@ class Cursor:
             self.before_epoch(self.epochs, self.position.epoch + 1)
         self.epochs, self._scope = None, self._top
 
-    def _relation(self, own: Opened) -> Relation:
+    def _relation(self, opened: Opened) -> Relation:
         assert self.target
         if self._stays_ended:
             return Relation.BEFORE
-        ours, sought = (own.sites, self.target.sites) if self.knows_the_way else (own.numbers, self.target.iterator)
+        ours, sought = (
+            (opened.sites, self.target.sites) if self.knows_the_way else (opened.numbers, self.target.iterator)
+        )
         if ours == sought:
             return Relation.AT
         if ours == sought[: len(ours)]:
             return Relation.AROUND
-        if sought and (self.knows_the_way or own.numbers < self.target.iterator):
+        if sought and (self.knows_the_way or opened.numbers < self.target.iterator):
             return Relation.BEFORE
         return Relation.AFTER

@@ -24,7 +24,7 @@ from .checksums import checksums
 from .gradients import USED, ZEROS, parameters, stand_in
 from .position import Position
 from .state import Fingerprint, State
-from .tensors import SavedTensor, to_own_gpu
+from .tensors import SavedTensor, to_local_gpu
 
 _MISSING = object()
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.ndarray, np.generic)
@@ -35,7 +35,7 @@ class Restorer:
 
     position: Position
     pace: dict[str, Any]  # what the last attempt has measured
-    circumstances: Circumstances  # of the save
+    circumstances: Circumstances  # those of the save
 
     def __init__(self, state: State, saver: Saver) -> None:
         self._state, self._saver = state, saver
@@ -77,9 +77,9 @@ class Restorer:
         uri = checkpoint.uri  # Asking for it tells the controller that this attempt resumes.
         if memory and offer.in_memory and (slot := memory.find(uri, local_rank)) is not None:
             self._replay.callback(memory.pin(slot).unlink)  # A fit within the replay must not overwrite it.
-            return read_snapshot(memory.files(slot, local_rank), to_own_gpu)
+            return read_snapshot(memory.files(slot, local_rank), to_local_gpu)
         files = LoopCheckpoint.in_folder(checkpoint.path) if offer.in_memory else LoopCheckpoint.offered_at(uri)
-        return files.of_rank(self._saver.rank % files.world_size, to_own_gpu)
+        return files.of_rank(self._saver.rank % files.world_size, to_local_gpu)
 
     def _refuse_misfit(self) -> None:
         saved, adapters = self._saved.tree["kinds"], self._state.adapters

@@ -17,7 +17,7 @@ from ..gpu_work import PendingSpans, Span
 # the work itself, and would lose too much work at that share.
 GPU_COST_SHARE, CPU_COST_SHARE = 0.007, 0.024
 SHORTEST_SECONDS = 0.5
-GROWTH = 4  # of the steps between two synchronizations, since a few steps are a poor measure
+GROWTH = 4  # The steps between two synchronizations grow by at most this factor, since a few steps are a poor measure.
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval
 REMEMBERED = 5
 
@@ -27,9 +27,9 @@ class Schedule:
     """The ranks synchronize after a number of steps that they fixed the last time, since their clocks disagree."""
 
     seconds_between_failures: float = math.inf
-    costs: tuple[float, ...] = ()  # of the last few snapshots
+    costs: tuple[float, ...] = ()  # the seconds that each of the last few snapshots cost
     slowdown: float = 0  # in seconds, by which a step beside a copy is longer than any other
-    steps: int = 1  # until the next synchronization
+    steps: int = 1  # the steps until the next synchronization
     cost_share: float = GPU_COST_SHARE
 
     @property

@@ -27,7 +27,7 @@ from .arena import Arena, allocate
 from .staging import Staging, Transfer
 
 SHARED_BYTES = 1024  # A smaller tensor is not worth sharing.
-FREE_SHARE = 0.5  # of the node's available memory, which each growth of the snapshots may take
+FREE_SHARE = 0.5  # Each growth of the snapshots may take this share of the node's available memory.
 INLINE_GROWTH = 16 << 20  # More memory than this is reserved in the background, and a timed snapshot is left out.
 
 Events = list[tuple[int, torch.cuda.Event]]  # each with its GPU
@@ -60,7 +60,8 @@ class Whole:
 
 @dataclass(eq=False)
 class Job:
-    queued: Future[tuple[Events, Events]] = field(default_factory=Future)  # after the early copies, and after all
+    # The events after the early copies, and those after all copies.
+    queued: Future[tuple[Events, Events]] = field(default_factory=Future)
     done: Future[Whole | Miss] = field(default_factory=Future)
 
 
@@ -74,7 +75,7 @@ class Snapshotter:
         self._reserver = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-memory")
         self._reserving: Future[None] | None = None
         self.changes_early: frozenset[str] = frozenset()  # the keys of the tensors that have torn a snapshot
-        self.newest: Whole | None = None  # that can be resumed from
+        self.newest: Whole | None = None  # the newest snapshot that can be resumed from
         self._unplaced: Whole | None = None  # a save that waits for its position
         if (slot := memory.find(resumed, info.local_rank)) is not None:
             header = snapshots.read_header(self._header_file(slot))
@@ -108,7 +109,7 @@ class Snapshotter:
     @functools.cached_property
     def _arenas(self) -> dict[bool, Arena]:
         """The rank's two arenas, by whether the node's ranks share the arena."""
-        return {True: Arena(self.memory.shared), False: Arena(self.memory.own[self._info.local_rank])}
+        return {True: Arena(self.memory.shared), False: Arena(self.memory.local[self._info.local_rank])}
 
     def _run(self, job: Job, staging: Staging, header: Header, must_count: bool, gpu: int | None) -> Whole | Miss:
         try:
@@ -123,9 +124,9 @@ class Snapshotter:
         began, digests = monotonic(), staging.wait_for_digests()
         gpu_work.raise_if_aborted()
         large = {digests[key] for key, tensor in staging.tensors.items() if tensor.nbytes >= SHARED_BYTES}
-        own = large, self.memory.pinned(), staging.is_not_finite, staging.frozen_has_changed
+        local = large, self.memory.pinned(), staging.is_not_finite, staging.frozen_has_changed
         common, pinned, is_not_finite, frozen_has_changed = self._peers.reduce(
-            own, lambda a, b: (a[0] & b[0], a[1] | b[1], a[2] or b[2], a[3] or b[3])
+            local, lambda a, b: (a[0] & b[0], a[1] | b[1], a[2] or b[2], a[3] or b[3])
         )
         if is_not_finite or frozen_has_changed:
             return Miss.NOT_FINITE if is_not_finite else Miss.FROZEN_CHANGED
@@ -166,7 +167,7 @@ class Snapshotter:
         must_count: bool,
         gpu: int | None,
     ) -> tuple[int, tuple[Entry, ...], list[Entry]] | Miss:
-        """A slot, every tensor's place, and those of the places that must be filled."""
+        """Returns a slot, every tensor's place, and those of the places that must be filled."""
         kept = pinned | ({self.newest.slot} if self.newest else set())
         if not (free := [slot for slot in SLOTS if slot not in kept]):
             return Miss.STORING
@@ -195,9 +196,9 @@ class Snapshotter:
         missing = sum(size - arena.size for arena, size in sizes.items())
         counted = [arena for arena in sizes if self._info.local_rank == 0 or arena is self._arenas[False]]
         growth = Counter({node: sum(max(0, sizes[arena] - arena.allocated) for arena in counted)})
-        own = growth, {node: available_memory()} if growth[node] else {}, missing, self.is_reserving, problem
+        local = growth, {node: available_memory()} if growth[node] else {}, missing, self.is_reserving, problem
         growth, available, missing, is_reserving, problem = self._peers.reduce(
-            own, lambda a, b: (a[0] + b[0], a[1] | b[1], max(a[2], b[2]), a[3] or b[3], a[4] or b[4])
+            local, lambda a, b: (a[0] + b[0], a[1] | b[1], max(a[2], b[2]), a[3] or b[3], a[4] or b[4])
         )
         if problem:
             raise NoRoom(problem)

@@ -19,7 +19,7 @@ from .checksums import LARGEST_PIECE, Checksums, Piece, pieces_of
 from .state import Captured
 from .tensors import copy_into
 
-CLONED_BYTES = 4 << 20  # on the GPUs in all, and as much on the host
+CLONED_BYTES = 4 << 20  # The clones may take this much on the GPUs in all, and as much on the host.
 SMALLEST_PIECE = 64 << 10
 PIECES_PER_RANK = 16
 
@@ -69,7 +69,7 @@ class Staging:
     ) -> None:
         """`changes_early` has the keys of the tensors that may change before an optimizer's next step."""
         tensors = dict(captured.tensors)
-        if gpu_work.own_gpus() and any(one.is_cpu and one.is_pinned() for one in tensors.values()):
+        if gpu_work.local_gpus() and any(one.is_cpu and one.is_pinned() for one in tensors.values()):
             gpu_work.finish()  # A copy into pinned memory may be under way, and only the host can wait for that.
         gpu_work.order_after_other_streams()
         cloned = _small_ones(
@@ -91,8 +91,8 @@ class Staging:
 
         self._not_finite = start_finite_check()  # Its result is on the host before the checksums are.
         checksums: dict[torch.device, Checksums] = {}
-        for own in (*self.pieces.values(), *(pieces for pieces, _ in self._frozen)):
-            for piece in own:
+        for of_tensor in (*self.pieces.values(), *(pieces for pieces, _ in self._frozen)):
+            for piece in of_tensor:
                 device = piece.tensor.device
                 (checksums.get(device) or checksums.setdefault(device, Checksums(device))).add(piece)
         self._at_boundary = {device: _Readback(one) for device, one in checksums.items()}
@@ -127,9 +127,9 @@ class Staging:
         for transfer in sorted(transfers, key=lambda one: one.key not in self.early):
             by_device[self.tensors[transfer.key].device].append(transfer)
         after_early, after_all = [], []
-        for device, own in by_device.items():
+        for device, on_device in by_device.items():
             if device.type == "cuda":
-                early, every = self._copy_from_gpu(device, own)
+                early, every = self._copy_from_gpu(device, on_device)
                 after_early.append((device.index, early))
                 after_all.append((device.index, every))
         for transfer in by_device[torch.device("cpu")]:
@@ -178,7 +178,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _small_ones(tensors: dict[str, torch.Tensor]) -> set[str]:
-    """Such as batch norm's buffers, which a forward pass changes. A clone costs less than waiting for their copy."""
+    """Chooses the tensors to clone, such as batch norm's buffers.
+
+    For those, a clone costs less than waiting for their copy.
+    """
     chosen, used = set(), {True: 0, False: 0}
     for key, tensor in sorted(tensors.items(), key=lambda item: item[1].nbytes):
         used[tensor.is_cpu] += tensor.nbytes

@@ -58,7 +58,8 @@ class Captured:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     keys_of: dict[str, list[str]] = field(default_factory=dict)  # by part
     optimized: set[str] = field(default_factory=set)  # the keys of the tensors that an optimizer's step changes
-    frozen: list[tuple[torch.Tensor, tuple[int, ...]]] = field(default_factory=list)  # not saved, with their checksums
+    # These tensors are not saved. Each comes with its checksums.
+    frozen: list[tuple[torch.Tensor, tuple[int, ...]]] = field(default_factory=list)
 
     @default_modes()
     def tree_bytes(self, **more: Any) -> bytes:
@@ -102,7 +103,7 @@ class State:
         self.gradients, self.data = Gradients(self.optimizers), DataState()
 
     def live_objects(self) -> dict[tuple[Any, ...], Any]:
-        """The parts and the modules' parameters, each under a key that finds it again in another process."""
+        """Returns the parts and the modules' parameters, each under a key that finds it again in another process."""
         found: dict[tuple[Any, ...], Any] = {}
         for name, adapter in self.adapters.items():
             found[name,] = adapter.part
@@ -158,13 +159,13 @@ class State:
         trees, tensors = {}, {}
         for name in self.adapters:
             tensors[name] = [captured.tensors[key] for key in captured.keys_of[name]]
-            own = [captured.tree[section].get(name) for section in ("state", "kinds", "gradients")]
-            trees[name] = captured.digest(own, tensors[name])
-        found = iter(checksums([tensor for own in tensors.values() for tensor in own]))
+            of_part = [captured.tree[section].get(name) for section in ("state", "kinds", "gradients")]
+            trees[name] = captured.digest(of_part, tensors[name])
+        found = iter(checksums([tensor for of_part in tensors.values() for tensor in of_part]))
         random = [one.numpy().tobytes() if isinstance(one, torch.Tensor) else one for one in get_random_state()]
         return Fingerprint(
             trees,
-            {name: [next(found) for _ in own] for name, own in tensors.items()},
+            {name: [next(found) for _ in of_part] for name, of_part in tensors.items()},
             pickle.dumps((random, self.data.version)),
             frozenset(name for name, adapter in self.adapters.items() if adapter.holds_weights),
         )
@@ -174,12 +175,12 @@ class _Stubs:
     """Replaces the tensors in a tree by the stubs that docs/formats.md describes, and collects them."""
 
     def __init__(self, captured: Captured) -> None:
-        self._captured, self._gpus = captured, gpu_work.own_gpus()
+        self._captured, self._gpus = captured, gpu_work.local_gpus()
         self._keys: dict[tuple[Any, ...], str] = {}  # by the memory that the tensor covers
-        self._own_keys: list[str] = []
+        self._part_keys: list[str] = []
 
     def replace(self, part: str, tree: Any, path: TreePath) -> Any:
-        self._own_keys = self._captured.keys_of.setdefault(part, [])
+        self._part_keys = self._captured.keys_of.setdefault(part, [])
         return map_leaves(tree, path, self._stub)
 
     def keys_among(self, tensors: list[torch.Tensor]) -> set[str]:
@@ -219,7 +220,7 @@ class _Stubs:
         if tensor.numel():  # Tied weights are stored once.
             key = self._keys.setdefault(_memory_of(tensor), key)
         tensors.setdefault(key, tensor)
-        self._own_keys.append(key)
+        self._part_keys.append(key)
         stub: dict[str, Any] = {TENSOR: key, "device": tensor.device.type}
         if tensor.is_cuda and tensor.device.index in self._gpus[1:]:
             stub["gpu"] = self._gpus.index(tensor.device.index)

@@ -32,7 +32,10 @@ def inner_names(tensor: Any) -> list[str]:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements lie in its own memory. Any other, such as a sparse one, is pickled with the tree."""
+    """Returns whether a tensor's elements lie in its own memory.
+
+    Any other, such as a sparse one, is pickled with the tree.
+    """
     if nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
@@ -45,7 +48,7 @@ def plain_view(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def dense_parts(value: Any) -> list[torch.Tensor]:
-    """The tensors that hold the bytes of this rank's part of a tensor of any kind."""
+    """Returns the tensors that hold the bytes of this rank's part of a tensor of any kind."""
     if not isinstance(value, torch.Tensor):
         return []
     if is_dense(value):
@@ -65,9 +68,9 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> None:
         ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
 
 
-def to_own_gpu(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-    """A `map_location` for the tensors that were pickled within other objects."""
-    gpus = gpu_work.own_gpus()
+def to_local_gpu(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+    """Serves as the `map_location` for the tensors that were pickled within other objects."""
+    gpus = gpu_work.local_gpus()
     if not (gpus and location.startswith("cuda")):
         return storage
     ordinal = torch.device(location).index
@@ -92,13 +95,13 @@ class SavedTensor:
         """The same one among this rank's GPUs, which may have other ordinals than those of the rank that saved it."""
         if self._parts:
             return next(iter(self._parts.values())).device
-        gpus = gpu_work.own_gpus()
+        gpus = gpu_work.local_gpus()
         if self._stub.get("device", "cpu") == "cpu" or not gpus:
             return torch.device("cpu")
         return torch.device("cuda", gpus[min(self._stub.get("gpu", 0), len(gpus) - 1)])
 
     def fits(self, live: Any) -> bool:
-        """Whether it can be copied into the live tensor."""
+        """Returns whether the saved tensor can be copied into the live one."""
         if self.is_lazy or not isinstance(live, torch.Tensor) or nn.parameter.is_lazy(live):
             return False
         if (tuple(live.shape), live.dtype) != (self.shape, self.dtype):
@@ -131,7 +134,7 @@ class SavedTensor:
 
     @default_modes()
     def new(self, device: torch.device | None = None, *, like: Any = None) -> torch.Tensor:
-        """A new tensor. It is sharded and laid out as `like`, if that has its shape."""
+        """Makes a new tensor of the saved values. It is sharded and laid out as `like`, if that has its shape."""
         device = device or self.device
         has_shape = isinstance(like, torch.Tensor) and not nn.parameter.is_lazy(like) and like.shape == self.shape
         if has_shape and is_dtensor(like) and (self.shape or "offset" in self._stub):

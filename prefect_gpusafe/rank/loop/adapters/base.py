@@ -24,7 +24,7 @@ class SavedPart:
     from_cpu: bool  # None of its ranks' tensors was on a GPU.
 
     def build(self, tensor_for: Callable[[SavedTensor, TreePath], Any]) -> Any:
-        """A state to load, with the tensors that the function gives."""
+        """Builds a state to load, with the tensors that the function gives."""
 
         def leaf(value: Any, path: TreePath) -> Any:
             return tensor_for(value, path) if isinstance(value, SavedTensor) else _copy_of_list(value)
@@ -45,7 +45,7 @@ class Adapter:
         return self.part.state_dict()
 
     def describe(self) -> dict[str, Any]:
-        """What a restore needs beside the state. It is called after `state`."""
+        """Returns what a restore needs beside the state. It is called after `state`."""
         is_scheduler = isinstance(self.part, torch.optim.lr_scheduler.LRScheduler)
         return {"kind": type(self.part).__name__ if is_scheduler else "object"}
 

@@ -74,23 +74,23 @@ class ModuleAdapter(Adapter):
 
     def restore(self, saved: SavedPart) -> None:
         self._resize_buffers(saved)
-        own = copy.copy(self.part.state_dict())  # It has the wrappers' prefixes, and the layers' versions.
-        keys = dict(zip(plain_keys(self.part, list(own)), own, strict=True))
+        wrapped = copy.copy(self.part.state_dict())  # It has the wrappers' prefixes, and the layers' versions.
+        keys = dict(zip(plain_keys(self.part, list(wrapped)), wrapped, strict=True))
 
         def tensor_for(one: SavedTensor, path: TreePath) -> Any:
-            live = own[keys[path[0]]] if len(path) == 1 else None
+            live = wrapped[keys[path[0]]] if len(path) == 1 else None
             if one.is_lazy:
                 return live
             if path[0].endswith("_extra_state"):
                 return one.new(like=live)
             return one.copy_to(live) if one.fits(live) else one.new(torch.device("cpu"), like=live)  # type: ignore[arg-type]
 
-        own.update({keys[key]: value for key, value in saved.build(tensor_for).items()})
+        wrapped.update({keys[key]: value for key, value in saved.build(tensor_for).items()})
         if type(self.part).load_state_dict is nn.Module.load_state_dict:
             # The keys are the module's own, yet some layers, such as 4-bit ones, reject those that they write.
-            self.part.load_state_dict(own, strict=False)
+            self.part.load_state_dict(wrapped, strict=False)
         else:
-            self.part.load_state_dict(own)
+            self.part.load_state_dict(wrapped)
         for module, training in zip(self._modules(), saved.description["training"], strict=False):
             module.training = training
         set_requires_grad(list(self.part.parameters()), saved)
@@ -141,13 +141,16 @@ class TrainableAdapter(ModuleAdapter):
         }
         self._checksums = _checksums_of({key: left_out[key] for key in left_out.keys() - self._changing()})
         self._sharded = {key for key in self._checksums if is_dtensor(state[key])}
-        self.frozen: list[tuple[torch.Tensor, tuple[int, ...]]] = []  # at the last call of `state`
+        # The frozen tensors and their checksums, as of the last call of `state`.
+        self.frozen: list[tuple[torch.Tensor, tuple[int, ...]]] = []
 
     def state(self) -> dict[str, Any]:
         state = self._whole_state()
         self._keep(self._changing() | (self._checksums.keys() - state.keys()))
         self.frozen = [
-            pair for key, own in self._checksums.items() for pair in zip(dense_parts(state[key]), own, strict=True)
+            pair
+            for key, expected in self._checksums.items()
+            for pair in zip(dense_parts(state[key]), expected, strict=True)
         ]
         return {key: value for key, value in state.items() if key not in self._checksums}
 
@@ -175,7 +178,7 @@ class TrainableAdapter(ModuleAdapter):
         self._keep({key for key in now if now[key] != self._checksums[key]})
 
     def _keep(self, keys: Any) -> None:
-        self._checksums = {key: own for key, own in self._checksums.items() if key not in keys}
+        self._checksums = {key: sums for key, sums in self._checksums.items() if key not in keys}
 
     def _changing(self) -> set[str]:
         training = [name for name, one in self.part.named_parameters(remove_duplicate=False) if one.requires_grad]
@@ -185,8 +188,8 @@ class TrainableAdapter(ModuleAdapter):
 @default_modes()
 def _checksums_of(values: Mapping[str, Any]) -> dict[str, list[tuple[int, ...]]]:
     parts = {key: dense_parts(value) for key, value in values.items()}
-    found = iter(checksums([one for own in parts.values() for one in own]))
-    return {key: [next(found) for _ in own] for key, own in parts.items()}
+    found = iter(checksums([one for dense in parts.values() for one in dense]))
+    return {key: [next(found) for _ in dense] for key, dense in parts.items()}
 
 
 def plain_keys(module: nn.Module, keys: list[str]) -> list[str]:

@@ -49,17 +49,17 @@ class OptimizerAdapter(Adapter):
     def restore(self, saved: SavedPart) -> None:
         for group in self._missing_groups(saved):
             type(self.part).add_param_group(self.part, {"params": group})
-        live, own = leaves(self.state()), parameters(self.part)
-        taken = {part.data_ptr() for one in own for part in dense_parts(one)}
+        live, params = leaves(self.state()), parameters(self.part)
+        taken = {part.data_ptr() for one in params for part in dense_parts(one)}
 
         def tensor_for(one: SavedTensor, path: TreePath) -> torch.Tensor:
             held = live.get(path)
             if one.fits(held) and taken.isdisjoint(addresses := [part.data_ptr() for part in dense_parts(held)]):
                 taken.update(filter(None, addresses))
                 return one.copy_to(held)  # type: ignore[arg-type]
-            if path[0] != "state" or not isinstance(path[1], int) or path[1] >= len(own):
+            if path[0] != "state" or not isinstance(path[1], int) or path[1] >= len(params):
                 return one.new(like=held)
-            parameter = own[path[1]]
+            parameter = params[path[1]]
             stays_on_cpu = one.device.type == "cpu" and (path[-1] == "step" or not saved.from_cpu)
             return one.new(torch.device("cpu") if stays_on_cpu else parameter.device, like=parameter)
 
@@ -68,7 +68,7 @@ class OptimizerAdapter(Adapter):
         # load_state_dict() copies a rate that is a tensor, and a captured graph would go on reading the old one.
         for group, given in zip(self.part.param_groups, state.get("param_groups", ()), strict=False):
             group.update({key: value for key, value in given.items() if isinstance(value, torch.Tensor)})
-        set_requires_grad(own, saved)
+        set_requires_grad(params, saved)
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
@@ -89,11 +89,11 @@ class OptimizerAdapter(Adapter):
 
     def _load(self, state: Any) -> None:
         """Optimizer.load_state_dict() would cast each value to its parameter's dtype, so the values bypass it."""
-        own, withheld = parameters(self.part), {}
+        params, withheld = parameters(self.part), {}
 
         def withhold(_: Optimizer, loading: dict[str, Any]) -> dict[str, Any]:
             numbers = [number for group in loading["param_groups"] for number in group["params"]]
-            by_number = dict(zip(numbers, own, strict=False))
+            by_number = dict(zip(numbers, params, strict=False))
             withheld.update({by_number.get(key, key): value for key, value in loading["state"].items()})
             return loading | {"state": {}}
 
@@ -115,8 +115,8 @@ class PartitionedOptimizerAdapter(OptimizerAdapter):
 
     def state(self) -> dict[str, Any]:
         local = self.part.optim.state
-        own = {index: local[one] for index, one in enumerate(parameters(self.part)) if one in local}
-        return Optimizer.state_dict(self.part) | {"state": own}
+        partition = {index: local[one] for index, one in enumerate(parameters(self.part)) if one in local}
+        return Optimizer.state_dict(self.part) | {"state": partition}
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"partitioned": True}
@@ -126,14 +126,16 @@ class PartitionedOptimizerAdapter(OptimizerAdapter):
         for group in self._missing_groups(saved):
             type(self.part).add_param_group(self.part, {"params": group})
         local = set(map(id, parameters(self.part.optim)))
-        own = [index for index, one in enumerate(parameters(self.part)) if id(one) in local]
-        saved.state["state"] = {index: saved.state["state"][index] for index in own if index in saved.state["state"]}
+        partition = [index for index, one in enumerate(parameters(self.part)) if id(one) in local]
+        saved.state["state"] = {
+            index: saved.state["state"][index] for index in partition if index in saved.state["state"]
+        }
         super().restore(saved)
 
     def _load(self, state: Any) -> None:
-        own = parameters(self.part)
+        params = parameters(self.part)
         self.part.optim.state.clear()
-        self.part.optim.state.update({own[index]: value for index, value in state["state"].items()})
+        self.part.optim.state.update({params[index]: value for index, value in state["state"].items()})
         for groups in (self.part.param_groups, self.part.optim.param_groups):
             for group, saved in zip(groups, state["param_groups"], strict=False):
                 group.update({key: value for key, value in saved.items() if key != "params"})

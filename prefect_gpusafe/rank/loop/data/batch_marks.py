@@ -25,7 +25,7 @@ def mark_of(batch: Any) -> Mark:
 
 @default_modes()
 def settled(mark: Mark) -> tuple[int, ...]:
-    """A form that can be compared, wherever the batch's tensors were. It waits for the GPU."""
+    """Turns a mark into numbers that can be compared, wherever the batch's tensors were. It waits for the GPU."""
     return tuple(_checksum(one.cpu()) if isinstance(one, torch.Tensor) else one for one in mark)
 
 
@@ -43,7 +43,10 @@ def _sampled(value: Any, depth: int) -> Iterator[int | torch.Tensor]:
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """About MARKED_ELEMENTS places. It is a view in any layout, where `flatten` might copy the whole batch."""
+    """Returns slices that pick about MARKED_ELEMENTS elements.
+
+    They give a view in any layout, where `flatten` might copy the whole batch.
+    """
     per_axis = math.ceil(MARKED_ELEMENTS ** (1 / max(1, len(shape))))
     steps = (max(1, size // per_axis) for size in shape)
     return tuple(slice(step // 2, None, step) for step in steps)

@@ -21,7 +21,7 @@ class Split:
     rank: int
     world_size: int
     drop_last: bool
-    most_ranks: int = 0  # of an elastic gang, whose batches must not depend on its present size
+    most_ranks: int = 0  # the largest size of an elastic gang, whose batches must not depend on its present size
 
     @property
     def smallest(self) -> int:
@@ -44,12 +44,12 @@ class Split:
         whole, rest = divmod(max(0, left), self.batch_size)
         return whole + (rest >= self.smallest or (rest > 0 and not whole))
 
-    def own(self, batch: list[Any]) -> list[Any]:
-        """Never empty, so a sample is repeated if the whole batch has fewer than there are ranks."""
+    def local_part(self, batch: list[Any]) -> list[Any]:
+        """Returns this rank's samples of a batch. If the batch has fewer than there are ranks, a sample is repeated."""
         return batch[self.rank :: self.world_size] or [batch[self.rank % len(batch)]]
 
     def weight(self, samples: int) -> float:
-        """What makes the mean of the ranks' mean losses the mean over a batch of this size."""
+        """Returns the factor that makes the mean of the ranks' mean losses the mean over a batch of this size."""
         return len(range(self.rank, samples, self.world_size)) * self.world_size / samples
 
 
@@ -100,7 +100,7 @@ class Batches:
         count = len(self._dataset)
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
         requests = (
-            (self.split.own(order[begin:end].tolist()), derived_seed((seed, begin, self.split.rank)), end)
+            (self.split.local_part(order[begin:end].tolist()), derived_seed((seed, begin, self.split.rank)), end)
             for begin, end in self.split.bounds(count, start)
         )
         return iter(DataLoader(_Fetcher(self._dataset, self._collate), sampler=requests, **options))
@@ -142,7 +142,7 @@ class _Stream(_Wrapper, IterableDataset[Any]):
                     return
                 mark = None if number else settled(mark_of(batch))
                 with random_state_kept():  # Ranks collate different samples, and must go on with the same stream.
-                    collated = self._collate(self._split.own(batch))
+                    collated = self._collate(self._split.local_part(batch))
             yield collated, len(batch), mark
 
     def _batches(self) -> Iterator[list[Any]]:

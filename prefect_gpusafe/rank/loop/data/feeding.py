@@ -14,7 +14,7 @@ from ...saving import Saver
 from ..adapters.loaders import LoaderAdapter, TorchdataAdapter
 from ..state import State
 
-WATCHED_REQUESTS = 8  # of each iterator
+WATCHED_REQUESTS = 8  # This many requests of each iterator are watched.
 PROGRESS_BARS = ("tqdm", "rich")
 
 Call = tuple[int, int]  # a frame's identity, and its instruction
@@ -22,7 +22,7 @@ Call = tuple[int, int]  # a frame's identity, and its instruction
 
 class _Draw(NamedTuple):
     consumer: Call
-    number: int  # within the loader's pass, from 1
+    number: int  # the batch's number within the loader's pass, from 1
     state_before: Any
 
 
@@ -35,9 +35,11 @@ class Feeding:
         self._thread = threading.current_thread()
         self._keeps_a_loader = any(isinstance(one, LoaderAdapter) for one in state.adapters.values())
         self._given = [one for one in state.adapters.values() if isinstance(one, TorchdataAdapter)]
-        self._last_draws: dict[TorchdataAdapter, _Draw] = {}  # since the last request
-        self._drawn_first: list[TorchdataAdapter] = []  # before each request of this iterator
-        self._draws: list[dict[int, int]] = []  # between any two requests: each iterator's count, by its identity
+        self._last_draws: dict[TorchdataAdapter, _Draw] = {}  # each loader's last draw since the last request
+        # These loaders are drawn from before each request of this iterator.
+        self._drawn_first: list[TorchdataAdapter] = []
+        # For each span between two requests, it has each iterator's count, by the iterator's identity.
+        self._draws: list[dict[int, int]] = []
         self._requests: list[tuple[list[Call], int]] = []  # the calls that led to each, and the backward passes so far
         self._of_steps = False
 
@@ -115,8 +117,9 @@ class Feeding:
             )
 
     def _look_for_a_prefetcher(self, callers: list[FrameType]) -> None:
-        """Warns of a prefetcher, which asks twice before the first backward pass: from two places, or from a generator
-        in between.
+        """Warns of a prefetcher.
+
+        It asks twice before the first backward pass: from two places, or from a generator in between.
         """
         is_ahead = threading.current_thread() is not self._thread
         if callers and len(self._requests) > 1:
@@ -129,14 +132,14 @@ class Feeding:
             )
 
     def _callers(self, frame: FrameType | None) -> Iterator[FrameType]:
-        """Up to the function with the `with` block, and without progress bars."""
+        """Yields the calling frames up to the function with the `with` block, except those of progress bars."""
         while frame and id(frame) != self._frame_id:
             if str(frame.f_globals.get("__name__")).partition(".")[0] not in PROGRESS_BARS:
                 yield frame
             frame = frame.f_back
 
     def _consumer(self, frame: FrameType) -> Call:
-        """The `for` statement or the call of `next` that is waiting for an item."""
+        """Returns the `for` statement or the call of `next` that is waiting for an item."""
         while frame.f_back and id(frame) != self._frame_id and _is_iteration(frame):
             frame = frame.f_back
         return id(frame), frame.f_lasti

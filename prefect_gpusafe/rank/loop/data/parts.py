@@ -69,12 +69,12 @@ def is_torch_loader(part: Any) -> bool:
     return issubclass(type(part), DataLoader)
 
 
-def has_own_state(part: Any) -> bool:
+def has_state_dict(part: Any) -> bool:
     return is_stateful(part) and not isinstance(part, _DATA) and getattr(part, "use_stateful_dataloader", True)
 
 
 def begins_anew(part: Any) -> bool:
-    """Whether each pass over it begins at its start, unless it was just given a state."""
+    """Returns whether each pass over a part begins at its start, unless the part was just given a state."""
     return isinstance(part, DataLoader) or _package(part) in ("datasets", "torchdata")
 
 
@@ -83,7 +83,7 @@ def forget_loaded_states(parts: list[Any]) -> None:
 
     Torchdata keeps such a state until its next pass, and Hugging Face for good.
     """
-    for part in filter(begins_anew, filter(has_own_state, parts)):
+    for part in filter(begins_anew, filter(has_state_dict, parts)):
         if is_torch_loader(part) or _package(part) == "datasets":
             part.load_state_dict({})
         for name in vars(part).keys() & {"next_iter_state", "next_yielded"}:
@@ -91,8 +91,8 @@ def forget_loaded_states(parts: list[Any]) -> None:
 
 
 def carriers(parts: list[Any]) -> list[Any]:
-    """The parts that carry a state from one pass into the next."""
-    return [one for one in parts if isinstance(one, _GENERATORS) or (has_own_state(one) and not begins_anew(one))]
+    """Returns the parts that carry a state from one pass into the next."""
+    return [one for one in parts if isinstance(one, _GENERATORS) or (has_state_dict(one) and not begins_anew(one))]
 
 
 def state_of(part: Any) -> bytes:

@@ -28,7 +28,7 @@ from .sampling import Rest, SharedOrder
 
 ANCHOR_STEPS = 4
 ANCHOR_BYTES_PER_STEP = 64 << 10  # A loader with a larger state is asked for it less often.
-COUNTED_REST = 32  # of the batches that a stream has left
+COUNTED_REST = 32  # The batches that a stream has left are counted up to this number.
 
 _passed_iterators: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -61,8 +61,10 @@ class Pass:
         self._reader = reader = Reader(loader)
         self._place, self._epoch = place, epoch
         self._data, self._saver, self._peers = state.data, saver, saver.peers
-        own = set(map(id, reader.parts))
-        self._given = [one for one in state.adapters.values() if isinstance(one, LoaderAdapter) and id(one.part) in own]
+        part_ids = set(map(id, reader.parts))
+        self._given = [
+            one for one in state.adapters.values() if isinstance(one, LoaderAdapter) and id(one.part) in part_ids
+        ]
         last = self._data.last_pass
         self._saved = last if last and last.place == place else None
         order = None if reader.sampled is None else SharedOrder.of(reader.sampled, saver.world_size)
@@ -76,7 +78,7 @@ class Pass:
         self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
 
     def count(self, start: int) -> int | None:
-        """The batches that are left after `start` steps, if that is known."""
+        """Returns the batches that are left after `start` steps, if that is known."""
         saved, shortest = self._saved if start else None, self._agreed.shortest
         if saved and saved.has_ended and saved.length == shortest:
             return 0
@@ -94,7 +96,7 @@ class Pass:
             ends = self._ends(record)
             for steps in itertools.count(start + 1):
                 has_state = reader.stateful is not None and steps > start + 1
-                own_state = reader.own_state() if has_state and self._needs_anchor(record) else None
+                loader_state = reader.loader_state() if has_state and self._needs_anchor(record) else None
                 batch = END if left == 0 else next(batches, END)
                 if steps == 1 and reader.undo_a_late_epoch():
                     self._warn(
@@ -103,7 +105,7 @@ class Pass:
                     )
                 if not self._all_go_on(batch is not END, left, batches):
                     break
-                self._note_batch(record, batch, own_state, next(ends))
+                self._note_batch(record, batch, loader_state, next(ends))
                 left = left and left - 1
                 yield batch, steps
             self._data.last_pass, record.has_ended = record, True
@@ -156,7 +158,7 @@ class Pass:
         return self._data.carried.begin_pass(reader.carriers, reader.length)
 
     def _rest(self, saved: PassRecord) -> Rest | None:
-        """The samples that are left, if they must be split anew and can be."""
+        """Returns the samples that are left, if they must be split anew and can be."""
         if not (self._order and self._agreed.know_their_samples):
             return None
         is_as_before = (saved.ranks, saved.global_batch) == (self._saver.world_size, self._order.split.batch_size)
@@ -181,8 +183,8 @@ class Pass:
 
     def _read_to_anchor(self, record: PassRecord) -> Iterator[Any]:
         reader, seeds = self._reader, Seeds(*record.seeds)
-        if self._peers.all(record.own_state is not None and reader.stateful is not None):
-            batches, is_same, self._has_loaded_a_state = reader.read(seeds, state=record.own_state), False, True
+        if self._peers.all(record.loader_state is not None and reader.stateful is not None):
+            batches, is_same, self._has_loaded_a_state = reader.read(seeds, state=record.loader_state), False, True
             with contextlib.suppress(Exception):  # The state may not fit, as with another number of workers.
                 is_same = self._read_taken(batches, record, record.anchor or 0)
             if self._peers.all(is_same):
@@ -244,14 +246,16 @@ class Pass:
         yield from itertools.repeat(None)
 
     def _needs_anchor(self, record: PassRecord) -> bool:
-        steps = max(ANCHOR_STEPS, len(record.own_state or b"") // ANCHOR_BYTES_PER_STEP)
+        steps = max(ANCHOR_STEPS, len(record.loader_state or b"") // ANCHOR_BYTES_PER_STEP)
         is_due = record.anchor is None or record.taken >= record.anchor + steps
         return is_due and not (self._agreed.can_skip or record.is_split_anew)
 
-    def _note_batch(self, record: PassRecord, batch: Any, own_state: bytes | None, taken_samples: int | None) -> None:
+    def _note_batch(
+        self, record: PassRecord, batch: Any, loader_state: bytes | None, taken_samples: int | None
+    ) -> None:
         reader = self._reader
-        if self._needs_anchor(record) and (own_state or not record.own_state or record.anchor is None):
-            record.anchor, record.mark, record.own_state = record.taken, mark_of(batch), own_state
+        if self._needs_anchor(record) and (loader_state or not record.loader_state or record.anchor is None):
+            record.anchor, record.mark, record.loader_state = record.taken, mark_of(batch), loader_state
         record.taken += 1
         is_counted = record.taken_samples is not None and reader.gives_each_batch(record.taken)
         record.taken_samples = taken_samples if is_counted else None

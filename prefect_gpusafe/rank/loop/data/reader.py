@@ -14,7 +14,7 @@ from ...random_state import PrivateRandom, Seeds, set_raw_state
 from . import parts
 from .sampling import Rest, Tap
 
-END = object()  # in the place of a batch
+END = object()  # It stands in the place of a batch when a pass has ended.
 LOOK_AHEAD = 8  # A wrapper that has drawn more batches than this beyond those that it gave does not give one for each.
 
 _PLAIN_ITERATIONS = ("DataLoader.__iter__", "StatefulDataLoader.__iter__")
@@ -38,7 +38,7 @@ class Reader:
         self.length = None if self._is_stream else _length(loader)  # That of a stream is only an estimate.
         self._taps: list[Tap] = []
         self._random: PrivateRandom | None = None
-        self._epochs_before: list[tuple[Any, int]] = []  # of the parts whose epoch was changed
+        self._epochs_before: list[tuple[Any, int]] = []  # the parts whose epoch was changed, each with its earlier one
         self._had_begun = any(
             isinstance(one, _BaseDataLoaderIter) and (one._num_workers or one._num_yielded) for one in self.parts
         )
@@ -60,7 +60,10 @@ class Reader:
             part.set_epoch(epoch)
 
     def undo_a_late_epoch(self) -> bool:
-        """After the first batch. A wrapper that had begun to read before would pass the epoch on to the next pass."""
+        """Takes back `set_epoch` after the first batch, if a wrapper had begun to read before it.
+
+        The epoch would otherwise reach the next pass. Returns whether it took any back.
+        """
         began_here = any(tap.drawn for tap in self._taps) or self._is_stream or self.stateful is not None
         if began_here or not self._had_begun:
             return False
@@ -71,17 +74,17 @@ class Reader:
     def read(
         self, seeds: Seeds, *, skip: int = 0, rest: Rest | None = None, state: bytes | None = None
     ) -> Iterator[Any]:
-        """A pass from its start, without the first `skip` requests, over `rest`, or from an earlier `own_state()`."""
+        """Yields a pass: from its start, without the first `skip` requests, over `rest`, or from a `loader_state()`."""
         random = self._random = PrivateRandom(seeds)
         tapped = self._indexed if self.stateful is None or rest else []
         self._taps = [Tap(one, seeds.derived(index), skip, rest) for index, one in enumerate(tapped)]
         with default_modes():
-            own_state, random_state = pickle.loads(state) if state else (None, None)
+            loader_state, random_state = pickle.loads(state) if state else (None, None)
         with random, contextlib.ExitStack() as stack:
             for tap, loader in zip(self._taps, tapped, strict=True):
                 stack.enter_context(tap.in_place(loader))
-            if own_state:
-                parts.set_state(self.stateful, own_state)
+            if loader_state:
+                parts.set_state(self.stateful, loader_state)
             iterator = iter(self._loader)
             if random_state:
                 set_raw_state(random_state)
@@ -91,13 +94,13 @@ class Reader:
             with random:
                 batch = next(iterator, END)
 
-    def own_state(self) -> bytes:
+    def loader_state(self) -> bytes:
         """Returns the loader's own state. It is called between two batches."""
         assert self._random
         return parts.dumps((parts.state_of(self.stateful), self._random.state))
 
     def gives_each_batch(self, given: int) -> bool:
-        """Whether the loader seems to give one batch for each of its sampler's requests."""
+        """Returns whether the loader seems to give one batch for each of its sampler's requests."""
         if self.sampled is None or not self._taps:
             return False
         ahead = self.sampled.num_workers * (self.sampled.prefetch_factor or 0) + LOOK_AHEAD
@@ -112,11 +115,11 @@ def _length(loader: Any) -> int | None:
 
 
 def _can_skip(loader: Any, sampled: DataLoader[Any]) -> bool:
-    """Whether each request makes one batch, and loading one changes nothing that a later one depends on."""
+    """Returns whether each request makes one batch, and loading one changes nothing that a later one depends on."""
     is_plain = type(sampled).__iter__.__qualname__ in _PLAIN_ITERATIONS
     if not (is_plain and (loader is sampled or type(loader).__name__ in _PLAIN_WRAPPERS)):
         return False
-    keeps_a_sampler = parts.has_own_state(sampled) and any(map(parts.has_own_state, _carriers_of(sampled)))
+    keeps_a_sampler = parts.has_state_dict(sampled) and any(map(parts.has_state_dict, _carriers_of(sampled)))
     return not (keeps_a_sampler or _carriers_of(sampled.dataset))
 
 
@@ -125,8 +128,8 @@ def _carriers_of(part: Any) -> list[Any]:
 
 
 def _part_with_state(loader: Any) -> Any:
-    """The loader, or the stream of a DataLoader that has no workers, and so never reads ahead."""
-    if parts.has_own_state(loader):
+    """Returns the loader, or the stream of a DataLoader that has no workers, and so never reads ahead."""
+    if parts.has_state_dict(loader):
         return loader
     reads_here = type(loader) is DataLoader and not loader.num_workers and isinstance(loader.dataset, IterableDataset)
-    return loader.dataset if reads_here and parts.has_own_state(loader.dataset) else None
+    return loader.dataset if reads_here and parts.has_state_dict(loader.dataset) else None

@@ -28,7 +28,7 @@ class PassRecord:
     seeds: tuple[int, int, int]
     carried: list[bytes]  # the states of the carriers when the pass began
     ranks: int
-    length: int | None  # of the shortest loader
+    length: int | None  # the length of the shortest loader
     taken: int = 0  # batches
     has_ended: bool = False
     first_samples: list[int] = field(default_factory=list)  # by which a resume checks the sampler's order
@@ -39,7 +39,7 @@ class PassRecord:
     # The *anchor* is a recent batch, by which a resume that reads batches checks its place.
     anchor: int | None = None  # how many came before it
     mark: Mark = field(default_factory=list)
-    own_state: bytes | None = None  # of the loader, just before it
+    loader_state: bytes | None = None  # the loader's own state just before the anchor
 
 
 class Carried:

@@ -74,25 +74,25 @@ class Tap:
         self._sampler, self._has_workers = loader._index_sampler, loader.num_workers > 0
         self._thread = threading.current_thread()
         self.drawn = skip  # requests
-        self.first_samples: list[int] = []  # those of the first request, or with `rest` all that were taken
+        self.first_samples: list[int] = []  # the samples of the first request, or with `rest` all that were taken
 
     @contextlib.contextmanager
     def in_place(self, loader: DataLoader[Any]) -> Iterator[None]:
         """A DataLoader forbids a new sampler, hence `vars`. It draws from its generator only when its workers start."""
-        own = vars(loader)
-        if own.get("_initial_iter_for_state_dict"):  # Asked for its state, torchdata has begun the pass already.
-            own |= {"_iterator": None, "_initial_iter_for_state_dict": False}
-        name, generator = "batch_sampler" if loader._auto_collation else "sampler", own["generator"]
+        attributes = vars(loader)
+        if attributes.get("_initial_iter_for_state_dict"):  # Asked for its state, torchdata has begun the pass already.
+            attributes |= {"_iterator": None, "_initial_iter_for_state_dict": False}
+        name, generator = "batch_sampler" if loader._auto_collation else "sampler", attributes["generator"]
         _give_to_persistent_workers(loader, stand_in := _StandIn(self._sampler, self._requests()))
-        own |= {name: stand_in, "generator": None}
+        attributes |= {name: stand_in, "generator": None}
         try:
             yield
         finally:
-            own |= {name: self._sampler, "generator": generator}
+            attributes |= {name: self._sampler, "generator": generator}
             _give_to_persistent_workers(loader, self._sampler)
 
     def _requests(self) -> Iterator[Any]:
-        requests = self._split_anew(*self._rest) if self._rest else self._own_requests()
+        requests = self._split_anew(*self._rest) if self._rest else self._sampled_requests()
         random = PrivateRandom(self._seeds.derived("sampler"))
         for number in itertools.count():
             # On a prefetcher's thread, the global random state is the training's once the first batch has come.
@@ -107,7 +107,7 @@ class Tap:
                 seed_all(seed)
             yield _Seeded(request, seed) if self._has_workers else request
 
-    def _own_requests(self) -> Iterator[Any]:
+    def _sampled_requests(self) -> Iterator[Any]:
         for number, request in enumerate(self._sampler):
             if number == 0:
                 self.first_samples = _indices_in(request)
@@ -118,7 +118,7 @@ class Tap:
         samples = list(order.sampler)
         self.first_samples = _indices_in(samples[:taken_samples])
         for start, end in order.split.bounds(len(samples), taken_samples):
-            yield order.split.own(samples[start:end])
+            yield order.split.local_part(samples[start:end])
 
 
 def _give_to_persistent_workers(loader: DataLoader[Any], sampler: Any) -> None:

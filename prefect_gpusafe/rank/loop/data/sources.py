@@ -31,7 +31,7 @@ class Source(Protocol):
         """What a resume compares with the saved ones, by names that read well in a sentence."""
 
     def count(self, start: int) -> int | None:
-        """The items that are left, if that is known."""
+        """Returns the items that are left, if that is known."""
 
     def load(self, start: int) -> Iterator[tuple[Any, int]]:
         """Yields each item, with what has been taken after it."""
