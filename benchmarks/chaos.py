@@ -31,7 +31,8 @@ HARMS = ("wrong_weights", "torn_resumes", "wrong_blames", "leaked_processes", "l
 def make_plan(count, draw):
     kinds = [*KINDS, *draw.choices(list(KINDS), list(KINDS.values()), k=count)][:count]
     draw.shuffle(kinds)
-    odds = [0.05 if kind.startswith("hang") else 0.4 for kind in kinds]  # in a save, it is borne ten times as long
+    # A hang within a save is borne ten times as long.
+    odds = [0.05 if kind.startswith("hang") else 0.4 for kind in kinds]
     return [
         {"kind": kind, "rank": draw.randrange(2), "after": draw.randrange(8), "in_save": draw.random() < chance}
         for kind, chance in zip(kinds, odds, strict=True)
@@ -55,7 +56,8 @@ def leaks(folder):
 
 
 def chaos(way, plan, folder):
-    steps, journal, errors = 25 * (len(plan) + 8), Path(folder, "journal"), []
+    steps = 25 * (len(plan) // 2 + 12)  # These are whole epochs, which last until every fault has come.
+    journal, errors = Path(folder, "journal"), []
 
     def note_error(task, run, state):
         errors.append((int(journal.read_text().split()[-2]), state.data))
