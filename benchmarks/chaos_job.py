@@ -37,7 +37,7 @@ class Faults:
         if self._injected == "sigterm_and_failed_save" and in_save:
             raise OSError("the last save fails")
         if self._injected and not in_save:
-            time.sleep(0.05)  # or the training could end before the notice has gone round
+            time.sleep(0.05)  # The training could otherwise end before the notice has gone round.
         if self._fault and self._fault["in_save"] == in_save and step >= self._first + self._fault["after"]:
             self._injected, self._fault = self._fault["kind"], None
             self.note("injected")

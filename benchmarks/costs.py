@@ -70,7 +70,7 @@ def overhead(options):
     with trial(gpusafe, report_each=True) as run:
         run.launch_seconds()
         launcher = psutil.Process(run.events("first")[0]["pid"]).parent()
-        time.sleep(50)  # until the artifacts are updated at their slowest
+        time.sleep(50)  # By then the artifacts are updated at their slowest.
         before = run.steps()[0]
         busy = shares(shared | {"launcher": launcher, "agent": run.processes()[-1]})
         print(f"\nShare of a core, while 2 ranks make {(run.steps()[0] - before) / 30:.0f} reports a second each")

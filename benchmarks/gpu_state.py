@@ -16,7 +16,7 @@ import torch.distributed as dist
 from workload import Tally
 
 TENSORS = 48
-OPTIMIZER_SHARE = 0.05  # of a step
+OPTIMIZER_SHARE = 0.05  # The optimizer takes this share of a step.
 
 
 class Training:

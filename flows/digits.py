@@ -47,7 +47,7 @@ def train(
     model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    totals = torch.zeros(3, device=me.device)  # of the epoch's loss, right answers and samples
+    totals = torch.zeros(3, device=me.device)  # the epoch's loss, right answers and samples
 
     with me.resumable(model=model, optimizer=optimizer, schedule=schedule, totals=totals) as loop:
         for epoch in loop.epochs(epochs):

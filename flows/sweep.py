@@ -96,7 +96,7 @@ def sweep(trials: int = 12, epochs: int = 15, at_once: int = 4, models: Path | N
                 trial = unfinished.pop() if unfinished else study.ask()
                 running[trial] = submit(trial, training, validation, epochs)
             running = {trial: future for trial, future in running.items() if not follow(study, trial, future)}
-    finally:  # so that no trial is still under way when a retry submits it again
+    finally:  # No trial may still be under way when a retry submits it again.
         for future in running.values():
             future.stop()
         for future in running.values():

@@ -11,7 +11,7 @@ from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, Ran
 if TYPE_CHECKING:
     from .checkpoints import Checkpoint
     from .cli.auditing import audit
-    from .controller.rehearsal.runs import Rehearsal
+    from .controller.rehearsal import Rehearsal
     from .controller.usage.monitor import Usage
     from .flow.earlier_runs import list_checkpoints
     from .flow.futures import GPUFuture
@@ -58,7 +58,7 @@ _MODULES = {
     "GPUTask": ".flow.tasks",
     "Loop": ".rank.loop.loop",
     "Rank": ".rank.context",
-    "Rehearsal": ".controller.rehearsal.runs",
+    "Rehearsal": ".controller.rehearsal",
     "ScriptResult": ".flow.scripts",
     "Usage": ".controller.usage.monitor",
     "audit": ".cli.auditing",

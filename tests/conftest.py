@@ -62,7 +62,7 @@ def ray_without_gpus(api):
 
 
 cpus = pytest.fixture(ray_without_gpus, scope="module", name="cpus")
-class_cpus = pytest.fixture(ray_without_gpus, scope="class", name="class_cpus")  # where other tests start their own
+class_cpus = pytest.fixture(ray_without_gpus, scope="class", name="class_cpus")  # Other tests start their own Ray.
 
 
 @pytest.fixture

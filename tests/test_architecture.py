@@ -25,7 +25,7 @@ MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "task"], frozenset(
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")
-    if file != PACKAGE / "__init__.py"  # which loads the exports on first use
+    if file != PACKAGE / "__init__.py"  # That one loads the exports on first use.
 }
 
 

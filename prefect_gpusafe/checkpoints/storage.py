@@ -1,11 +1,16 @@
-"""Reaches a disk or an object store through fsspec, from any process, and explains what goes wrong there."""
+"""Reaches a disk or an object store through fsspec, from any process, and explains what goes wrong there.
+
+It also holds the options, credentials among them, with which this process opens the storages that blocks describe.
+"""
 
 import errno
 import functools
+import json
 import os
 import time
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import urlsplit
@@ -14,8 +19,10 @@ import fsspec
 
 from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError
-from . import credentials
 from .format import stays_inside
+
+OPTIONS_VARIABLE = "PREFECT_GPUSAFE_STORAGE_OPTIONS"  # how they reach a node's processes
+_PUBLIC = {"endpoint_url", "region_name", "profile", "project", "verify", "host", "username", "type"}
 
 # The object stores' packages are optional, so their errors are known by name.
 _DENIED_TYPES = {
@@ -34,6 +41,41 @@ CHUNK_BYTES = 1 << 20
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@dataclass
+class Credentials:
+    by_url: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+
+    def add(self, url: str, options: dict[str, Any]) -> None:
+        self.update(Credentials({url: options}))
+
+    def update(self, other: "Credentials") -> None:
+        self.by_url = self.by_url | other.by_url  # a new dict, since other threads may be reading
+
+    def options_for(self, url: str) -> dict[str, Any]:
+        """Returns the options of the innermost storage that holds this URL."""
+        known = self.by_url
+        roots = [root for root in known if f"{url}/".startswith(f"{root}/")]
+        return known[max(roots, key=len)] if roots else {}
+
+    def as_environment(self) -> dict[str, str]:
+        return {OPTIONS_VARIABLE: json.dumps(self.by_url)} if self.by_url else {}
+
+    def secrets(self) -> list[str]:
+        """Returns the texts to hide in what ranks say. Short ones are more likely switches than secrets."""
+        return [*self.as_environment().values(), *(text for text in _texts(self.by_url) if len(text) >= 8)]
+
+
+def _texts(options: dict[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, dict):
+            yield from _texts(value)
+        elif isinstance(value, str) and name not in _PUBLIC:
+            yield value
+
+
+CREDENTIALS = Credentials(json.loads(os.environ.get(OPTIONS_VARIABLE, "{}")))
 
 
 def explain(error: Exception, url: str) -> StorageError:
@@ -81,7 +123,7 @@ def normalize(location: str | os.PathLike[str], options: dict[str, Any] | None =
         raise StorageError("memory:// is private to one process. Give a folder or an object store.")
     text = url.scheme + text[len(url.scheme) :].rstrip("/")
     if options:
-        credentials.KNOWN.add(text, options)
+        CREDENTIALS.add(text, options)
     try:
         locate(text)
     except (ImportError, ValueError) as error:
@@ -97,7 +139,7 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """Returns the file system, with no listing cached, and the path within it."""
     if is_local(url):
         return fsspec.filesystem("file"), url
-    filesystem, path = fsspec.url_to_fs(url, **credentials.KNOWN.options_for(url))
+    filesystem, path = fsspec.url_to_fs(url, **CREDENTIALS.options_for(url))
     filesystem.invalidate_cache()
     return filesystem, path
 

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .. import __version__
+from ..cluster.cluster import alive_hosts
 from ..cluster.connection import COMMAND_LINE_OPTIONS, connect
 from ..cluster.survey import Survey, survey
-from ..cluster.view import alive_hosts
 from ..common.timeouts import TIMEOUTS
 from ..errors import plural
 from ..flow.settings import Settings

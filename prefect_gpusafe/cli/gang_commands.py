@@ -84,8 +84,8 @@ def _boards(address: str | None) -> Generator[Board, None, None]:
         yield Board.in_home(get_current_settings().home)
     cluster = (address or Settings().address or os.environ.get("RAY_ADDRESS", "")).strip()
     if cluster not in ("", "local"):
+        from ..cluster.cluster import cluster_board
         from ..cluster.connection import COMMAND_LINE_OPTIONS, connect
-        from ..cluster.view import cluster_board
 
         with connect(cluster, COMMAND_LINE_OPTIONS):
             yield cluster_board()

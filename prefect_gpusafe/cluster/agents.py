@@ -20,7 +20,8 @@ from ..controller.waiter import Waiter
 from ..devices.gpu import Gpu
 from ..errors import PayloadError, PlacementError, RankError
 from ..node.agent import Agent
-from ..protocol.messages import Command, Draining, Event, Launch, NodeLost
+from ..protocol.assignment import Launch
+from ..protocol.messages import Command, Draining, Event, NodeLost
 from . import ray_private
 from .connection import LINK
 

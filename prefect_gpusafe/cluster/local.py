@@ -20,7 +20,8 @@ from ..controller.waiter import Waiter
 from ..devices.gpu import Gpu
 from ..errors import DeviceError, PlacementError
 from ..node.agent import Agent
-from ..protocol.messages import Command, Event, Launch
+from ..protocol.assignment import Launch
+from ..protocol.messages import Command, Event
 
 
 class LocalNode:

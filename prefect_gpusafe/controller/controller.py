@@ -11,14 +11,14 @@ from ..checkpoints import Checkpoint
 from ..checkpoints.manager import CheckpointManager
 from ..common.timeouts import TIMEOUTS
 from ..errors import PlacementError, RankError
-from ..protocol.messages import Attempt, Event, NotFinite, Notice
+from ..protocol.assignment import Attempt
+from ..protocol.messages import Event, NotFinite, Notice
 from . import events, states
+from .comparing import RedoneSteps
 from .events import Sink
 from .gang import Gang
-from .monitor import MonitorSettings
-from .outcome import Outcome
+from .monitor import MonitorSettings, Outcome
 from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry, may_finish_after
-from .redone import RedoneSteps
 from .reducer import Reducer
 from .requests import Growth, RequestRelay, Requests
 from .resources import ResourceRequest

@@ -1,4 +1,4 @@
-"""What the controller tells its sinks, beside the nodes' own events in messages.py."""
+"""What the controller tells its sinks, beside the nodes' own events in protocol/messages.py."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from typing import Literal
 
 from ..checkpoints import Checkpoint
 from ..devices.gpu import Gpu
-from ..protocol.messages import Action, Event, RankInfo
+from ..protocol.assignment import RankInfo
+from ..protocol.messages import Action, Event
 
 Sink = Callable[[Event], None]
 AttemptResult = Literal["succeeded", "failed", "preempted", "resized", "stopped"]

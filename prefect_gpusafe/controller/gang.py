@@ -14,10 +14,10 @@ from ..common.timeouts import TIMEOUTS
 from ..devices.gpu import Gpu, arrange, mask_order
 from ..errors import GPUSafeError, RankError
 from ..protocol import messages
-from ..protocol.messages import Attempt, Command, Event, Launch, RankInfo
+from ..protocol.assignment import Attempt, Launch, RankInfo
+from ..protocol.messages import Command, Event
 from .events import PlacedRank, Sink
-from .monitor import AttemptMonitor, MonitorSettings
-from .outcome import Culprit, Outcome
+from .monitor import AttemptMonitor, Culprit, MonitorSettings, Outcome
 from .requests import RequestRelay
 from .transport import Node, NodeLostError, Reply, Reservation
 from .waiter import SLICE_SECONDS, Waiter

@@ -16,7 +16,7 @@ Answer = dict[str, Any]  # It can be written as JSON. One that has a "problem" h
 
 
 @dataclass
-class RankStatus:
+class RankPlace:
     rank: int
     node: str
     gpus: list[str]  # as nvidia-smi numbers them
@@ -38,7 +38,7 @@ class GangStatus:
     step: int | None = None
     snapshot_at: float | None = None
     checkpoint_at: float | None = None
-    ranks: list[RankStatus] = field(default_factory=list)
+    ranks: list[RankPlace] = field(default_factory=list)
 
 
 class Inspector:
@@ -101,7 +101,7 @@ class Inspector:
                 status.state, status.waits_for = "starting", None
             case events.Placed(ranks):
                 status.ranks = [
-                    RankStatus(one.info.rank, one.node, [one.node_gpus[ordinal].id for ordinal, _ in one.info.gpus])
+                    RankPlace(one.info.rank, one.node, [one.node_gpus[ordinal].id for ordinal, _ in one.info.gpus])
                     for one in ranks
                 ]
             case events.Launching(_, offered):

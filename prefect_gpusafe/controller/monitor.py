@@ -1,21 +1,76 @@
-"""Follows an attempt's events, and decides when it is over and how. It has no effects, and is told the time."""
+"""Follows an attempt's events, decides when it is over, and gives its outcome.
 
+It has no effects, and is told the time. The policy says what follows from an outcome.
+"""
+
+import enum
 import math
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..checkpoints import Checkpoint
 from ..common.timeouts import Timeouts
 from ..errors import GPUSafeError, RankError
 from ..protocol import messages
 from ..protocol.agreement import Agreements
-from ..protocol.messages import Action, Command, Event
+from ..protocol.messages import Action, Command, Event, NotFinite
 from .blame import RankStatus, blame_failure, blame_stall, failed_save, first_cause, waits
-from .outcome import Interruption, Outcome, Reason
 from .progress import Progress, StartUp
 
 SLOW_PHASE_FACTOR = 10  # start-up, checkpoints and downloads get this many stall timeouts
+
+
+class Reason(enum.Enum):
+    """The reason why the ranks were told to save and end."""
+
+    SIGTERM = enum.auto()  # A rank received it, which is a preemption.
+    DRAINING = enum.auto()  # Ray is taking a node away, which is a preemption too.
+    CANCELLED = enum.auto()  # The task was cancelled or has timed out.
+    GROWING = enum.auto()  # There is room for more ranks.
+    SAVING = enum.auto()  # A save was asked for, and the code saves only when it stops.
+
+
+@dataclass(frozen=True)
+class Interruption:
+    reason: Reason
+    error: RankError
+    node: str | None = None  # the name of the one on which a preemption's notice arrived first
+    failed_save: str = ""  # what went wrong after the notice
+
+    @property
+    def is_preemption(self) -> bool:
+        return self.reason in (Reason.SIGTERM, Reason.DRAINING)
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The place at which a rank failed in a way that a faulty GPU or node could explain."""
+
+    places: frozenset[str]  # its GPUs, or without any, its host
+    name: str
+    certain: bool = False  # none of the user's code had run
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: Exception | None = None  # the first cause
+    interruption: Interruption | None = None
+    stacks: tuple[tuple[int, str], ...] = ()  # by rank
+    suspects: frozenset[str] = frozenset()  # the ids of the hosts that were lost or preempted
+    culprit: Culprit | None = None
+    lost_capacity: bool = False  # a node or a GPU is gone, and the gang could go on without it
+    stalled: bool = False
+    disconnected: bool = False  # The connection to the cluster was lost.
+    failed_resume: Checkpoint | None = None  # the ranks opened it, and failed before they got any further
+    not_finite: NotFinite | None = None
+    newest: Checkpoint | None = None  # the newest checkpoint of the fit whose weights are not finite
+    result: bytes = field(default=b"", repr=False)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.error is None and self.interruption is None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..errors import GPUSafeError, RankError, plural
 from ..protocol.messages import NotFinite
 from ..protocol.step_marks import NanPlan
 from .events import AttemptResult
-from .outcome import Interruption, Outcome, Reason
+from .monitor import Interruption, Outcome, Reason
 
 OnNan = Literal["fail", "skip", "ignore"]
 

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..checkpoints import credentials, rank_output, resume_plan, storage
+from ..checkpoints import rank_output, resume_plan, storage
 from ..checkpoints.manager import CheckpointManager
-from ..protocol.messages import SCRIPT_FOLDER, Job, Launch, RankOptions
+from ..protocol.assignment import SCRIPT_FOLDER, Job, Launch, RankOptions
 from ..protocol.step_marks import RehearsalPlan
 from ..task.options import TaskOptions
 from .resources import ResourceRequest
@@ -71,8 +71,8 @@ class Training:
         # For a single rank, torchrun sets no limit either.
         alone = options.workers == 1 and options.cpus_per_worker is None
         threads = None if alone else max(1, int(options.cpus_per_worker or 1))
-        env = options.plain_env() | secrets | credentials.KNOWN.as_environment()
-        return Launch(job, os.getcwd(), threads, env, (*secrets.values(), *credentials.KNOWN.secrets()))
+        env = options.plain_env() | secrets | storage.CREDENTIALS.as_environment()
+        return Launch(job, os.getcwd(), threads, env, (*secrets.values(), *storage.CREDENTIALS.secrets()))
 
     def logs_command(self, *flags: object) -> str | None:
         """Returns the command that prints the ranks' whole output, if that is kept."""

@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
 from ..devices.gpu import Gpu
-from ..protocol.messages import Command, Event, Launch
+from ..protocol.assignment import Launch
+from ..protocol.messages import Command, Event
 from .events import Sink
 from .resources import Host, ResourceRequest
 from .waiter import Waiter

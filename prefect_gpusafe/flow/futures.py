@@ -1,11 +1,15 @@
-"""The two kinds of future in a flow: Ray's, and those of this process's threads."""
+"""The two kinds of future in a flow: Ray's, and those of this process's threads.
+
+A GPU task's future shares a `Handle` with its task run: the usage, the reported metrics, and the request to stop.
+"""
 
 import concurrent.futures
 import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 from uuid import UUID
 
 import ray
@@ -17,11 +21,18 @@ from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect_ray.task_runners import PrefectRayFuture
 
 from ..cluster.connection import LINK
+from ..common.bounded import Series, first
+from ..common.metrics import Value, values_of
 from ..common.timeouts import polling
-from ..controller.usage.monitor import Usage
+from ..controller import events
+from ..controller.usage.monitor import Usage, UsageMonitor
 from ..controller.waiter import SLICE_SECONDS
 from ..errors import PlacementError
-from .handle import Handle
+from ..protocol.messages import Event, Reports, Resumed
+from .artifacts.pages import METRICS
+from .call import Call
+
+POINTS = 10_000  # This many values are kept for each name.
 
 _LOST = "The connection to Ray was lost, and with it this task."
 _DEATHS = (
@@ -33,6 +44,70 @@ _DEATHS = (
 
 R = TypeVar("R")
 F = TypeVar("F", bound=PrefectFuture[Any])
+
+
+@dataclass
+class _Values:
+    rank: int
+    series: Series = field(default_factory=lambda: Series(POINTS, first, exact=POINTS // 2))
+    count: int = 0
+
+
+class MetricLog:
+    """A sink. If several ranks report a metric, it keeps the values of the lowest."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._values: dict[str, _Values] = {}
+        self._of_last_attempt: set[str] = set()  # the names that this attempt has not reported yet
+        self._resumed: int | None = None
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            match event:
+                case events.Launching():
+                    self._of_last_attempt, self._resumed = set(self._values), None
+                case Resumed(_, step):
+                    self._resumed = step
+                case Reports(rank, items):
+                    for at, _, metrics in items:
+                        for name, value in values_of(metrics).items():
+                            self._add(rank, name, at, value)
+
+    def read(self) -> dict[str, list[tuple[int, Value]]]:
+        with self._lock:
+            return {name: values.series.points() for name, values in self._values.items()}
+
+    def _add(self, rank: int, name: str, step: int | None, value: Value) -> None:
+        values = self._values.get(name)
+        if rank < values.rank if values else len(self._values) < METRICS:
+            values = self._values[name] = _Values(rank)
+        if not values or values.rank != rank:
+            return
+        if name in self._of_last_attempt and step is not None:
+            self._of_last_attempt.remove(name)
+            self._forget_from(step, values.series)
+        values.count += 1
+        values.series.add(values.count if step is None else step, value)
+
+    def _forget_from(self, step: int, series: Series) -> None:
+        """A retry does these steps again. Where the steps start anew, the earlier values belong to another fit."""
+        if series.last and self._resumed is not None and step < series.last.x <= self._resumed:
+            return
+        later = math.inf
+        while series.last and step <= series.last.x <= later:
+            later = series.pop().x
+
+
+@dataclass
+class Handle:
+    usage: UsageMonitor
+    metrics: MetricLog = field(default_factory=MetricLog)
+    finish: threading.Event = field(default_factory=threading.Event)
+
+    @classmethod
+    def for_call(cls, call: Call) -> Self:
+        return cls(UsageMonitor(resumes_by_itself=call.target.has_folder))
 
 
 class ThreadFuture(PrefectConcurrentFuture[R]):

@@ -29,7 +29,7 @@ from prefect.utilities.engine import collect_task_run_inputs_sync, emit_task_run
 from prefect_ray.context import RemoteOptionsContext
 from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 
-from ..checkpoints import credentials
+from ..checkpoints import storage
 from ..cluster.connection import EMBEDDED_VARIABLE, Connection
 from ..cluster.project import import_paths
 from ..common.host import process_scratch
@@ -85,9 +85,9 @@ for _kind in (allow_failure, opaque, quote, unmapped):
     copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
 
 
-def _run_on_worker(*upstream: Any, scratch: str | None, known: credentials.Credentials, **arguments: Any) -> Any:
+def _run_on_worker(*upstream: Any, scratch: str | None, known: storage.Credentials, **arguments: Any) -> Any:
     """The second result tells whether the worker has lasted, and is cheap to fetch."""
-    credentials.KNOWN.update(known)
+    storage.CREDENTIALS.update(known)
     with delivered_later(scratch) if scratch else contextlib.nullcontext():
         return RayTaskRunner._run_prefect_task(*upstream, **arguments), None
 
@@ -130,7 +130,7 @@ def submit(
         context = serialize_context(asset_ctx_kwargs=assets)
     state, lasted = remote.remote(
         *upstream,
-        known=credentials.KNOWN,
+        known=storage.CREDENTIALS,
         scratch=process_scratch() if embedded else None,
         task=task,
         task_run_id=run_id,

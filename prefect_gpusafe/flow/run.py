@@ -1,49 +1,56 @@
-"""Gives one Prefect task run its controller, checkpoints and sinks. Each of Prefect's tries is one call of `train`."""
+"""Gives one Prefect task run, or one rehearsal, its controller, checkpoints and sinks.
+
+Each of Prefect's tries is one call of `Run.train`. A rehearsal is no task run, so it needs no Prefect server, and
+touches no cache.
+"""
 
 import concurrent.futures
 import contextlib
 import contextvars
 import functools
 import logging
+import math
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from uuid import uuid4
 
 from prefect import Task
 from prefect.context import FlowRunContext, TaskRunContext
-from prefect.logging import get_run_logger
+from prefect.exceptions import MissingContextError, TerminationSignal
+from prefect.logging import get_logger, get_run_logger
 
 from ..checkpoints import resume_plan
 from ..checkpoints.manager import CheckpointManager
-from ..cluster.cluster import RayCluster
+from ..cluster.cluster import PlacementConfig, RayCluster
 from ..cluster.connection import Connection
-from ..cluster.placement import PlacementConfig
 from ..cluster.project import import_paths, user_modules
 from ..common.timeouts import TIMEOUTS
 from ..controller.controller import Controller
 from ..controller.events import Sink
 from ..controller.inspection import GangStatus, Inspector
+from ..controller.rehearsal import Director, Rehearsal
 from ..controller.requests import Cancellation, Requests
-from ..controller.sinks import LogSink, ResumeLogSink
+from ..controller.sinks import LogSink, RehearsalLogSink, ResumeLogSink
 from ..controller.training import KeptOutput, Training
-from ..controller.usage.summary import summary
+from ..controller.usage.monitor import summary
 from ..controller.waiter import SLICE_SECONDS
-from ..protocol.messages import Job
+from ..protocol.assignment import Job
 from ..task import payload
 from ..task.options import TaskOptions
 from ..task.payload import Arguments
 from .artifacts.publisher import ArtifactSink
 from .call import Call
-from .containers import storage_warning
 from .earlier_runs import is_in_earlier_artifact
-from .handle import Handle
+from .futures import Handle
 from .identity import Identity, identify
 from .notifications import EventSink
 from .ordinary import logs_are_backed_up
+from .settings import storage_warning
 from .showing import showing
-from .signals import cancelling
 
 T = TypeVar("T")
 
@@ -214,3 +221,36 @@ def in_controller_thread(work: Callable[[], T], requests: Requests, cancellation
 def _wait_for(running: concurrent.futures.Future[Any] | None) -> None:
     while running and not concurrent.futures.wait([running], SLICE_SECONDS).done:
         pass
+
+
+def rehearse(
+    call: Call, arguments: Arguments, steps: int, config: RunnerConfig, cancellation: Cancellation
+) -> Rehearsal:
+    call.check(arguments, nodes_share_files=config.connection.embedded)
+    run_id, requests, logger = str(uuid4()), Requests((cancellation,)), _logger()
+    training = training_for(call, arguments, config.connection, run_id=run_id)
+    folder, sinks = f"{config.storage}/rehearsal-{run_id}", [RehearsalLogSink(logger)]
+    director = Director(training, lambda: config.cluster(call.options), folder, sinks, requests, steps)
+    rehearsal = in_controller_thread(director.rehearse, requests, cancellation)
+    logger.log(logging.INFO if rehearsal.same and not rehearsal.doubts else logging.WARNING, "%s", rehearsal)
+    for doubt in rehearsal.doubts:
+        warnings.warn(doubt, stacklevel=4)
+    return rehearsal
+
+
+def _logger() -> logging.Logger | logging.LoggerAdapter[Any]:
+    try:
+        return get_run_logger()
+    except MissingContextError:
+        return get_logger("gpusafe")
+
+
+@contextlib.contextmanager
+def cancelling(cancellation: Cancellation, cause: type[BaseException] | None) -> Iterator[None]:
+    """Asks the ranks to save and end, while the block waits for them. A second interruption ends them at once."""
+    try:
+        cancellation.request(TIMEOUTS.after_sigterm if cause and issubclass(cause, TerminationSignal) else math.inf)
+        yield
+    except BaseException:
+        cancellation.request(0)
+        raise

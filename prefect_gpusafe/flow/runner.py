@@ -6,9 +6,11 @@ import contextvars
 import functools
 import math
 import os
+import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, Self, cast
 from uuid import uuid4
 
@@ -25,19 +27,17 @@ from ..checkpoints.storage import is_local
 from ..cluster.connection import LINK, connect
 from ..common.host import process_scratch
 from ..common.timeouts import TIMEOUTS
-from ..controller.rehearsal.runs import Rehearsal
-from ..controller.requests import Cancellation
+from ..controller.rehearsal import Rehearsal
+from ..controller.requests import Cancellation, SaveRequests
 from ..controller.waiter import SLICE_SECONDS, Waiter
 from ..errors import GPUSafeError
 from . import futures, ordinary
 from .call import Call
 from .earlier_runs import crash_abandoned_task_runs
 from .engine import STOPPED_EARLY, Engine
-from .handle import Handle
-from .rehearsing import rehearse
-from .run import Run, RunnerConfig
+from .futures import Handle
+from .run import Run, RunnerConfig, cancelling, rehearse
 from .settings import Settings, Storage, choose_storage, given_storage, is_block, resolve_storage, slug_of
-from .signals import cancelling, saving_on_sigusr1
 
 THREADS = 64
 _FLOW_ENDED = "Its flow run ended before it began."
@@ -80,7 +80,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             TaskRunner.__enter__(self)
             stack.callback(TaskRunner.__exit__, self, None, None, None)
             # This comes before Ray starts, since the signal would end the process.
-            stack.enter_context(saving_on_sigusr1())
+            stack.enter_context(_saving_on_sigusr1())
             connecting = connect(self.address, self.init_kwargs, lambda: Settings().address, self._flow_folders)
             self._connection = stack.enter_context(connecting)
             threads = get_current_settings().tasks.runner.thread_pool_max_workers or THREADS
@@ -225,3 +225,24 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             return Cancelled(message=_FLOW_ENDED) if cancellation.is_set() else work()
 
         return self._pool.submit(contextvars.copy_context().run, when_ready)
+
+
+@contextlib.contextmanager
+def _saving_on_sigusr1() -> Iterator[None]:
+    """Makes SIGUSR1 ask for a save. A handler that the user has set is still called."""
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread may set a handler.
+        yield
+        return
+    theirs = signal.getsignal(signal.SIGUSR1)
+
+    def request_save(number: int, frame: FrameType | None) -> None:
+        SaveRequests.count += 1
+        if callable(theirs):
+            theirs(number, frame)
+
+    signal.signal(signal.SIGUSR1, request_save)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGUSR1) is request_save:
+            signal.signal(signal.SIGUSR1, theirs or signal.SIG_DFL)

@@ -10,11 +10,10 @@ from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.manager import CheckpointManager
 from ..common.metrics import Value
 from ..errors import PayloadError
-from ..protocol.messages import SCRIPT_FOLDER
+from ..protocol.assignment import SCRIPT_FOLDER
 from ..task.payload import Arguments
 from ..task.targets import FOLDER
-from .call import Call
-from .source import Source, read_source
+from .call import Call, Source, read_source
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from prefect.settings import get_current_settings
 
+from ..cluster.cluster import cluster_board
 from ..cluster.connection import LINK, Connection
-from ..cluster.view import cluster_board
 from ..common.timeouts import TIMEOUTS
 from ..controller.inspection import Inspector
 from ..protocol.board import Board

@@ -14,7 +14,7 @@ from prefect.context import FlowRunContext
 from prefect.utilities.callables import get_call_parameters
 from prefect.utilities.visualization import get_task_viz_tracker
 
-from ..controller.rehearsal.runs import Rehearsal
+from ..controller.rehearsal import Rehearsal
 from ..errors import GPUSafeError, suggestion
 from ..task.options import TaskOptions
 from ..task.targets import FunctionTarget, ScriptTarget, TaskTarget
@@ -185,7 +185,10 @@ class GPUTask(TaskSignatures[P, R]):
     def _submit(self, /, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any) -> Any:
         self._require_runner("submit")
         task, parameters = self._bind(args, kwargs)
-        return Task.submit(task, return_state=return_state, wait_for=wait_for, **parameters)
+        future = Task.submit(task, wait_for=wait_for, **parameters)
+        if return_state:  # Prefect has deprecated its own option, which does the same.
+            future.wait()
+        return future.state if return_state else future
 
     def _map(
         self, /, *args: Any, return_state: bool = False, wait_for: Any = None, deferred: bool = False, **kwargs: Any

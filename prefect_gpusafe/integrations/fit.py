@@ -13,10 +13,10 @@ from torch import nn
 from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
 from ..errors import PayloadError, StorageError
-from ..rank.adopting import copy_local_share
 from ..rank.changes import Circumstances
 from ..rank.context import Rank, current_rank, saver_of
 from ..rank.fit import Decision, Fit, StopReason
+from ..rank.saving import copy_local_share
 from ..rank.watching import Watcher
 from ..rank.weights import Trained
 

@@ -22,7 +22,7 @@ from ..rank.changes import facts_of
 from ..rank.context import Rank, current_rank
 from . import huggingface_state
 from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by, warn
-from .huggingface_resizing import Resizing
+from .huggingface_state import Resizing
 
 __all__ = ["GPUSafeCallback", "resume_path"]
 

@@ -11,7 +11,7 @@ from ..rank.changes import facts_of, settings_of
 from ..rank.context import current_rank, saver_of
 from . import lightning_state
 from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by
-from .lightning_position import Position
+from .lightning_position import FitPosition
 from .lightning_state import loaders_of
 
 _FILE = "lightning.ckpt"
@@ -75,7 +75,7 @@ class CallbackHooks:
             self._hooks.close()
             if folder := rehearsal_folder(self._me):
                 lightning_state.write_into(trainer, folder)
-            self._loaded, position = None, Position(trainer, self._me.rank, self._hooks)
+            self._loaded, position = None, FitPosition(trainer, self._me.rank, self._hooks)
             # Sharding strategies read the checkpoint only after on_fit_start, and a Tuner's fit ends there.
             self._hooks.enter_context(hooked(trainer, "_run_stage", before=lambda: self._begin(trainer, position)))
 
@@ -132,7 +132,7 @@ class CallbackHooks:
     def state_dict(self) -> dict[str, Any]:
         return self._saving
 
-    def _begin(self, trainer: Any, position: Position) -> None:
+    def _begin(self, trainer: Any, position: FitPosition) -> None:
         (file, checkpoint), self._loaded = self._loaded or (None, {}), None
         loaded, resumed = checkpoint.get("callbacks", {}).get(self.state_key, {}), file and file.parent
         fit = self._fit = FrameworkFit(self._me, resumed)
@@ -172,7 +172,7 @@ class CallbackHooks:
 
         self._hooks.enter_context(replaced(loop.automatic_optimization, "run", run_unless_skipped))
 
-    def _after_batch(self, trainer: Any, fit: FrameworkFit, position: Position) -> None:
+    def _after_batch(self, trainer: Any, fit: FrameworkFit, position: FitPosition) -> None:
         loop, step = trainer.fit_loop, trainer.global_step
         if step != self._watched_step:
             self._watched_step = step
@@ -186,7 +186,7 @@ class CallbackHooks:
             if self._is_finishing and not was_finishing:
                 loop.epoch_loop.on_advance_end(loop._data_fetcher)
 
-    def _save_if(self, trainer: Any, fit: FrameworkFit, position: Position, *, due: bool) -> None:
+    def _save_if(self, trainer: Any, fit: FrameworkFit, position: FitPosition, *, due: bool) -> None:
         fit.at_boundary(
             lambda: self._commit(trainer, fit, position),
             is_due=due,
@@ -201,7 +201,7 @@ class CallbackHooks:
         self._hooks.enter_context(replaced(trainer.fit_loop, "min_epochs", None))
         self._hooks.enter_context(replaced(trainer.fit_loop.epoch_loop, "min_steps", None))
 
-    def _commit(self, trainer: Any, fit: FrameworkFit, position: Position) -> None:
+    def _commit(self, trainer: Any, fit: FrameworkFit, position: FitPosition) -> None:
         # Sharding strategies write from every rank to rank 0's path, so it cannot be the checkpoint's own folder.
         shared = Path(trainer.strategy.broadcast(f"{trainer.default_root_dir}/{fit.private_name()}"))
         kept = fit.gather(lightning_state.files_to_keep(trainer))[0]

@@ -19,7 +19,7 @@ from .fit import FrameworkFit, hooked
 from .lightning_state import generators_of, loaders_of, stateful_loaders
 
 
-class Position:
+class FitPosition:
     def __init__(self, trainer: Any, rank: int, hooks: contextlib.ExitStack) -> None:
         """Hooks into the fit's loops until the stack is closed. Lightning may make the loaders before `begin`."""
         self._trainer, self._rank, self._hooks = trainer, rank, hooks

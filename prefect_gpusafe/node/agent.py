@@ -1,10 +1,15 @@
-"""The controller's agent on a node. It finalizes the mask, starts the reaper, and relays messages.
+"""The controller's agent on a node. It finalizes the mask, starts the reaper and the launcher, and relays messages.
 
 It never unpickles a payload, starts CUDA or imports Prefect.
 """
 
+import contextlib
 import functools
 import os
+import select
+import socket
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -12,18 +17,20 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from ..common.host import available_memory
-from ..common.redaction import named_as_secrets
+from ..common.redaction import Redactor, named_as_secrets
 from ..common.timeouts import TIMEOUTS, Timeouts, polling
 from ..devices import vendor_here
 from ..devices.claims import Claims
 from ..devices.gpu import CLAIMED, NO_GPUS, Environment, Fault, Gpu, Reading, hung, with_masks
-from ..protocol.messages import ARGUMENTS_FILE, RESULT_FILE, Command, Event, Launch, NodeLoad, Setup
-from .launcher_link import LauncherLink
+from ..protocol.assignment import ARGUMENTS_FILE, RESULT_FILE, Launch
+from ..protocol.messages import Command, Event, NodeLoad, NodeLost, Poll, Setup
+from ..protocol.wire import Wire
 
 # On a server with a large cache, glibc's own threshold is above most tensors, and a snapshot copies a third slower.
 LARGE_COPIES_SKIP_THE_CACHE = f"glibc.cpu.x86_non_temporal_threshold={2 << 20}"
@@ -34,6 +41,61 @@ FIRST_SECONDS, LATER_SECONDS = 1, 5
 WARM_UP_SECONDS = 120
 
 T = TypeVar("T")
+
+POLL_SECONDS = 1
+
+
+class LauncherLink:
+    """The agent's hold on its launcher, which runs below a reaper."""
+
+    def __init__(self, setup: Setup, env: dict[str, str], folder: str | None) -> None:
+        """Starts both processes. The reaper ends everything below it when this process closes the link, or dies."""
+        self.scratch = Path(setup.scratch)
+        self._node, self._redact = setup.node, Redactor(setup.secrets)
+        self._polling = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the link
+        (self._liveness, far_liveness), (ours, far_wire) = socket.socketpair(), socket.socketpair()
+        with far_liveness, far_wire:
+            descriptors = far_liveness.fileno(), far_wire.fileno()
+            subprocess.run(
+                [sys.executable, "-Pm", f"{__package__}.reaper", *map(str, descriptors), self.scratch],
+                env=env,
+                cwd=folder,
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,
+            )
+        self._wire = Wire(ours)
+        self.send(setup)
+
+    def send(self, command: Command) -> None:
+        with contextlib.suppress(OSError):  # the next poll says why the launcher is gone
+            self._wire.send(command)
+
+    def poll(self) -> list[Event] | None:
+        """Returns the launcher's next events, or None if it has not answered yet."""
+        if not self._polling:
+            self._polling = True
+            self.send(Poll())
+        try:
+            while select.select([self._wire.socket], [], [], POLL_SECONDS)[0]:
+                for events in self._wire.receive():
+                    self._polling = False
+                    return list(events)
+        except EOFError:
+            self.close()
+            self._log.seek(0)
+            return [NodeLost(self._node, self._redact(self._log.read().decode(errors="replace").strip(), 4000))]
+        return None
+
+    def close(self) -> None:
+        """Returns when the reaper has killed everything below it, or has not managed that in time."""
+        with contextlib.suppress(OSError):
+            self._liveness.settimeout(TIMEOUTS.close_node)
+            self._liveness.send(b".")
+            self._liveness.recv(1)
 
 
 class Agent:

@@ -33,11 +33,11 @@ from ..protocol.agreement import Agreements
 from ..protocol.messages import Command, Event, Setup, Start
 from ..protocol.wire import Wire
 from . import processes, ranks
+from .checkpoint_service import ServiceLink
 from .output_keeper import KeeperLink
 from .rank_process import RankProcess
 from .ranks import Ranks
 from .reaper import LAST_SAVE_SIGNAL
-from .service_link import ServiceLink
 
 ANSWER_SECONDS = 0.5
 SIGTERM_SPREAD_SECONDS = 0.3  # When a job is stopped, its processes get SIGTERM within this time of each other.

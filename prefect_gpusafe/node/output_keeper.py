@@ -22,7 +22,7 @@ from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError
 from ..protocol.messages import Event, Notice, Printed, Profiled, Setup, Start, TraceWritten
 from ..protocol.wire import Wire
-from .service_link import Fork
+from .checkpoint_service import Fork
 
 Work = Start | Printed | TraceWritten | Literal["end"]
 _NOT_KEPT = "A part of the ranks' output is not kept in the storage"

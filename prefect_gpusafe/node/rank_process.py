@@ -18,8 +18,8 @@ from ..checkpoints.snapshots import NodeMemory
 from ..common.metrics import Report
 from ..common.redaction import Redactor
 from ..common.timeouts import TIMEOUTS
+from ..protocol.assignment import Assignment, RankInfo
 from ..protocol.messages import (
-    Assignment,
     CheckFailed,
     Command,
     Commit,
@@ -32,7 +32,6 @@ from ..protocol.messages import (
     Printed,
     Profiled,
     Raised,
-    RankInfo,
     Reports,
     Resumed,
     Returned,

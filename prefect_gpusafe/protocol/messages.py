@@ -3,95 +3,25 @@
 Messages hold only built-in values and this package's own classes, so that reading one loads no user code.
 """
 
-import math
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..checkpoints.format import Marker, Part
 from ..checkpoints.markers import StoredCheckpoint
-from ..checkpoints.resume_plan import Offer
-from ..checkpoints.snapshots import NodeMemory, RankFiles
-from ..common.metrics import Report, Value
+from ..checkpoints.snapshots import RankFiles
+from ..common.metrics import Report
 from ..common.timeouts import Timeouts
 from ..devices.gpu import Reading
 from ..errors import GPUSafeError
-from ..task.targets import TaskTarget
-from .step_marks import NanPlan, RehearsalPlan, StepMark
-
-# Names in a node's scratch folder
-ARGUMENTS_FILE = "arguments"
-RESULT_FILE = "result"  # The rank's number is appended.
-# A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
-SCRIPT_FOLDER = "files"
+from .assignment import Attempt, Job, RankInfo
+from .step_marks import StepMark
 
 # What all ranks do at one agreed step. To be interrupted is to save and end, and to finish is to save and go on after
 # the loop. A save goes to the storage, and a snapshot to memory. To resize is to wait for an interrupt, at the next
 # boundary from which another number of ranks can go on.
 Action = Literal["interrupt", "finish", "save", "snapshot", "resize"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankOptions:
-    """The task's options that its nodes and ranks need. Each is copied from `TaskOptions` by its name.
-
-    The defaults are those of a plain Python run, outside any task.
-    """
-
-    workers: int | tuple[int, int] = 1
-    backend: str | None = None
-    collective_timeout_seconds: float = 1800
-    grace_seconds: float = 30
-    save_every_seconds: float | None = None
-    integration: str | None = None
-    results: str = "first"
-    preload: tuple[str, ...] = ()  # The launcher imports these modules after torch.
-
-    @property
-    def most_elastic_workers(self) -> int:
-        """The most ranks of an elastic gang, or 0 for a gang of a fixed size."""
-        return self.workers[1] if isinstance(self.workers, tuple) else 0
-
-    @classmethod
-    def of(cls, options: object) -> "RankOptions":
-        return cls(**{one.name: getattr(options, one.name) for one in fields(cls)})
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """What the ranks run, in every attempt of a task run. Relative paths start at the project that Ray shipped."""
-
-    # The flow knows these when the task is called.
-    target: TaskTarget
-    task_run_id: str | None = None
-    flow_run_id: str | None = None
-    call_id: str = ""  # It is the same on a flow's retry, and no other call has it.
-    call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, for the markers
-    parameters: dict[str, Value] = field(default_factory=dict)  # the plain arguments, for the markers
-    cwd: str | None = None
-    import_paths: tuple[str, ...] = ()
-    source_digest: str | None = None
-    module_in_flow: str | None = None  # the name under which the flow process has the target's module
-    modules_of_flow: tuple[str, ...] = ()  # the user's modules that the flow has imported, if it has a command line
-
-    # The controller adds these when it sets up the nodes.
-    options: RankOptions = field(default_factory=RankOptions)
-    max_restarts: int = 0
-    checkpoint_folder: str = ""
-    lease: str = ""  # The controller has written this file there, and every node must see it.
-    output_folder: str | None = None  # The ranks' whole output goes to this folder of the storage.
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What a node needs to start its launcher."""
-
-    job: Job
-    folder: str | None  # the flow's working folder, unless Ray has shipped one
-    threads: int | None
-    env: dict[str, str] = field(repr=False)
-    secrets: tuple[str, ...] = field(repr=False)
 
 
 # Commands, towards the ranks
@@ -120,49 +50,6 @@ class Verify:
     stored: StoredCheckpoint
     node: int
     nodes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attempt:
-    """One launch of a gang. It is the same for all ranks."""
-
-    token: str  # It is in the name of each checkpoint that the attempt saves.
-    number: int = 1
-    generation: int = 0
-    offered: dict[int, Offer] = field(default_factory=dict)  # by fit, newest first
-    gpu_share: float = 1
-    first_launch: float = 0  # Unix time, of the task run's first attempt
-    seconds_between_failures: float = math.inf  # the mean of the task run so far
-    finishing: bool = False  # the ranks were asked to finish before this attempt began
-    more_arguments: tuple[str, ...] = ()  # A script gets these after its own arguments.
-    nan: NanPlan = field(default_factory=NanPlan)
-    rehearsal: RehearsalPlan | None = None
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    """One rank's place in its gang."""
-
-    rank: int = 0
-    local_rank: int = 0
-    node_rank: int = 0
-    local_world_size: int = 1
-    num_nodes: int = 1
-    world_size: int = 1
-    gpus: tuple[tuple[int, str], ...] = ()  # ordinal under the mask, and UUID
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """All that a rank knows of its task."""
-
-    job: Job
-    attempt: Attempt
-    info: RankInfo
-    scratch: Path  # the node's private temporary folder
-    node: str = ""  # its name
-    memory: NodeMemory | None = None  # the node's snapshot memory
-    secret_variables: tuple[str, ...] = ()  # These are names, since an assignment may be written to a file.
 
 
 @dataclass(frozen=True)

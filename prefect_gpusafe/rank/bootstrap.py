@@ -22,25 +22,15 @@ from typing import Any, NoReturn
 
 from ..common.timeouts import TIMEOUTS, Timeouts
 from ..errors import GPUSafeError, PayloadError
-from ..protocol.messages import (
-    ARGUMENTS_FILE,
-    RESULT_FILE,
-    Assignment,
-    Began,
-    CheckFailed,
-    Job,
-    Raised,
-    Returned,
-    Starting,
-)
+from ..protocol.assignment import ARGUMENTS_FILE, RESULT_FILE, Assignment, Job
+from ..protocol.messages import Began, CheckFailed, Raised, Returned, Starting
 from ..protocol.wire import Wire
 from ..task import payload
 from ..task.targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
 from . import context, gpu_work
 from .channel import Channel
-from .distributed import join_group, require_gpu_build, verify_device
+from .distributed import join_group, patch_ddp, patch_fsdp, require_gpu_build, verify_device
 from .importing import after_import, enter_working_folder, import_target, no_flow_may_start, run_as_main, show_logging
-from .parallel_hooks import patch_ddp, patch_fsdp
 from .rehearsing import seed_process
 from .saving import Saver
 

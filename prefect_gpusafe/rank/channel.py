@@ -31,7 +31,7 @@ from ..protocol.messages import (
     Terminated,
 )
 from ..protocol.wire import Wire
-from . import collectives
+from . import gpu_work
 from .inspecting import Profiler, stacks_of_threads
 from .stopwatch import Activity, Stopwatch
 
@@ -179,7 +179,7 @@ class Channel:
             warnings.warn(text, stacklevel=1)
 
     def heartbeat(self) -> Heartbeat:
-        counts = collectives.count()
+        counts = gpu_work.count_collectives()
         counts = counts and counts | {"loop": Collectives(self.peer_exchanges)}
         can_stop = bool(self.calls or self._fits)
         age = None if self.snapshot_at is None else time.monotonic() - self.snapshot_at
@@ -241,7 +241,7 @@ class Channel:
     def _handle(self, command: RankCommand) -> None:
         match command:
             case DumpCollectives():
-                self.send(FlightRecord(self.rank, collectives.flight_record()))
+                self.send(FlightRecord(self.rank, gpu_work.flight_record()))
             case ShowStacks(request):
                 self.send(StacksShown(self.rank, request, stacks_of_threads()))
             case Profile():

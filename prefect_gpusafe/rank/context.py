@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any
 from ..checkpoints import Checkpoint
 from ..common.host import process_scratch
 from ..common.metrics import Reduction
-from ..protocol.messages import Assignment, Attempt, Job, RankInfo
+from ..protocol.assignment import Assignment, Attempt, Job, RankInfo
 from ..task.targets import ScriptTarget
-from .adopting import copy_local_share
 from .channel import Channel
-from .reports import Reports
-from .saving import Saver
+from .reports import Reporter
+from .saving import Saver, copy_local_share
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +43,7 @@ class Rank:
         self.world_size = saver.world_size
         self.attempt = saver.assignment.attempt.number
         self.task_run_id, self.flow_run_id = job.task_run_id, job.flow_run_id
-        self._reports = Reports(saver.channel, saver.readbacks)
+        self._reports = Reporter(saver.channel, saver.readbacks)
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
 
     def __repr__(self) -> str:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from ..checkpoints import Checkpoint
 from ..errors import PayloadError
-from ..protocol.messages import Job
+from ..protocol.assignment import Job
 from ..task.targets import ScriptTarget, Target, missing_guard, with_folder
 
 Surrounding = Callable[[], contextlib.AbstractContextManager[None]]

@@ -22,7 +22,7 @@ class _Pending(NamedTuple):
     deliver: Callable[[dict[Any, Any]], None]
 
 
-class Reports:
+class Reporter:
     def __init__(self, channel: Channel, readbacks: "Readbacks") -> None:
         self._channel, self._readbacks, self._shares = channel, readbacks, Shares()
 

@@ -1,4 +1,7 @@
-"""Names a rank's checkpoints, and gives each save a folder, which the commit queue then takes to the storage."""
+"""Names a rank's checkpoints, and gives each save a folder, which the commit queue then takes to the storage.
+
+Files that a framework has written are copied into that folder, from one disk or from one for each node.
+"""
 
 import contextlib
 import copyreg
@@ -9,16 +12,17 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checkpoints import Checkpoint, storage, writing
 from ..checkpoints.format import Part, checkpoint_name
+from ..checkpoints.writing import files_in
 from ..common.metrics import snapshot
 from ..common.redaction import Redactor
 from ..errors import StorageError
-from ..protocol.messages import Assignment
+from ..protocol.assignment import Assignment
 from . import gpu_work
 from .channel import Channel
 from .commits import CommitQueue, as_future, wait_for
@@ -27,6 +31,8 @@ from .peers import Peers
 from .reports import Readbacks
 
 _REMEDY = "but only rank 0's folder counts, so the other shards would be lost. Pass sharded=True to save_checkpoint"
+
+CLOCK_TICK_SECONDS = 0.02  # a file's times come from a coarser clock than time.time()
 
 
 class Saver:
@@ -159,3 +165,50 @@ def _reduce_if_whole(tensor: Any) -> Any:
             "or save the tensor's full_tensor()."
         )
     return tensor.__reduce_ex__(2)
+
+
+class Seen(NamedTuple):
+    """A file as one rank sees it."""
+
+    identity: tuple[int, ...]  # equal for ranks that see the very same file
+    fresh: bool  # it was written in this attempt
+
+
+def copy_local_share(source: Path, folder: Path, saver: Saver, *, skip: tuple[str, ...] = ()) -> None:
+    """Copies this rank's share of the files, except names that start with `skip`. All ranks call it."""
+    rank, began = saver.rank, saver.began
+    saver.peers.barrier()  # Until all ranks are here, some may still be writing.
+    files = {source.name: source} if source.is_file() else files_in(source)
+    seen = {name: _seen(file, began) for name, file in files.items() if not name.startswith(skip)}
+    listings = saver.peers.gather(seen)
+    copiers = assign_copiers(listings)
+    if not copiers:
+        raise StorageError(
+            f"No rank finds a new file in {source}. Adopt a checkpoint after the framework has saved it."
+        )
+    if rank == 0 and (stale := sorted(set().union(*listings) - copiers.keys())):
+        print(f"WARNING: Leaving out older files in {source} on other nodes: {', '.join(stale)}", file=sys.stderr)
+    for name, copier in copiers.items():
+        if copier == rank:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(files[name], folder / name)
+    saver.peers.barrier()  # Until all have copied, the framework must not touch the source.
+
+
+def assign_copiers(listings: Sequence[Mapping[str, Seen]]) -> dict[str, int]:
+    """Returns the rank that copies each file, from what each rank sees. Pure.
+
+    The lowest rank's fresh version counts. A file from before this attempt counts only as rank 0 sees it.
+    """
+    copiers = {}
+    for index, name in enumerate(sorted(set().union(*listings))):
+        versions = {rank: listing[name] for rank, listing in enumerate(listings) if name in listing}
+        if chosen := next((seen for seen in versions.values() if seen.fresh), versions.get(0)):
+            holders = [rank for rank, seen in versions.items() if seen.identity == chosen.identity]
+            copiers[name] = holders[index % len(holders)]
+    return copiers
+
+
+def _seen(file: Path, began: float) -> Seen:
+    stat = file.stat()
+    return Seen((stat.st_ino, stat.st_size, stat.st_mtime_ns), stat.st_mtime > began - CLOCK_TICK_SECONDS)

@@ -8,7 +8,7 @@ from ..protocol.messages import Marked, NotFinite
 from ..protocol.step_marks import StepMark
 from . import gpu_work
 from .fit import Fit
-from .marking import Marker
+from .marking import StepMarker
 from .random_state import reseed_from_present_state
 from .rehearsing import rehearser_of
 from .weights import FiniteCheck, Trained
@@ -26,7 +26,7 @@ class Watcher:
         attempt = fit.saver.assignment.attempt
         self._fit, self._saver, self._nan, self._trained = fit, fit.saver, attempt.nan, trained
         self._finite = FiniteCheck(trained) if attempt.nan.checks else None
-        self._marker = Marker(trained, fit.fit_id, fit.saver.readbacks)
+        self._marker = StepMarker(trained, fit.fit_id, fit.saver.readbacks)
         self._rehearser = rehearser_of(attempt.rehearsal, fit.saver) if attempt.rehearsal else None
         self._to_mark = 0
         self._step = 0  # the step that is under way, or the last one

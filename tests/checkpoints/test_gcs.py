@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from prefect_gpusafe import StorageError
-from prefect_gpusafe.checkpoints import credentials, storage
+from prefect_gpusafe.checkpoints import storage
 
 CONTENT = b"the weights"
 
@@ -35,10 +35,9 @@ def bucket(monkeypatch, shorten):
             pass
 
     shorten(storage_retry_delays=(0, 0))
-    monkeypatch.setenv(
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false"
-    )  # which would ask over gRPC what kind of bucket it is
-    monkeypatch.setattr(credentials, "KNOWN", type(credentials.KNOWN)())
+    # That feature would ask over gRPC what kind of bucket it is.
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    monkeypatch.setattr(storage, "CREDENTIALS", storage.Credentials())
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         options = {"token": "anon", "project": "tests", "endpoint_url": f"http://127.0.0.1:{server.server_port}"}

@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 from flows import train
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 from prefect_gpusafe.cli.__main__ import app
-from prefect_gpusafe.cluster.view import cluster_board
+from prefect_gpusafe.cluster.cluster import cluster_board
 
 SECRET = "hf_do_not_show"
 ON_CPU = {"gpus_per_worker": 0, "preload": []}

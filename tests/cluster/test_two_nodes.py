@@ -18,9 +18,9 @@ from tables import rows
 from flows import all_free
 from flows import train_on_gpus as train
 from prefect_gpusafe import GPUSafeTaskRunner, PayloadError, StorageError, gpu_task
+from prefect_gpusafe.cluster.cluster import cluster_board
 from prefect_gpusafe.cluster.project import ship
 from prefect_gpusafe.cluster.ray_private import walk_shipped
-from prefect_gpusafe.cluster.view import cluster_board
 
 pytestmark = [needs_sim, needs_namespaces]
 
@@ -66,7 +66,7 @@ class TestThroughRayClient:
 
     @pytest.mark.long
     def test_a_gang_goes_elsewhere_when_a_node_cannot_give_what_it_declares(self, client):
-        client.machines[2].set("0.lost=1")  # and its third GPU does not exist
+        client.machines[2].set("0.lost=1")  # That node's third GPU does not exist either.
         try:
             first = ray.util.placement_group([{"GPU": 2, f"node:{client.address(1)}": 0.1}])
             assert first.wait(30)

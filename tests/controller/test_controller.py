@@ -72,7 +72,7 @@ def test_a_stop_ends_the_ranks(tmp_path):
             requests=Requests((stop,)),
             sink=lambda *_: (tmp_path / "running").exists() and stop.request(),
             retries=3,
-            grace_seconds=600,  # which ranks that never ask should_stop() do not get
+            grace_seconds=600,  # Ranks that never ask should_stop() do not get this grace.
         )
     assert eventually(lambda: not marked(tmp_path), 10)
 

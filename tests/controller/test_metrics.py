@@ -7,7 +7,7 @@ import pytest
 from prefect_gpusafe.common.metrics import Shares
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.reducer import Reducer
-from prefect_gpusafe.flow.handle import POINTS, MetricLog
+from prefect_gpusafe.flow.futures import POINTS, MetricLog
 from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from prefect_gpusafe import Checkpoint, DeviceError, PayloadError, PlacementError, RankError, StorageError
 from prefect_gpusafe.common.timeouts import Timeouts
-from prefect_gpusafe.controller.outcome import Culprit, Interruption, Outcome, Reason
+from prefect_gpusafe.controller.monitor import Culprit, Interruption, Outcome, Reason
 from prefect_gpusafe.controller.policy import Finish, GiveUp, History, Policy, Restart, Retry
 from prefect_gpusafe.controller.requests import Growth
 

@@ -10,7 +10,7 @@ from sim import Machine, needs_sim
 
 from prefect_gpusafe import PayloadError
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.controller.rehearsal.comparing import compare
+from prefect_gpusafe.controller.comparing import compare
 from prefect_gpusafe.protocol.messages import Resumed
 from prefect_gpusafe.protocol.step_marks import RandomDigests, StepMark
 
@@ -83,11 +83,11 @@ def test_an_error_that_only_a_restart_brings_is_a_difference():
 
 
 def test_a_task_without_a_loop_cannot_be_rehearsed(shorten):
+    with pytest.raises(PayloadError, match=r"saw no step. It needs the loop of me.resumable\(\)"):
+        rehearse("rehearsed:without_a_loop", preload=[])
     shorten(first_rehearsed_step=1)
     with pytest.raises(PayloadError, match="saw no step within 1 s"):
         rehearse("rehearsed:without_a_loop", 600, preload=[])
-    with pytest.raises(PayloadError, match=r"saw no step. It needs the loop of me.resumable\(\)"):
-        rehearse("rehearsed:without_a_loop", preload=[])
     with pytest.raises(ValueError, match="give steps=4 or more"):
         rehearse("rehearsed:without_a_loop", steps=1)
 

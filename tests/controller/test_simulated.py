@@ -11,7 +11,7 @@ from prefect_gpusafe.common import timeouts
 from prefect_gpusafe.controller import blame, controller, events, gang, policy, requests, waiter
 from prefect_gpusafe.controller.training import Training
 from prefect_gpusafe.controller.waiter import Stopped
-from prefect_gpusafe.protocol.messages import Job
+from prefect_gpusafe.protocol.assignment import Job
 from prefect_gpusafe.task.options import TaskOptions
 from prefect_gpusafe.task.targets import FunctionTarget
 

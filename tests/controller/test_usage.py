@@ -14,14 +14,13 @@ from tables import rows
 
 from prefect_gpusafe.checkpoints import Checkpoint
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.controller.usage.load import POINTS, RankLoad
-from prefect_gpusafe.controller.usage.monitor import UsageMonitor
-from prefect_gpusafe.controller.usage.stragglers import Stragglers
-from prefect_gpusafe.controller.usage.summary import summary
+from prefect_gpusafe.controller.usage.load import POINTS, RankLoad, Stragglers
+from prefect_gpusafe.controller.usage.monitor import UsageMonitor, summary
 from prefect_gpusafe.devices.gpu import Reading
-from prefect_gpusafe.flow.artifacts.usage import ROWS, usage_page
+from prefect_gpusafe.flow.artifacts.pages import RANK_ROWS, usage_page
 from prefect_gpusafe.node import agent
-from prefect_gpusafe.protocol.messages import Began, Heartbeat, NodeLoad, RankInfo, Reports, Resumed, Returned, Spent
+from prefect_gpusafe.protocol.assignment import RankInfo
+from prefect_gpusafe.protocol.messages import Began, Heartbeat, NodeLoad, Reports, Resumed, Returned, Spent
 
 
 def follow(*timed):
@@ -178,7 +177,7 @@ def test_the_page_of_a_large_gang_lists_its_throttled_rank_first():
     monitor, _ = follow(*running(64), *((now, NodeLoad("node", 10**9, readings)) for now in range(0, 86400, 400)))
     page = usage_page(monitor)
     listed = rows(page[page.index("| Rank") :])
-    assert (len(listed), listed[0]["Rank"], listed[0]["Note"]) == (ROWS, "40", "throttled by heat")
+    assert (len(listed), listed[0]["Rank"], listed[0]["Note"]) == (RANK_ROWS, "40", "throttled by heat")
     assert len(page) < 1_000_000
 
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_gpusafe import Checkpoint
-from prefect_gpusafe.flow.digest import digest
+from prefect_gpusafe.flow.identity import digest
 from prefect_gpusafe.task.payload import fingerprint
 
 

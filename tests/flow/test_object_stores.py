@@ -101,7 +101,7 @@ def test_a_save_just_before_a_crash_is_uploaded_resumed_from_and_pruned(name, re
     assert len([name for name in objects if "/logs/" not in name]) == 2  # the file and its marker
 
     wrong = server.options | {"env": server.options["env"] | {"AWS_SECRET_ACCESS_KEY": "not the right one"}}
-    if name == "moto":  # which checks no signature
+    if name == "moto":  # It checks no signature.
         server.intercept = lambda method, path: "trial-" in path and (403, "AccessDenied")
     denied = train("saves:save_then_die", retries=1, **wrong)
     assert isinstance(denied.error, StorageError)

@@ -23,7 +23,7 @@ from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.protocol import messages
 
 ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
-ONE_GPU["TORCH_NCCL_ENABLE_TIMING"] = "1"  # which tells whose GPU has started a collective
+ONE_GPU["TORCH_NCCL_ENABLE_TIMING"] = "1"  # It tells whose GPU has started a collective.
 
 gangs = pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.long)])
 

@@ -17,7 +17,7 @@ from sim import Machine, needs_sim
 
 from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.integrations.huggingface_resizing import Layout
+from prefect_gpusafe.integrations.huggingface_state import Layout
 from prefect_gpusafe.protocol import messages
 
 TRAINER = {"integration": "huggingface", "preload": "transformers.trainer"}

@@ -59,7 +59,8 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
     )
     block.save("team")
     python(ROOT / "deployments" / "notify.py", "custom-webhook/team")
-    python(ROOT / "deployments" / "notify.py", "custom-webhook/team")  # which makes no second one
+    # A second call must not make a second automation.
+    python(ROOT / "deployments" / "notify.py", "custom-webhook/team")
     assert [one["name"] for one in read("automations")].count("gpusafe-notify") == 1
 
     runner = GPUSafeTaskRunner(init_kwargs={"num_gpus": 0})
@@ -187,5 +188,5 @@ def test_a_run_that_goes_silent_is_crashed_and_then_run_again_at_most_three_time
         eventually(lambda: state(run) == "AwaitingRetry")
         enter(run, "PENDING", "RUNNING", "CRASHED")
     enter(witness, "PENDING", "RUNNING", "CRASHED")
-    eventually(lambda: state(witness) == "AwaitingRetry")  # so the fourth crash has been seen
+    eventually(lambda: state(witness) == "AwaitingRetry")  # By then the fourth crash has been seen.
     assert (state(run), request("GET", f"flow_runs/{run}")["run_count"]) == ("Crashed", 4)

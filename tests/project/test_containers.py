@@ -23,7 +23,7 @@ from processes import BIN, ROOT, TARGETS, background, eventually, python
 from flows import request
 from prefect_gpusafe import list_checkpoints
 from prefect_gpusafe.common.timeouts import TIMEOUTS
-from prefect_gpusafe.flow.containers import is_whole_disk, mount_of, read_mounts, vanishing_place
+from prefect_gpusafe.flow.settings import is_whole_disk, mount_of, read_mounts, vanishing_place
 from prefect_gpusafe.task.options import TaskOptions
 
 SHIPPED = ROOT / "deployments" / "containers"

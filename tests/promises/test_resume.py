@@ -110,7 +110,7 @@ def test_a_flow_retry_resumes_each_call_in_any_order_and_a_new_run_starts_afresh
 def test_equal_arguments_name_the_same_folder_in_any_process():
     code = """if True:
         import numpy, torch
-        from prefect_gpusafe.flow.digest import digest
+        from prefect_gpusafe.flow.identity import digest
         array = numpy.arange(9.0)
         array.flags.writeable = hash("seed") % 2
         loop = [{"a", "b", "c", "d"}, array, torch.arange(4), torch.nn.ReLU()]

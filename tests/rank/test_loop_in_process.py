@@ -246,7 +246,7 @@ def test_a_state_that_does_not_fit_is_named_and_left_alone(rank, model, optimize
 def test_wrappers_tied_weights_and_odd_tensors_come_back(rank):
     def make():
         model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
-        model.add_module("module", nn.Linear(1, 1))  # which is no wrapper's
+        model.add_module("module", nn.Linear(1, 1))  # This name belongs to no wrapper.
         model[2].weight = model[0].weight
         odd = {"empty": torch.zeros(0, 2), "half": torch.rand(3, 2).bfloat16().T, "flag": torch.rand(()) < 2}
         return model, odd

@@ -15,7 +15,7 @@ from prefect_gpusafe.checkpoints.checkpoint import reference_to
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.policy import MOST_REPLAYS, NanHistory, judge
 from prefect_gpusafe.protocol.messages import NotFinite
-from prefect_gpusafe.rank.loop.data.batch_marks import mark_of
+from prefect_gpusafe.rank.marking import mark_of
 
 FORKED = {"preload": None, "retries": 1}
 

@@ -20,8 +20,8 @@ from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.opening import files_of_node
 from prefect_gpusafe.protocol.messages import Notice, Reports
 from prefect_gpusafe.rank import peers
-from prefect_gpusafe.rank.loop.arena import allocate
 from prefect_gpusafe.rank.loop.checksums import COLUMNS, checksums, pieces_of
+from prefect_gpusafe.rank.loop.staging import allocate
 
 MIB = 1 << 20
 

@@ -72,7 +72,7 @@ def artifacts_of(task_run_id, url=None):
 @dataclass
 class Ran:
     state: object
-    errors: list  # of the tries that were retried, or would have been
+    errors: list  # the errors of the tries that were retried, or would have been
 
     @property
     def result(self):

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
-from prefect_gpusafe.protocol.messages import ActAt, Assignment, Attempt, Job, RankInfo
+from prefect_gpusafe.protocol.assignment import Assignment, Attempt, Job, RankInfo
+from prefect_gpusafe.protocol.messages import ActAt
 from prefect_gpusafe.rank.channel import Channel
 from prefect_gpusafe.rank.context import Rank
 from prefect_gpusafe.rank.saving import Saver

@@ -11,13 +11,14 @@ from prefect_gpusafe.checkpoints.manager import CheckpointManager
 from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller.controller import Controller
 from prefect_gpusafe.controller.policy import may_retry
-from prefect_gpusafe.controller.rehearsal.runs import Director
+from prefect_gpusafe.controller.rehearsal import Director
 from prefect_gpusafe.controller.requests import Requests
 from prefect_gpusafe.controller.sinks import LogSink, ResumeLogSink
 from prefect_gpusafe.controller.training import Training
 from prefect_gpusafe.controller.usage.monitor import UsageMonitor
-from prefect_gpusafe.flow.artifacts.state import ArtifactState
-from prefect_gpusafe.protocol.messages import Job, Reports
+from prefect_gpusafe.flow.artifacts.pages import ArtifactState
+from prefect_gpusafe.protocol.assignment import Job
+from prefect_gpusafe.protocol.messages import Reports
 from prefect_gpusafe.task import payload
 from prefect_gpusafe.task.options import TaskOptions
 from prefect_gpusafe.task.targets import FunctionTarget, ScriptTarget
@@ -27,7 +28,7 @@ _STORAGE = tempfile.TemporaryDirectory(prefix="tests-storage-")
 
 @dataclass
 class Ran:
-    errors: list = field(default_factory=list)  # of the tries that were retried, or would have been
+    errors: list = field(default_factory=list)  # the errors of the tries that were retried, or would have been
     events: list = field(default_factory=list)
     records: list = field(default_factory=list)
     artifacts: dict = field(default_factory=dict)

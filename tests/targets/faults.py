@@ -104,7 +104,7 @@ def slow_but_sound(seconds, folder):
     for _ in range(seconds * 10):  # collectives in a subgroup, but no reports
         dist.barrier(subgroup)
         time.sleep(0.1)
-    with multiprocessing.get_context("fork").Pool(1) as pool:  # which ends its worker with SIGTERM
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # A pool ends its worker with SIGTERM.
         pool.apply(os.getpid)
     return me.attempt, subgroup._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 

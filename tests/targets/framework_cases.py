@@ -33,7 +33,7 @@ class Disturbance:
         if number == self._due:
             self._due = None
             os.kill(os.getpid(), signal.SIGTERM)
-            while not self._me._channel._actions:  # so that the stop comes at this very step
+            while not self._me._channel._actions:  # The stop must come at this very step.
                 time.sleep(0.005)
         if self._slow and self._me.attempt == 1:
             while not self._me._channel._actions and number == 2:
@@ -134,7 +134,7 @@ def regressor(disturbance, noise=0.0, *, one_cycle=False, shard=False):
                 torch.distributed.fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, numbers):
-            if self.trainer.callbacks[-1].state_key == "GPUSafeCallback":  # and not within a finder
+            if self.trainer.callbacks[-1].state_key == "GPUSafeCallback":  # A finder's fit is left alone.
                 disturbance.step(self.global_step + 1, numbers.tolist())
             return loss_of(self.net, numbers, noise)
 

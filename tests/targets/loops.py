@@ -233,6 +233,6 @@ def diverge_late(die_at):
         for step in loop.steps(1000):
             dist.barrier()
             time.sleep(0.05)
-            large.data[1001] += me.rank * (step >= 6)  # which changes no version
+            large.data[1001] += me.rank * (step >= 6)  # A write through .data changes no version.
             if step == die_at:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -26,7 +26,7 @@ class Moments:
                 with open(self._journal, "a") as journal:
                     print(moment, file=journal)
                 os.kill(os.getpid(), signal)
-                while not self._me._channel._actions:  # so that the stop comes at this very step
+                while not self._me._channel._actions:  # The stop must come at this very step.
                     time.sleep(0.005)
 
     def export(self, *facts):

@@ -48,7 +48,8 @@ def save_in_background(steps=3):
             else:
                 me.commit_after(dcp.async_save(state, checkpoint_id=folder))
         if step == 2:
-            failing.set_exception(OSError("the disk fell off"))  # only now, which shows that the block did not wait
+            # It fails only now, which shows that the block did not wait.
+            failing.set_exception(OSError("the disk fell off"))
             wait_for(lambda: me.latest_checkpoint().step == 1)
             after_failure = me.latest_checkpoint().step
     dcp.load(loaded := {"weights": torch.zeros(6)}, checkpoint_id=me.latest_checkpoint().path)

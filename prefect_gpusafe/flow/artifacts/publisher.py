@@ -18,8 +18,7 @@ from ...checkpoints.markers import StoredCheckpoint
 from ...common.timeouts import TIMEOUTS
 from ...controller.usage.monitor import UsageMonitor
 from ...protocol.messages import Event, Saved
-from .state import ArtifactState
-from .usage import usage_page
+from .pages import ArtifactState, usage_page
 
 UPDATE_SECONDS = 2
 SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine

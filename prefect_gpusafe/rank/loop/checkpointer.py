@@ -28,7 +28,7 @@ from ..watching import Watcher
 from .checksums import checksums
 from .position import Position
 from .schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Pace, Schedule, slowdown
-from .snapshotter import SHARED_BYTES, Events, Job, Miss, NoRoom, Snapshotter, Whole
+from .snapshotter import SHARED_BYTES, Events, Miss, NoRoom, PendingSnapshot, Snapshotter, WholeSnapshot
 from .staging import Staging, piece_size_for
 from .state import Captured, State
 
@@ -67,8 +67,8 @@ class Checkpointer:
         if not saver.peers.any(bool(gpu_work.local_gpus())):
             self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
         self._pace = Pace(pace.get("steps", ()))
-        self._jobs: list[Job] = []  # the snapshots that have not been seen to end
-        self._unawaited: Job | None = None  # The next step of an optimizer must wait for it.
+        self._jobs: list[PendingSnapshot] = []  # the snapshots that have not been seen to end
+        self._unawaited: PendingSnapshot | None = None  # The next step of an optimizer must wait for it.
         self._miss: Miss | None = None
         self._stored_uri: str | None = None
         self._steps = self._steps_since_snapshot = 0
@@ -144,7 +144,7 @@ class Checkpointer:
         with self._channel.busy():
             job = self._take(captured, part, must_count=True)
             whole = job and self._result(job)
-            if isinstance(whole, Whole):
+            if isinstance(whole, WholeSnapshot):
                 self._store(whole)
             else:
                 self._watcher.require_finite()
@@ -229,7 +229,7 @@ class Checkpointer:
         self._unawaited = job if self._state.optimizers else None
         self._snapshot_at, self._steps_since_snapshot, self._has_snapshot = time.monotonic(), 0, True
 
-    def _take(self, captured: Captured, part: Part, *, must_count: bool) -> Job | None:
+    def _take(self, captured: Captured, part: Part, *, must_count: bool) -> PendingSnapshot | None:
         """Starts a snapshot. When this returns, the training may go on until an optimizer's step."""
         if not (snapshotter := self._snapshotter):
             return None
@@ -275,7 +275,7 @@ class Checkpointer:
             missed = self._result(self._jobs[0]) in set(Miss) - {Miss.NO_DEVICE_MEMORY}
         return missed
 
-    def _result(self, job: Job) -> Whole | Miss | None:
+    def _result(self, job: PendingSnapshot) -> WholeSnapshot | Miss | None:
         self._wait_for(job.done)
         self._jobs.remove(job)
         try:
@@ -286,7 +286,7 @@ class Checkpointer:
         if self._snapshotter and not self._snapshotter.is_registered:
             self._warn("CUDA could not register the snapshot memory, so snapshots are slower. Raise `ulimit -l`.")
         self._miss = result if isinstance(result, Miss) else None
-        if isinstance(result, Whole) and result.part.resumable:
+        if isinstance(result, WholeSnapshot) and result.part.resumable:
             self._kept_at, self._steps_at_risk = max(self._kept_at, result.taken_at), min(0, self._steps_at_risk)
             self._saver.channel.snapshot_at = result.taken_at
         return result
@@ -296,7 +296,7 @@ class Checkpointer:
         self._snapshot_at = self._kept_at = time.monotonic()
         self._steps_since_snapshot, self._steps_at_risk, self._has_snapshot = 0, min(0, self._steps_at_risk), True
 
-    def _store(self, whole: Whole) -> None:
+    def _store(self, whole: WholeSnapshot) -> None:
         assert self._snapshotter
         if whole.part.uri != self._stored_uri:
             memory, part, self._stored_uri = self._snapshotter.memory, whole.part, whole.part.uri

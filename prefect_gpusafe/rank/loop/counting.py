@@ -18,7 +18,7 @@ from .position import Cursor, Position
 REPORT_SECONDS = 0.2
 
 
-class Progress:
+class ProgressReporter:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.has_begun = False  # A step or an epoch has, in this attempt.

@@ -21,7 +21,7 @@ from ..saving import Saver
 from ..watching import Watcher
 from .adapters.base import UnkeptAdapter
 from .checkpointer import Checkpointer
-from .counting import Progress, advance_enumerates, restore_enumerates
+from .counting import ProgressReporter, advance_enumerates, restore_enumerates
 from .data.feeding import Feeding
 from .data.sources import SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
 from .position import Cursor, Opened, Position, Relation
@@ -76,7 +76,7 @@ class Loop:
         self._cursor = self._new_cursor()
         pace = self._restorer.pace if self._restorer else {}
         self._checkpointer = Checkpointer(state, fit, self._watcher, pace)
-        self._progress = Progress(self._channel)
+        self._progress = ProgressReporter(self._channel)
         self._last_save: _LastSave | None = None
         self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
         self._most_stop_calls = 0  # the most such calls between two boundaries

@@ -19,12 +19,11 @@ from ...checkpoints import snapshots
 from ...checkpoints.format import Part
 from ...checkpoints.snapshots import SLOTS, Entry, Header, NodeMemory
 from ...common.host import available_memory
-from ...protocol.messages import RankInfo
+from ...protocol.assignment import RankInfo
 from .. import gpu_work
 from ..modes import default_modes
 from ..peers import Peers
-from .arena import Arena, allocate
-from .staging import Staging, Transfer
+from .staging import Arena, Staging, Transfer, allocate
 
 SHARED_BYTES = 1024  # A smaller tensor is not worth sharing.
 FREE_SHARE = 0.5  # Each growth of the snapshots may take this share of the node's available memory.
@@ -49,7 +48,7 @@ class NoRoom(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Whole:
+class WholeSnapshot:
     """A snapshot that every rank has committed."""
 
     slot: int
@@ -59,10 +58,10 @@ class Whole:
 
 
 @dataclass(eq=False)
-class Job:
+class PendingSnapshot:
     # The events after the early copies, and those after all copies.
     queued: Future[tuple[Events, Events]] = field(default_factory=Future)
-    done: Future[Whole | Miss] = field(default_factory=Future)
+    done: Future[WholeSnapshot | Miss] = field(default_factory=Future)
 
 
 class Snapshotter:
@@ -75,12 +74,12 @@ class Snapshotter:
         self._reserver = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-memory")
         self._reserving: Future[None] | None = None
         self.changes_early: frozenset[str] = frozenset()  # the keys of the tensors that have torn a snapshot
-        self.newest: Whole | None = None  # the newest snapshot that can be resumed from
-        self._unplaced: Whole | None = None  # a save that waits for its position
+        self.newest: WholeSnapshot | None = None  # the newest snapshot that can be resumed from
+        self._unplaced: WholeSnapshot | None = None  # a save that waits for its position
         if (slot := memory.find(resumed, info.local_rank)) is not None:
             header = snapshots.read_header(self._header_file(slot))
             assert header
-            self.newest = Whole(slot, header.part, header.entries)
+            self.newest = WholeSnapshot(slot, header.part, header.entries)
             sizes = {arena: arena.allocated for arena in self._arenas.values()}
             self._reserving = self._reserver.submit(_reserve, sizes, gpu_work.first_gpu())
 
@@ -92,12 +91,12 @@ class Snapshotter:
     def is_registered(self) -> bool:
         return all(arena.is_registered for arena in self._arenas.values())
 
-    def take(self, staging: Staging, tree: bytes, part: Part, *, must_count: bool) -> Job:
+    def take(self, staging: Staging, tree: bytes, part: Part, *, must_count: bool) -> PendingSnapshot:
         """Starts a snapshot in the thread.
 
         With `must_count` it waits for memory and a slot, and the caller leaves the state alone until it is done.
         """
-        job, gpu = Job(), gpu_work.first_gpu()
+        job, gpu = PendingSnapshot(), gpu_work.first_gpu()
         job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
         return job
 
@@ -111,7 +110,9 @@ class Snapshotter:
         """The rank's two arenas, by whether the node's ranks share the arena."""
         return {True: Arena(self.memory.shared), False: Arena(self.memory.local[self._info.local_rank])}
 
-    def _run(self, job: Job, staging: Staging, header: Header, must_count: bool, gpu: int | None) -> Whole | Miss:
+    def _run(
+        self, job: PendingSnapshot, staging: Staging, header: Header, must_count: bool, gpu: int | None
+    ) -> WholeSnapshot | Miss:
         try:
             gpu_work.set_up_thread(gpu)
             with default_modes():
@@ -120,7 +121,9 @@ class Snapshotter:
             if not job.queued.done():
                 job.queued.set_result(([], []))
 
-    def _take(self, job: Job, staging: Staging, header: Header, must_count: bool, gpu: int | None) -> Whole | Miss:
+    def _take(
+        self, job: PendingSnapshot, staging: Staging, header: Header, must_count: bool, gpu: int | None
+    ) -> WholeSnapshot | Miss:
         began, digests = monotonic(), staging.wait_for_digests()
         gpu_work.raise_if_aborted()
         large = {digests[key] for key, tensor in staging.tensors.items() if tensor.nbytes >= SHARED_BYTES}
@@ -151,7 +154,7 @@ class Snapshotter:
         self.changes_early |= torn
         if torn or failed:
             return Miss.TORN if torn else Miss.NO_DEVICE_MEMORY
-        whole = Whole(slot, header.part, entries, began)
+        whole = WholeSnapshot(slot, header.part, entries, began)
         if header.part.resumable:
             self.newest = whole
         else:

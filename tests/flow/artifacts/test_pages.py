@@ -12,7 +12,7 @@ from tables import rows
 from prefect_gpusafe.checkpoints import Checkpoint
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.flow.artifacts.markup import table
-from prefect_gpusafe.flow.artifacts.state import METRICS, POINTS, ArtifactState, MetricSummary
+from prefect_gpusafe.flow.artifacts.pages import METRICS, POINTS, ArtifactState, MetricSummary
 from prefect_gpusafe.protocol.messages import Reports
 
 

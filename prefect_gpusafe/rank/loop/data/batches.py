@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from ...marking import mark_of, settled
 from ...modes import default_modes
 from ...random_state import PrivateRandom, Seeds, derived_seed, random_state_kept, seed_all
-from .batch_marks import mark_of, settled
 
 _OWNED_OPTIONS = ("sampler", "batch_sampler", "generator", "in_order")
 

@@ -16,15 +16,14 @@ from typing import Any
 
 from ....errors import GPUSafeError, plural
 from ...changes import facts_of
+from ...marking import mark_of, settled
 from ...random_state import Seeds
 from ...saving import Saver
 from ..adapters.loaders import LoaderAdapter
 from ..state import State
 from . import parts
-from .batch_marks import mark_of, settled
-from .reader import END, Reader
+from .reader import END, Reader, Rest, SharedOrder
 from .record import PassRecord, Place
-from .sampling import Rest, SharedOrder
 
 ANCHOR_STEPS = 4
 ANCHOR_BYTES_PER_STEP = 64 << 10  # A loader with a larger state is asked for it less often.

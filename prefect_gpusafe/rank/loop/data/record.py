@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...changes import changed
+from ...marking import BatchMark
 from ...modes import default_modes
 from ...random_state import get_random_state, set_random_state
 from ..position import Position
 from . import parts
-from .batch_marks import Mark
 
 REMEMBERED_CARRIERS, REMEMBERED_ITERATORS = 64, 16
 
@@ -38,7 +38,7 @@ class PassRecord:
     is_split_anew: bool = False
     # The *anchor* is a recent batch, by which a resume that reads batches checks its place.
     anchor: int | None = None  # how many came before it
-    mark: Mark = field(default_factory=list)
+    mark: BatchMark = field(default_factory=list)
     loader_state: bytes | None = None  # the loader's own state just before the anchor
 
 

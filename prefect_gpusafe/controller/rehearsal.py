@@ -9,18 +9,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...checkpoints import storage
-from ...checkpoints.manager import CheckpointManager
-from ...common.timeouts import TIMEOUTS
-from ...errors import GPUSafeError, PayloadError
-from ...protocol.messages import Began, Event, Marked
-from ...protocol.step_marks import Disturbance, RehearsalPlan, StepKey, StepMark
-from ..controller import Controller
-from ..events import Sink
-from ..requests import Requests
-from ..training import Training
-from ..transport import Cluster
+from ..checkpoints import storage
+from ..checkpoints.manager import CheckpointManager
+from ..common.timeouts import TIMEOUTS
+from ..errors import GPUSafeError, PayloadError
+from ..protocol.messages import Began, Event, Marked
+from ..protocol.step_marks import Disturbance, RehearsalPlan, StepKey, StepMark
 from .comparing import Comparison, compare
+from .controller import Controller
+from .events import Sink
+from .requests import Requests
+from .training import Training
+from .transport import Cluster
 
 LEAST_STEPS = 4
 MOST_UNDISTURBED_RUNS = 4
@@ -38,6 +38,8 @@ class Rehearsal:
         steps, restarts: How many were compared, and how many the disturbed run had.
     """
 
+    __module__ = "prefect_gpusafe"  # A flow may return it, and stored results hold this name.
+
     differences: list[str]
     doubts: list[str]
     steps: int
@@ -52,7 +54,7 @@ class Rehearsal:
         return self.same
 
     def __str__(self) -> str:
-        verdict = "trains the same as" if self.same else "trains something else than"
+        verdict = "trains the same as" if self.same else "trains differently than"
         head = f"With {self.restarts} restarts in {self.steps} steps, the task {verdict} it does undisturbed."
         return "\n".join([head, *self.differences, *self.doubts])
 

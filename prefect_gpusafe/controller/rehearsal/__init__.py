@@ -1,1 +1,0 @@
-"""A rehearsal: the first steps of a task, with and without restarts."""
