@@ -148,7 +148,7 @@ def test_rays_folder_prefects_home_and_the_storage_stay_behind(project, tmp_path
     monkeypatch.setenv("RAY_TMPDIR", "temp [1]")
     for given in ({}, {"working_dir": "."}):
         with temporary_settings({PREFECT_HOME: tmp_path / "home"}):
-            _, runtime_env = ship(given, GPUSafeTaskRunner(storage="runs")._own_folders())
+            _, runtime_env = ship(given, GPUSafeTaskRunner(storage="runs")._flow_folders())
         shipped = []
         walk_shipped(tmp_path, runtime_env["excludes"], shipped.append)
         files = sorted(str(path.relative_to(tmp_path)) for path in shipped if path.is_file())
