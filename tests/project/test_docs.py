@@ -61,7 +61,9 @@ def test_a_script_that_was_moved_as_the_manual_shows_survives_a_kill_with_the_sa
 def test_the_readmes_example_resumes_after_a_kill_on_two_simulated_gpus(api, tmp_path):
     machine = Machine(tmp_path, 2, "--set", "all.kernel_us=2000")
     done = python(ROOT / "tests" / "simgpu" / "readme_example.py", prefix=machine.prefix)
-    assert int(re.search(r"Attempt 2 starts from the \w+ of step (\d+)", done.stdout + done.stderr)[1]) >= 20
+    killed_after = int(re.search(r"Killing process .* of step (\d+)", done.stdout)[1])
+    resumed_from = int(re.search(r"Attempt 2 starts from the \w+ of step (\d+)", done.stdout + done.stderr)[1])
+    assert 1 < killed_after <= resumed_from < 100
     assert done.stdout.splitlines()[-1].startswith("Checkpoint(step=100,")
     assert not machine.races.exists()
 

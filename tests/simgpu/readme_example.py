@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,10 @@ import pynvml
 
 from prefect_gpusafe.checkpoints.snapshots import read_header
 
-KILL_AFTER_STEP = 20
+RANKS = 2
+# The first few snapshots come at a fixed interval. Later ones follow their cost, and on a busy machine the example
+# may end before the next.
+KILL_AFTER_SNAPSHOTS = 2
 
 
 def rank_on(gpu):
@@ -22,14 +26,14 @@ def rank_on(gpu):
     return next((psutil.Process(one.pid) for one in processes if one.usedGpuMemory > 256 << 20), None)
 
 
-def step_of_newest_snapshot(rank):
+def steps_of_whole_snapshots(rank):
     """A rank's launcher holds the snapshots. A file that is being rewritten has no header that could be read."""
-    steps = [0]
+    headers = Counter()
     for file in Path(f"/proc/{rank.ppid()}/fd").iterdir():
         with contextlib.suppress(Exception):
             if "gpusafe-snapshot" in str(file.readlink()):
-                steps.append(read_header(file).part.step)
-    return max(steps)
+                headers[read_header(file).part.step] += 1
+    return {step for step, count in headers.items() if count == RANKS}
 
 
 def main():
@@ -38,11 +42,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "flow.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
         with subprocess.Popen([sys.executable, "flow.py"], cwd=folder) as flow:
-            while not ((rank := rank_on(1)) and step_of_newest_snapshot(rank) >= KILL_AFTER_STEP):
+            steps = set()
+            while len(steps) < KILL_AFTER_SNAPSHOTS:
                 if flow.poll() is not None:
                     sys.exit("The example ended before a rank could be killed.")
                 time.sleep(0.05)
-            print(f"Killing the rank on GPU 1, which is process {rank.pid}.", flush=True)
+                if rank := rank_on(1):
+                    steps |= steps_of_whole_snapshots(rank)
+            print(f"Killing process {rank.pid} on GPU 1, after the snapshot of step {max(steps)}.", flush=True)
             rank.kill()
     sys.exit(flow.returncode)
 
