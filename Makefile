@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 UNUSED := /tests/|/rllib/|/transformers/models/(?!auto/)
 # These start neither Ray nor Prefect.
 FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow/artifacts devices/test_masks.py)
+# The generated programs take as long as all other long tests, so they are spread over the cores.
+PROGRAMS := tests/rank/test_loop_programs.py
 
 .PHONY: install simgpu demo demo-simulated test test-fast test-long test-oldest test-gpu benchmark chaos lint
 
@@ -38,7 +40,8 @@ build/outside: | install
 	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes deepspeed torchao einops hjson ninja py-cpuinfo
 
 test-long: simgpu build/outside
-	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not gpu' $(ARGS)
+	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not gpu' --ignore $(PROGRAMS) $(ARGS)
+	tests/loopback $(BIN)/pytest --numprocesses auto --maxschedchunk 1 -m long $(PROGRAMS)
 
 test-oldest:
 	$(MAKE) test VENV=build/oldest CONSTRAINTS=tests/oldest.txt

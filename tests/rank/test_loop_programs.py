@@ -20,12 +20,18 @@ KINDS = "kill", "preemption", "stop"
 
 
 @pytest.fixture(autouse=True)
-def frozen_heap():
-    """As in a rank, whose launcher has frozen what it imported. A resume looks through all other objects."""
+def as_in_a_rank():
+    """A launcher freezes what it imported, and a resume looks through all other objects.
+
+    A rank has one thread. More would spin while they wait for a core.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     torch.optim.SGD([torch.ones(1)])
     gc.freeze()
     yield
     gc.unfreeze()
+    torch.set_num_threads(threads)
 
 
 def examples(count):
