@@ -43,6 +43,7 @@ def test_futures_pass_both_ways_and_draw_their_edges():
         for name, run in runs.items()
         for parameter, sources in run["task_inputs"].items()
         for source in sources
+        if parameter != "__parents__"  # Prefect adds this edge whenever an argument's task happens to be running.
     }
     assert edges == {
         ("first", "scale", "x"),
