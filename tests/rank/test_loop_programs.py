@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import signal
 import subprocess
 from collections import Counter
@@ -93,7 +94,9 @@ def test_the_grammar_finds_a_loop_that_resumes_where_gradients_are_pending(monke
 def test_the_grammar_finds_the_faults_of_the_release_that_guessed_its_position(tmp_path):
     archive = subprocess.check_output(["git", "archive", "864050c", "prefect_gpusafe"], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
-    done = python(__file__, env={"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests' / 'support'}"})
+    support = ROOT / "tests" / "support"
+    shutil.copy(support / "in_process_released.py", tmp_path / "in_process.py")
+    done = python(__file__, env={"PYTHONPATH": f"{tmp_path}:{support}"})
     print(done.stdout)
     assert json.loads(done.stdout).keys() >= {*KINDS, "spins"}
 
