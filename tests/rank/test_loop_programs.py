@@ -95,7 +95,7 @@ def test_the_grammar_finds_the_faults_of_the_release_that_guessed_its_position(t
     archive = subprocess.check_output(["git", "archive", "864050c", "prefect_gpusafe"], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
     support = ROOT / "tests" / "support"
-    shutil.copy(support / "in_process_released.py", tmp_path / "in_process.py")
+    shutil.copy(support / "rank_internals_released.py", tmp_path / "rank_internals.py")
     done = python(__file__, env={"PYTHONPATH": f"{tmp_path}:{support}"})
     print(done.stdout)
     assert json.loads(done.stdout).keys() >= {*KINDS, "spins"}
