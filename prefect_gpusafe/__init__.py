@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .rank.loop.loop import Loop
     from .task.targets import FOLDER
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FOLDER",

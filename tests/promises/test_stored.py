@@ -1,4 +1,4 @@
-"""What the releases at commits 3ed3ae5 and 864050c stored still opens. tests/stored/record.py wrote it."""
+"""What the releases at commits 3ed3ae5, 864050c and a5c9004 stored still opens. tests/stored/record.py wrote it."""
 
 import json
 import runpy
@@ -15,7 +15,7 @@ from prefect_gpusafe import GPUSafeTaskRunner
 
 STORED = Path(__file__).parents[1] / "stored"
 RECORDED = runpy.run_path(STORED / "record.py")
-RELEASES = "3ed3ae5", "864050c"
+RELEASES = "3ed3ae5", "864050c", "a5c9004"
 
 pytestmark = needs_sim
 
@@ -47,9 +47,11 @@ def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(machine,
     assert retried() == dict.fromkeys(RECORDED["CALLS"], 1)
 
 
-@pytest.mark.parametrize("name", RECORDED["TRAININGS"])
-def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, name):
-    shutil.copytree(STORED / "864050c" / "keys" / name, tmp_path / "keys" / name)
+@pytest.mark.parametrize(
+    ("release", "name"), [(key.parts[-3], key.name) for key in sorted(STORED.glob("???????/keys/*"))]
+)
+def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, release, name):
+    shutil.copytree(STORED / release / "keys" / name, tmp_path / "keys" / name)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
     def next_night():
@@ -58,7 +60,7 @@ def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(mac
     first_step, weights = next_night()
     assert first_step == RECORDED["TRAININGS"][name][-1] + 1
     # Another processor rounds otherwise. One wrong step moves a weight by about the learning rate, which is 0.01.
-    assert weights == pytest.approx(json.loads((STORED / "864050c" / "weights.json").read_text())[name], abs=1e-4)
+    assert weights == pytest.approx(json.loads((STORED / release / "weights.json").read_text())[name], abs=1e-4)
 
 
 def test_a_stored_checkpoint_of_format_1_opens_whole_and_is_resumed_from(machine, tmp_path):

@@ -26,6 +26,7 @@ RESULTS = {
     "RankError": safe.RankError("rank", rank=1, remote_type="KeyError", remote_traceback="Traceback"),
     "Checkpoint-with-parameters": safe.Checkpoint(7, CHECKPOINT.uri, {"loss": 0.25}, {"lr": 0.1, "name": "é"}),
     "Usage": safe.Usage({"start": 1.5, "training": 90.0, "saving": 0.25}, {0: 97.5, 1: 60.0}, [1]),
+    "Rehearsal": safe.Rehearsal(["a difference"], ["a doubt"], 20, 3),
 }
 # For each task name: its options, and the arguments of jobs:count_calls.
 CALLS = {
@@ -39,6 +40,9 @@ TRAININGS = {
     "ddp-on-gpus": ("released:loop", {"wrapper": "ddp"}, 1, 6),
     "fsdp": ("released:loop", {"wrapper": "fsdp"}, 0, 6),
     "pending-gradients": ("released:loop", {"wrapper": "ddp", "accumulate": 3}, 0, 7),
+    "own-loader": ("released:own_loader", {"outer": "epochs"}, 0, 6),
+    "own-loader-at-its-end": ("released:own_loader", {"outer": "epochs"}, 0, 8),
+    "while-loop": ("released:own_loader", {"outer": "while"}, 0, 10),
     "trainer": ("released:trainer", {}, 0, 8),
     "lightning": ("released:lightning_fit", {}, 0, 8),
 }
@@ -75,6 +79,8 @@ def record(folder):
                 task(lambda value=value: {"value": value}, name=name, persist_result=True, **options)()
             call_all()
             for name, (*_, step) in TRAININGS.items():
+                if name == "pending-gradients":  # Only layout 1 could be resumed from there.
+                    continue
                 weights[name] = train(name, f"undisturbed-{name}").result()[1]
                 assert "on purpose" in train(name, name, fail_after=step).message
                 shutil.copytree(Path(storage, "keys", name), folder / "keys" / name)

@@ -65,6 +65,51 @@ def loop(wrapper, accumulate=1, fail_after=None):
     return steps[0], weights(model)
 
 
+class Warmup:
+    """Its state holds the optimizer, for which a checkpoint has a reference."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.steps = optimizer, 0
+
+    def step(self):
+        self.steps += 1
+        self.optimizer.param_groups[0]["lr"] = 0.01 * min(1, self.steps / 8)
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def own_loader(outer, fail_after=None):
+    """A pass has 4 steps. It needs its loader's generator and the count of an `enumerate`, and leaves gradients."""
+    me, steps = current_rank(), Steps(fail_after)
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.001)
+    warmup = Warmup(optimizer)
+    loader = torch.utils.data.DataLoader(points(), 6, shuffle=True, generator=torch.Generator().manual_seed(me.rank))
+
+    def one_pass(loop):
+        for index, (x, y) in enumerate(loop.batches(loader)):
+            steps.begin(loop.step)
+            optimizer.zero_grad()
+            ((model(x) - y).square().mean() * 4**index).backward()
+            optimizer.step()
+            warmup.step()
+            if loop.step == fail_after:
+                loop.save()
+
+    with me.resumable(model=model, optimizer=optimizer, warmup=warmup) as loop:
+        if outer == "epochs":
+            for _ in loop.epochs(4):
+                one_pass(loop)
+        else:
+            while loop.step < 16:
+                one_pass(loop)
+    return steps[0], weights(model)
+
+
 def trainer(fail_after=None):
     """An epoch has 6 steps."""
     import transformers
