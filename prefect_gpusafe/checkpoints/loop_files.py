@@ -1,12 +1,14 @@
 """The files of a loop's checkpoint, which docs/formats.md defines. Importing this imports torch."""
 
+import contextlib
 import functools
 import io
 import math
 import mmap
 import os
+import pkgutil
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from ..errors import StorageError, suggestion
 from . import opening
 from .snapshots import Entry, Header, RankFiles, read_header
 
-LAYOUT = 2
+LAYOUT = 3
 TENSOR = "__tensor__"  # A dict with this key stands for a tensor. It holds that tensor's key, or None if it has parts.
 LEAST_SHARED_FILE = 64 << 20  # What all ranks have in common is spread over their files, once there is this much.
 
@@ -33,6 +35,28 @@ class Reference:
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         """A restore copies the tree with the live objects in the memo."""
         return memo.get("live objects", {}).get(self.key, self)
+
+
+class CountedEpoch(int):
+    """An epoch that the loop has given to a `set_epoch`, and not the user's code. Stored variables name this class."""
+
+
+def find_class(module: str, name: str) -> type | None:
+    """Also finds a class that a function has defined, for which stored variables name this function.
+
+    If it has been defined more than once, the last one counts.
+    """
+    with contextlib.suppress(ImportError, AttributeError):
+        if isinstance(found := pkgutil.resolve_name(f"{module}:{name}") if "<" not in name else None, type):
+            return found
+    return next((one for one in _subclasses(object) if (one.__module__, one.__qualname__) == (module, name)), None)
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    direct: list[type] = type.__subclasses__(cls)
+    for one in reversed(direct):
+        yield one
+        yield from _subclasses(one)
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,9 @@ class CheckpointManager:
         self._thread = threading.Thread(target=self._maintain, name="gpusafe-prune", daemon=True)
         self._thread.start()
 
-    def begin_attempt(self, verify: damage.Check = damage.full, snapshots: Sequence[Part] = ()) -> AttemptCheckpoints:
+    def begin_attempt(
+        self, verify: damage.Check = damage.full, snapshots: Sequence[Part] = (), call_id: str | None = None
+    ) -> AttemptCheckpoints:
         """Makes a new token and generation, and chooses what to resume from.
 
         The `snapshots` are whole in the nodes' memory.
@@ -99,7 +101,7 @@ class CheckpointManager:
             if self.has_saved and not (ours or listing.unreadable or snapshots):
                 raise self._vanished()
             passed_over += self._choose_other(ours, snapshots, verify)
-            plan = plan_resume(ours, snapshots, verify, self._passed_over)
+            plan = plan_resume(ours, snapshots, verify, self._passed_over, call_id)
             for uri, problem in plan.damaged:
                 self._warn(f"Passing over the damaged checkpoint {uri}: {problem}.")
             passed_over += plan.damaged

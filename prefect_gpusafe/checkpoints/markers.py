@@ -40,6 +40,11 @@ class StoredCheckpoint:
         return self.markers[0].part.resumable
 
     @property
+    def serves_a_retry(self) -> bool:
+        """The end of a loop that was left by `return` serves only a later call."""
+        return self.resumable and not (self.markers[0].part.position or {}).get("must_be_redone")
+
+    @property
     def name(self) -> str:
         return self.uri.rpartition("/")[2]
 

@@ -5,7 +5,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,13 +40,21 @@ def plan_resume(
     snapshots: Sequence[Part],
     verify: damage.Check,
     passed_over: Collection[str] = (),
+    call_id: str | None = None,
 ) -> ResumePlan:
-    """Each fit gets its newest candidate that is whole and resumable. `verify` reads only as many as that takes."""
+    """Each fit gets its newest candidate that is whole and resumable. `verify` reads only as many as that takes.
+
+    A loop's end that must be redone is not offered to the call that reached it, or to one that goes on in a later fit.
+    """
     plan = ResumePlan({}, [], [])
     for part, stored, in_memory in _candidates(newest_first, snapshots):
         if part.uri in passed_over:
             continue
-        wanted = part.resumable and part.fit_id not in plan.offers
+        position = part.position or {}
+        is_redone = position.get("must_be_redone") and (
+            position["ended_by"] == call_id or has_unfinished_fit(plan.offers)
+        )
+        wanted = part.resumable and part.fit_id not in plan.offers and not is_redone
         problem = None
         if stored and not stored.files():
             problem = "it holds no file"
@@ -63,6 +71,11 @@ def plan_resume(
             )
             plan.offers[part.fit_id] = Offer(checkpoint, part.position, in_memory)
     return plan
+
+
+def has_unfinished_fit(offers: Mapping[int, Offer]) -> bool:
+    """Returns whether the offers are from a call that did not come to its end."""
+    return any(fit_id and not (offer.position or {}).get("ended_by") for fit_id, offer in offers.items())
 
 
 def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]) -> list[Part]:

@@ -52,7 +52,7 @@ def _surplus_of_fit(
     good = set()
     while True:
         winner = best(candidates, *keep_best) if keep_best else None
-        resumable = next((one for one in candidates if one.resumable), None) if last else None
+        resumable = next((one for one in candidates if one.serves_a_retry), None) if last else None
         unwanted = [one for one in candidates[last:] if one is not winner and one is not resumable]
         unchecked = [one for one in (*candidates[:last], winner, resumable) if one and one.uri not in good]
         if not (unwanted and unchecked):

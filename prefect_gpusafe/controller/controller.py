@@ -218,7 +218,9 @@ class Controller:
 
     def _run_ranks(self, gang: Gang, waiter: Waiter) -> Outcome:
         options, target = self._training.options, self._training.job.target
-        checkpoints = self._checkpoints.begin_attempt(lambda stored: gang.verify(stored, waiter), gang.snapshots)
+        checkpoints = self._checkpoints.begin_attempt(
+            lambda stored: gang.verify(stored, waiter), gang.snapshots, self._training.call_id
+        )
         for uri, reason in checkpoints.passed_over:
             self._emit(events.CheckpointPassedOver(uri, reason))
         waiter.check()

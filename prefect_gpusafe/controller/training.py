@@ -55,6 +55,10 @@ class Training:
             options.least_workers if options.least_workers < options.most_workers else None,
         )
 
+    @property
+    def call_id(self) -> str:
+        return self.job.call_id or self.run_id
+
     def launch(self, checkpoints: CheckpointManager) -> Launch:
         options = self.options
         job = replace(
@@ -62,7 +66,7 @@ class Training:
             options=replace(RankOptions.of(options), preload=self._preload()),
             max_restarts=self.retries + options.max_preemptions,
             call=self.job.call | resume_plan.origin_mark(options.resume_from),
-            call_id=self.job.call_id or self.run_id,
+            call_id=self.call_id,
             checkpoint_folder=checkpoints.folder,
             lease=checkpoints.lease.uri,
             output_folder=rank_output.run_folder(self.output.root, self.run_id) if self.output else None,

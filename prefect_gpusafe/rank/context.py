@@ -94,7 +94,8 @@ class Rank:
     def resumable(self, /, **state: Any) -> "AbstractContextManager[Loop]":
         """Yields a loop that keeps this state. Each value is a tensor, or has `state_dict` and `load_state_dict`.
 
-        Entering restores them. Leaving without an error saves a last checkpoint. All ranks call it.
+        Entering restores them. The loop also keeps the variables of the code within the block. Leaving without an
+        error saves a last checkpoint. All ranks call it.
 
         Example:
             with me.resumable(model=model, optimizer=optimizer) as loop:
@@ -104,7 +105,7 @@ class Rank:
         """
         from .loop.loop import resumable
 
-        return resumable(state, self._saver, sys._getframe(1))
+        return resumable(state, self._saver)
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Returns the checkpoint that this attempt resumes from, or the one that this rank has saved since."""

@@ -56,11 +56,6 @@ class KnownCheckpoints:
     def newest_in_memory(self) -> str | None:
         return next((offer.checkpoint.uri for offer in self.offers.values() if offer.in_memory), None)
 
-    @property
-    def has_unfinished_fit(self) -> bool:
-        """Whether the offers are from a call that did not come to its end."""
-        return any(fit_id and not (offer.position or {}).get("ended_by") for fit_id, offer in self.offers.items())
-
     def newest(self, fit_id: int) -> Checkpoint | None:
         return next((checkpoint for saved_by, checkpoint in reversed(self._checkpoints) if saved_by == fit_id), None)
 

@@ -29,7 +29,7 @@ BatchMark = list[int | torch.Tensor]  # A checksum for each value, or for one on
 
 PROBED_WEIGHTS, PROBED_ELEMENTS = 4, 16
 SKETCH_SIZE, RUNS_PER_TENSOR = 256, 16
-MARKED_METRICS = 32
+MARKED_METRICS, MARKED_VARIABLES = 32, 512
 
 
 @default_modes()
@@ -89,6 +89,7 @@ class StepMarker:
         self._probed: list[torch.Tensor] = []
         self._before: torch.Tensor | None = None
         self.is_open = False
+        self.variables: Callable[[], Mapping[str, Any]] = dict
 
     def begin_step(self, batch: Any) -> None:
         """A framework calls it again for each further batch of the step."""
@@ -143,6 +144,11 @@ class StepMarker:
             state[name] = _sketch([part for one in values for part in dense_parts(one)])
             simple = [one for one in values if isinstance(one, int | float | str | list | tuple | np.number)]
             plain[name] = zlib.crc32(repr(simple).encode())
+        for name, value in itertools.islice(self.variables().items(), MARKED_VARIABLES):
+            if isinstance(value, torch.Tensor | float):
+                state[f"the variable `{name}`"] = (value,) if isinstance(value, float) else _sketch(dense_parts(value))
+            else:
+                plain[f"the variable `{name}`"] = zlib.crc32(repr(value).encode())
         return state, plain
 
     @default_modes()

@@ -72,15 +72,16 @@ class Seeds(NamedTuple):
         np.random.seed(self.numpy % 2**32)
         torch.default_generator.manual_seed(self.torch)
 
-    def apply_also_on_gpus(self) -> None:
-        self.apply()
+    def apply_on_gpus(self) -> None:
         for generator in torch_generators()[1:]:
             generator.manual_seed(self.torch)
 
 
 def reseed_from_present_state() -> None:
     """Makes all later random numbers other ones, which are still the same in every attempt."""
-    Seeds.draw().apply_also_on_gpus()
+    seeds = Seeds.draw()
+    seeds.apply()
+    seeds.apply_on_gpus()
 
 
 def seed_all(seed: int) -> None:
@@ -90,7 +91,8 @@ def seed_all(seed: int) -> None:
 class PrivateRandom:
     """A random state of its own.
 
-    Within `with`, the global generators go on from it. After that, they are as they were before.
+    Within `with`, the host's global generators go on from it. After that, they are as they were before. It leaves the
+    GPUs' alone, since setting one makes cuDNN's RNNs wait for the GPU and draw their dropout state anew.
     """
 
     def __init__(self, seeds: Seeds) -> None:
@@ -103,7 +105,7 @@ class PrivateRandom:
         if self.state:
             set_raw_state(self.state)
         else:
-            self._seeds.apply_also_on_gpus()
+            self._seeds.apply()
 
     def __exit__(self, *_: object) -> None:
         self.state = _raw_state()
@@ -112,23 +114,33 @@ class PrivateRandom:
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
-    state = _raw_state()
+    state, on_gpus = _raw_state(), gpu_random_state()
     try:
         yield
     finally:
         set_raw_state(state)
+        if gpu_random_state() != on_gpus:
+            set_gpu_random_state(on_gpus)
+
+
+def gpu_random_state() -> list[bytes]:
+    return [one.get_state().numpy().tobytes() for one in torch_generators()[1:]]
+
+
+def set_gpu_random_state(states: list[bytes]) -> None:
+    for generator, state in zip(torch_generators()[1:], states, strict=False):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _raw_state() -> list[Any]:
-    """Returns the random state as it is. That is quicker than `get_random_state`, which packs the numbers."""
-    return [random.getstate(), np.random.get_state(), *(one.get_state() for one in torch_generators())]
+    """Returns the host's random state as it is. That is quicker than `get_random_state`, which packs the numbers."""
+    return [random.getstate(), np.random.get_state(), torch.default_generator.get_state()]
 
 
 def set_raw_state(state: list[Any]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
-    for generator, saved in zip(torch_generators(), state[2:], strict=False):
-        generator.set_state(saved)
+    torch.default_generator.set_state(state[2])
 
 
 def torch_generators() -> list[torch.Generator]:

@@ -41,6 +41,16 @@ class Watcher:
     def skips_any(self) -> bool:
         return bool(self._nan.skipped)
 
+    @property
+    def rehearsed_epoch_steps(self) -> int:
+        """The steps after which a rehearsal ends each of its first passes, or 0."""
+        plan = self._saver.assignment.attempt.rehearsal
+        return max(2, plan.steps // 5) if plan else 0
+
+    def compare_also(self, variables: Callable[[], Mapping[str, Any]]) -> None:
+        """A rehearsal then compares these values, by their names."""
+        self._marker.variables = variables
+
     def begin(self, step: int, *, was_restored: bool) -> None:
         self._step = self._last_update = step
         if was_restored:

@@ -102,7 +102,7 @@ def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
 @given(st.lists(st.floats() | st.just("text")), st.none() | st.integers(1, 4), st.sampled_from([None, "min", "max"]))
 def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
     checkpoints = [
-        SimpleNamespace(resumable=True, uri=f"/{age}", fit_id=0, metrics={"score": score})
+        SimpleNamespace(serves_a_retry=True, uri=f"/{age}", fit_id=0, metrics={"score": score})
         for age, score in enumerate(scores)
     ]
     unwanted = surplus(checkpoints, last, mode and ("score", mode))
@@ -208,7 +208,7 @@ def test_a_run_whose_checkpoints_vanish_does_not_start_again_and_goes_on_when_th
 
 def test_retention_keeps_what_a_resume_needs_unless_nothing_is_to_be_kept():
     newest, resumable, oldest = checkpoints = [
-        SimpleNamespace(resumable=age > 0, uri=f"/{age}", fit_id=0, metrics={}) for age in range(3)
+        SimpleNamespace(serves_a_retry=age > 0, uri=f"/{age}", fit_id=0, metrics={}) for age in range(3)
     ]
     assert surplus(checkpoints, 1, None) == [oldest]
     assert surplus(checkpoints, 0, None) == [newest, resumable, oldest]

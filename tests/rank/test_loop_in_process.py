@@ -111,9 +111,9 @@ def test_interrupted_between_any_two_steps_or_after_the_end_it_ends_the_same(ran
 
 
 def test_a_counter_that_began_at_zero_again_would_end_otherwise(rank, monkeypatch):
-    monkeypatch.setattr("prefect_gpusafe.rank.loop.loop.restore_enumerates", lambda *_, **__: None)
     with pytest.raises(SystemExit):
         run(with_counters, interrupted := rank(interrupt=3))
+    monkeypatch.setattr("prefect_gpusafe.rank.loop.interpreter.set_count", lambda *_: None)
     assert run(with_counters, rank(interrupted)) != run(with_counters, rank())
 
 

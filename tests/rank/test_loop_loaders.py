@@ -14,6 +14,7 @@ from local import train, train_on_gpus, with_room_to_grow
 from sim import Machine, needs_sim
 from torch.utils.data import DataLoader, DistributedSampler
 
+from prefect_gpusafe import GPUSafeError
 from prefect_gpusafe.rank.loop.data.passes import Pass
 
 IN_THIS_PROCESS = [
@@ -106,7 +107,7 @@ def test_a_loader_may_be_given_to_resumable_too(attempt, kind):
 
 def test_a_pass_that_began_anew_would_end_otherwise(attempt, monkeypatch):
     calm, load = loaders.train("shuffled", attempt()), Pass.load
-    monkeypatch.setattr(Pass, "load", lambda self, start: itertools.islice(load(self, 0), start, None))
+    monkeypatch.setattr(Pass, "load", lambda self, start, done: itertools.islice(load(self, 0, done), start, None))
     assert interrupted_at(3, attempt, lambda me: loaders.train("shuffled", me))[0] != calm[0]
 
 
@@ -138,7 +139,8 @@ def test_a_loader_that_gives_other_batches_after_a_restart_is_named(attempt, war
     def program(me):
         order = random.Random(next(seeds)).sample(range(20), 20)
         with me.resumable() as loop:
-            list(loop.batches(wrap(DataLoader(range(20), 2, sampler=order))))
+            for _ in loop.batches(wrap(DataLoader(range(20), 2, sampler=order))):
+                pass
 
     seeds = itertools.count()
     interrupted_at(4, attempt, program)
@@ -153,11 +155,10 @@ def test_a_loader_whose_epoch_cannot_be_set_in_time_is_named(attempt, warned):
     assert "had begun to read before loop.batches() got it" in warned()
 
 
-def test_an_iterator_that_goes_on_through_several_passes_is_named(attempt, warned):
+def test_an_iterator_that_goes_on_through_several_passes_is_refused(attempt):
     batches = iter(DataLoader(range(8)))
-    with attempt().resumable() as loop:
-        assert [len(list(loop.batches(itertools.islice(batches, 2)))) for _ in loop.epochs(2)] == [2, 2]
-    assert "an iterator that an earlier pass has read from" in warned()
+    with pytest.raises(GPUSafeError, match="`batches` is a half-read iterator"), attempt().resumable() as loop:
+        [[batch for batch in loop.batches(itertools.islice(batches, 2))] for _ in loop.epochs(2)]  # noqa: C416
 
 
 def test_what_is_no_loader_is_refused(attempt):
@@ -181,15 +182,24 @@ def passes_on(batches):
     yield from batches
 
 
-@pytest.mark.parametrize("wrap", [holds_the_next, one_ahead, Threaded, passes_on, iter])
-def test_a_prefetcher_around_the_loops_batches_is_named_and_another_wrapper_is_not(attempt, warned, wrap):
-    weights = torch.nn.Parameter(torch.zeros(1))
-    optimizer = torch.optim.SGD([weights])
-    with attempt().resumable(weights=weights, optimizer=optimizer) as loop:
-        for batch in wrap(loop.batches(range(8), 1)):
-            (weights * batch).sum().backward()
-            optimizer.step()
-    assert ("loop.batches(prefetcher(loader))" in warned()) == (wrap not in (passes_on, iter))
+@pytest.mark.parametrize("wrap", [holds_the_next, one_ahead, passes_on, iter])
+def test_a_prefetcher_around_the_loops_batches_is_kept_or_goes_back_to_the_epochs_start(attempt, warned, wrap):
+    def program(me):
+        seen = []
+        with me.resumable() as loop:
+            for _ in loop.epochs(3):
+                for batch in wrap(loop.batches(range(6), 1)):
+                    seen.append(batch.item())
+        return seen
+
+    assert interrupted_at(10, attempt, program) == program(attempt())
+    assert ("goes back to the start of the epoch" in warned()) == (wrap is holds_the_next)
+
+
+def test_no_boundary_is_safe_while_another_thread_reads_the_loops_batches(attempt, warned):
+    with attempt().resumable() as loop:
+        assert len(list(Threaded(loop.batches(range(8), 1)))) == 8
+    assert "read on another thread" in warned()
 
 
 def zipped(loop, loader):
@@ -206,10 +216,14 @@ def drawn_in_the_step(loop, loader):
 
 
 @pytest.mark.parametrize("feed", [zipped, zipped_after, drawn_in_the_step])
-def test_a_plain_loader_beside_the_loops_steps_is_named(attempt, warned, feed):
-    with attempt().resumable() as loop:
-        assert len(list(feed(loop, DataLoader(range(4))))) == 4
-    assert "Write `for batch in loop.batches(loader)` instead" in warned()
+def test_a_plain_loader_beside_the_loops_steps_is_refused(attempt, feed):
+    def program():
+        with attempt().resumable() as loop:
+            for _ in feed(loop, DataLoader(range(4))):
+                pass
+
+    with pytest.raises(GPUSafeError, match=r"half.read.*Give the data to loop.batches\(\)"):
+        program()
 
 
 def test_a_validation_within_each_step_is_not_taken_for_that(attempt, warned):

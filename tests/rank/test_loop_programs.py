@@ -1,6 +1,5 @@
 """Generated training programs end the same, however and wherever they are disturbed."""
 
-import gc
 import json
 import shutil
 import signal
@@ -22,16 +21,10 @@ KINDS = "kill", "preemption", "stop"
 
 @pytest.fixture(autouse=True)
 def as_in_a_rank():
-    """A launcher freezes what it imported, and a resume looks through all other objects.
-
-    A rank has one thread. More would spin while they wait for a core.
-    """
+    """A rank has one thread. More would spin while they wait for a core."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    torch.optim.SGD([torch.ones(1)])
-    gc.freeze()
     yield
-    gc.unfreeze()
     torch.set_num_threads(threads)
 
 

@@ -176,7 +176,7 @@ def test_a_loader_that_takes_up_its_state_later_is_not_refused(tmp_path):
 
     with pytest.raises(SystemExit):
         program(next_attempt(tmp_path), interrupt=True)
-    assert program(next_attempt(tmp_path), interrupt=False) == [3, 4, 5, 6]
+    assert program(next_attempt(tmp_path), interrupt=False) == [1, 2, 3, 4, 5, 6]
 
 
 def test_an_edit_through_data_is_seen_after_the_last_save_and_in_a_replay(tmp_path):

@@ -11,7 +11,7 @@ from prefect_gpusafe.rank.channel import Channel
 def next_attempt(folder, *, call="a", **actions):
     """The rank of an attempt, which is offered what the folder holds. Each action is due from the given poll on."""
     manager = CheckpointManager(str(folder), print)
-    plan = manager.begin_attempt()
+    plan = manager.begin_attempt(call_id=call)
     manager.close(None)
     Path(folder).mkdir(exist_ok=True)
     channel = Channel(0, None)

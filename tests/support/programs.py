@@ -1,35 +1,98 @@
 """A grammar of training programs, and the disturbances under which each must end as it does undisturbed.
 
 A program is Python source. `moment()` stands between any two of its statements, and is where a disturbance strikes.
+It uses variables, helpers, classes and wrappers as it likes. Only one with HALF_READ in it may be refused.
 """
 
 import contextlib
-import itertools
 import linecache
+import sys
 import tempfile
 import textwrap
+import threading
+import types
 import warnings
 
-import torch
 from hypothesis import strategies as st
 from in_process import ask, next_attempt
 
 PRELUDE = """\
-def program(me, moment):
+import collections, copy, itertools
+import numpy, torch
+
+calls = 0
+
+def note(trace, value):
+    # The trace depends on everything that was noted, on its order, and on the random state at each time.
+    trace.fill_((31 * int(trace) + int(torch.as_tensor(value).sum()) + int(torch.randint(100, ()))) % 1_000_003)
+
+def bar(iterator):
+    yield from iterator
+
+def one_ahead(iterator):
+    held = collections.deque()
+    for item in iterator:
+        held.append(item)
+        if len(held) > 1:
+            yield held.popleft()
+    yield from held
+
+def count_a_call():
+    global calls
+    calls += 1
+    return calls
+
+def endless(size):
+    while True:
+        order = torch.randperm(size)
+        for index in range(size):
+            yield order[index]
+
+class Meter:
+    made = 0
+
+    def __init__(self):
+        Meter.made += 1
+        self.total = self.count = 0
+
+    def add(self, value):
+        self.total, self.count = self.total + int(torch.as_tensor(value).sum()), self.count + 1
+        return self.total
+
+class Wrapper:
+    def __init__(self, iterable):
+        self.iterator, self.given = iter(iterable), 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.given += 1
+        return next(self.iterator) + self.given
+
+def program(me):
     torch.manual_seed(0)
     w, trace, results = torch.nn.Parameter(torch.ones(2)), torch.zeros((), dtype=torch.long), []
     optimizer = torch.optim.SGD([w], lr=0.01, momentum=0.5)
+    schedule, average = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), torch.zeros(2)
+    done, total, best, name, ahead, meter, hidden = 0, 0, None, "first", torch.zeros(1), Meter(), []
+    history, recent, seen = collections.defaultdict(list), collections.deque(maxlen=2), set()
+    generator, counter, stream, cycle = numpy.random.default_rng(0), itertools.count(), endless(3), itertools.cycle([1, 2])
+    loader = torch.utils.data.DataLoader(range(5), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
+    enclosed = 0
+
+    def enclose():
+        nonlocal enclosed
+        enclosed += 1
+        return enclosed
+
 """
-
-
-def note(trace, value):
-    """The trace depends on everything that was noted, on its order, and on the random state at each time."""
-    trace.fill_((31 * int(trace) + int(torch.as_tensor(value).sum()) + int(torch.randint(100, ()))) % 1_000_003)
-
-
-def bar(iterator):
-    """As tqdm does."""
-    yield from iterator
+SHARED = "done, total, best, name, ahead, meter, hidden"
+OUTCOME = (
+    "(loop.step, w.tolist(), int(trace), average.tolist(), done, total, best and best['w'].tolist(), name, meter.total, "
+    "copy.deepcopy(dict(history)), list(recent), sorted(seen), calls, enclosed, Meter.made)"
+)
+HALF_READ = "note(trace, next(cycle))"
 
 
 def block(head, *bodies):
@@ -48,9 +111,30 @@ def one_line(*choices):
     return st.sampled_from(choices).map(lambda line: [line])
 
 
-CHANGES = one_line("note(trace, 1)", "w.data.mul_(0.9)", "torch.rand(1)", "w.requires_grad_(True)")
+OF_THE_STATE = one_line("note(trace, 1)", "w.data.mul_(0.9)", "torch.rand(1)", "w.requires_grad_(True)")
+OF_VARIABLES = one_line(
+    "total += int(trace) % 7",
+    "note(trace, total)",
+    "note(trace, meter.add(int(trace) % 5))",
+    "meter = Meter()",
+    "note(trace, count_a_call())",
+    "note(trace, enclose())",
+    "note(trace, generator.integers(9))",
+    "note(trace, next(counter))",
+    "note(trace, next(stream))",
+    "note(trace, ahead); ahead = torch.randint(9, (2,))",
+    "schedule.step()",
+    "average.data.lerp_(w.data, 0.5)",
+    "best = {'w': w.detach().clone()} if int(trace) % 2 else best",
+    "name = f'at {int(trace)}' if done else name",
+    "history[int(trace) % 2].append(len(name))",
+    "recent.append(int(trace)); seen.add(int(trace) % 4)",
+)
+CHANGES = st.one_of(OF_THE_STATE, OF_VARIABLES, OF_VARIABLES)
 SAVE = one_line("loop.save()", "loop.save({'loss': 1.0})")
-IN_A_STEP = st.sampled_from(["loop.step % 2 == 0", "loop.step % 3 == 0", "int(trace) % 3 == 0", "index == 2"])
+IN_A_STEP = st.sampled_from(
+    ["loop.step % 2 == 0", "loop.step % 3 == 0", "int(trace) % 3 == 0", "index == 2", "done == 4"]
+)
 CLEARING = st.sampled_from(["optimizer.zero_grad()", "optimizer.zero_grad(set_to_none=False)", "w.grad = None"])
 BACKWARD = "(w * w * torch.rand(2)).sum().backward()"
 UNHIDE = "w.grad, hidden = sum(hidden), []"
@@ -72,12 +156,22 @@ def updates(draw):
     return [BACKWARD, "hidden.append(w.grad)", "w.grad = None", *block(is_last, [UNHIDE, *step])]
 
 
+WRAPPERS = ["{}", "{}", "bar({})"]
+WRAPPERS_OF_STEPS = [*WRAPPERS, "map(abs, {})", "Wrapper({})", "one_ahead({})"]
+WRAPPERS_IN_AN_EPOCH = [*WRAPPERS_OF_STEPS, "itertools.islice({}, 2)"]
+
+
 @st.composite
-def for_loop(draw, name, variables, iterator, body):
-    """The iterator may have a name, which keeps it alive after a `break`, and may be within a progress bar."""
-    iterator = draw(st.sampled_from([iterator, f"bar({iterator})"]))
-    iterator = f"enumerate({iterator})" if "," in variables else iterator
-    if draw(st.booleans()):
+def for_loop(draw, name, variables, iterator, body, wrappers=WRAPPERS):
+    """The iterator may have a name, which keeps it alive after a `break`, and may be within a wrapper."""
+    iterator = draw(st.sampled_from(wrappers)).format(iterator)
+    if "," in variables:
+        counted = ["enumerate({})", "enumerate({})", "enumerate({}, done)"]
+        variables, form = draw(
+            st.sampled_from([*((variables, one) for one in counted), ("item, index", "zip({}, itertools.count())")])
+        )
+        iterator = form.format(iterator)
+    if draw(st.sampled_from([False, False, True])):
         return [f"{name} = {iterator}", *block(f"for {variables} in {name}:", body)]
     return block(f"for {variables} in {iterator}:", body)
 
@@ -91,41 +185,83 @@ def inner_fit(draw):
 
 
 @st.composite
-def step_loop(draw):
-    count = draw(st.integers(1, 4))
-    iterator = draw(st.sampled_from([f"loop.steps({count})", f"loop.batches(range({2 * count - 1}), 2)"]))
-    leave = st.builds(lambda when, how: block(f"if {when}:", [how]), IN_A_STEP, st.sampled_from(["break", "continue"]))
+def step_loop(draw, wrappers=WRAPPERS_OF_STEPS):
+    """It stands in the block, in a helper that has a meter of its own, or in a comprehension."""
+    count, place = draw(st.integers(1, 4)), draw(st.sampled_from(["block", "block", "helper", "comprehension"]))
+    sources = [f"loop.steps({count})", f"loop.batches(range({2 * count - 1}), 2)", "loop.batches(loader)"]
+    iterator = draw(st.sampled_from([*sources, f"loop.batches([torch.tensor(done % 1), torch.tensor({count})])"]))
+    ways_out = ["break", "continue", *(["return mine.total"] if place == "helper" else [])]
+    leave = st.builds(lambda when, how: block(f"if {when}:", [how]), IN_A_STEP, st.sampled_from(ways_out))
     trains = with_moments(draw(st.lists(updates(), max_size=1)))  # Without it, this is a validation.
-    rest = draw(statements(st.one_of(CHANGES, SAVE, leave, leave, CHANGES, inner_fit()), least=0, most=2))
-    body = ["note(trace, item)", "moment()", *trains, *rest]
-    return ["hidden = []", *draw(for_loop("steps", "index, item", iterator, body))]
+    rest = draw(statements(st.one_of(CHANGES, SAVE, leave, leave, CHANGES, inner_fit()), least=0, most=3))
+    body = ["done += 1", "note(trace, item)", "moment()", *trains, *rest]
+    if place == "block":
+        return ["hidden = []", *draw(for_loop("steps", "index, item", iterator, body, wrappers))]
+    if place == "comprehension":
+        step = block(
+            "def step(item):", ["nonlocal done", "done += 1", "note(trace, item)", "moment()", "return int(trace)"]
+        )
+        return [*step, f"history['all'].append(sum([step(item) for item in {iterator}]))"]
+    loop = draw(for_loop("steps", "index, item", "batches", ["mine.add(item)", *body], wrappers))
+    helper = block(
+        "def one_pass(batches):", [f"nonlocal {SHARED}", "mine, hidden = Meter(), []"], loop, ["return mine.total"]
+    )
+    call = draw(st.sampled_from(["history['pass'].append({})", "total += {}", "note(trace, {})"]))
+    return [*helper, call.format(f"one_pass({iterator})")]
 
 
 @st.composite
 def epoch_loop(draw):
-    sometimes = st.builds(lambda rest, loop: block(f"if epoch % 2 == {rest}:", loop), st.integers(0, 1), step_loop())
-    body = draw(statements(st.one_of(step_loop(), sometimes, CHANGES, SAVE, inner_fit())))
+    """The epochs are the loop's, or the code's own."""
+    steps, count = step_loop(WRAPPERS_IN_AN_EPOCH), draw(st.integers(1, 3))
+    sometimes = st.builds(lambda rest, loop: block(f"if epoch % 2 == {rest}:", loop), st.integers(0, 1), steps)
+    body = draw(statements(st.one_of(steps, steps, sometimes, CHANGES, CHANGES, SAVE, inner_fit()), most=4))
     early_stop = draw(st.sampled_from([[], ["if epoch == 1: break"], ["if int(trace) % 2: break"]]))
-    return draw(for_loop("epochs", "epoch", f"loop.epochs({draw(st.integers(1, 3))})", [*body, *early_stop]))
+    return draw(for_loop("epochs", "epoch", f"loop.epochs({count})", [*body, *early_stop]))
+
+
+@st.composite
+def plain_loop(draw):
+    heads = ["for _ in range(3):", "for epoch in [2, 1]:", "for epoch, _ in enumerate({'a': 1, 'b': 2}):"]
+    head = draw(st.sampled_from([*heads, "while done < limit:", "while (\n    loop.step < limit\n):", "while True:"]))
+    around = statements(CHANGES, least=0, most=2)
+    body = [
+        *draw(around),
+        *draw(step_loop()),
+        *draw(around),
+        *(["if done >= limit:", "    break"] if "True" in head else []),
+    ]
+    *first_lines, last_line = head.split("\n")
+    return [f"limit = {draw(st.integers(2, 7))}", *first_lines, *block(last_line, body)]
 
 
 @st.composite
 def fit(draw):
-    repeated = step_loop().map(lambda loop: block("for _ in range(2):", loop))
-    loops = st.one_of(step_loop(), epoch_loop(), epoch_loop(), repeated)
-    first = st.one_of(
-        loops, loops, st.builds(block, st.integers(2, 6).map("while loop.step < {}:".format), step_loop())
-    )
+    loops = st.one_of(step_loop(), epoch_loop(), epoch_loop(), plain_loop())
     around = statements(st.one_of(CHANGES, SAVE), least=0, most=1)
-    body = draw(around) + with_moments([draw(first)]) + draw(statements(st.one_of(loops, CHANGES, SAVE), 0, 1))
+    body = draw(around) + with_moments([draw(loops)]) + draw(statements(st.one_of(loops, CHANGES, SAVE), 0, 2))
+    if draw(st.integers(0, 19)) == 7:
+        index = draw(st.sampled_from([index for index, line in enumerate(body) if line.endswith("moment()")]))
+        body[index] += f"; {HALF_READ}"
     head = "with me.resumable(w=w, trace=trace, optimizer=optimizer) as loop:"
-    return [*block(head, body), "results.append((loop.step, w.tolist(), int(trace)))", "moment()"]
+    return [*block(head, body), f"results.append({OUTCOME})", "moment()"]
 
 
 @st.composite
 def programs(draw):
     body = [line for one in [draw(fit()) for _ in range(draw(st.sampled_from([1, 1, 1, 2])))] for line in one]
     return PRELUDE + textwrap.indent("\n".join([*body, "return results, torch.rand(1).item()"]), "    ") + "\n"
+
+
+class Moments(threading.local):
+    """Counts an attempt's moments. Like a tracker, it belongs to its process, so no resume restores the count."""
+
+    def __init__(self, strike):
+        self.count, self._strike = 0, strike
+
+    def __call__(self):
+        self.count += 1
+        self._strike(self.count - 1)
 
 
 class Killed(BaseException):
@@ -136,8 +272,7 @@ class Program:
     def __init__(self, source):
         self.source, file = source, "<a generated program>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-        exec(compile(source, file, "exec"), names := {"torch": torch, "note": note, "bar": bar})
-        self._function = names["program"]
+        self._code = compile(source, file, "exec")
         with self._storage() as folder:
             self.undisturbed, self.moments = self._attempt(next_attempt(folder))
 
@@ -165,10 +300,13 @@ class Program:
             return self._attempt(next_attempt(folder, call="later" if kind == "stop" else "a"))[0]
 
     def _attempt(self, me, strike=lambda me, now: None):
-        counter = itertools.count()
+        """Each attempt has a module of its own, as a new process would."""
+        module = sys.modules["generated"] = types.ModuleType("generated")
+        module.moment = moments = Moments(lambda now: strike(me, now))
+        exec(self._code, vars(module))
         with warnings.catch_warnings(action="ignore"):
             warnings.filterwarnings("error", "The resume lacks the gradients")
-            return self._function(me, lambda: strike(me, next(counter))), next(counter)
+            return module.program(me), moments.count
 
     def _storage(self):
         return tempfile.TemporaryDirectory(dir="/dev/shm", prefix="tests-programs-")

@@ -72,7 +72,7 @@ class Storage:
     def newest(self):
         return max(self.steps - self.passed_over, default=0)
 
-    def begin_attempt(self, verify, snapshots):
+    def begin_attempt(self, verify, snapshots, call_id):
         self._generation += 1
         step = max([self.newest(), *({snapshot.step for snapshot in snapshots} - self.passed_over)])
         return AttemptCheckpoints("token", self._generation, {1: Offer(Checkpoint(step, str(step)))} if step else {})

@@ -237,6 +237,7 @@ def train(kind, me, after_step=lambda loop: None, *, epochs=2, give_it_too=False
     optimizer = torch.optim.SGD([weights], lr=0.001, momentum=0.5)
     more = {"loader": loader_of_epoch()} if give_it_too else {}
     with me.resumable(weights=weights, optimizer=optimizer, seen=seen, **more) as loop:
+        loop.ignore("loaded")
         for epoch in loop.epochs(epochs):
             for batch in loop.batches(loader_of_epoch()):
                 optimizer.zero_grad()
@@ -319,12 +320,12 @@ def stream_with_a_batch_size(is_split):
 
 def grows(kind):
     """Its second step lasts until the gang is asked to grow. Returns the samples, and this attempt's first step."""
-    me, first_steps = current_rank(), []
+    me = current_rank()
 
     def wait(loop):
-        first_steps.append(loop.step)
+        os.environ.setdefault("FIRST_STEP", str(loop.step))
         while me.attempt == 1 and loop.step == 2 and not me._channel._actions:
             me.report()
             time.sleep(0.05)
 
-    return gather(train(kind, me, wait)[0]), first_steps[0]
+    return gather(train(kind, me, wait)[0]), int(os.environ["FIRST_STEP"])

@@ -86,7 +86,7 @@ def build(kind):
 
 
 def learn(plan=(), kind="ddp", workers=0, leave_at=None, forget=False, journal=None):
-    """An epoch has 4 steps. `forget` is the unsafe way, which leaves the optimizer out."""
+    """An epoch has 4 steps. `forget` is the unsafe way, in which the optimizer is neither given nor kept."""
     me = current_rank()
     snapshot_every_step()
     model, tally, total = build(kind), Tally(), torch.zeros((), device=me.device)
@@ -99,6 +99,7 @@ def learn(plan=(), kind="ddp", workers=0, leave_at=None, forget=False, journal=N
         seed(me.rank)
     state = {"model": model, "scheduler": scheduler, "scaler": scaler, "tally": tally, "total": total}
     with me.resumable(**state, **{} if forget else {"optimizer": optimizer}) as loop:
+        loop.ignore(*["optimizer"] * forget)
         restored = loop.step
         kill_within_snapshot(plan, loop)
         for epoch in loop.epochs(3):

@@ -89,6 +89,7 @@ def two_fits(kill_at=None):
     for fit in (1, 2):
         total = torch.zeros(2, device=me.device)
         with me.resumable(total=total) as loop:
+            loop.ignore("ran")
             for step in loop.steps(6):
                 total += torch.stack([torch.ones((), device=me.device), torch.rand((), device=me.device)])
                 ran.append((fit, step))

@@ -1,7 +1,7 @@
 """Watches the given optimizers, to know whether gradients are pending, and what a resume needs of them.
 
 Gradients are *pending* from a backward pass until the optimizer steps. Wrappers such as FSDP2 and DeepSpeed keep them
-in places of their own, and the code counts them in its local variables. So a loop resumes only where none are pending.
+in places of their own. So a loop resumes only where none are pending.
 
 Most code leaves the gradients that a step has *used* where they are, and clears them before its next backward pass.
 They are as large as the model, so they are saved only if the code has been seen to keep them. A resume puts stand-ins
@@ -172,13 +172,11 @@ class Gradients:
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         self._watches = {name: _Watch(optimizer) for name, optimizer in optimizers.items()}
         self._backward_ran = False  # A backward pass has run since the last boundary.
-        self.backward_passes = 0
+        self.updates = 0  # the backward passes and the steps of any optimizer, given or not
+        self._others_step = self._others_are_pending = False  # Those are the optimizers that were not given.
 
     @contextlib.contextmanager
     def watching(self, warn: Callable[[str], None]) -> Iterator[None]:
-        if not self._watches:
-            yield
-            return
         backward = torch.autograd.backward
         before, after = torch.compiler.disable(self._before_backward), torch.compiler.disable(self._after_backward)
 
@@ -203,7 +201,8 @@ class Gradients:
     @property
     def are_pending(self) -> bool:
         """Whether gradients were pending at the last boundary."""
-        return any(0 < watch.pending_for <= PATIENCE for watch in self._watches.values())
+        pending = any(0 < watch.pending_for <= PATIENCE for watch in self._watches.values())
+        return pending or (self._others_step and self._others_are_pending and not self._watches)
 
     @property
     def any_stepped(self) -> bool:
@@ -233,11 +232,12 @@ class Gradients:
     def _before_backward(self) -> None:
         for watch in self._watches.values():
             watch.note_backward(first_since_boundary=not self._backward_ran)
-        self._backward_ran = True
-        self.backward_passes += 1
+        self._backward_ran = self._others_are_pending = True
+        self.updates += 1
 
     def _note_step(self, warn: Callable[[str], None], optimizer: Optimizer, *_: Any) -> None:
         """A wrapper such as SAM lets another optimizer make the step, on the same parameter groups."""
+        self.updates, self._others_step, self._others_are_pending = self.updates + 1, True, False
         for name, watch in self._watches.items():
             if watch.optimizer is optimizer or watch.optimizer.param_groups is optimizer.param_groups:
                 stand_ins, watch.stand_ins = watch.stand_ins, None

@@ -1,239 +1,306 @@
 """The loop that users hold. It acts only at boundaries: where the code asks an iterator for an item, or leaves."""
 
 import contextlib
+import functools
 import linecache
 import operator
 import sys
-import time
+import types
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from types import FrameType
 from typing import Any, TypeVar, overload
 
 from ...checkpoints import resume_plan
-from ...checkpoints.format import Part, is_key_folder
+from ...checkpoints.format import is_key_folder
 from ...errors import GPUSafeError, StorageError
 from ..changes import Changes, Circumstances
-from ..fit import Decision, Fit, StopReason
+from ..fit import Decision, Fit, FitState, StopReason
 from ..saving import Saver
 from ..watching import Watcher
 from .adapters.base import UnkeptAdapter
+from .adapters.loaders import TorchdataAdapter
 from .checkpointer import Checkpointer
-from .counting import ProgressReporter, advance_enumerates, restore_enumerates
-from .data.feeding import Feeding
-from .data.sources import SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
-from .position import Cursor, Opened, Position, Relation
+from .data.sources import Source, SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
+from .data.stand_in import LoopLoader
+from .last_save import LastSave
+from .position import Cursor, Position, Relation
+from .progress import ProgressReporter
 from .restoring import Restorer
-from .state import Fingerprint, State
+from .resuming import Resume, Visit
+from .safety import Safety
+from .state import State
+from .variables.keeper import Keeper
+from .variables.route import Route
+from .variables.scopes import holder_of_with
+from .winding_down import Spinning, WindDown
 
 T = TypeVar("T")
 
-# Code that goes on making iterators that yield nothing is taken to spin after this many, or after a few that are slow.
-SPIN_ITERATORS, SLOW_SPIN_ITERATORS, SPIN_SECONDS = 1000, 10, 10
-
-
-class _Spinning(BaseException):
-    """Takes code that would never leave the `with` block to its end."""
-
-
-@dataclass(frozen=True)
-class _LastSave:
-    """What the storage holds, for as long as no step has begun since."""
-
-    fingerprint: Fingerprint
-    part: Part | None = None  # None for the checkpoint that was restored
-    metrics: Mapping[str, Any] | None = None
-    is_placed: bool = True  # A boundary has said where a resume from it goes on.
+SHORTENED_EPOCHS = 2
 
 
 @contextlib.contextmanager
-def resumable(parts: Mapping[str, Any], saver: Saver, frame: FrameType) -> Iterator["Loop"]:
-    """`frame` is that of the function that holds the `with` block."""
+def resumable(parts: Mapping[str, Any], saver: Saver) -> Iterator["Loop"]:
     state, fit = State(parts), Fit(saver, takes_snapshots=saver.assignment.memory is not None)
     for adapter in state.adapters.values():
         if isinstance(adapter, UnkeptAdapter) and saver.rank == 0:
             saver.channel.warn_once(f"This training cannot resume after a failure: {adapter.problem}")
     with contextlib.ExitStack() as stack:
         stack.enter_context(fit.listening())
-        loop = Loop(state, fit, frame, stack)
-        with contextlib.suppress(_Spinning):
+        loop = Loop(state, fit, holder_of_with(sys._getframe(1)), stack)
+        try:
             yield loop
+        except Spinning:
+            if saver.rank == 0:
+                saver.channel.warn_once(
+                    "The loop has nothing more to yield, but the code keeps making iterators. So the rest of the "
+                    "`with` block is skipped. Leave that loop when loop.stopped is true."
+                )
         loop._leave()
 
 
 class Loop:
     """Get it from `current_rank().resumable(...)`. All ranks must use it in the same way."""
 
-    def __init__(self, state: State, fit: Fit, frame: FrameType, stack: contextlib.ExitStack) -> None:
-        self._state, self._fit, self._assignment, self._frame = state, fit, fit.saver.assignment, frame
+    def __init__(self, state: State, fit: Fit, frame: types.FrameType, stack: contextlib.ExitStack) -> None:
+        """`frame` is that of the function that holds the `with` block."""
+        self._state, self._fit, self._assignment = state, fit, fit.saver.assignment
         self._saver, self._channel = fit.saver, fit.saver.channel
-        stack.callback(delattr, self, "_frame")  # The frame holds the loop, and a cycle would keep the model alive.
         self._watcher = Watcher(fit, state.trained())
         self._changes = Changes(self._saver)  # They are said at the first iterator, whose data may have changed too.
-        self._restorer = self._restore(stack)
-        self._cursor = self._new_cursor()
-        pace = self._restorer.pace if self._restorer else {}
-        self._checkpointer = Checkpointer(state, fit, self._watcher, pace)
+        restorer = self._restore(frame, stack)
+        self._cursor = self._new_cursor(frame, restorer.position if restorer else None)
+        self._keeper = stack.enter_context(
+            contextlib.closing(Keeper(frame, state.given, is_resume=bool(restorer and restorer.variables)))
+        )
+        self._route = stack.enter_context(contextlib.closing(Route(self._keeper)))
+        self._checkpointer = Checkpointer(state, fit, self._watcher, restorer.pace if restorer else {})
+        self._last_save = LastSave(state, fit, self._checkpointer)
+        self._wind_down = WindDown(self._keeper, stack)
+        self._safety = Safety(self._route, state.gradients, self._saver, self._wind_down.is_within_a_loop)
+        self._resume = Resume(restorer, state, self._cursor, self._route, self._last_save, self._saver)
         self._progress = ProgressReporter(self._channel)
-        self._last_save: _LastSave | None = None
         self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
         self._most_stop_calls = 0  # the most such calls between two boundaries
-        self._empty_iterators = 0  # the empty iterators that the code has made since a stop, or in the replay
-        self._empty_since: float | None = None
-        self._feeding = Feeding(state, self._saver, frame)
-        stack.enter_context(self._feeding.watching())
         stack.enter_context(state.gradients.watching(self._channel.warn_once))
         stack.enter_context(self._checkpointer.guarding_optimizers())
         stack.enter_context(self._saver.known.around(fit.fit_id, self._cursor.place, self._checkpointer.store_newest))
         stack.callback(setattr, self._saver, "on_report", self._saver.on_report)
         self._saver.on_report = self._watcher.note_metrics
-        self._watcher.begin(self._cursor.position.step, was_restored=self._restorer is not None)
-        self._note_lead_in()
+        self._watcher.begin(self._cursor.position.step, was_restored=restorer is not None)
+        self._watcher.compare_also(functools.partial(self._route.leaves, only_carried=False))
+        self._resume.set_out()
 
     @property
     def step(self) -> int:
         """The step under way, from 1. Before the first, the restored step, or 0."""
-        target = self._cursor.target
-        if (target or self.stopped) and _is_while_statement(sys._getframe(1)):
-            # `while loop.step < n` must end after a stop, and must let a replay reach the pass that was under way.
-            if self.stopped:
-                return sys.maxsize
-            if target and target.sites and not target.ended_by:
-                return target.first_step
-        return self._cursor.step
+        return self._resume.step_seen_by_code() if self._cursor.target else self._cursor.position.step
 
     @property
     def stopped(self) -> bool:
-        """Whether `future.stop()` or the time budget has ended the loop. Its iterators then yield nothing more."""
+        """Whether `future.stop()` or the time budget has ended the loop. It then trains nothing more."""
         return self._fit.has_stopped
 
     def steps(self, count: int) -> Iterator[int]:
         """Yields 1 to `count`, starting after the restored step."""
-        source = numbered_steps(operator.index(count))
-        return self._steps(self._frame.f_lineno, lambda *_: source, of_steps=True)
+        source = numbered_steps(count := operator.index(count))
+        return self._steps(self._line, lambda *_: source, (None, count))
 
     @overload
-    def batches(self, dataset: Iterable[T], /) -> Iterator[T]: ...
+    def batches(self, dataset: Iterable[T], /) -> LoopLoader[T]: ...
 
     @overload
     def batches(
         self, dataset: Any, batch_size: int, *, shuffle: bool = True, seed: int = 0, **loader_options: Any
-    ) -> Iterator[Any]: ...
+    ) -> LoopLoader[Any]: ...
 
-    def batches(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Iterator[Any]:
-        """Yields the batches of one epoch, each of which is one step. A resume goes on within the epoch.
+    def batches(self, dataset: Any, batch_size: int | None = None, **options: Any) -> LoopLoader[Any]:
+        """Stands in for a loader. Each of its batches is one step, and a resume goes on within the epoch.
 
         Without `batch_size`, it takes a DataLoader, or any other iterable of this rank's own batches. With it, it
         takes a dataset, and gives this rank's part of each batch: `batch_size` then counts over all ranks.
         """
+        arguments = (dataset, batch_size, *options, *options.values())
         if batch_size is None:
             source = batches_of_loader(dataset, options, self._state, self._saver)
+            loader, length = dataset, functools.partial(len, dataset)
         else:
             most_ranks = self._assignment.job.options.most_elastic_workers
-            source = batches_of_dataset(
-                dataset, batch_size, options, most_ranks, self._state, self._saver, self._feeding
+            source, batches = batches_of_dataset(dataset, batch_size, options, most_ranks, self._state, self._saver)
+            loader, length = (
+                types.SimpleNamespace(dataset=dataset, batch_size=batch_size),
+                functools.partial(len, batches),
             )
-        return self._steps(self._frame.f_lineno, source, of_steps=False)
+        return LoopLoader(loader, length, functools.partial(self._steps, self._line, source, arguments))
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields 0 to `count` - 1, starting at the restored epoch."""
-        return self._epochs(self._frame.f_lineno, operator.index(count))
+        return self._epochs(self._line, operator.index(count))
 
     def save(self, metrics: Mapping[str, Any] | None = None) -> None:
         """A checkpoint of the state as it is now. All ranks call it.
 
-        It does nothing after a stop, since the code has then seen only a part of its epoch.
+        It does nothing after a stop, since the code has then trained on only a part of its epoch.
         """
-        if not (self._restorer or self.stopped):
-            self._save(None, metrics)
+        if not (self._cursor.target or self.stopped):
+            self._last_save.save(self._cursor.position.step, None, metrics)
+
+    def ignore(self, *names: str) -> None:
+        """Says that these variables do not matter to the training, so that they are neither kept nor judged.
+
+        Example:
+            loop.ignore("previews", "self.cache")
+        """
+        for name in names:
+            if not (isinstance(name, str) and all(map(str.isidentifier, name.strip().split(".")))):
+                what = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
+                raise TypeError(f'loop.ignore() takes names, such as "previews" or "self.cache", and not {what}.')
+            self._keeper.ignored.add(name.strip())
 
     # The iterators
 
-    def _steps(self, line: int, source_at: SourceAt, *, of_steps: bool) -> Generator[Any]:
-        cursor, feeding, data = self._cursor, self._feeding, self._state.data
-        if not (opened := self._open(line, lambda at: source_at(at).count(at.taken) == 0, of_epochs=False)):
+    @property
+    def _line(self) -> int:
+        return self._keeper.holder.f_lineno
+
+    def _steps(self, line: int, source_at: SourceAt, arguments: tuple[Any, ...]) -> Generator[Any]:
+        """`arguments` begin with the loader or the dataset, or with None for plain steps."""
+        cursor = self._cursor
+        visit = self._open(line, arguments, lambda at: source_at(at).count(at.taken) == 0, of_epochs=False)
+        if visit.is_passed_over:
             return
-        iterator, relation = opened
-        feeding.begin(of_steps=of_steps)
-        feeding.note_request()
-        if relation is Relation.AT:
-            was_told = iterator.numbers == (1,) or not cursor.knows_the_way
-            restore_enumerates(cursor.position, self._frame, code_knows_the_step=was_told)
-        self._arrive()
-        cursor.begin_steps(iterator, relation)
+        cursor.begin_steps(visit.opened, visit.relation)
+        self._state.data.code_sets_epoch = self._keeper.globals.uses_attribute("set_epoch")
+        source = source_at(cursor.position)
+        updates = self._state.gradients.updates
+        try:
+            rest = None if self.stopped else (yield from self._train(visit, source))
+            if self.stopped:
+                self._wind_down.refuse_to_spin()
+                if self._state.gradients.updates == updates and (rest is not None or visit.leg.source is not None):
+                    yield from self._validate(source, rest)
+                self._wind_down.end_loops(in_epoch=cursor.in_epoch)
+        except GeneratorExit:
+            self._route.note_closed(visit.leg)
+            raise
+        cursor.steps = None
+        self._route.end(visit.leg, is_now=True)
+
+    def _train(self, visit: Visit, source: Source) -> Generator[Any, None, Iterator[Any] | None]:
+        """Yields the steps of one iterator. Returns what is left of them after a stop."""
+        cursor, start, of_steps = self._cursor, self._cursor.position.taken, visit.leg.source is None
+        self._resume.arrive(visit, after_reading=bool(start) and not of_steps)
         if not cursor.position.step:
             self._watcher.cancel_step()
-        source, start = source_at(cursor.position), cursor.position.taken
-        self._changes.warn(data.note_facts(cursor.position, source.facts, is_same_code=cursor.knows_the_way))
+        self._changes.warn(
+            self._state.data.note_facts(cursor.position, source.facts, is_same_code=cursor.knows_the_way)
+        )
         left, items = source.count(start), None
         self._progress.expect(cursor, left, source.count(0))
+        adapters = self._state.adapters.values()
+        drawn_first = [
+            one for one in adapters if isinstance(one, TorchdataAdapter) and id(one.iterator) in visit.leg.drawn_first
+        ]
+        held: list[Any] = []  # their states as the last step had them
         while True:
             # The code after an epoch's iterator may need a step to have run, so a stop never leaves one empty.
-            may_act = left != 0 and not (items is None and cursor.in_epoch)
-            self._boundary(may_act=may_act, can_resize=source.can_resize or not cursor.position.taken)
-            feeding.end_request()
-            if self.stopped:
-                break
+            waits_for_a_step = items is None and (cursor.in_epoch or self._resume.is_reading or bool(drawn_first))
+            with TorchdataAdapter.holding(drawn_first, held):
+                can_resize = source.can_resize or not cursor.position.taken
+                self._boundary(
+                    may_act=not waits_for_a_step, is_last=left == 0, is_first=items is None, can_resize=can_resize
+                )
+            if self.stopped or (items is not None and self._rehearsal_ends_pass(visit)):
+                return items
             with contextlib.nullcontext() if of_steps else self._channel.stopwatch.timing("data"):
-                items = source.load(start) if items is None else items
+                items = source.load(start, self._resume.caught_up) if items is None else items
                 item = next(items, None)
+            self._resume.caught_up(True)
             if item is None:
-                break
+                return None
             cursor.take_step(item[1])
             self._begin_work()
             left = left and left - 1
             if self._watcher.skips(cursor.position.step):
-                advance_enumerates(1, self._frame)
+                self._route.advance_counts(1)
                 continue
             self._watcher.begin_step(cursor.position.step, None if of_steps else item[0])
+            held = [one.copy_of_state() for one in drawn_first]
             yield item[0]
-            if cursor.steps is not iterator and not self.stopped:
+            if cursor.steps is not visit.opened and not self.stopped:
                 raise GPUSafeError(
                     "loop.steps() and loop.batches() cannot be used within a step, and an iterator cannot go on once "
                     "a later one has begun. Use a DataLoader there, or another `with me.resumable(...)`."
                 )
-            feeding.note_request()
-        cursor.steps = None
-        self._note_lead_in()
+
+    def _validate(self, source: Source, rest: Iterator[Any] | None) -> Iterator[Any]:
+        """After a stop, yields all of a pass that trains nothing. One that tries to ends there, without its update."""
+        gradients = self._state.gradients
+        updates = gradients.updates
+        if not (updates or (gradients.are_watched and self._cursor.position.step)):
+            return  # This training uses no gradients, so nothing would tell it from a validation.
+        with self._wind_down.without_updates():
+            for item, _ in source.load(0, lambda _: None) if rest is None else rest:
+                self._channel.report(None, None, {})  # This is no stall.
+                yield item
+                if gradients.updates > updates:
+                    return
+
+    def _rehearsal_ends_pass(self, visit: Visit) -> bool:
+        """A rehearsal shortens the first epochs, since most faults show only after the end of one."""
+        position, most = self._cursor.position, self._watcher.rehearsed_epoch_steps
+        if not most or position.step - position.first_step < most:
+            return False
+        if self._cursor.in_epoch:
+            is_early = position.epoch < min(SHORTENED_EPOCHS, self._progress.epochs - 1)
+        else:
+            is_early = visit.opened.sites[-1][1] <= SHORTENED_EPOCHS and self._wind_down.is_within_a_loop()
+        return is_early and not self._saver.peers.any(self._state.gradients.are_pending)
 
     def _epochs(self, line: int, count: int) -> Generator[int]:
         cursor = self._cursor
-        if not (
-            opened := self._open(
-                line, lambda target: len(target.iterator) == 1 and target.epoch >= count, of_epochs=True
-            )
-        ):
+        visit = self._open(line, (None, count), lambda at: len(at.iterator) == 1 and at.epoch >= count, of_epochs=True)
+        if self.stopped:
+            self._wind_down.refuse_to_spin()
+            self._wind_down.end_loops(in_epoch=False)
+        if visit.is_passed_over or self.stopped:
             return
-        iterator, relation = opened
+        iterator, relation = visit.opened, visit.relation
         epoch = 0 if relation is Relation.AFTER else cursor.position.epoch
         self._progress.epochs = count
-        if epoch:
-            advance_enumerates(epoch, self._frame)
         while True:
-            if relation is not Relation.AROUND or epoch >= count:
-                self._arrive()
+            if relation is Relation.AROUND and epoch < count:
+                self._resume.enter_epoch(visit)
+                self._route.begin_epoch(visit.leg, is_looked_at=True)
+            else:
+                self._resume.arrive(visit)
                 cursor.before_epoch(iterator, epoch)
-                self._boundary(may_act=epoch < count)
+                self._route.end(self._route.steps)
+                if epoch < count:  # Epochs without steps need no waypoint, and may be short.
+                    self._route.begin_epoch(
+                        visit.leg, is_looked_at=bool(cursor.position.step) or not epoch & (epoch - 1)
+                    )
+                self._boundary(is_last=epoch >= count)
                 if epoch >= count or self.stopped:
                     break
                 self._begin_work()
                 if not cursor.position.step:
                     self._watcher.begin_step(epoch + 1, None)
             cursor.enter_epoch(iterator)
-            self._note_lead_in()
             try:
                 yield epoch
             except GeneratorExit:  # Only a shortcut: with a name on the iterator, this never comes.
-                if cursor.epochs is iterator and not self._restorer:
+                if cursor.epochs is iterator and not cursor.target:
                     cursor.leave_epochs()
+                    self._route.note_closed(visit.leg)
                 raise
             if cursor.epochs is not iterator:
                 raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
-            if self._restorer and cursor.knows_the_way:
+            if cursor.target and cursor.knows_the_way:
                 return  # The code had left this epoch by `break`, and the position lies after it.
-            if not self._restorer:
+            if not cursor.target:
                 self._changes.warn()
             self._handle_should_stop(left_early=cursor.was_left)
             if self.stopped:
@@ -241,140 +308,125 @@ class Loop:
             epoch, relation = epoch + 1, Relation.AT
         cursor.epochs = None
         cursor.leave_epochs()
-        self._note_lead_in()
+        self._route.end(visit.leg, is_now=True)
+        if self.stopped:
+            self._wind_down.end_loops(in_epoch=False)
 
     def _open(
-        self, line: int, is_used_up: Callable[[Position], bool], *, of_epochs: bool
-    ) -> tuple[Opened, Relation] | None:
-        """Opens an iterator.
-
-        Returns None for one that yields nothing, since the loop has stopped or resumes at a later one.
-        """
+        self, line: int, arguments: tuple[Any, ...], is_used_up: Callable[[Position], bool], *, of_epochs: bool
+    ) -> Visit:
         self._handle_should_stop(left_early=self._cursor.was_left)
-        iterator, relation = self._cursor.open(line, of_epochs=of_epochs)
-        target = self._cursor.target
-        # The state of a loop that has ended is that after the rest of its block, which must not count twice.
-        has_ended = target and target.ended_by and relation is Relation.AT and is_used_up(target)
-        if self.stopped or relation is Relation.BEFORE or has_ended:
-            self._refuse_to_spin()
-            self._note_lead_in()
-            return None
-        if not self._progress.has_begun:
+        self._route.is_judging = not self.stopped
+        visit = self._resume.open(line, arguments, is_used_up, self._wind_down, of_epochs=of_epochs)
+        if not (visit.is_passed_over or self.stopped or self._progress.has_begun):
             self._channel.training_has_begun()
-        return iterator, relation
+        return visit
 
     # The boundaries
 
-    def _boundary(self, *, may_act: bool, can_resize: bool = True) -> None:
+    def _boundary(
+        self, *, is_last: bool, is_first: bool = False, may_act: bool = True, can_resize: bool = True
+    ) -> None:
         if self.stopped:
             return
-        position = self._cursor.position
+        position, safety = self._cursor.position, self._safety
         self._end_step()
         self._most_stop_calls = max(self._most_stop_calls, self._channel.calls - self._stop_calls)
         self._stop_calls = self._channel.calls
         self._progress.report(self._cursor)
+        safety.note_boundary(is_first=is_first, is_last=is_last)
         self._place_last_save(position)
-        if not may_act:
+        if is_last or not may_act:
             return
         if not self._progress.has_begun:
             self._checkpointer.begin()
         is_due = self._progress.has_begun and self._checkpointer.is_due()
-        match self._fit.decide(snapshot_is_due=is_due, can_resize=lambda _: can_resize, is_safe=self._is_safe):
+        decision = self._fit.decide(
+            snapshot_is_due=is_due,
+            can_resize=lambda _: can_resize and safety.outlasts_a_resize(),
+            is_safe=self._is_safe,
+        )
+        match decision:
             case Decision.SNAPSHOT_NOW:
                 self._checkpointer.snapshot_now(position)
             case Decision.SNAPSHOT:
                 self._checkpointer.synchronize(position)
             case Decision.SAVE:
-                self._save_if_changed(position)
+                self._last_save.save_if_changed(position)
             case Decision.STOP:
-                self._save_if_changed(position)
+                self._last_save.save_if_changed(position)
                 self._fit.stop()
+            case _ if self._is_to_finish and safety.is_unsafe_to_the_end:
+                self._stop_where_it_is()
+
+    @property
+    def _is_to_finish(self) -> bool:
+        return self._fit.state is FitState.STOPPING and self._fit.stop_reason is StopReason.FINISH
+
+    def _is_safe(self) -> bool:
+        return self._safety.is_safe(is_to_finish=self._is_to_finish)
 
     def _begin_work(self) -> None:
-        self._progress.has_begun, self._last_save = True, None
+        self._progress.has_begun = True
+        self._last_save.forget()
+        self._safety.note_work()
+        self._keeper.step = self._cursor.position.step
         self._channel.step = self._cursor.position.step or None
 
     def _end_step(self) -> None:
         self._state.gradients.note_boundary()
         self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
 
-    def _note_lead_in(self) -> None:
-        self._state.data.note_lead_in(in_replay=self._restorer is not None)
-
-    def _is_safe(self) -> bool:
-        gradients = self._state.gradients
-        return not (gradients.are_watched and self._saver.peers.any(gradients.are_pending))
-
     def _place_last_save(self, position: Position) -> None:
-        """A resume from `loop.save()` goes on here, if the state is still the same. Otherwise it is saved again."""
-        if not self._last_save or self._last_save.is_placed:
+        """A resume from `loop.save()` goes on here, if all is still the same. Otherwise it is saved again."""
+        if not self._last_save.lacks_a_position:
             return
         if not self._is_safe():
             self._fit.keep_soon()
-            self._last_save = None
-        elif self._save_if_changed(position) and self._saver.rank == 0:
+            self._last_save.forget()
+        elif self._last_save.save_if_changed(position) and self._saver.rank == 0:
             self._channel.warn_once(
                 "The state or the random state changed after loop.save(), so it is saved again. Call loop.save() "
                 "last in a step or an epoch."
             )
-
-    def _save_if_changed(self, position: Position) -> bool:
-        """Makes this boundary one that the storage can resume from. Returns whether that took a new checkpoint."""
-        last, metrics = self._last_save, None
-        if last:
-            with self._channel.stopwatch.timing("saving"):
-                now = self._state.fingerprint(self._state.settled_capture())
-            local = now == last.fingerprint, now.has_same_weights(last.fingerprint)
-            unchanged, same_weights = self._saver.peers.reduce(local, lambda a, b: (a[0] and b[0], a[1] and b[1]))
-            if unchanged:
-                if last.part:
-                    self._checkpointer.place(last.part, position)
-                self._last_save = replace(last, is_placed=True)
-                self._fit.note_saved()
-                return False
-            metrics = last.metrics if same_weights else None
-        self._save(position, metrics)
-        self._fit.note_saved()
-        return True
-
-    def _save(self, position: Position | None, metrics: Mapping[str, Any] | None) -> None:
-        captured = self._state.settled_capture()
-        with self._channel.stopwatch.timing("saving"):
-            fingerprint = self._state.fingerprint(captured)
-        part = self._checkpointer.save(captured, position, self._cursor.position.step, metrics)
-        self._last_save = _LastSave(fingerprint, part, metrics, is_placed=position is not None)
 
     def _handle_should_stop(self, *, left_early: bool) -> None:
         """Checks whether the code has stopped by itself, where a step or an epoch has not simply run to its end.
 
         After `should_stop()`, the step is whole only if it asked once, after its optimizer's step, and then left.
         """
-        if self._restorer or self.stopped:
+        if self._cursor.target or self.stopped:
             return
         channel, cursor, gradients = self._channel, self._cursor, self._state.gradients
         if left_early:
             self._fit.exit_if_ended_by_sigterm()
         if not self._saver.peers.all(channel.told_to_stop and channel.calls > self._stop_calls):
             return
-        finishes = self._fit.stop_reason is StopReason.FINISH
-        has_worked = gradients.any_stepped if gradients.are_watched else finishes
+        has_worked = gradients.any_stepped if gradients.are_watched else self._fit.stop_reason is StopReason.FINISH
         asked_once = max(channel.calls - self._stop_calls, self._most_stop_calls) == 1
         within_epoch = cursor.steps is not None and len(cursor.steps.numbers) > 1
         gradients.note_boundary()
-        if self._saver.peers.all(left_early and asked_once and has_worked and not within_epoch) and self._is_safe():
+        is_whole = left_early and asked_once and has_worked and not within_epoch and not gradients.are_pending
+        if self._saver.peers.all(is_whole):
             cursor.leave_epochs()
-            self._save_if_changed(cursor.position)
+            self._route.leave()
+            self._last_save.save_if_changed(cursor.position)
+            self._fit.stop()
         else:
-            self._checkpointer.store_newest()
-            if finishes:  # The result has the weights as they are, and a later call goes on from the snapshot.
-                self._save(None, None)
+            self._stop_where_it_is()
+
+    def _stop_where_it_is(self) -> None:
+        """The result has the weights as they are, and a later call goes on from the last safe boundary."""
+        self._checkpointer.store_newest()
+        if self._fit.stop_reason is StopReason.FINISH:
+            self._last_save.save(self._cursor.position.step, None, None)
         self._fit.stop()
 
     def _leave(self) -> None:
         cursor = self._cursor
         self._progress.report(cursor, at_once=True)
-        if self._restorer:
-            self._leave_in_replay()
+        if cursor.target:
+            self._resume.leave(is_stopped=self.stopped)
             self._changes.warn()
             self._watcher.end()
             return
@@ -386,30 +438,19 @@ class Loop:
         cursor.leave_epochs()
         self._end_step()
         self._watcher.end()
-        self._save_if_changed(replace(cursor.position, ended_by=self._assignment.job.call_id))
+        self._route.leave()
+        if must_be_redone := self._saver.peers.any(not self._route.can_be_passed_over):
+            self._checkpointer.store_newest()
+        ended_by = self._assignment.job.call_id
+        self._last_save.save_if_changed(replace(cursor.position, ended_by=ended_by, must_be_redone=must_be_redone))
         if left_early and self._saver.peers.any(self._channel.preempted):
             raise SystemExit("Interrupted, after a last checkpoint.")
 
-    def _refuse_to_spin(self) -> None:
-        self._empty_iterators += 1
-        self._empty_since = self._empty_since or time.monotonic()
-        passed = sum(self._cursor.target.iterator) if self._cursor.target else 0
-        spins = self._empty_iterators > SPIN_ITERATORS + passed
-        if self.stopped and self._empty_iterators > SLOW_SPIN_ITERATORS and not spins:
-            spins = self._saver.peers.any(time.monotonic() > self._empty_since + SPIN_SECONDS)
-        if spins:
-            if self._saver.rank == 0:
-                self._channel.warn_once(
-                    "The loop has nothing more to yield, but the code keeps making iterators. So the rest of the "
-                    "`with` block is skipped. Leave that loop when loop.stopped is true."
-                )
-            raise _Spinning
+    # The start
 
-    # Resuming
-
-    def _restore(self, stack: contextlib.ExitStack) -> Restorer | None:
+    def _restore(self, frame: types.FrameType, stack: contextlib.ExitStack) -> Restorer | None:
         saver, fit_id = self._saver, self._fit.fit_id
-        now = Circumstances.now(saver, [saver.code, Path(self._frame.f_code.co_filename)], self._state.settings())
+        now = Circumstances.now(saver, [saver.code, Path(frame.f_code.co_filename)], self._state.settings())
         self._state.circumstances = now
         if offer := saver.known.offers.get(fit_id):
             restorer = stack.enter_context(contextlib.closing(Restorer(self._state, saver)))
@@ -431,39 +472,13 @@ class Loop:
             )
         return None
 
-    def _new_cursor(self) -> Cursor:
-        source = linecache.getlines(self._frame.f_code.co_filename, self._frame.f_globals)
+    def _new_cursor(self, frame: types.FrameType, target: Position | None) -> Cursor:
+        source = linecache.getlines(frame.f_code.co_filename, frame.f_globals)
         # Without the source, nothing shows that the code is the same.
         call = sorted(part for part in self._assignment.job.call.items() if part[0] != resume_plan.ORIGIN_KEY)
         program = zlib.crc32(repr((source, call)).encode()) if source else None
-        target = self._restorer.position if self._restorer else None
         if not (target and target.ended_by):
             return Cursor(program, target)
         # A later call goes on after a `break`, unless it is taking up a call that was stopped in a later fit.
-        takes_up = target.program == program and self._saver.known.has_unfinished_fit
+        takes_up = target.program == program and resume_plan.has_unfinished_fit(self._saver.known.offers)
         return Cursor(program, target, stays_ended=target.ended_by == self._assignment.job.call_id or takes_up)
-
-    def _arrive(self) -> None:
-        restorer, self._restorer, self._cursor.target = self._restorer, None, None
-        if restorer:
-            with self._channel.busy("start"):
-                self._last_save = _LastSave(restorer.arrive())
-            self._empty_iterators, self._empty_since = 0, None
-
-    def _leave_in_replay(self) -> None:
-        is_lost = self._cursor.knows_the_way and not self.stopped
-        self._arrive()
-        where = f"the iterator in line {self._cursor.position.sites[-1][0]}" if self._cursor.position.sites else ""
-        text = f"The loop resumed at step {self.step}, but the code left the `with` block without coming to {where}."
-        if is_lost and self._cursor.has_begun:
-            raise StorageError(
-                f"{text} So the rest of the training was skipped. The way there must not depend on local variables "
-                "or on state that the training changes.",
-                retryable=True,
-            )
-        if is_lost and self._saver.rank == 0:
-            self._channel.warn_once(text)
-
-
-def _is_while_statement(frame: FrameType) -> bool:
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals).split()[:1] == ["while"]

@@ -25,6 +25,9 @@ class Position:
     sites: tuple[Site, ...] = ()  # one for each number
     first_step: int = 0  # the step at which that iterator began
     program: int | None = None  # a digest of the code and its arguments. The sites hold only for the same one.
+    # The code had left its last iterator in a way that an empty one would not repeat, as by `return`. So only a later
+    # call goes on from here, and a retry does the last steps again.
+    must_be_redone: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -42,6 +45,17 @@ class Opened:
 
     numbers: tuple[int, ...]
     sites: tuple[Site, ...]
+    counts: tuple[Site, ...] = ()  # the iterators that each line had made by then, within its epoch or outside any
+
+    def key(self, *, by_site: bool) -> tuple[Any, ...]:
+        return self.sites if by_site else self.numbers
+
+    def stored(self) -> tuple[Any, ...]:
+        return self.numbers, self.sites, self.counts
+
+    @classmethod
+    def from_stored(cls, fields: tuple[Any, ...]) -> "Opened":
+        return cls(*fields)
 
 
 class Relation(enum.Enum):
@@ -58,39 +72,30 @@ class _Scope:
 
     def __init__(self, around: Opened | None = None) -> None:
         self.around, self.count = around, 0
-        self._by_line: Counter[int] = Counter()
+        self.by_line: Counter[int] = Counter()
 
     def open(self, line: int) -> Opened:
         self.count += 1
-        self._by_line[line] += 1
+        self.by_line[line] += 1
         numbers, sites = (self.around.numbers, self.around.sites) if self.around else ((), ())
-        return Opened((*numbers, self.count), (*sites, (line, self._by_line[line])))
+        return Opened((*numbers, self.count), (*sites, (line, self.by_line[line])), tuple(self.by_line.items()))
 
 
 class Cursor:
     def __init__(self, program: int | None, target: Position | None, *, stays_ended: bool = False) -> None:
         """`target` is the position to resume at. With `stays_ended`, the replay lasts until the loop is left."""
-        self.target, self._stays_ended = target, stays_ended
+        self.target, self.stays_ended = target, stays_ended
         self._program = program
         # Conditions on the state may come out otherwise in a replay, which changes numbers but no site. An edit of the
         # code changes sites, and seldom numbers.
-        self.knows_the_way = bool(target and program is not None and target.program == program and not target.ended_by)
+        self.is_same_program = bool(target and program is not None and target.program == program)
+        self.knows_the_way = bool(self.is_same_program and target and not target.ended_by)
         # It holds once the step under way is done.
-        self.position = replace(target or Position(), ended_by=None, program=program)
+        self.position = replace(target or Position(), ended_by=None, must_be_redone=False, program=program)
         self.steps: Opened | None = None  # the iterator of steps that has not been seen to end
         self.epochs: Opened | None = None  # the iterator of epochs that has not been seen to end
         self._left_epochs = False
         self._top = self._scope = _Scope()
-
-    @property
-    def step(self) -> int:
-        """The step that the code sees.
-
-        In a replay, that is the step with which it came to the iterator that is sought.
-        """
-        return (
-            self.position.first_step if self.target and self.knows_the_way and self._top.count else self.position.step
-        )
 
     @property
     def in_epoch(self) -> bool:
@@ -112,13 +117,23 @@ class Cursor:
         epoch = (self.position.epoch, self._scope.count) if self.in_epoch else None
         return self._top.count, epoch, self.position.taken if self.steps else None
 
-    def open(self, line: int, *, of_epochs: bool) -> tuple[Opened, Relation]:
+    def open(self, line: int, *, of_epochs: bool) -> Opened:
         """Opens an iterator, which shows that the code has left the one that was open in its place."""
         self.steps = None
         if of_epochs:
             self.leave_epochs()
         self._left_epochs = False
-        opened = self._scope.open(line)
+        return self._scope.open(line)
+
+    def skip_to(self, opened: Opened, later: Opened) -> Opened:
+        """Takes the iterator that was just opened for one that the same line had made later."""
+        line, count = opened.sites[-1][0], later.sites[-1][1]
+        counts = dict(later.counts) if self.is_same_program else {line: count}
+        self._scope.count, self._scope.by_line = later.numbers[-1], self._scope.by_line | Counter(counts)
+        numbers, sites = (*opened.numbers[:-1], later.numbers[-1]), (*opened.sites[:-1], (line, count))
+        return Opened(numbers, sites, tuple(self._scope.by_line.items()))
+
+    def relate(self, opened: Opened) -> tuple[Opened, Relation]:
         relation = self._relation(opened) if self.target else Relation.AFTER
         if self.target and self.knows_the_way and relation in (Relation.AROUND, Relation.AT):
             opened = replace(opened, numbers=self.target.iterator[: len(opened.numbers)])
@@ -153,7 +168,7 @@ class Cursor:
 
     def _relation(self, opened: Opened) -> Relation:
         assert self.target
-        if self._stays_ended:
+        if self.stays_ended:
             return Relation.BEFORE
         ours, sought = (
             (opened.sites, self.target.sites) if self.knows_the_way else (opened.numbers, self.target.iterator)

@@ -25,6 +25,7 @@ from .gradients import USED, ZEROS, parameters, stand_in
 from .position import Position
 from .state import Fingerprint, State
 from .tensors import SavedTensor, to_local_gpu
+from .variables.leaves import differing, digests_of, leaves_of
 
 _MISSING = object()
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.ndarray, np.generic)
@@ -40,11 +41,13 @@ class Restorer:
     def __init__(self, state: State, saver: Saver) -> None:
         self._state, self._saver = state, saver
         self._replay = contextlib.ExitStack()
+        self._adapters_replay = self._replay.enter_context(contextlib.ExitStack())
 
     def begin(self, offer: Offer, fit_id: int) -> None:
         self._saved, self._source = self._open(offer, fit_id), f"The checkpoint of step {offer.checkpoint.step}"
         self._replay.callback(delattr, self, "_saved")  # Its files stay mapped for as long as it lives.
-        self._resized = self._saved.tree["world_size"] != self._saver.world_size
+        self.is_resized = self._saved.tree["world_size"] != self._saver.world_size
+        self.is_new_rank = self._saver.rank >= self._saved.tree["world_size"]
         self.position = Position.from_json(offer.position or self._saved.tree["position"])
         self.pace = self._saved.tree.get("pace", {}) if offer.in_memory else {}
         # Of the first layout's, only the number of ranks and the arguments are known.
@@ -55,17 +58,25 @@ class Restorer:
         if data := self._saved.tree.get("data"):  # The first layout had none.
             on_host = fill(data, ("data",), lambda *stub: SavedTensor(self._saved, *stub).new(torch.device("cpu")))
             self._state.data.restore(on_host)
+        self.variables = self._variables_of(self._saved)
+        self._replay.callback(delattr, self, "variables")
         self._restored = self._restore(self._state.adapters)
         for adapter in self._state.adapters.values():
-            self._replay.enter_context(adapter.replaying())
+            self._adapters_replay.enter_context(adapter.replaying())
 
-    def arrive(self) -> Fingerprint:
-        """Ends the replay, and returns the fingerprint of the restored state. All ranks call it."""
-        with self._replay:
+    def arrive(self) -> None:
+        """Ends the replay. The variables can be read until `close`. All ranks call it."""
+        with self._adapters_replay:
             now = self._fingerprint_as_restored()
             # A load may be collective, so all ranks restore the same parts.
-            changed = self._saver.peers.reduce(now.changed_parts(self._restored), set.union)
-            return self._restore(changed) if changed else now
+            if changed := self._saver.peers.reduce(now.changed_parts(self._restored), set.union):
+                self._restore(changed)
+
+    def fingerprint(self) -> Fingerprint:
+        """Returns that of the state as it is now, and leaves the random state as it was restored."""
+        restored = self._state.settled_capture()
+        self._set_random_state()  # last, since a loader's state_dict() may draw from it
+        return self._state.fingerprint(restored)
 
     def close(self) -> None:
         self._replay.close()
@@ -117,9 +128,23 @@ class Restorer:
         for name in self._state.optimizers:
             self._restore_gradients(name)
         self._state.gradients.note_restored()
-        restored = self._state.settled_capture()
-        self._set_random_state()  # last, since a loader's state_dict() may draw from it
-        return self._state.fingerprint(restored)
+        return self.fingerprint()
+
+    def _variables_of(self, saved: SavedRank) -> Any:
+        return fill(saved.tree.get("variables"), ("variables",), lambda *stub: SavedTensor(saved, *stub))
+
+    def refuse_variables_that_differ_by_rank(self, ignored: Collection[str]) -> None:
+        """Another number of ranks would count such a value twice, or not at all."""
+        if not (self.is_resized and self.variables):
+            return
+        records = [self._variables_of(one)["at"] for one in self._saved.all_ranks()]
+        if names := differing([digests_of(leaves_of(one, only_carried=True, ignored=ignored)) for one in records]):
+            raise StorageError(
+                f"{self._source} is of {len(records)} ranks, and cannot be resumed from with {self._saver.world_size}: "
+                f"`{names[0]}` differs from rank to rank, so some of it would count twice or not at all. Nothing was "
+                f"overwritten. Resume with {len(records)} ranks, or from the start of an epoch. If the variable does "
+                'not matter to the training, call loop.ignore("its name").'
+            )
 
     def _restore_part(self, name: str) -> None:
         adapter, saved = self._state.adapters[name], self._part(name)
@@ -159,12 +184,12 @@ class Restorer:
 
     def _part(self, name: str) -> SavedPart:
         description, sources = self._saved.tree["kinds"][name], [self._saved]
-        if description.get("partitioned") and self._resized:
+        if description.get("partitioned") and self.is_resized:
             sources = self._saved.all_ranks()
         states = [self._state_of(name, source) for source in sources]
         for other in states[1:]:
             states[0]["state"] |= other["state"]
-        return SavedPart(states[0], description, self._resized, from_cpu=self._saved.tree["random"][3] is None)
+        return SavedPart(states[0], description, self.is_resized, from_cpu=self._saved.tree["random"][3] is None)
 
     def _state_of(self, name: str, saved: SavedRank) -> Any:
         with default_modes():
@@ -173,7 +198,7 @@ class Restorer:
 
     def _set_random_state(self) -> None:
         set_random_state(self._saved.tree["random"])
-        if self._saver.rank >= self._saved.tree["world_size"]:  # A new rank must not draw what another one does.
+        if self.is_new_rank:  # A new rank must not draw what another one does.
             seed = (random.getrandbits(32) + self._saver.rank) % 2**32
             random.seed(seed)
             np.random.seed(seed)

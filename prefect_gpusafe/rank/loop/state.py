@@ -6,7 +6,7 @@ import pickle
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -21,13 +21,22 @@ from ..random_state import get_random_state
 from ..weights import Trained
 from .adapters import adapters_for
 from .adapters.base import Adapter, TensorAdapter
-from .adapters.loaders import LoaderAdapter
+from .adapters.loaders import LoaderAdapter, TorchdataAdapter
 from .adapters.modules import ModuleAdapter, TrainableAdapter
 from .adapters.optimizers import OptimizerAdapter
 from .checksums import checksums
 from .data.record import DataState
 from .gradients import Gradients, parameters
 from .tensors import inner_names, is_dense, is_dtensor, local_shard, plain_view, shard_offset
+
+VARIABLES = "(variables)"  # They are captured as one more part, under a name that none of the code's can have.
+
+
+class Variables(Protocol):
+    def capture(self) -> tuple[Any, list[tuple[torch.Tensor, tuple[int, ...]]]]:
+        """Returns a tree to save, and the tensors that it leaves out with the checksums that they must have."""
+
+    def check_frozen(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,9 @@ class Fingerprint:
 
     def changed_parts(self, other: "Fingerprint") -> set[str]:
         return {name for name in self.trees if self.trees[name] != other.trees[name]} | self._changed_tensors(other)
+
+    def is_same_but_for_variables(self, other: "Fingerprint") -> bool:
+        return self.random == other.random and self.changed_parts(other) <= {VARIABLES}
 
     def has_same_weights(self, other: "Fingerprint") -> bool:
         return not self.weights & self._changed_tensors(other)
@@ -67,7 +79,7 @@ class Captured:
         torch.save(self.tree | more, buffer, pickle_module=module)
         return buffer.getvalue()
 
-    def digest(self, value: object, storages: list[torch.Tensor]) -> bytes:
+    def digest(self, value: object, storages: list[torch.Tensor], *, by_value: bool = False) -> bytes:
         """The bytes of any tensor within an object of another class are left out, and added to `storages`."""
 
         class Pickler(self._pickler()):  # type: ignore[misc]
@@ -78,7 +90,9 @@ class Captured:
                 storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
                 return len(storages)
 
-        Pickler(buffer := io.BytesIO()).dump(value)
+        pickler = Pickler(buffer := io.BytesIO())
+        pickler.fast = by_value
+        pickler.dump(value)
         return hashlib.sha256(buffer.getvalue()).digest()
 
     def _pickler(self) -> type[pickle.Pickler]:
@@ -101,6 +115,21 @@ class State:
         }
         self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
         self.gradients, self.data = Gradients(self.optimizers), DataState()
+        self.variables: Variables | None = None
+
+    def given(self) -> tuple[dict[str, Any], list[Any], list[torch.Tensor]]:
+        """Returns the parts, the objects within them that their state covers, and the optimizers' parameters."""
+        parts = {name: one.part for name, one in self.adapters.items()}
+        optimized = [one for optimizer in self.optimizers.values() for one in parameters(optimizer)]
+        loaders = (one for one in self.adapters.values() if isinstance(one, TorchdataAdapter))
+        covered = [one for loader in loaders for one in loader.covered()]
+        for root in (one.part for one in self.adapters.values() if isinstance(one, ModuleAdapter)):
+            for module in root.modules():
+                buffers = (
+                    one for name, one in module._buffers.items() if name not in module._non_persistent_buffers_set
+                )
+                covered += [one for one in (module, *module._parameters.values(), *buffers) if one is not None]
+        return parts, covered, optimized
 
     def live_objects(self) -> dict[tuple[Any, ...], Any]:
         """Returns the parts and the modules' parameters, each under a key that finds it again in another process."""
@@ -127,12 +156,15 @@ class State:
         for adapter in self.adapters.values():
             if isinstance(adapter, TrainableAdapter):
                 adapter.keep_what_has_changed()
+        if self.variables:
+            self.variables.check_frozen()
 
     def capture(self) -> Captured:
         """Collects the state. It does not wait for the GPUs, and reads no tensor."""
         states = {name: adapter.state() for name, adapter in self.adapters.items()}
         kinds = {name: adapter.describe() for name, adapter in self.adapters.items()}
         data = self.data.state()
+        variables, frozen = self.variables.capture() if self.variables else (None, [])
         with default_modes():
             captured = Captured({id(one): Reference(key) for key, one in self.live_objects().items()})
             stubs = _Stubs(captured)
@@ -142,7 +174,8 @@ class State:
             for name, optimizer in self.optimizers.items():
                 captured.optimized |= {*captured.keys_of[name], *stubs.keys_among(parameters(optimizer))}
                 tree["gradients"][name] = stubs.replace(name, self.gradients.to_save(name), ("gradients", name))
-            captured.tree = tree | {"data": stubs.replace("", data, ("data",))}
+            tree["variables"] = stubs.replace(VARIABLES, variables, ("variables",))
+            captured.tree, captured.frozen = tree | {"data": stubs.replace("", data, ("data",))}, frozen
             for adapter in self.adapters.values():
                 captured.frozen += adapter.frozen if isinstance(adapter, TrainableAdapter) else ()
             return captured
@@ -157,16 +190,17 @@ class State:
     def fingerprint(self, captured: Captured) -> Fingerprint:
         """Returns the fingerprint of a settled capture. It reads every byte."""
         trees, tensors = {}, {}
-        for name in self.adapters:
+        for name in (*self.adapters, VARIABLES):
             tensors[name] = [captured.tensors[key] for key in captured.keys_of[name]]
             of_part = [captured.tree[section].get(name) for section in ("state", "kinds", "gradients")]
-            trees[name] = captured.digest(of_part, tensors[name])
+            tree = captured.tree["variables"] if name == VARIABLES else of_part
+            trees[name] = captured.digest(tree, tensors[name], by_value=name == VARIABLES)
         found = iter(checksums([tensor for of_part in tensors.values() for tensor in of_part]))
         random = [one.numpy().tobytes() if isinstance(one, torch.Tensor) else one for one in get_random_state()]
         return Fingerprint(
             trees,
             {name: [next(found) for _ in of_part] for name, of_part in tensors.items()},
-            pickle.dumps((random, self.data.version)),
+            pickle.dumps(random),
             frozenset(name for name, adapter in self.adapters.items() if adapter.holds_weights),
         )
 

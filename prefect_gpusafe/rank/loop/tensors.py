@@ -82,7 +82,7 @@ class SavedTensor:
 
     def __init__(self, saved: SavedRank, stub: dict[str, Any], path: TreePath) -> None:
         self._saved, self._stub, self._path = saved, stub, path
-        self.is_lazy = bool(stub.get("lazy"))
+        self.is_lazy, self.is_sharded = bool(stub.get("lazy")), "offset" in stub
         self._parts = {
             name: SavedTensor(saved, one, (*path, "parts", name)) for name, one in stub.get("parts", {}).items()
         }

@@ -63,7 +63,7 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
         return {name: (LoaderAdapter if is_loader else Adapter)(name, part)}
     raise TypeError(
         f"resumable({name}=...) is a {type(part).__name__}. Give a tensor, or an object with state_dict() "
-        "and load_state_dict(). Keep a number in a tensor, and change that in place."
+        "and load_state_dict(). Leave anything else out: the loop keeps your variables by itself."
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...random_state import random_state_kept
-from .base import Adapter, SavedPart
+from .base import Adapter, SavedPart, is_stateful
 
 
 class LoaderAdapter(Adapter):
@@ -65,8 +65,29 @@ class TorchdataAdapter(LoaderAdapter):
     def drawn_batches(self) -> int:
         return 0 if self.part._iterator is None else int(self.part._iterator._num_yielded)
 
-    def is_drawn_from(self, iterator: Any) -> bool:
-        return iterator is self.part._iterator and not self._is_left_to_passes
+    @property
+    def iterator(self) -> Any:
+        """The iterator of the pass that the code is reading by itself, if any."""
+        return None if self._is_left_to_passes else self.part._iterator
+
+    def covered(self) -> list[Any]:
+        """Returns the objects whose place the loader's own state has, while the code reads the loader by itself."""
+        if self._is_left_to_passes or (self.part._iterator is None and not self.part.next_iter_state):
+            return []
+        inner = filter(is_stateful, (self.part.dataset, self.part.sampler, self.part.batch_sampler))
+        return [*inner, *([] if self.iterator is None else [self.iterator])]
+
+    @staticmethod
+    @contextlib.contextmanager
+    def holding(adapters: list["TorchdataAdapter"], states: list[Any]) -> Iterator[None]:
+        """In `zip(loader, loop.steps(n))`, the next step's batch is drawn before the boundary. These are older."""
+        for adapter, state in zip(adapters, states, strict=False):
+            adapter.held = state
+        try:
+            yield
+        finally:
+            for adapter in adapters:
+                adapter.held = None
 
     def copy_of_state(self) -> Any:
         return copy.deepcopy(self.part.state_dict())

@@ -63,8 +63,12 @@ class OptimizerAdapter(Adapter):
             stays_on_cpu = one.device.type == "cpu" and (path[-1] == "step" or not saved.from_cpu)
             return one.new(torch.device("cpu") if stays_on_cpu else parameter.device, like=parameter)
 
-        state = saved.build(tensor_for)
+        state, groups = saved.build(tensor_for), self.part.param_groups
         self._load(state)
+        if (loaded := self.part.param_groups) is not groups:  # The code may hold the list, or one of its groups.
+            for group, values in zip(groups, loaded, strict=True):
+                group.update(values)
+            self.part.param_groups = groups
         # load_state_dict() copies a rate that is a tensor, and a captured graph would go on reading the old one.
         for group, given in zip(self.part.param_groups, state.get("param_groups", ()), strict=False):
             group.update({key: value for key, value in given.items() if isinstance(value, torch.Tensor)})

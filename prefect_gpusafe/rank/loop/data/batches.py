@@ -80,12 +80,19 @@ class Batches:
         self.split = Split(batch_size, rank, world_size, bool(self._options.pop("drop_last", False)), most_ranks)
         self._is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
+    def __len__(self) -> int:
+        return self.split.count(len(self._dataset), 0)
+
     def count(self, start: int) -> int | None:
         return None if self._is_stream else self.split.count(len(self._dataset), start)
 
     @default_modes()  # The samples are fetched later, under the user's modes.
     def load(
-        self, seed: object, start: int, compare_stream: Callable[[object], None] = lambda mark: None
+        self,
+        seed: object,
+        start: int,
+        compare_stream: Callable[[object], None] = lambda mark: None,
+        caught_up: Callable[[bool], None] = lambda reads_ahead: None,
     ) -> Iterator[tuple[Any, int]]:
         """Yields this rank's part of each batch from `start` on.
 
@@ -96,7 +103,8 @@ class Batches:
         options = {"batch_size": None, "collate_fn": _as_it_is, "generator": generator, **self._options}
         if self._is_stream:
             loader = DataLoader(_Stream(self._dataset, self._collate, self.split, seed), **options)
-            return _after(start, iter(loader), compare_stream)
+            return _after(start, iter(loader), compare_stream, caught_up)
+        caught_up(False)
         count = len(self._dataset)
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
         requests = (
@@ -159,7 +167,10 @@ class _Stream(_Wrapper, IterableDataset[Any]):
 
 
 def _after(
-    start: int, loader: Iterator[tuple[Any, int, object]], compare_stream: Callable[[object], None]
+    start: int,
+    loader: Iterator[tuple[Any, int, object]],
+    compare_stream: Callable[[object], None],
+    caught_up: Callable[[bool], None],
 ) -> Iterator[tuple[Any, int]]:
     taken, first = 0, next(loader, None)
     compare_stream(first and first[2])
@@ -167,6 +178,8 @@ def _after(
         taken += size
         if taken > start:
             yield batch, taken
+        elif taken == start:
+            caught_up(False)
 
 
 def _as_it_is(value: Any) -> Any:

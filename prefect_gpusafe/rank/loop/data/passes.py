@@ -9,8 +9,8 @@ A resume comes to its batch in the first of these ways that the loader allows, a
 
 import contextlib
 import itertools
-import weakref
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,8 +28,6 @@ from .record import PassRecord, Place
 ANCHOR_STEPS = 4
 ANCHOR_BYTES_PER_STEP = 64 << 10  # A loader with a larger state is asked for it less often.
 COUNTED_REST = 32  # The batches that a stream has left are counted up to this number.
-
-_passed_iterators: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -72,6 +70,7 @@ class Pass:
         self._agreed = self._peers.reduce(facts, _Agreed.combine)
         self._order = order if self._agreed.share_an_order else None
         self._has_loaded_a_state = False
+        self._caught_up: Callable[[], None] = lambda: None
         inner = next(filter(parts.is_torch_loader, reader.parts), None)
         self.facts = facts_of(inner) or ({} if reader.length is None else {"the loader's length": reader.length})
         self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
@@ -85,10 +84,10 @@ class Pass:
             return rest.order.split.count(rest.order.length, rest.taken_samples)
         return None if shortest is None else max(0, shortest - (self._to_skip(saved) if saved else start))
 
-    def load(self, start: int) -> Iterator[tuple[Any, int]]:
-        """Yields each batch with the number of steps that the pass has then made."""
-        reader, left = self._reader, self.count(start)
-        if start and left == 0 and not (reader.carriers and self._saved and not self._saved.has_ended):
+    def load(self, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
+        reader, left, threads = self._reader, self.count(start), threading.active_count()
+        self._caught_up = lambda: caught_up(reader.has_workers or threading.active_count() > threads)
+        if start and left == 0 and (not self._saved or self._saved.has_ended):
             return
         try:
             record, batches = self._begin(start)
@@ -108,7 +107,6 @@ class Pass:
                 left = left and left - 1
                 yield batch, steps
             self._data.last_pass, record.has_ended = record, True
-            self._data.version += bool(reader.carriers)
         finally:
             self._forget_loaded_states()
 
@@ -116,13 +114,15 @@ class Pass:
 
     def _begin(self, start: int) -> tuple[PassRecord, Iterator[Any]]:
         reader, saved, ranks, length = self._reader, self._saved, self._saver.world_size, self._agreed.shortest
-        was_restored = self._prepare()
+        self._prepare()
         global_batch = self._order.split.batch_size if self._order else None
         if not (saved and start):  # If steps were made, the code that saved them had another iterator here.
             carried = list(map(parts.state_of, reader.carriers))
             record = PassRecord(self._place, (*Seeds.draw(),), carried, ranks, length, start, global_batch=global_batch)
             record.taken_samples = 0 if self._order and not start else None
-            return record, self._read_unchecked(record, may_be_used_up=was_restored and not start)
+            return record, self._read_unchecked(
+                record, may_be_used_up=self._data.was_restored and bool(carried) and not start
+            )
         record = replace(saved, ranks=ranks, length=length, global_batch=global_batch, has_ended=False)
         self._put_back_carriers(record)
         if rest := self._rest(saved):
@@ -139,22 +139,15 @@ class Pass:
             return record, self._read_unchecked(record)
         return record, self._read_by_sampler(record, None) if self._agreed.can_skip else self._read_to_anchor(record)
 
-    def _prepare(self) -> bool:
-        """Returns whether a carrier was restored."""
+    def _prepare(self) -> None:
         reader = self._reader
         for adapter in self._given:
             self._has_loaded_a_state |= adapter.leave_to_passes()
         self._forget_loaded_states()
-        reader.set_epoch(self._epoch)
-        if self._order and hasattr(self._order.sampler, "set_epoch"):
-            self._order.sampler.set_epoch(self._epoch)
-        if reader.stateful is None and any(one in _passed_iterators for one in reader.iterators):
-            self._warn(
-                "loop.batches() was given an iterator that an earlier pass has read from: a resume cannot bring that "
-                "back to its place, and would repeat its first batches. Give it the loader, and not iter(loader)."
-            )
-        _passed_iterators.update(reader.iterators)
-        return self._data.carried.begin_pass(reader.carriers, reader.length)
+        reader.set_epoch(self._epoch, code_sets_epoch=self._data.code_sets_epoch)
+        if self._order and reader.sampled:  # The order is a copy of the sampler, which must have its epoch.
+            self._order = SharedOrder.of(reader.sampled, self._saver.world_size)
+        self._data.layout_2.restore_carriers(reader.carriers, reader.length)
 
     def _rest(self, saved: PassRecord) -> Rest | None:
         """Returns the samples that are left, if they must be split anew and can be."""
@@ -175,18 +168,19 @@ class Pass:
         return saved.taken * saved.ranks // self._saver.world_size
 
     def _read_by_sampler(self, record: PassRecord, rest: Rest | None) -> Iterator[Any]:
-        batches = self._reader.read(Seeds(*record.seeds), skip=record.taken, rest=rest)
+        batches = self._reader.read(record, skip=record.taken, rest=rest, on_skipped=self._caught_up)
         first = list(itertools.islice(batches, 1))
         self._compare(set(record.first_samples) <= set(self._reader.first_samples))
         return itertools.chain(first, batches)
 
     def _read_to_anchor(self, record: PassRecord) -> Iterator[Any]:
-        reader, seeds = self._reader, Seeds(*record.seeds)
+        reader = self._reader
         if self._peers.all(record.loader_state is not None and reader.stateful is not None):
-            batches, is_same, self._has_loaded_a_state = reader.read(seeds, state=record.loader_state), False, True
+            batches, is_same, self._has_loaded_a_state = reader.read(record, from_anchor=True), False, True
             with contextlib.suppress(Exception):  # The state may not fit, as with another number of workers.
                 is_same = self._read_taken(batches, record, record.anchor or 0)
             if self._peers.all(is_same):
+                self._caught_up()
                 return batches
             self._warn(
                 "The loader's own state does not give the batches that it gave before: it may lack a shuffle buffer "
@@ -194,15 +188,17 @@ class Pass:
             )
             self._forget_loaded_states()
             self._put_back_carriers(record)
-        self._compare(self._read_taken(batches := reader.read(seeds), record, 0))
+        self._compare(self._read_taken(batches := reader.read(record), record, 0))
+        self._caught_up()
         return batches
 
     def _read_unchecked(self, record: PassRecord, *, may_be_used_up: bool = False) -> Iterator[Any]:
         skipped = record.taken if self._reader.can_skip else 0
-        self._read_taken(batches := self._reader.read(Seeds(*record.seeds), skip=skipped), record, skipped)
+        self._read_taken(batches := self._reader.read(record, skip=skipped), record, skipped)
+        self._caught_up()
         first = list(itertools.islice(batches, 1))
         if may_be_used_up and not first:  # A state from the end of a pass has made the loader finish that pass.
-            return self._reader.read(Seeds(*record.seeds))
+            return self._reader.read(record)
         return itertools.chain(first, batches)
 
     def _read_taken(self, batches: Iterator[Any], record: PassRecord, begun_at: int) -> bool:

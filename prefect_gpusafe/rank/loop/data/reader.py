@@ -9,18 +9,27 @@ import copy
 import itertools
 import pickle
 import threading
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ....checkpoints.loop_files import CountedEpoch
 from ...modes import default_modes
-from ...random_state import PrivateRandom, Seeds, derived_seed, seed_all, set_raw_state
+from ...random_state import (
+    PrivateRandom,
+    Seeds,
+    derived_seed,
+    gpu_random_state,
+    seed_all,
+    set_gpu_random_state,
+    set_raw_state,
+)
 from . import parts
 from .batches import Split
+from .record import PassRecord
 
 _SAME_ORDER_AT_ANY_SIZE = ("DistributedSampler.__iter__", "StatefulDistributedSampler.__iter__")
 _NO_REQUEST = object()
@@ -79,9 +88,12 @@ class Tap:
     depends on which batches were loaded before.
     """
 
-    def __init__(self, loader: DataLoader[Any], seeds: Seeds, skip: int, rest: Rest | None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], seeds: Seeds, skip: int, rest: Rest | None, on_skipped: Callable[[], None]
+    ) -> None:
         """`skip` requests have been taken. With `rest`, the others are this rank's part of that."""
-        self._seeds, self._skip, self._rest = seeds, skip, rest
+        self._seeds, self._skip, self._rest, self._on_skipped = seeds, skip, rest, on_skipped
+        self._has_persistent_workers = loader.persistent_workers
         # It must not hold the loader, which holds it. Workers that are ended by the garbage collector take 5 s.
         self._sampler, self._has_workers = loader._index_sampler, loader.num_workers > 0
         self._thread = threading.current_thread()
@@ -106,6 +118,8 @@ class Tap:
     def _requests(self) -> Iterator[Any]:
         requests = self._split_anew(*self._rest) if self._rest else self._sampled_requests()
         random = PrivateRandom(self._seeds.derived("sampler"))
+        if self._has_persistent_workers and threading.current_thread() is self._thread:
+            self._seeds.derived("workers").apply()  # The loader has drawn their seed only if they have just started.
         for number in itertools.count():
             # On a prefetcher's thread, the global random state is the training's once the first batch has come.
             is_ours = number == 0 or threading.current_thread() is self._thread
@@ -125,10 +139,13 @@ class Tap:
                 self.first_samples = _indices_in(request)
             if number >= self._skip:
                 yield request
+            elif number == self._skip - 1:
+                self._on_skipped()
 
     def _split_anew(self, order: SharedOrder, taken_samples: int) -> Iterator[Any]:
         samples = list(order.sampler)
         self.first_samples = _indices_in(samples[:taken_samples])
+        self._on_skipped()
         for start, end in order.split.bounds(len(samples), taken_samples):
             yield order.split.local_part(samples[start:end])
 
@@ -203,16 +220,16 @@ class Reader:
         return self._taps[0].first_samples if self._taps else []
 
     @property
-    def iterators(self) -> list[Any]:
-        """The parts that are used up by being read."""
-        found = [one for one in self.parts if isinstance(one, types.GeneratorType | _BaseDataLoaderIter)]
-        return [one for one in found if not getattr(one, "_persistent_workers", False)]
+    def has_workers(self) -> bool:
+        return any(one.num_workers for one in self.parts if parts.is_torch_loader(one))
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, *, code_sets_epoch: bool) -> None:
+        """Gives the epoch to each part whose own the code has not chosen."""
         takers = [one for one in self.parts if hasattr(type(one), "set_epoch")]
+        takers = [one for one in takers if _is_ours_to_set(getattr(one, "epoch", None), epoch, code_sets_epoch)]
         self._epochs_before = [(one, one.epoch) for one in takers if getattr(one, "epoch", epoch) != epoch]
         for part in takers:
-            part.set_epoch(epoch)
+            part.set_epoch(CountedEpoch(epoch))
 
     def undo_a_late_epoch(self) -> bool:
         """Takes back `set_epoch` after the first batch, if a wrapper had begun to read before it.
@@ -227,15 +244,24 @@ class Reader:
         return bool(self._epochs_before)
 
     def read(
-        self, seeds: Seeds, *, skip: int = 0, rest: Rest | None = None, state: bytes | None = None
+        self,
+        record: PassRecord,
+        *,
+        skip: int = 0,
+        rest: Rest | None = None,
+        from_anchor: bool = False,
+        on_skipped: Callable[[], None] = lambda: None,
     ) -> Iterator[Any]:
-        """Yields a pass: from its start, without the first `skip` requests, over `rest`, or from a `loader_state()`."""
+        """Yields a pass: from its start, without the first `skip` requests, over `rest`, or from the loader's state."""
+        seeds = Seeds(*record.seeds)
         random = self._random = PrivateRandom(seeds)
         tapped = self._indexed if self.stateful is None or rest else []
-        self._taps = [Tap(one, seeds.derived(index), skip, rest) for index, one in enumerate(tapped)]
+        self._taps = [Tap(one, seeds.derived(index), skip, rest, on_skipped) for index, one in enumerate(tapped)]
+        state = record.loader_state if from_anchor else None
         with default_modes():
             loader_state, random_state = pickle.loads(state) if state else (None, None)
-        with random, contextlib.ExitStack() as stack:
+        numbers = itertools.count((record.anchor or 0) if from_anchor else skip)
+        with random, _drawing_on_gpus(record, next(numbers)), contextlib.ExitStack() as stack:
             for tap, loader in zip(self._taps, tapped, strict=True):
                 stack.enter_context(tap.in_place(loader))
             if loader_state:
@@ -246,7 +272,7 @@ class Reader:
             batch = next(iterator, END)
         while batch is not END:
             yield batch
-            with random:
+            with random, _drawing_on_gpus(record, next(numbers)):
                 batch = next(iterator, END)
 
     def loader_state(self) -> bytes:
@@ -260,6 +286,32 @@ class Reader:
             return False
         ahead = self.sampled.num_workers * (self.sampled.prefetch_factor or 0) + LOOK_AHEAD
         return self.can_skip or 0 <= self._taps[0].drawn - given <= ahead
+
+
+def _is_ours_to_set(present: Any, wanted: int, code_sets_epoch: bool) -> bool:
+    """For a part that hides its epoch, or keeps it as a plain number, it counts whether the code has such a call."""
+    if isinstance(present, CountedEpoch) or present == wanted == 0:
+        return True
+    return not code_sets_epoch and present in (None, 0, wanted - 1)
+
+
+@contextlib.contextmanager
+def _drawing_on_gpus(record: PassRecord, number: int) -> Iterator[None]:
+    """Makes what a loader draws on a GPU for one batch repeatable. It sets no generator for one that draws nothing."""
+    outer = gpu_random_state()
+    if not record.gpu_draw or number < record.gpu_draw[0]:
+        yield
+        if not record.gpu_draw and gpu_random_state() != outer:
+            record.gpu_draw = number, outer
+        return
+    if number == record.gpu_draw[0]:
+        set_gpu_random_state(record.gpu_draw[1])
+    else:
+        Seeds(*record.seeds).derived(("GPU", number)).apply_on_gpus()
+    try:
+        yield
+    finally:
+        set_gpu_random_state(outer)
 
 
 def _length(loader: Any) -> int | None:

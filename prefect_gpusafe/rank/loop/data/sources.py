@@ -1,6 +1,7 @@
 """The three sources of a loop's steps: a count, a dataset that the loop splits, and a loader of the user's."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,6 @@ from ..position import Position
 from ..state import State
 from ..tensors import is_dtensor
 from .batches import Batches, Split
-from .feeding import Feeding
 from .passes import Pass
 
 
@@ -33,8 +33,11 @@ class Source(Protocol):
     def count(self, start: int) -> int | None:
         """Returns the items that are left, if that is known."""
 
-    def load(self, start: int) -> Iterator[tuple[Any, int]]:
-        """Yields each item, with what has been taken after it."""
+    def load(self, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
+        """Yields each item, with what has been taken after it.
+
+        If it has to read up to `start`, it then calls `caught_up`, with whether it may have read beyond that.
+        """
 
 
 SourceAt = Callable[[Position], Source]  # It is given the position of the iterator, and may be collective.
@@ -43,14 +46,14 @@ SourceAt = Callable[[Position], Source]  # It is given the position of the itera
 @dataclass(frozen=True)
 class _SameAtAnySize:
     count: Callable[[int], int | None]
-    load: Callable[[int], Iterator[tuple[Any, int]]]
+    load: Callable[[int, Callable[[bool], None]], Iterator[tuple[Any, int]]]
     facts: dict[str, int] = field(default_factory=dict)
     can_resize = True
 
 
 def numbered_steps(count: int) -> Source:
     return _SameAtAnySize(
-        lambda start: max(0, count - start), lambda start: ((step, step) for step in range(start + 1, count + 1))
+        lambda start: max(0, count - start), lambda start, _: ((step, step) for step in range(start + 1, count + 1))
     )
 
 
@@ -61,8 +64,7 @@ def batches_of_dataset(
     most_ranks: int,
     state: State,
     saver: Saver,
-    feeding: Feeding,
-) -> SourceAt:
+) -> tuple[SourceAt, Batches]:
     """`most_ranks` is that of an elastic gang, or 0."""
     size, seed, shuffle = (
         operator.index(batch_size),
@@ -71,14 +73,23 @@ def batches_of_dataset(
     )
     batches = Batches(dataset, size, shuffle, saver.rank, saver.world_size, options, most_ranks)
 
-    def load(at: Position, start: int) -> Iterator[tuple[Any, int]]:
+    def compare_stream(mark: object) -> None:
+        """`mark` is that of the stream's first batch, before each rank takes its part."""
+        if not saver.peers.reduce({mark}, set.intersection) and saver.rank == 0:
+            saver.channel.warn_once(
+                "The stream differs from rank to rank: with a batch_size, each rank keeps only its part of what it "
+                "reads, so most samples are dropped. Write loop.batches(DataLoader(stream, batch_size=...)) instead, "
+                "with the size for one rank."
+            )
+
+    def load(at: Position, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
         if batches.count(start) == 0:
             return iter(())
-        loaded = batches.load((seed, at.epoch, at.iterator), start, feeding.compare_stream)
+        loaded = batches.load((seed, at.epoch, at.iterator), start, compare_stream, caught_up)
         return weighted(loaded, start, batches.split, state, saver.channel.warn_once) if most_ranks else loaded
 
     facts = {BATCH_SIZE: size} | ({} if batches.count(0) is None else {DATASET_LENGTH: len(dataset)})
-    return lambda at: _SameAtAnySize(batches.count, lambda start: load(at, start), facts)
+    return lambda at: _SameAtAnySize(batches.count, functools.partial(load, at), facts), batches
 
 
 def batches_of_loader(loader: Any, options: dict[str, Any], state: State, saver: Saver) -> SourceAt:
