@@ -7,7 +7,7 @@ FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow
 # The generated programs take as long as all other long tests, so they are spread over the cores.
 PROGRAMS := tests/rank/test_loop_programs.py
 
-.PHONY: install simgpu demo demo-simulated test test-fast test-long test-oldest test-gpu benchmark chaos lint
+.PHONY: install simgpu demo demo-simulated test test-fast test-long test-oldest test-pythons test-gpu benchmark chaos lint
 
 install: $(VENV)/installed
 
@@ -45,6 +45,14 @@ test-long: simgpu build/outside
 
 test-oldest:
 	$(MAKE) test VENV=build/oldest CONSTRAINTS=tests/oldest.txt
+
+# The loop reads the interpreter's frames and bytecode, which differ in each release.
+test-pythons:
+	for version in 3.12 3.13 3.14; do \
+		$(MAKE) install PYTHON=python$$version VENV=build/python$$version && \
+		tests/loopback build/python$$version/bin/pytest -m 'not slow and not long' $(PROGRAMS) \
+			$(addprefix tests/rank/test_loop_,variables.py stops.py in_process.py) $(ARGS) || exit; \
+	done
 
 test-gpu: install
 	tests/loopback $(BIN)/pytest -m gpu $(ARGS)

@@ -13,6 +13,7 @@ from kept_work import WAYS, kills, loop_cost, snapshots, stream_agreement
 from launchers import QUIET_RAY
 from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
+from variables import variables
 
 from prefect_gpusafe import GPUSafeTaskRunner
 
@@ -31,6 +32,7 @@ PARTS = [
     loop_cost,
     snapshots,
     stream_agreement,
+    variables,
     overhead,
     sampling,
     growth,

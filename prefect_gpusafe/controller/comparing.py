@@ -37,10 +37,10 @@ BATCH, RATE, RANDOM = "the batch", "the learning rate", "the random state"
 OTHER_RANDOM = "the random state of Python or NumPy"
 _CAUSES = {
     BATCH: "another batch. The data or its order depends on something that a restart does not bring back",
-    RATE: "another learning rate. A scheduler was not given to resumable(), or the code counts its own steps",
+    RATE: "another learning rate. It follows a clock, or something that the loop does not keep",
     RANDOM: "other random numbers. The code seeds again, or draws numbers in only one of the runs",
     OTHER_RANDOM: "other random numbers",
-    None: "state that was not given to resumable(), such as a local variable, a generator or a loader",
+    None: "state that the loop does not keep, such as a file, an ignored variable or something within a library",
 }
 
 

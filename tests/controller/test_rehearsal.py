@@ -40,8 +40,8 @@ def test_correct_code_on_two_gpus_is_restarted_in_each_way_and_found_the_same(tm
         ("unseeded data", "the batch", "another batch"),
         ("scheduler", "the learning rate", "another learning rate"),
         ("first step draws", "the random state", "other random numbers"),
-        ("own generator", "the state of model", "state that was not given"),
-        ("running total", "the metric 'total'", "state that was not given"),
+        ("own generator", "the state of model", "state that the loop does not keep"),
+        ("running total", "the metric 'total'", "state that the loop does not keep"),
     ],
 )
 @pytest.mark.long

@@ -50,7 +50,7 @@ def test_without_the_optimizer_in_its_state_it_ends_otherwise():
         train("loops:learn", plan, "ddp", kwargs={"workers": 0, "leave_at": None, "forget": True}, **OPTIMIZERS).result
         for plan in plans
     )
-    assert killed["restored"] == 7
+    assert killed["restored"] == 6
     assert calm["weights"] != killed["weights"]
 
 

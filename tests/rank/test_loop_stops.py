@@ -1,9 +1,13 @@
 """Nothing that a stop has cut short passes for whole, and a resume finds its position or says that it did not."""
 
+import itertools
+import sys
+
 import pytest
 import torch
 from in_process import ask, next_attempt
 from local import train
+from tqdm import tqdm
 
 from prefect_gpusafe import GPUSafeError, StorageError
 from prefect_gpusafe.checkpoints.markers import scan
@@ -41,16 +45,51 @@ def test_a_validation_that_a_stop_has_emptied_gives_no_checkpoint_its_loss(tmp_p
     assert surplus(stored, None, ("loss", "min")) == stored[2:]
 
 
-def test_a_while_loop_on_the_step_ends_after_a_stop_and_the_rest_of_the_block_runs(tmp_path):
-    with next_attempt(tmp_path, finish=6).resumable() as loop:
-        while loop.step < 10_000:
-            for _ in loop.steps(4):
-                pass
-        reached = loop.step
-    assert (reached, loop.stopped) == (5, True)
+def on_the_step(loop, one_pass):
+    while loop.step < 10_000:
+        one_pass()
 
 
-def test_any_other_loop_that_would_spin_is_left_with_a_warning(tmp_path):
+def on_several_lines(loop, one_pass):
+    done = 0
+    while (
+        done < 10_000  # The counter is the code's own.
+        and loop is not None
+    ):
+        done += one_pass()
+
+
+def until_a_break(loop, one_pass):
+    while True:
+        if one_pass() < 0:
+            raise ValueError
+        if loop.step >= 10_000:
+            break
+
+
+def over_a_count(loop, one_pass):
+    for _ in itertools.count():
+        for _ in tqdm(range(10_000), disable=True):
+            one_pass()
+
+
+@pytest.mark.parametrize("outer", [on_the_step, on_several_lines, until_a_break, over_a_count])
+def test_the_codes_own_loop_ends_after_a_stop_and_a_return_within_the_block_gives_its_value(tmp_path, outer):
+    def program():
+        def one_pass():
+            passes.append([step for step in loop.steps(4)])  # noqa: C416
+            return 1 / len(passes[-1])
+
+        with next_attempt(tmp_path, finish=6).resumable() as loop:
+            outer(loop, one_pass)
+            return loop.step, loop.stopped
+
+    passes, traced = [], sys.gettrace()
+    assert program() == (5, True)
+    assert (passes, sys.gettrace()) == ([[1, 2, 3, 4], [1]], traced)
+
+
+def test_a_loop_that_has_no_way_out_is_left_with_a_warning(tmp_path):
     def spin():
         with next_attempt(tmp_path, finish=6).resumable() as loop:
             while True:
@@ -60,6 +99,42 @@ def test_any_other_loop_that_would_spin_is_left_with_a_warning(tmp_path):
 
     with pytest.warns(UserWarning, match="Leave that loop when loop.stopped is true"):
         assert spin() == 5
+
+
+@pytest.mark.parametrize("poll", range(2, 13))
+def test_after_a_stop_a_validation_sees_all_its_data_and_nothing_more_is_trained(tmp_path, poll):
+    weight, validated = torch.zeros(1, requires_grad=True), []
+    optimizer = torch.optim.SGD([weight], lr=1)
+
+    def train(batches):
+        steps = 0
+        for _ in batches:
+            optimizer.zero_grad(), weight.sum().backward(), optimizer.step()
+            steps += 1
+        return 1 / steps
+
+    with (me := next_attempt(tmp_path, finish=poll)).resumable(weight=weight, optimizer=optimizer) as loop:
+        for _ in loop.epochs(9):
+            train(loop.batches(range(3)))
+            validated.append([batch for batch in loop.batches(range(4))])  # noqa: C416
+            train(loop.batches(range(2)))
+    assert loop.stopped
+    assert validated == [[0, 1, 2, 3]] * len(validated)
+    assert weight == me.latest_checkpoint().state_dict("weight")
+
+
+@pytest.mark.filterwarnings("ignore:A resume goes back")
+def test_a_stop_does_not_wait_for_the_end_of_an_epoch_that_has_no_safe_boundary(tmp_path):
+    def program(me):
+        with me.resumable(count=(count := torch.zeros(()))) as loop:
+            for _ in loop.epochs(2):
+                for _ in itertools.islice(loop.steps(99), 50):
+                    count += 1
+                loop.save()
+        return count
+
+    assert 50 < program(next_attempt(tmp_path, finish=60)) < 65
+    assert program(next_attempt(tmp_path, call="b")) == 100
 
 
 def test_an_epoch_whose_own_loader_left_on_should_stop_does_not_count_as_done(tmp_path):

@@ -234,3 +234,20 @@ def test_every_file_of_a_loop_is_some_nodes_and_no_node_has_anothers_shards():
     for nodes in range(1, 7):
         assert {name for node in range(nodes) for name in files_of_node(names, node, nodes)} == set(names)
     assert files_of_node(["model-0.pt", "model-1.pt"], 1, 2) == ["model-0.pt", "model-1.pt"]
+
+
+@needs_sim
+@pytest.mark.slow
+def test_variables_on_a_gpu_resume_exactly_from_a_snapshot_and_add_no_wait(machine):
+    calm, waits = train_on_gpus("snapshots:with_variables").result
+    killed = train_on_gpus("snapshots:with_variables", 13, retries=1)
+    assert (killed.result[0], "snapshot of step 12" in killed.logs) == (calm, True)
+    without = train_on_gpus("snapshots:with_variables", kwargs={"ignored": ["average", "total", "losses"]})
+    assert waits == without.result[1]
+
+
+@needs_sim
+@pytest.mark.slow
+def test_reading_a_batch_sets_a_gpus_generator_only_if_the_loader_draws_from_it(machine):
+    assert train_on_gpus("snapshots:generator_sets", False).result == 0
+    assert train_on_gpus("snapshots:generator_sets", True).result > 0

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
-from rank_internals import ActAt, make_rank
-
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
+from prefect_gpusafe.protocol.assignment import Assignment, Attempt, Job, RankInfo
+from prefect_gpusafe.protocol.messages import ActAt
 from prefect_gpusafe.rank.channel import Channel
+from prefect_gpusafe.rank.context import Rank
+from prefect_gpusafe.rank.saving import Saver
+from prefect_gpusafe.task.targets import ScriptTarget
 
 
 def next_attempt(folder, *, call="a", **actions):
@@ -16,7 +19,9 @@ def next_attempt(folder, *, call="a", **actions):
     Path(folder).mkdir(exist_ok=True)
     channel = Channel(0, None)
     channel._actions = [ActAt(action, poll, poll) for action, poll in actions.items()]
-    return make_rank(folder, call, plan, channel)
+    job = Job(target=ScriptTarget(file=__file__), call_id=call, checkpoint_folder=str(folder))
+    attempt = Attempt(token=plan.token, generation=plan.generation, offered=plan.offered)
+    return Rank(Saver(Assignment(job, attempt, RankInfo(), scratch=Path(folder)), channel))
 
 
 def ask(me, action):

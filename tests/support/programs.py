@@ -77,7 +77,8 @@ def program(me):
     schedule, average = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), torch.zeros(2)
     done, total, best, name, ahead, meter, hidden = 0, 0, None, "first", torch.zeros(1), Meter(), []
     history, recent, seen = collections.defaultdict(list), collections.deque(maxlen=2), set()
-    generator, counter, stream, cycle = numpy.random.default_rng(0), itertools.count(), endless(3), itertools.cycle([1, 2])
+    generator, counter = numpy.random.default_rng(0), itertools.count()
+    stream, cycle = endless(3), itertools.cycle([1, 2])
     loader = torch.utils.data.DataLoader(range(5), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
     enclosed = 0
 
@@ -89,8 +90,8 @@ def program(me):
 """
 SHARED = "done, total, best, name, ahead, meter, hidden"
 OUTCOME = (
-    "(loop.step, w.tolist(), int(trace), average.tolist(), done, total, best and best['w'].tolist(), name, meter.total, "
-    "copy.deepcopy(dict(history)), list(recent), sorted(seen), calls, enclosed, Meter.made)"
+    "(loop.step, w.tolist(), int(trace), average.tolist(), done, total, best and best['w'].tolist(), name, "
+    "meter.total, copy.deepcopy(dict(history)), list(recent), sorted(seen), calls, enclosed, Meter.made)"
 )
 HALF_READ = "note(trace, next(cycle))"
 

@@ -30,6 +30,7 @@ def train(folder, fault=None, *, noise=0.0, seeding="seeded", kill_at=None, nan_
     own, count, total, rounding = torch.Generator().manual_seed(0), itertools.count(), 0.0, random.SystemRandom()
     given = {} if fault == "scheduler" else {"scheduler": scheduler}
     with me.resumable(model=model, optimizer=optimizer, **given) as loop:
+        loop.ignore("own", "count", "total", *["scheduler"] * (fault == "scheduler"))  # The faults need these lost.
         for _ in loop.epochs(4):
             for index, x in enumerate(loop.batches(loader)):
                 began, x = time.perf_counter(), x.to(me.device)
@@ -67,6 +68,7 @@ def die_once_marks_have_left(me):
 def needs_its_first_epoch():
     weights = torch.zeros(1)
     with current_rank().resumable(weights=weights) as loop:
+        loop.ignore("scale")
         for step in loop.steps(8):
             if step == 1:
                 scale = 2
@@ -93,3 +95,15 @@ def at_a_rate(lr, steps, rows=20, batch_size=2):
             if loop.step == steps:
                 break
     return optimizer.param_groups[0]["lr"], me.latest_checkpoint()
+
+
+def counts_epochs_out_of_sight():
+    """Its epochs are far longer than a rehearsal. The count changes no weight, and a restart loses it after two."""
+    epochs = 0
+    with current_rank().resumable(weights=torch.zeros(1)) as loop:
+        for _ in loop.epochs(5):
+            for _ in loop.batches(range(1000)):
+                pass
+            os.environ["EPOCHS"] = os.environ.get("EPOCHS", "") + "x"
+            epochs = len(os.environ["EPOCHS"])
+    return epochs

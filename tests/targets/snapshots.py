@@ -15,6 +15,7 @@ from sim import counting
 from torch import nn
 
 from prefect_gpusafe import current_rank
+from prefect_gpusafe.rank import random_state
 from prefect_gpusafe.rank.loop import staging
 
 
@@ -37,20 +38,16 @@ def costs(tensors):
         optimizer.zero_grad()
 
     with me.resumable(model=model, optimizer=optimizer, frozen=frozen) as loop:
+        loop.ignore("found")
         steps = loop.steps(100)
-        for _ in range(8):
-            next(steps)
-            step()
-            settle(loop)
-        with counting() as found["snapshot"]:
-            next(steps)
-            step()
-            settle(loop)
-        with counting() as found["save"]:
-            loop.save()
-            next(steps)
-        step()
-        settle(loop)
+        for counted in [None] * 8 + ["snapshot", "save", None]:
+            with counting() as found[counted]:
+                if counted == "save":
+                    loop.save()
+                next(steps)
+                if counted != "save":
+                    step()
+                    settle(loop)
         torch.cuda._sleep(SECOND)
         with counting() as found["report"]:
             me.report({"first": model[0][0], "text": "a"})
@@ -221,3 +218,50 @@ def sharded_by_rank(saves):
         for _ in loop.steps(1):
             own.fill_(me.rank)
     dist.barrier()
+
+
+def with_variables(kill_at=None, ignored=()):
+    """Its second loader draws on the GPU. Returns its variables, and the waits for the GPU of one snapshot."""
+    me = current_rank()
+    snapshot_every_step()
+    torch.manual_seed(0)
+    model, data = nn.Linear(4, 4).to(me.device), torch.randn(8, 4)
+    optimizer, average = torch.optim.SGD(model.parameters(), lr=0.1), torch.zeros(4, 4, device=me.device)
+    total, losses, counts = torch.zeros((), device=me.device), [], {}
+
+    def noisy():
+        for row in data.to(me.device)[torch.rand(8, device=me.device).argsort()]:
+            yield row + torch.rand(4, device=me.device)
+
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        loop.ignore("counts", *ignored)
+        for epoch in loop.epochs(2):
+            batches = loop.batches(noisy() if epoch else list(data.to(me.device)))
+            for _ in range(8):
+                with counting() as counts[loop.step]:
+                    loss = model(next(batches)).square().mean()
+                    optimizer.zero_grad(), loss.backward(), optimizer.step()
+                    settle(loop)
+                average.data.lerp_(model.weight.data, 0.5)
+                total, losses = total + loss.detach(), [*losses, loss.detach()]
+                if loop.step == kill_at and me.attempt == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
+    return (average.tolist(), total.item(), torch.stack(losses).tolist()), counts.get(6, {}).get("synchronizations")
+
+
+def generator_sets(draws):
+    """Returns how often the GPU's generator is set while a loader is read."""
+    me, sets = current_rank(), []
+    torch.rand(1, device=me.device)
+
+    class Spy:
+        def __getattr__(self, name):
+            sets.extend([name] if name in ("set_state", "manual_seed") else [])
+            return getattr(torch.cuda.default_generators[0], name)
+
+    random_state.torch_generators = lambda: [torch.default_generator, Spy()]
+    loader = torch.utils.data.DataLoader(range(4), collate_fn=lambda _: draws and torch.rand(1, device=me.device))
+    with me.resumable() as loop:
+        for _ in loop.batches(loader):
+            pass
+    return len(sets)

@@ -93,8 +93,8 @@ class Flow:
             self._cache["live", offset] = self._read_before_set(offset, self._successors_or_handler) | shared
         return self._cache["live", offset]  # type: ignore[no-any-return]
 
-    def needed(self, offset: int) -> frozenset[str]:
-        """Returns the names that are live even if nothing raises, and each `for` gives another item."""
+    def needed(self, offset: int, *, has_ended: bool) -> frozenset[str]:
+        """Returns the names that are live even if nothing raises, and each `for` gives an item, unless it has ended."""
 
         def successors(at: int) -> list[int]:
             targets = self._successors(at)
@@ -102,10 +102,10 @@ class Flow:
                 return [self._next[loop]]
             return targets
 
-        if ("needed", offset) not in self._cache:
-            start = self._next[offset] if self.operation(offset) == "FOR_ITER" else offset
-            self._cache["needed", offset] = self._read_before_set(start, successors)
-        return self._cache["needed", offset]  # type: ignore[no-any-return]
+        start = self._successors(offset)[has_ended] if self.operation(offset) == "FOR_ITER" else offset
+        if ("needed", start) not in self._cache:
+            self._cache["needed", start] = self._read_before_set(start, successors)
+        return self._cache["needed", start]  # type: ignore[no-any-return]
 
     def names_ahead(self, offset: int) -> tuple[set[str], set[str], list[CodeType]]:
         """Returns the globals and the attributes that the code may use from here on, and the functions it may make."""

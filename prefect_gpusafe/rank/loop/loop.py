@@ -85,6 +85,7 @@ class Loop:
         self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
         self._most_stop_calls = 0  # the most such calls between two boundaries
         stack.enter_context(state.gradients.watching(self._channel.warn_once))
+        stack.enter_context(state.files.watching(lambda: self._cursor.target is not None))
         stack.enter_context(self._checkpointer.guarding_optimizers())
         stack.enter_context(self._saver.known.around(fit.fit_id, self._cursor.place, self._checkpointer.store_newest))
         stack.callback(setattr, self._saver, "on_report", self._saver.on_report)

@@ -58,6 +58,8 @@ class Restorer:
         if data := self._saved.tree.get("data"):  # The first layout had none.
             on_host = fill(data, ("data",), lambda *stub: SavedTensor(self._saved, *stub).new(torch.device("cpu")))
             self._state.data.restore(on_host)
+        if "files" in self._saved.tree:
+            self._state.files.restore(self._saved.tree["files"])
         self.variables = self._variables_of(self._saved)
         self._replay.callback(delattr, self, "variables")
         self._restored = self._restore(self._state.adapters)

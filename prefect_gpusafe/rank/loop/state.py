@@ -27,6 +27,7 @@ from .adapters.optimizers import OptimizerAdapter
 from .checksums import checksums
 from .data.record import DataState
 from .gradients import Gradients, parameters
+from .result_files import ResultFiles
 from .tensors import inner_names, is_dense, is_dtensor, local_shard, plain_view, shard_offset
 
 VARIABLES = "(variables)"  # They are captured as one more part, under a name that none of the code's can have.
@@ -87,11 +88,11 @@ class Captured:
                 if not isinstance(one, torch.TypedStorage | torch.UntypedStorage):
                     return None
                 storage = getattr(one, "_untyped_storage", one)
-                storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-                return len(storages)
+                self.storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+                return len(self.storages)
 
         pickler = Pickler(buffer := io.BytesIO())
-        pickler.fast = by_value
+        pickler.fast, pickler.storages = by_value, storages  # A class would hold them until a garbage collection.
         pickler.dump(value)
         return hashlib.sha256(buffer.getvalue()).digest()
 
@@ -114,7 +115,7 @@ class State:
             name: adapter.part for name, adapter in self.adapters.items() if isinstance(adapter, OptimizerAdapter)
         }
         self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
-        self.gradients, self.data = Gradients(self.optimizers), DataState()
+        self.gradients, self.data, self.files = Gradients(self.optimizers), DataState(), ResultFiles()
         self.variables: Variables | None = None
 
     def given(self) -> tuple[dict[str, Any], list[Any], list[torch.Tensor]]:
@@ -168,12 +169,13 @@ class State:
         with default_modes():
             captured = Captured({id(one): Reference(key) for key, one in self.live_objects().items()})
             stubs = _Stubs(captured)
-            tree = {"state": {}, "kinds": kinds, "gradients": {}}
+            tree: dict[str, Any] = {"state": {}, "kinds": kinds, "gradients": {}}
             for name, state in states.items():
                 tree["state"][name] = stubs.replace(name, state, ("state", name))
             for name, optimizer in self.optimizers.items():
                 captured.optimized |= {*captured.keys_of[name], *stubs.keys_among(parameters(optimizer))}
                 tree["gradients"][name] = stubs.replace(name, self.gradients.to_save(name), ("gradients", name))
+            tree["files"] = self.files.sizes()
             tree["variables"] = stubs.replace(VARIABLES, variables, ("variables",))
             captured.tree, captured.frozen = tree | {"data": stubs.replace("", data, ("data",))}, frozen
             for adapter in self.adapters.values():
@@ -193,7 +195,7 @@ class State:
         for name in (*self.adapters, VARIABLES):
             tensors[name] = [captured.tensors[key] for key in captured.keys_of[name]]
             of_part = [captured.tree[section].get(name) for section in ("state", "kinds", "gradients")]
-            tree = captured.tree["variables"] if name == VARIABLES else of_part
+            tree = [captured.tree["variables"], captured.tree["files"]] if name == VARIABLES else of_part
             trees[name] = captured.digest(tree, tensors[name], by_value=name == VARIABLES)
         found = iter(checksums([tensor for of_part in tensors.values() for tensor in of_part]))
         random = [one.numpy().tobytes() if isinstance(one, torch.Tensor) else one for one in get_random_state()]

@@ -11,13 +11,14 @@ from torch.utils.data import Dataset
 from ...modes import default_modes, without_autograd
 from ...random_state import random_state_kept
 from .. import interpreter
+from ..clocks import Clocks
 from ..interpreter import flow_of, offset_of
 from ..tensors import dense_parts, is_dense
 from . import iterators, kinds
 from .classifying import Classifier
 from .kinds import View
 from .rebuilding import Rebuilder, Terms
-from .recording import CLONED_BYTES, Clocks, Record, Recorder, Start, lost, matters, signature_of, start_of, storage_of
+from .recording import CLONED_BYTES, Record, Recorder, Start, lost, matters, signature_of, start_of, storage_of
 from .scopes import SCOPE, Globals, Scope, Site, frame_scope, running_frames
 from .values import Run
 from .walking import Baseline, Identities, Node, Origin, Path, Walk, name_of_path
@@ -151,7 +152,7 @@ class Keeper:
 
     @default_modes()
     def undo_changes_of_tensors(self, site: Site, restored: Collection[Origin]) -> list[str]:
-        """Undoes what a replay has done to tensors that the training had left alone. Returns those it has no copy of."""
+        """Undoes what a replay has done to tensors that the training had left alone. Names those without a copy."""
         self.check_tensors()
         changed = [
             (node, tensor)
@@ -236,7 +237,11 @@ class Keeper:
             has_own = frame is frames[-1][1] and flow.operation(offset) == "FOR_ITER"
             end = min(flow.slots(offset) - (has_own and slots == "outer"), flow.slots(offset_of(frame)))
             read = range(0 if depth else self._first_slot, 0 if slots == "none" else end)
-            scopes.append(frame_scope(depth, frame, offset, read, () if depth else self._first_objects(frame)))
+            scopes.append(
+                frame_scope(
+                    depth, frame, offset, read, () if depth else self._first_objects(frame), has_ended=slots != "all"
+                )
+            )
         return scopes
 
     def _first_objects(self, frame: FrameType) -> list[str]:

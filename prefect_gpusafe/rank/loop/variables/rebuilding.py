@@ -13,11 +13,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ....checkpoints.loop_files import find_class
 from ....errors import StorageError
+from ..clocks import Clocks
 from ..interpreter import EMPTY
 from ..tensors import SavedTensor
 from . import iterators, kinds
 from .kinds import KINDS, Kind, Members
-from .recording import AS_BEFORE, BUILT, CLOCK, NODE, PICKLE, RUN, SET_UP, VALUE, Clocks
+from .recording import AS_BEFORE, BUILT, CLOCK, NODE, PICKLE, RUN, SET_UP, VALUE
 from .scopes import SCOPE
 from .values import Pickled, Run, is_same, is_value, name_of
 from .walking import Baseline, Node, Origin, Path, Walk, version_of

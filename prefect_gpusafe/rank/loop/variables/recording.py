@@ -3,15 +3,13 @@
 docs/formats.md describes a record. It holds no object of the code's, so it may be kept while the training goes on.
 """
 
-import os
-import time
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ...saving import CLOCK_TICK_SECONDS
+from ..clocks import Clocks
 from ..tensors import dense_parts, is_dense, is_dtensor, plain_view
 from . import iterators, kinds
 from .scopes import SCOPE
@@ -25,20 +23,6 @@ NODE, VALUE, RUN, PICKLE, AS_BEFORE = "node", "value", "run", "pickle", "as befo
 BUILT = "built"  # The code had set it on its way to the iterator, and it has not changed since.
 SET_UP = "set up"  # It is a whole number, a flag or text that the code has set once, before its first iterator.
 CLOCK = "clock"  # It is a reading of one of the process's clocks.
-
-
-class Clocks:
-    """Recognizes the times that this process has read, and the files that it has made. They mean nothing in another."""
-
-    def __init__(self) -> None:
-        self._began = time.time(), time.monotonic()
-
-    def has_shown(self, value: Any) -> bool:
-        now = time.time(), time.monotonic()
-        return type(value) is float and any(a <= value <= b for a, b in zip(self._began, now, strict=True))
-
-    def has_made(self, path: str | os.PathLike[str]) -> bool:
-        return os.path.exists(path) and os.stat(path).st_ctime >= self._began[0] - CLOCK_TICK_SECONDS
 
 
 @dataclass(frozen=True)

@@ -50,11 +50,11 @@ def _is_contextlib(frame: FrameType) -> bool:
 
 
 def running_frames(holder: FrameType) -> list[FrameType]:
-    """Returns this thread's frames from `holder` downwards, without this package's. It is empty on another thread."""
-    frames, frame = [], inspect.currentframe()
+    """Returns this thread's frames from `holder` down to the first of this package's. It is empty on another thread."""
+    frames: list[FrameType] = []
+    frame = inspect.currentframe()
     while frame and frame is not holder:
-        if not str(frame.f_globals.get("__name__")).startswith("prefect_gpusafe."):
-            frames.append(frame)
+        frames = [] if str(frame.f_globals.get("__name__")).startswith("prefect_gpusafe.") else [*frames, frame]
         frame = frame.f_back
     return [holder, *reversed(frames)] if frame else []
 
@@ -89,13 +89,15 @@ class Scope:
     holder: Any = None  # a frame, or a module's dict
 
 
-def frame_scope(depth: int, frame: FrameType, offset: int, slots: range, also: Collection[str] = ()) -> Scope:
+def frame_scope(
+    depth: int, frame: FrameType, offset: int, slots: range, also: Collection[str], *, has_ended: bool
+) -> Scope:
     flow = flow_of(frame.f_code)
     names = sorted(flow.live(offset).union(also))
     members: Members = {f" {name}": interpreter.read_variable(frame, name) for name in names}
     members |= {index: interpreter.read_slot(frame, index) for index in slots}
     bound = {key: one for key, one in members.items() if one is not EMPTY}
-    needed = {*(f" {name}" for name in flow.needed(offset)), *slots}
+    needed = {*(f" {name}" for name in flow.needed(offset, has_ended=has_ended)), *slots}
     return Scope(("frame", depth, frame.f_code.co_qualname), bound, needed, frame)
 
 
