@@ -36,6 +36,9 @@ class Redactor:
             text = f"{text[:half]} [{len(text) - 2 * half:,} characters dropped] {text[-half:]}"
         return text.encode(errors="backslashreplace").decode()
 
+    def finds_a_secret(self, text: str) -> bool:
+        return any(form in text for form in self._forms)
+
     def metrics(self, metrics: Mapping[str, T], limit: int = METRIC_CHARACTERS) -> dict[str, T | str]:
         return {
             self(name, limit): self(value, limit) if isinstance(value, str) else value

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from prefect_gpusafe import GPUSafeError, StorageError
 from prefect_gpusafe.checkpoints.markers import scan
+from prefect_gpusafe.common.redaction import Redactor
 from prefect_gpusafe.rank.loop import interpreter
 from prefect_gpusafe.rank.loop.result_files import ResultFiles
 from prefect_gpusafe.rank.loop.variables.keeper import Keeper
@@ -32,6 +33,9 @@ KEPT_IN_EACH_STEP = [
     "a_teacher_from_the_first_phase",
     "a_class_with_a_context_manager",
     "an_exit_stack",
+    "makes_functions_and_hooks_on_the_way",
+    "wraps_its_loader_once",
+    "looks_at_a_batch_first",
     "draws_from_its_own_generators",
     "kinds_of_data",
     "aliases_stay_aliases",
@@ -46,6 +50,7 @@ KEPT_LESS_OFTEN = [
     "nothing_is_given",
     "takes_a_part_of_each_epoch",
     "sums_in_a_builtin",
+    "begins_a_pass_when_one_has_ended",
     "keeps_a_graph_over_several_steps",
 ]
 
@@ -155,6 +160,24 @@ def test_an_ignored_variable_is_not_restored(tmp_path):
     with pytest.raises(SystemExit):
         program(next_attempt(tmp_path, interrupt=3))
     assert program(next_attempt(tmp_path)) == ([1, 2, 3, 4], [3, 4], [3, 4])
+
+
+@pytest.mark.parametrize("is_secret", [True, False])
+def test_a_secret_in_a_variable_does_not_reach_the_checkpoint(tmp_path, is_secret):
+    def one_pass(steps, header):
+        return [len(header) for _ in steps]
+
+    def program(me, token):
+        me._saver.redact = Redactor([token] * is_secret)
+        with me.resumable() as loop:
+            for _ in loop.epochs(2):
+                lengths = one_pass(loop.steps(3), f"Bearer {token}")
+        return lengths
+
+    with pytest.raises(SystemExit):
+        program(next_attempt(tmp_path, interrupt=6), "first-token")
+    assert any(b"first-token" in file.read_bytes() for file in tmp_path.rglob("*.pt")) != is_secret
+    assert program(next_attempt(tmp_path), "the-next-token")[-1] == (21 if is_secret else 18)
 
 
 def test_ignore_takes_only_names(tmp_path):

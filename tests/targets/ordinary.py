@@ -255,6 +255,52 @@ def an_exit_stack(me, tick):
         return [one_epoch(model, optimizer, loop.batches(loader), tick) for _ in loop.epochs(2)]
 
 
+def makes_functions_and_hooks_on_the_way(me, tick):
+    model, optimizer, loader = setup()
+    schedule, history, factor = None, [], 1.0
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for epoch in loop.epochs(4):
+            totals = collections.defaultdict(lambda: 0.5)
+            totals[epoch] += one_epoch(model, optimizer, loop.batches(loader), tick)
+            history.append(totals)
+            factor /= 2
+            if epoch == 0:
+                schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step, *, base=0.9: base**step)
+                model[1].register_forward_hook(lambda _, inputs, output: output * factor)  # noqa: B023
+            schedule.step()
+    return weights(model), [one[0] for one in history]
+
+
+def wraps_its_loader_once(me, tick):
+    model, optimizer, _ = setup()
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        loader = loop.batches(DataLoader(torch.randn(6, 2), 2, True, generator=torch.Generator().manual_seed(0)))
+        return [one_epoch(model, optimizer, loader, tick) for _ in loop.epochs(3)]
+
+
+def looks_at_a_batch_first(me, tick):
+    model, optimizer, loader = setup()
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        loader = loop.batches(loader)
+        example = next(iter(loader))
+        return [(one_epoch(model, optimizer, loader, tick), model(example).tolist()) for _ in loop.epochs(2)]
+
+
+def begins_a_pass_when_one_has_ended(me, tick):
+    model, optimizer, loader = setup()
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        batches = iter(loop.batches(loader))
+        for step in range(1, 11):
+            try:
+                x = next(batches)
+            except StopIteration:
+                batches = iter(loop.batches(loader))
+                x = next(batches)
+            update(model, optimizer, x, 1 / step)
+            tick()
+    return weights(model)
+
+
 def endless(data):
     while True:
         for index in torch.randperm(len(data)):

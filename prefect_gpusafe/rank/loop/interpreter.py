@@ -314,6 +314,12 @@ def write_variable(frame: FrameType, name: str, value: Any) -> None:
         _replace(_word(frame, names.index(name)), value)
 
 
+def cells_of(frame: FrameType) -> dict[str, CellType]:
+    code, names = frame.f_code, flow_of(frame.f_code).fast_names
+    held = {name: _object_in(_word(frame, names.index(name))) for name in code.co_cellvars + code.co_freevars}
+    return {name: one for name, one in held.items() if type(one) is CellType}
+
+
 def read_cell(cell: CellType) -> Any:
     try:
         return cell.cell_contents

@@ -73,7 +73,9 @@ class Loop:
         restorer = self._restore(frame, stack)
         self._cursor = self._new_cursor(frame, restorer.position if restorer else None)
         self._keeper = stack.enter_context(
-            contextlib.closing(Keeper(frame, state.given, is_resume=bool(restorer and restorer.variables)))
+            contextlib.closing(
+                Keeper(frame, state.given, self._saver.redact, is_resume=bool(restorer and restorer.variables))
+            )
         )
         self._route = stack.enter_context(contextlib.closing(Route(self._keeper)))
         self._checkpointer = Checkpointer(state, fit, self._watcher, restorer.pace if restorer else {})
@@ -171,6 +173,7 @@ class Loop:
         cursor = self._cursor
         visit = self._open(line, arguments, lambda at: source_at(at).count(at.taken) == 0, of_epochs=False)
         if visit.is_passed_over:
+            yield from self._resume.items_asked_for(visit, source_at)
             return
         cursor.begin_steps(visit.opened, visit.relation)
         self._state.data.code_sets_epoch = self._keeper.globals.uses_attribute("set_epoch")
@@ -193,6 +196,7 @@ class Loop:
         """Yields the steps of one iterator. Returns what is left of them after a stop."""
         cursor, start, of_steps = self._cursor, self._cursor.position.taken, visit.leg.source is None
         self._resume.arrive(visit, after_reading=bool(start) and not of_steps)
+        visit.leg.first_step = cursor.position.first_step
         if not cursor.position.step:
             self._watcher.cancel_step()
         self._changes.warn(

@@ -1,13 +1,15 @@
 """Opens a loop's iterators, and on a resume brings the code back to its position, with its state and its variables."""
 
 import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import StorageError
 from ..saving import Saver
+from .data.sources import SourceAt
 from .interpreter import flow_of, offset_of
 from .last_save import LastSave
 from .position import Cursor, Opened, Position, Relation
@@ -99,11 +101,21 @@ class Resume:
         is_asked_again = bool(replay) and not self._was_told_the_step and wind_down.is_within_a_while()
         has_ended = target.ended_by and relation is Relation.AT and (is_asked_again or is_used_up(target))
         is_passed_over = relation is Relation.BEFORE or bool(has_ended)
+        leg.asked = saved["asked"] if saved and is_passed_over else 0
         if replay:
-            replay.begin(leg, saved or None, is_passed_over=is_passed_over)
-        if is_passed_over:
+            replay.begin(leg, saved or None, is_passed_over=is_passed_over and not leg.asked)
+        if is_passed_over and not leg.asked:
             self._pass_over(leg, saved or None, target)
         return Visit(opened, relation, leg, saved or None, is_passed_over)
+
+    def items_asked_for(self, visit: Visit, source_at: SourceAt) -> Iterator[Any]:
+        """Yields again what the code took by `next` from an iterator that is passed over, as for a look at a batch."""
+        if visit.leg.asked:
+            data, at = self._state.data, Position(iterator=visit.opened.numbers, sites=visit.opened.sites)
+            saved_pass = data.last_pass
+            for item, _ in itertools.islice(source_at(at).load(0, lambda _: None), visit.leg.asked):
+                data.last_pass = saved_pass
+                yield item
 
     def enter_epoch(self, visit: Visit) -> None:
         """The position lies within this epoch."""
@@ -118,6 +130,7 @@ class Resume:
         With `after_reading`, the variables wait for `caught_up`.
         """
         restorer, replay, target = self._restorer, self._replay, self._cursor.target
+        self._route.keeper.step = self._cursor.position.step
         self._restorer, self._replay, self._cursor.target = None, None, None
         if not (restorer and target):
             return

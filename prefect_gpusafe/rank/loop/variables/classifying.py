@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 from ....checkpoints import Checkpoint
 from ..adapters.base import is_stateful
 from ..data import parts
+from ..data.stand_in import LoopLoader
 from . import iterators, kinds
 from .kinds import Kind, View
 from .values import imported, name_of
@@ -46,6 +47,7 @@ _KEPT_WHOLE = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)  # A Gr
 _NAMED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
 _OF_ANY_PACKAGE: list[tuple[Any, Kind | None]] = [
     (torch.Tensor, kinds.TENSOR),
+    (LoopLoader, kinds.STAND_IN),
     (_NAMED, kinds.NAMED),
     ((types.MethodType, functools.partial), kinds.BOUND),
     ((np.memmap, weakref.ref, *weakref.ProxyTypes), kinds.HANDLE),
@@ -115,7 +117,7 @@ class Classifier:
         is_python = all(_is_written_in_python(one) for one in cls.__mro__[:-1])
         if is_users and is_python:
             return kinds.OBJECT
-        if is_stateful(cls) and not parts.begins_anew(value) and not module.startswith("accelerate"):
+        if is_stateful(cls) and not parts.begins_anew(value) and not module.startswith(("accelerate", "deepspeed")):
             return kinds.STATEFUL
         if iterators.is_iterator(value):
             return iterators.BUILT_IN.get(cls, iterators.HALF_READ)
@@ -130,7 +132,7 @@ class Classifier:
         if view.is_new and imported(*name_of(value)) is value:
             return kinds.NAMED
         if isinstance(value, types.FunctionType) and self.is_users(str(value.__globals__.get("__name__"))):
-            return kinds.FUNCTION
+            return kinds.INNER_FUNCTION if view.is_new and id(value.__code__) in view.codes.names else kinds.FUNCTION
         is_users_class = isinstance(value, type) and self.is_users(str(value.__module__))
         return kinds.CLASS if is_users_class and not issubclass(value, enum.Enum) else kinds.NAMED
 

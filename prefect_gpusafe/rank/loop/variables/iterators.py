@@ -94,7 +94,7 @@ class HalfRead(Kind):
 class Ended(Kind):
     is_immutable = can_be_made = True
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         return iter(())
 
 
@@ -109,9 +109,9 @@ class Ranges(Kind):
         return {"next": left.start, "stop": left.stop, "step": left.step}
 
     def write(self, value: Any, members: Members, view: View) -> None:
-        interpreter.swap_fields(value, self.make(None, self.members(value, view) | members))
+        interpreter.swap_fields(value, self.make(None, self.members(value, view) | members, view))
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         return iter(range(members["next"], members["stop"], members["step"]))
 
 
@@ -120,7 +120,7 @@ class Counts(Ranges):
         numbers = ast.literal_eval(f"[{repr(value).removeprefix('count(')[:-1]}]")
         return dict(zip(("next", "step"), [*numbers, 1], strict=False))
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         return itertools.count(members["next"], members["step"])
 
 
@@ -134,10 +134,10 @@ class Sequences(Kind):
     def write(self, value: Any, members: Members, view: View) -> None:
         if not members:
             collections.deque(value, 0)
-        elif type(moved := self.make(None, members)) is type(value):
+        elif type(moved := self.make(None, members, view)) is type(value):
             interpreter.swap_fields(value, moved)
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         if not members:
             return iter(())
         made: Any = (reversed if members["reversed"] else iter)(members[".source"])
@@ -177,7 +177,7 @@ class Wrappers(Kind):
         if "count" in members:
             interpreter.set_count(value, members["count"])
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         return EMPTY if any(one is EMPTY for one in members.values()) else cls(*members.values())
 
 

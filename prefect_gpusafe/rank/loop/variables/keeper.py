@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import Dataset
 
+from ....common.redaction import Redactor
 from ...modes import default_modes, without_autograd
 from ...random_state import random_state_kept
 from .. import interpreter
@@ -26,7 +27,7 @@ from .walking import Baseline, Identities, Node, Origin, Path, Walk, name_of_pat
 Given = Callable[[], tuple[dict[Any, Any], list[Any], list[torch.Tensor]]]
 _NOT_SAVED_WHOLE = (
     *(kinds.TENSOR, kinds.ARRAY, kinds.MODULE, kinds.LIBRARY_MODULE, kinds.LOADER, kinds.LIBRARY_OBJECT),
-    *(kinds.STATEFUL, kinds.CLASS, kinds.HANDLE),
+    *(kinds.STATEFUL, kinds.CLASS, kinds.HANDLE, kinds.STAND_IN),
 )
 
 # Which slots may be read. At an iterator's end, that of its `for` is being freed. After that, any of them may be.
@@ -35,13 +36,13 @@ Frozen = list[tuple[torch.Tensor, tuple[int, ...]]]
 
 
 class Keeper:
-    def __init__(self, holder: FrameType, given: Given, *, is_resume: bool) -> None:
+    def __init__(self, holder: FrameType, given: Given, redact: Redactor, *, is_resume: bool) -> None:
         """`holder` is the frame with the `with` block, which is being entered.
 
         `given` returns the parts of the state by name, all else that they keep, and their optimizers' parameters.
         """
         interpreter.require_support()
-        self.holder, self._given = holder, given
+        self.holder, self._given, self._redact = holder, given, redact
         self.entry = offset_of(holder)
         self._first_slot = flow_of(holder.f_code).slots_outside_with(self.entry)
         self._classifier = Classifier()
@@ -68,7 +69,7 @@ class Keeper:
     def close(self) -> None:
         """The frame holds the loop, and a cycle would keep the model alive."""
         self.note_arrival()
-        del self.holder, self._baseline, self._runs
+        del self.holder, self._given, self._baseline, self._runs
 
     def note_arrival(self) -> None:
         self._held, self._first_values = [], {}
@@ -128,7 +129,9 @@ class Keeper:
     @default_modes()
     def record(self, walk: Walk, start: Start, *, is_waypoint: bool = False) -> tuple[Record, Frozen]:
         """Also returns the tensors that seem unchanged, with the checksums that they must still have."""
-        recorder = Recorder(walk, start, self.identities, self.clocks, self._set_once, is_waypoint=is_waypoint)
+        recorder = Recorder(
+            walk, start, self.identities, self.clocks, self._set_once, self._redact, is_waypoint=is_waypoint
+        )
         record = recorder.run()
         unchanged = () if is_waypoint else recorder.unchanged
         return record, [
@@ -198,6 +201,9 @@ class Keeper:
 
     def _walk(self, scopes: list[Scope], baseline: Baseline | None, is_quick: bool) -> Walk:
         view = self._view(is_quick=is_quick)
+        view.cells = {
+            (one.key, name): cell for one in scopes for name, cell in interpreter.cells_of(one.holder).items()
+        }
         parts = self._given()[0]
         given = Scope(("given",), {f" {name}": part for name, part in parts.items()}, ())
         given.members |= {("parameter", index): one for index, one in enumerate(view.optimized.values())}
@@ -208,7 +214,9 @@ class Keeper:
     def _view(self, *, is_quick: bool) -> View:
         parts, kept, optimized = self._given()
         given = {id(one): one for one in (*parts.values(), *kept)}
-        return View(given, {id(one): one for one in optimized}, self.step, is_quick, earlier_runs=self._runs)
+        view = View(given, {id(one): one for one in optimized}, self.step, is_quick, earlier_runs=self._runs)
+        view.codes, view.is_old = self.globals.codes, lambda value: self._baseline.origin_of(value) is not None
+        return view
 
     def within(self, source: Any) -> Walk:
         """Follows a loader to all that it holds."""
@@ -264,6 +272,6 @@ def _is_global(node: Node, known: dict[Any, set[Any]]) -> bool:
 def _describe(node: Node) -> str:
     name, kind = name_of_path(node.path), type(node.value).__name__
     subject = f"`{name}`" if " " not in name else f"an iterator that {node.path[0][-1]} is reading"
-    if node.kind is kinds.FUNCTION:
-        return f"{subject} is a function that the training has made"
+    if node.kind in (kinds.FUNCTION, kinds.STAND_IN):
+        return f"{subject} is a {'function' if node.kind is kinds.FUNCTION else 'loop.batches()'} from an earlier epoch"
     return f"{subject} is a half-read iterator ({kind})" if " " not in name else f"{subject} is half read ({kind})"

@@ -7,10 +7,11 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import pickle
 import random
 import types
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,13 +22,31 @@ from torch import nn
 from ...random_state import random_state_kept
 from ..data import parts
 from ..interpreter import EMPTY, read_cell
-from ..tensors import is_dtensor
+from ..tensors import is_dense, is_dtensor
 from .values import LONG, SMALL_BYTES, Pickled, Run, by_class, dumps, imported, is_value, name_of
 
 Members = dict[Any, Any]
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_HOOK_TABLES = {"_forward_pre_hooks": "register_forward_pre_hook", "_forward_hooks": "register_forward_hook"}
+_HOOKING = ("torch.", "deepspeed.", "accelerate.", "transformers.", "peft.", "prefect_gpusafe.")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+class Codes:
+    """The code of the user's inner functions, each under a name that finds it again in another process."""
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}  # by the code's id
+        self.by_name: dict[str, tuple[types.CodeType, dict[str, Any]]] = {}  # with its globals
+
+    def add_within(self, outer: types.CodeType, variables: dict[str, Any], prefix: str = "") -> None:
+        prefix = prefix or f"{variables.get('__name__')}:{outer.co_qualname}"
+        for number, code in enumerate(one for one in outer.co_consts if isinstance(one, types.CodeType)):
+            if id(code) not in self.names:
+                name = self.names[id(code)] = f"{prefix}/{number} {code.co_name}"
+                self.by_name[name] = code, variables
+                self.add_within(code, variables, name)
 
 
 @dataclass
@@ -41,6 +60,9 @@ class View:
     is_new: bool = False  # The object was made after the first iterator began, so all of it may have to be made again.
     runs: dict[int, Run] = field(default_factory=dict)  # by id: the last look at each long container
     earlier_runs: dict[int, Run] = field(default_factory=dict)
+    codes: Codes = field(default_factory=Codes)
+    cells: Mapping[Any, types.CellType] = field(default_factory=dict)  # those of the frames, by scope and name
+    is_old: Callable[[Any], bool] = lambda value: True  # whether an object is in the baseline
 
 
 class Kind:
@@ -69,7 +91,7 @@ class Kind:
     def write(self, value: Any, members: Members, view: View) -> None:
         """Sets these members. One whose value is EMPTY is removed."""
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         """An immutable kind gets all members. Any other gets the plain ones, and is written to afterwards."""
         return EMPTY
 
@@ -106,7 +128,7 @@ class Attributes(Kind):
             else:
                 _set_item(vars(value), name, one)
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         return next(one for one in cls.__mro__ if isinstance(one.__new__, types.BuiltinMethodType)).__new__(cls)
 
 
@@ -146,29 +168,45 @@ class Modules(Attributes):
         for table in _MODULE_TABLES:
             for name, one in attributes[table].items():
                 found[table, name] = one
+        for table in _HOOK_TABLES:
+            for number, key in enumerate(_own_hooks(attributes[table]) if attributes[table] else ()):
+                found[table, number] = attributes[table][key]
         return found
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
-        for key, one in members.items():
-            if isinstance(key, tuple):
-                _set_item(vars(value)[key[0]], key[1], one)
+        hooks = {table: _own_hooks(vars(value).get(table, {})) for table in _HOOK_TABLES}
+        for (table, name), one in ((key, one) for key, one in members.items() if isinstance(key, tuple)):
+            if table not in hooks:
+                _set_item(vars(value)[table], name, one)
+            elif name < len(hooks[table]):
+                _set_item(vars(value)[table], hooks[table][name], one)
+            elif one is not EMPTY:
+                getattr(value, _HOOK_TABLES[table])(one)
 
     @staticmethod
     def is_managed(module: Any, key: Any, view: View) -> bool:
         """Whether `resumable` keeps this entry, or FSDP swaps it. Either way it is not the code that changes it."""
-        if not isinstance(key, tuple) or key[0] == "_modules":
+        if not isinstance(key, tuple) or key[0] not in ("_parameters", "_buffers"):
             return False
         if key[0] == "_buffers":
             return id(module) in view.given and key[1] not in module._non_persistent_buffers_set
         return id(module) in view.given or is_dtensor(module._parameters.get(key[1]))
 
 
+def _own_hooks(table: Mapping[int, Any]) -> list[int]:
+    """Torch's own hooks come and go with a layer's first pass, or with FSDP's."""
+    return [key for key, one in table.items() if not str(getattr(one, "__module__", "")).startswith(_HOOKING)]
+
+
 class Stateful(Attributes):
     """A library's object that says through `state_dict` what matters."""
 
     def members(self, value: Any, view: View) -> Members:
-        return super().members(value, view) | ({} if view.is_new else {"state": value.state_dict()})
+        found = super().members(value, view)
+        with contextlib.suppress(Exception):  # It may have no state yet, or need arguments.
+            found |= {} if view.is_new else {"state": value.state_dict()}
+        return found
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
@@ -204,9 +242,11 @@ class Items(Attributes):
     def members(self, value: Any, view: View) -> Members:
         is_exact = type(value) in (list, dict, set, frozenset, tuple)
         found = {} if is_exact else super().members(value, view)
-        items: Any = value if type(value) is list else list(_base_of(type(value)).__iter__(value))
+        base = _base_of(type(value))  # Each copy is one step, since another thread may be changing the container.
         if isinstance(value, dict):
-            items = [one for key in items for one in (key, dict.__getitem__(value, key))]
+            items = list(itertools.chain.from_iterable(list(base.items(value))))
+        else:
+            items = value if type(value) is list else list(base.__iter__(value))
         if isinstance(value, collections.deque):
             found["maxlen"] = value.maxlen
         if len(items) > LONG and (run := Run.of(items, view.earlier_runs.get(id(value)), is_quick=view.is_quick)):
@@ -224,7 +264,7 @@ class Items(Attributes):
         else:
             base.update(value, items) if base is set else base.extend(value, items)
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         made = _base_of(cls).__new__(cls)
         if "maxlen" in members:
             collections.deque.__init__(made, (), members["maxlen"])
@@ -248,7 +288,7 @@ class Tuples(Items):
     def members(self, value: Any, view: View) -> Members:
         return {key: one for key, one in super().members(value, view).items() if key[0] != "."}
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         items = members.get("items") or [None if one is EMPTY else one for one in members.values()]
         return _base_of(cls).__new__(cls, items)
 
@@ -258,8 +298,8 @@ class Entries(Attributes):
 
     def members(self, value: Any, view: View) -> Members:
         found = {} if type(value) is dict else super().members(value, view)
-        keys = tuple(_base_of(type(value)).__iter__(value))
-        return found | {(key,): dict.__getitem__(value, key) for key in keys} | {"order": dumps(keys, by_value=True)}
+        entries = dict(list(_base_of(type(value)).items(value)))
+        return found | {(key,): one for key, one in entries.items()} | {"order": dumps([*entries], by_value=True)}
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
@@ -285,7 +325,7 @@ class Generators(Kind):
         if "state" in members:
             parts.set_state(value, members["state"])
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         if issubclass(cls, np.random.Generator):
             return cls(getattr(np.random, members["source"])())
         return cls(members["source"]) if issubclass(cls, torch.Generator) else cls()
@@ -302,7 +342,10 @@ class Tensors(Kind):
         return {".requires_grad": value.requires_grad, ".grad": value.grad}
 
     def tensor(self, value: Any, view: View) -> torch.Tensor | None:
-        return None if id(value) in view.given or nn.parameter.is_lazy(value) or value.is_meta else value
+        if id(value) in view.given or nn.parameter.is_lazy(value) or value.is_meta:
+            return None
+        is_freed = is_dense(value) and value.numel() and not value.untyped_storage().nbytes()  # as FSDP leaves them
+        return None if is_freed else value
 
     def write(self, value: Any, members: Members, view: View) -> None:
         for key, one in members.items():
@@ -327,7 +370,7 @@ class Arrays(Kind):
         if "values" in members and value.flags.writeable and value.shape == members["values"].shape:
             value[...] = members["values"]
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         return members["values"].copy() if "values" in members else np.empty(members["shape"], members["dtype"])
 
 
@@ -341,7 +384,7 @@ class Named(Kind):
         module, name = name_of(value)
         return {"module": module, "name": name, "wrapped": wrapped}
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         return imported(members["module"], members["name"]) or EMPTY
 
 
@@ -377,6 +420,38 @@ class Functions(Kind):
         value.__defaults__ = members.get("defaults", value.__defaults__)
 
 
+class InnerFunctions(Functions):
+    """A function that the training has made. A variable that it shares with a frame stays shared."""
+
+    can_be_made, must_be_built = True, False
+
+    def members(self, value: Any, view: View) -> Members:
+        places = {id(cell): place for place, cell in view.cells.items()}
+        shared = dumps([places.get(id(cell)) for cell in value.__closure__ or ()], by_value=True)
+        own = {"code": view.codes.names[id(value.__code__)], "shared": shared, ".__kwdefaults__": value.__kwdefaults__}
+        return super().members(value, view) | own
+
+    def write(self, value: Any, members: Members, view: View) -> None:
+        value.__kwdefaults__ = members.get(".__kwdefaults__", value.__kwdefaults__)
+        super().write(value, {key: one for key, one in members.items() if key != ".__kwdefaults__"}, view)
+
+    def make(self, cls: Any, members: Members, view: View) -> Any:
+        if members["code"] not in view.codes.by_name:
+            return EMPTY
+        code, variables = view.codes.by_name[members["code"]]
+        cells = [view.cells[one] if one in view.cells else types.CellType() for one in pickle.loads(members["shared"])]
+        return types.FunctionType(code, variables, None, None, tuple(cells))
+
+
+class StandIns(Kind):
+    """What `loop.batches` has returned. It may be all that still leads to a loader, and to that one's generator."""
+
+    must_be_built = True
+
+    def members(self, value: Any, view: View) -> Members:
+        return {"loader": value._loader} if not view.is_new or view.is_old(value._loader) else {}
+
+
 class Bound(Kind):
     """A method of an object, or a `functools.partial`."""
 
@@ -390,7 +465,7 @@ class Bound(Kind):
             {".__func__": value.__func__} if is_python else {"name": value.__name__}
         )
 
-    def make(self, cls: Any, members: Members) -> Any:
+    def make(self, cls: Any, members: Members, view: View) -> Any:
         if any(one is EMPTY for one in members.values()):
             return EMPTY
         if ".func" in members:
@@ -406,6 +481,7 @@ STATEFUL, LOADER = Stateful("stateful", only_public=True), Loaders("loader", onl
 ITEMS, TUPLE, ENTRIES = Items("items"), Tuples("tuple"), Entries("entries")
 RANDOM, TENSOR, ARRAY = Generators("random generator"), Tensors("tensor"), Arrays("array")
 NAMED, CLASS, FUNCTION, BOUND = Named("named"), Classes("class"), Functions("function"), Bound("bound")
+INNER_FUNCTION, STAND_IN = InnerFunctions("inner function"), StandIns("stand-in")
 RANDOM_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 

@@ -18,7 +18,7 @@ from ..interpreter import EMPTY
 from ..tensors import SavedTensor
 from . import iterators, kinds
 from .kinds import KINDS, Kind, Members
-from .recording import AS_BEFORE, BUILT, CLOCK, NODE, PICKLE, RUN, SET_UP, VALUE
+from .recording import AS_BEFORE, BUILT, CLOCK, NODE, PICKLE, RUN, SECRET, SET_UP, VALUE
 from .scopes import SCOPE
 from .values import Pickled, Run, is_same, is_value, name_of
 from .walking import Baseline, Node, Origin, Path, Walk, version_of
@@ -114,6 +114,8 @@ class Rebuilder:
         return self._objects[index]
 
     def _fits(self, entry: dict[str, Any], twin: Node) -> bool:
+        if twin.kind is kinds.INNER_FUNCTION:
+            return bool(entry.get("members", {}).get("code", (None, None))[1] == twin.members["code"])
         if twin.origin or entry["kind"] not in (kinds.TENSOR.name, kinds.ARRAY.name):
             return twin.kind.name == entry["kind"] or twin.origin is not None or isinstance(twin.value, dict)
         if "view" in entry or entry.get("has_graph"):
@@ -134,7 +136,7 @@ class Rebuilder:
     def _make(self, index: int, kind: Kind, twin: Node | None) -> None:
         entry, view = self._entries[index], self._walk.view_of(Node(None, kind, None, None, False))
         cls = find_class(*entry["class"])
-        from_members = kind.is_immutable or not isinstance(kind, kinds.Attributes | kinds.Tensors)
+        from_members = kind.is_immutable or not isinstance(kind, kinds.Attributes | kinds.Tensors | kinds.Functions)
         self._objects[index] = EMPTY  # for a cycle through an immutable object
         recorded = entry.get("members", {})
         members = {key: self._member(*one) for key, one in recorded.items() if from_members or one[0] != NODE}
@@ -155,7 +157,11 @@ class Rebuilder:
         if cls is None and isinstance(kind, kinds.Attributes):
             self.missing.append(entry["name"])
             return
-        made = self._objects[index] = self._new_tensor(entry, cls) if kind is kinds.TENSOR else kind.make(cls, members)
+        made = self._objects[index] = (
+            self._new_tensor(entry, cls) if kind is kinds.TENSOR else kind.make(cls, members, view)
+        )
+        if made is EMPTY and kind is kinds.INNER_FUNCTION and entry["needed"]:
+            self.missing.append(entry["name"])
         if made is not EMPTY and not kind.is_immutable:
             members |= {key: self._member(*one) for key, one in recorded.items() if key not in members}
             members = {key: None if one is EMPTY and not kind.is_whole else one for key, one in members.items()}
@@ -212,7 +218,7 @@ class Rebuilder:
             if tag != AS_BEFORE and not self._stays(tag, content, live):
                 value = self._member(tag, content)
                 if value is not EMPTY or kind.is_whole:
-                    wanted[key] = value
+                    wanted[key] = (live.value if isinstance(live, Node) else live) if value is EMPTY else value
         # A variable may be both a frame's and a closure's, so what the walk has read of it may be out of date.
         differing = {
             key: one
@@ -265,7 +271,7 @@ class Rebuilder:
 
     def _stays(self, tag: str, saved: Any, live: Any) -> bool:
         """Returns whether the value that the code has built counts, and not the saved one."""
-        if live is EMPTY or tag in (NODE, RUN, PICKLE) or not self._terms.has_built:
+        if live is EMPTY or tag in (NODE, RUN, PICKLE, SECRET) or not self._terms.has_built:
             return False
         if tag == CLOCK:
             return self._terms.clocks.has_shown(live)
@@ -276,6 +282,8 @@ class Rebuilder:
         return tag != VALUE and not self._terms.is_same_call
 
     def _member(self, tag: str, content: Any) -> Any:
+        if tag == SECRET:
+            return EMPTY
         if tag == NODE:
             return self._object(content)
         if tag == RUN and isinstance(content, str):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ....common.redaction import Redactor
 from ..clocks import Clocks
 from ..tensors import dense_parts, is_dense, is_dtensor, plain_view
 from . import iterators, kinds
@@ -22,6 +23,7 @@ CLONED_BYTES = 64 << 10  # A waypoint has its own copy of a tensor up to this si
 NODE, VALUE, RUN, PICKLE, AS_BEFORE = "node", "value", "run", "pickle", "as before"
 BUILT = "built"  # The code had set it on its way to the iterator, and it has not changed since.
 SET_UP = "set up"  # It is a whole number, a flag or text that the code has set once, before its first iterator.
+SECRET = "secret"  # It is text with one of the task's secrets in it, which is not saved.
 CLOCK = "clock"  # It is a reading of one of the process's clocks.
 
 
@@ -72,7 +74,12 @@ def signature_of(walk: Walk, identities: Identities) -> frozenset[Hashable]:
 
     def is_made_each_time(node: Node) -> bool:
         scope, key = node.path[:2]
-        return isinstance(key, int) or (scope[0] == "frame" and scope[1] > 0) or iterators.is_waiting(node.value)
+        return (
+            node.kind is kinds.STAND_IN
+            or isinstance(key, int)
+            or (scope[0] == "frame" and scope[1] > 0)
+            or iterators.is_waiting(node.value)
+        )
 
     found = [(node, place) for node, place in unkept(walk) if place is not None or not is_made_each_time(node)]
     found += [(node, None) for node in walk.nodes if node.kind is kinds.HANDLE and _is_new_file(node)]
@@ -125,12 +132,14 @@ class Recorder:
         identities: Identities,
         clocks: Clocks,
         set_once: Mapping[Path, Any],
+        redact: Redactor,
         *,
         is_waypoint: bool,
     ) -> None:
         """`set_once` has the whole numbers, flags and text that the block has set before its first iterator."""
         self._walk, self._start, self._identities, self._clocks = walk, start, identities, clocks
         self._set_once, self._is_waypoint = set_once, is_waypoint
+        self._redact = redact
         self._indices: dict[Node, int] = {}
         self._todo: list[Node] = []
         self._tensors = dict(walk.tensors())
@@ -205,6 +214,8 @@ class Recorder:
             return NODE, self._index(value)
         if isinstance(value, Run | Pickled):
             return RUN if isinstance(value, Run) else PICKLE, value
+        if isinstance(value, str) and self._redact.finds_a_secret(value):
+            return SECRET, None
         if self._clocks.has_shown(value):
             return CLOCK, value
         if node.kind.is_whole or not is_same(self._start.values.get((*path, key), node), value):

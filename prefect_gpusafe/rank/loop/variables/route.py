@@ -61,6 +61,8 @@ class Leg:
     problem: str | None = None  # why no boundary after its first is safe
     problem_at_start: str | None = None
     ends_alike: bool = True  # The code went on after it as it does after an empty one.
+    first_step: int = 0
+    asked: int = 0  # the items that the code took by `next`, if an empty iterator would raise where that one had not
     drawn_first: frozenset[int] = frozenset()  # the ids of the iterators that a `zip` reads just before this one
 
     @property
@@ -72,6 +74,7 @@ class Leg:
             "entered": self.entered.stored(),
             "opened": self.opened.stored(),
             "functions": self.functions,
+            "asked": self.asked,
             "begin": self.begin and self.begin.stored(),
             "end": self.end and self.end.stored(),
             "epoch": self.epoch.stored() if self.epoch and not between_epochs else None,
@@ -149,6 +152,10 @@ class Route:
             self.end(self.steps)
             self.epochs = None
         source, leg.source, leg.is_open = leg.source, None, False
+        reader = next((call for call in reversed(leg.site) if not call.hands_items_on), None)
+        is_asked = reader and interpreter.flow_of(reader.code).is_call(reader.offset) and not leg.problem_at_start
+        if is_asked and (not is_now or self._elsewhere(leg)):
+            leg.ends_alike, leg.asked = False, leg.asked or self.keeper.step - leg.first_step
         walk = self.keeper.look(leg.site, source=source, is_quick=True, slots="outer" if is_now else "none")
         self.keeper.note_work(walk, leg.start, source)
         leg.end_signature = self.keeper.signature(walk) if is_now else None
@@ -199,7 +206,7 @@ class Route:
             if earlier := next((one.problem_at_start for one in epochs.inner if one.problem_at_start), None):
                 return earlier
             if not all(one.ends_alike for one in epochs.inner):
-                return "the code has left an earlier iterator of the epoch by `return`, or past an `else`"
+                return "the code has left an earlier iterator of the epoch otherwise than by a plain `break`"
         if not (leg.problem or is_first):
             leg.problem = self._elsewhere(leg) or self.keeper.problem(self._look(), leg.start)
         return leg.problem_at_start if is_first else leg.problem
@@ -283,6 +290,6 @@ class Route:
 def refusal(problem: str) -> GPUSafeError:
     return GPUSafeError(
         f"This training could not resume after a failure: {problem}. Give the data to loop.batches(), and read that "
-        "in a `for`. Make functions and iterators before the loop, or anew in each epoch. If the variable does not "
+        "in a `for`. Or make it anew in each epoch. If the variable does not "
         'matter to the training, call loop.ignore("its name") first.'
     )

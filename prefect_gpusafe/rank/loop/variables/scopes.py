@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .. import interpreter
 from ..interpreter import EMPTY, flow_of, offset_of
 from .classifying import Classifier
-from .kinds import Kind, Members, View
+from .kinds import Codes, Kind, Members, View
 
 
 class Call(NamedTuple):
@@ -130,6 +130,7 @@ class Globals:
         self._named: set[str] = set()  # the modules that the code holds as objects, and so may use as `module.name`
         self._attributes: set[str] = set()
         self._seen: dict[int, Any] = {}
+        self.codes = Codes()
 
     @property
     def size(self) -> int:
@@ -170,6 +171,7 @@ class Globals:
 
     def _note_code(self, code: CodeType, variables: dict[str, Any], offset: int = 0) -> None:
         if self._classifier.is_users(str(variables.get("__name__"))):
+            self.codes.add_within(code, variables)
             names, attributes, inner = flow_of(code).names_ahead(offset)
             self._used[self._add(variables)] |= names
             self._attributes |= {one for one in attributes if not one.startswith("__") and one != code.co_name}

@@ -92,7 +92,8 @@ def _is_as(member: Any, was: Any) -> bool:
 
 def version_of(tensor: torch.Tensor) -> Hashable:
     """It misses a write through `.data`, which only the checksums show."""
-    return tuple((0 if one.is_inference() else one._version, one.data_ptr(), one.shape) for one in dense_parts(tensor))
+    versions = [0 if one.is_inference() else one._version for one in (tensor, *dense_parts(tensor))]
+    return *versions, *((one.data_ptr(), one.shape) for one in dense_parts(tensor))
 
 
 class Baseline:
