@@ -66,7 +66,7 @@ class Checkpointer:
         self._schedule = Schedule(saver.assignment.attempt.seconds_between_failures, pace.get("costs", ()))
         if not saver.peers.any(bool(gpu_work.local_gpus())):
             self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
-        self._pace = Pace(pace.get("steps", ()))
+        self.pace = Pace(pace.get("steps", ()))
         self._jobs: list[PendingSnapshot] = []  # the snapshots that have not been seen to end
         self._unawaited: PendingSnapshot | None = None  # The next step of an optimizer must wait for it.
         self._miss: Miss | None = None
@@ -94,7 +94,7 @@ class Checkpointer:
         self._steps += 1
         self._steps_since_snapshot += 1
         self._steps_at_risk += 1
-        self._pace.note_step()
+        self.pace.note_step()
         if time.monotonic() > self._overdue_at and self._steps < self._schedule.steps:  # Steps have become much slower.
             self._overdue_at = math.inf
             self._channel.send(Overdue(self._saver.rank))
@@ -149,7 +149,7 @@ class Checkpointer:
             else:
                 self._watcher.require_finite()
                 self._write_to_storage(captured, part)
-        self._pace.forget_step()
+        self.pace.forget_step()
         self._stored_at = time.monotonic()
         if position:
             self._note_kept()
@@ -189,7 +189,7 @@ class Checkpointer:
 
     def _local_report(self) -> _SyncReport:
         has_missed = self._collect_finished()
-        now, steps, snapshotter = time.monotonic(), self._pace.steps, self._snapshotter
+        now, steps, snapshotter = time.monotonic(), self.pace.steps, self._snapshotter
         is_storing = bool(snapshotter and snapshotter.memory.pinned())
         on_gpu = [seconds for durations in steps.values() for seconds in durations]
         step_seconds = max(
@@ -199,7 +199,7 @@ class Checkpointer:
             step_seconds,
             max(now - self._snapshot_at, self._steps_since_snapshot * statistics.median(on_gpu or [0])),
             now - self._stored_at,
-            self._pace.take_cost(),
+            self.pace.take_cost(),
             slowdown(steps["beside a copy"], steps["alone"]),
             is_storing,
             bool(snapshotter and snapshotter.is_reserving) or (is_storing and self._miss is Miss.STORING),
@@ -221,7 +221,7 @@ class Checkpointer:
 
     def _take_timed(self, position: Position) -> None:
         self._wait_before_a_step()  # No optimizer may have stepped since the last one.
-        with self._pace.pause(is_last=not self._state.optimizers):
+        with self.pace.pause(is_last=not self._state.optimizers):
             for earlier in self._jobs[:-1]:  # The host may be far ahead, and each snapshot holds some device memory.
                 self._wait_for(earlier.done)
             job = self._take(self._state.capture(), self._next_part(position, position.step, None), must_count=False)
@@ -254,7 +254,7 @@ class Checkpointer:
         job, self._unawaited = self._unawaited, None
         if job and not gpu_work.is_capturing():
             span = Span(on_gpu=gpu_work.can_time())
-            with self._pace.pause(is_last=True):
+            with self.pace.pause(is_last=True):
                 _make_streams_wait(job.queued.result()[1])
             self._channel.stopwatch.add("saving", span)
 
@@ -335,7 +335,7 @@ class Checkpointer:
         return replace(part, resumable=position is not None, position=position.to_json() if position else None)
 
     def _tree(self, captured: Captured) -> bytes:
-        pace = {"costs": self._schedule.costs, "steps": tuple(self._pace.steps["alone"])}
+        pace = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
         more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "pace": pace}
         more["circumstances"] = vars(self._state.circumstances)
         return captured.tree_bytes(**more, random=get_random_state())

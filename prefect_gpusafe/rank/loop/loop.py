@@ -81,7 +81,9 @@ class Loop:
         self._checkpointer = Checkpointer(state, fit, self._watcher, restorer.pace if restorer else {})
         self._last_save = LastSave(state, fit, self._checkpointer)
         self._wind_down = WindDown(self._keeper, stack)
-        self._safety = Safety(self._route, state.gradients, self._saver, self._wind_down.is_within_a_loop)
+        self._safety = Safety(
+            self._route, state.gradients, self._checkpointer.pace, self._saver, self._wind_down.is_within_a_loop
+        )
         self._resume = Resume(restorer, state, self._cursor, self._route, self._last_save, self._saver)
         self._progress = ProgressReporter(self._channel)
         self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary

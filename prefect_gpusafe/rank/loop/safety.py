@@ -1,9 +1,11 @@
 """Decides whether a boundary is safe, which it is if all that the code will still read can be kept."""
 
+import contextlib
 from collections.abc import Callable
 
 from ..saving import Saver
 from .gradients import Gradients
+from .schedule import Pace
 from .variables.leaves import differing, digests_of
 from .variables.route import Route, refusal
 
@@ -11,10 +13,12 @@ from .variables.route import Route, refusal
 class Safety:
     """All ranks call each method together, except those that only note something."""
 
-    def __init__(self, route: Route, gradients: Gradients, saver: Saver, is_within_a_loop: Callable[[], bool]) -> None:
+    def __init__(
+        self, route: Route, gradients: Gradients, pace: Pace, saver: Saver, is_within_a_loop: Callable[[], bool]
+    ) -> None:
         """`is_within_a_loop` says whether the code may come back to this iterator, for another pass."""
         self._route, self._gradients, self._saver = route, gradients, saver
-        self._is_within_a_loop = is_within_a_loop
+        self._pace, self._is_within_a_loop = pace, is_within_a_loop
         self._is_elastic = bool(saver.assignment.job.options.most_elastic_workers)
         self._is_first = self._is_last = False
         self._work = 0  # the steps and epochs that this attempt has begun
@@ -42,7 +46,8 @@ class Safety:
             return False  # The code after a pass may need a step to have run.
         is_idle = self._gradients.updates == self._updates  # The last step has used none of the graphs that it built.
         waits = self._gradients.are_pending or (is_idle and self._route.holds_a_graph())
-        local = waits, None if waits else self._problem()
+        with contextlib.nullcontext() if waits else self._pace.look():
+            local = waits, None if waits else self._problem()
         waits, problem = self._saver.peers.reduce(local, lambda a, b: (a[0] or b[0], a[1] or b[1]))
         if self._is_elastic and not (waits or problem) and (name := self._differing_by_rank()):
             problem = self._judge_for_a_resize(name)

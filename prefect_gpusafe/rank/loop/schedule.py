@@ -69,7 +69,7 @@ class Pace:
         self._spans = PendingSpans()
         self._step: Span | None = None
         self._beside_a_copy = False
-        self._cost = self._finished_cost = 0.0
+        self._cost = self._finished_cost = self._looks = 0.0
 
     def note_step(self) -> None:
         """The first step is not measured, since it includes the warm-up."""
@@ -86,6 +86,13 @@ class Pace:
         self._spans.add("last pause" if is_last else "pause", span)
         self._beside_a_copy = True
 
+    @contextlib.contextmanager
+    def look(self) -> Iterator[None]:
+        """A look at whether a boundary is safe counts towards the cost of the next snapshot."""
+        span = Span(on_gpu=gpu_work.can_time())
+        yield
+        self._spans.add("look", span)
+
     def take_cost(self) -> float:
         self._catch_up()
         cost, self._finished_cost = self._finished_cost, 0
@@ -98,7 +105,9 @@ class Pace:
         for label, seconds in self._spans.take_finished():
             if label in self.steps:
                 self.steps[label].append(seconds)
+            elif label == "look":
+                self._looks += seconds
             elif label == "pause":
                 self._cost = seconds
             else:
-                self._cost, self._finished_cost = 0, max(self._cost + seconds, 1e-9)
+                self._cost, self._looks, self._finished_cost = 0, 0, max(self._cost + self._looks + seconds, 1e-9)
