@@ -119,3 +119,9 @@ def test_equal_arguments_name_the_same_folder_in_any_process():
     """
     [same] = {python("-c", code, cwd=TARGETS, env={"PYTHONHASHSEED": seed}).stdout for seed in "12"}
     assert len(set(same.split())) == 3
+
+
+def test_a_training_that_keeps_its_best_model_in_variables_ends_the_same():
+    calm = train("ordinary:killed_in_each_attempt", "early_stopping", preload=None)
+    ran = train("ordinary:killed_in_each_attempt", "early_stopping", retries=9, preload=None, env={"KILLS": 1})
+    assert (ran.result, len(ran.errors) >= 3) == (calm.result, True)

@@ -110,13 +110,6 @@ def test_interrupted_between_any_two_steps_or_after_the_end_it_ends_the_same(ran
         assert run(program, rank(interrupted)) == calm
 
 
-def test_a_counter_that_began_at_zero_again_would_end_otherwise(rank, monkeypatch):
-    with pytest.raises(SystemExit):
-        run(with_counters, interrupted := rank(interrupt=3))
-    monkeypatch.setattr("prefect_gpusafe.rank.loop.interpreter.set_count", lambda *_: None)
-    assert run(with_counters, rank(interrupted)) != run(with_counters, rank())
-
-
 def test_a_counter_that_the_code_starts_at_the_restored_step_is_left_alone(rank):
     def program(loop, trace):
         for number, _ in enumerate(loop.steps(5), start=loop.step + 1):

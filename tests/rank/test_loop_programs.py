@@ -87,7 +87,7 @@ def test_many_programs_that_are_each_disturbed_in_every_way_end_the_same(part, c
 @pytest.mark.parametrize(
     ("target", "unsafe", "needed"),
     [
-        ("loop.Loop._is_safe", lambda self: True, "islice"),
+        ("boundaries.Boundaries._is_safe", lambda self: True, "islice"),
         ("variables.rebuilding.Rebuilder.restore", lambda *_: None, "total +="),
     ],
     ids=["takes every boundary for safe", "restores no variable"],

@@ -34,6 +34,7 @@ KEPT_IN_EACH_STEP = [
     "a_class_with_a_context_manager",
     "an_exit_stack",
     "makes_functions_and_hooks_on_the_way",
+    "trains_on_its_own_predictions",
     "wraps_its_loader_once",
     "looks_at_a_batch_first",
     "draws_from_its_own_generators",
@@ -262,6 +263,31 @@ def test_a_resume_that_finds_a_variable_built_otherwise_says_so(tmp_path):
         program(next_attempt(tmp_path), dict)
 
 
+def test_a_resume_reads_back_what_it_has_restored(tmp_path, monkeypatch):
+    def program(me):
+        with me.resumable() as loop:
+            return [index for index, _ in enumerate(loop.steps(4))]
+
+    with pytest.raises(SystemExit):
+        program(next_attempt(tmp_path, interrupt=3))
+    monkeypatch.setattr(interpreter, "set_count", lambda *_: None)
+    with pytest.raises(StorageError, match="cannot restore the variables"):
+        program(next_attempt(tmp_path))
+
+
+def test_a_later_call_has_a_large_tensor_that_only_the_steps_read(tmp_path):
+    def program(me, steps):
+        state, firsts = None, []
+        with me.resumable() as loop:
+            for _ in loop.steps(steps):
+                state = torch.ones(1 << 16) if state is None else state + 1
+                firsts.append(state[0].item())
+        return firsts
+
+    program(next_attempt(tmp_path), 2)
+    assert program(next_attempt(tmp_path, call="b"), 4) == [1, 2, 3, 4]
+
+
 def test_data_that_has_not_changed_is_not_saved_and_a_write_through_data_is(tmp_path):
     def program(me):
         data, average = torch.zeros(1 << 20), torch.zeros(1 << 16)
@@ -333,6 +359,12 @@ def test_another_number_of_ranks_resumes_only_where_no_variable_differs_by_rank(
     assert "`total` differs from rank to rank" in str(refused.error)
     resumed = train("ordinary:meters_by_rank", None, workers=3, folder=tmp_path / "keys" / "between")
     assert resumed.result == ([66] * 3, 2)
+
+
+@pytest.mark.slow
+def test_a_variable_that_only_the_code_after_the_loop_reads_may_differ_by_rank(tmp_path):
+    train("ordinary:returns_its_own_last_sample", 2, workers=2, folder=tmp_path / "keys" / "key")
+    assert train("ordinary:returns_its_own_last_sample", 4, folder=tmp_path / "keys" / "key").result == 4
 
 
 @pytest.mark.long

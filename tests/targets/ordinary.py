@@ -12,12 +12,15 @@ import io
 import itertools
 import os
 import random
+import signal
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from in_process import ask
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from tqdm import tqdm, trange
@@ -271,6 +274,21 @@ def makes_functions_and_hooks_on_the_way(me, tick):
     return weights(model), [one[0] for one in history]
 
 
+def trains_on_its_own_predictions(me, tick):
+    """A resume comes to these lines with later weights."""
+    model, optimizer, loader = setup()
+    shared = DataLoader(Curriculum(loader.dataset), 2, num_workers=1)
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for epoch in loop.epochs(4):
+            rollouts = loader.dataset * model(loader.dataset).detach()
+            shared.dataset.level = rollouts.mean().item()
+            pieces = (rollouts[start : start + 2] for start in range(0, 6, 2))
+            for x in loop.batches([DataLoader(rollouts, 2), rollouts.split(2), pieces, shared][epoch]):
+                update(model, optimizer, x)
+                tick()
+    return weights(model)
+
+
 def wraps_its_loader_once(me, tick):
     model, optimizer, _ = setup()
     with me.resumable(model=model, optimizer=optimizer) as loop:
@@ -507,3 +525,24 @@ def meters_by_rank(fail_at):
             best = epoch if me.rank == 0 else None
             loop.save()
     return counts, best
+
+
+def returns_its_own_last_sample(steps):
+    """That differs by rank, but no step reads the one before."""
+    with current_rank().resumable() as loop:
+        for step in loop.steps(steps):
+            last = step + current_rank().rank
+    return last
+
+
+def killed_in_each_attempt(name):
+    """Runs one of the trainings above. It saves after each step, and dies in the fourth step of each attempt."""
+    me, steps = current_rank(), threading.local()
+
+    def tick():
+        steps.count = getattr(steps, "count", 0) + 1
+        if steps.count == 4 and os.environ.get("KILLS"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        ask(me, "save")
+
+    return globals()[name](me, tick)

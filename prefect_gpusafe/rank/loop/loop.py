@@ -1,4 +1,4 @@
-"""The loop that users hold. It acts only at boundaries: where the code asks an iterator for an item, or leaves."""
+"""The loop that users hold, and its iterators."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -16,11 +15,12 @@ from ...checkpoints import resume_plan
 from ...checkpoints.format import is_key_folder
 from ...errors import GPUSafeError, StorageError
 from ..changes import Changes, Circumstances
-from ..fit import Decision, Fit, FitState, StopReason
+from ..fit import Fit
 from ..saving import Saver
 from ..watching import Watcher
 from .adapters.base import UnkeptAdapter
 from .adapters.loaders import TorchdataAdapter
+from .boundaries import Boundaries
 from .checkpointer import Checkpointer
 from .data.sources import Source, SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
 from .data.stand_in import LoopLoader
@@ -81,13 +81,22 @@ class Loop:
         self._checkpointer = Checkpointer(state, fit, self._watcher, restorer.pace if restorer else {})
         self._last_save = LastSave(state, fit, self._checkpointer)
         self._wind_down = WindDown(self._keeper, stack)
-        self._safety = Safety(
+        safety = Safety(
             self._route, state.gradients, self._checkpointer.pace, self._saver, self._wind_down.is_within_a_loop
         )
         self._resume = Resume(restorer, state, self._cursor, self._route, self._last_save, self._saver)
         self._progress = ProgressReporter(self._channel)
-        self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
-        self._most_stop_calls = 0  # the most such calls between two boundaries
+        self._boundaries = Boundaries(
+            state,
+            fit,
+            self._cursor,
+            self._route,
+            safety,
+            self._watcher,
+            self._checkpointer,
+            self._last_save,
+            self._progress,
+        )
         stack.enter_context(state.gradients.watching(self._channel.warn_once))
         stack.enter_context(state.files.watching(lambda: self._cursor.target is not None))
         stack.enter_context(self._checkpointer.guarding_optimizers())
@@ -216,10 +225,11 @@ class Loop:
             waits_for_a_step = items is None and (cursor.in_epoch or self._resume.is_reading or bool(drawn_first))
             with TorchdataAdapter.holding(drawn_first, held):
                 can_resize = source.can_resize or not cursor.position.taken
-                self._boundary(
+                self._boundaries.cross(
                     may_act=not waits_for_a_step, is_last=left == 0, is_first=items is None, can_resize=can_resize
                 )
-            if self.stopped or (items is not None and self._rehearsal_ends_pass(visit)):
+            if self.stopped or self._rehearsal_ends_pass(visit):
+                self._resume.caught_up(False)
                 return items
             with contextlib.nullcontext() if of_steps else self._channel.stopwatch.timing("data"):
                 items = source.load(start, self._resume.caught_up) if items is None else items
@@ -228,7 +238,7 @@ class Loop:
             if item is None:
                 return None
             cursor.take_step(item[1])
-            self._begin_work()
+            self._boundaries.begin_work()
             left = left and left - 1
             if self._watcher.skips(cursor.position.step):
                 self._route.advance_counts(1)
@@ -289,10 +299,10 @@ class Loop:
                     self._route.begin_epoch(
                         visit.leg, is_looked_at=bool(cursor.position.step) or not epoch & (epoch - 1)
                     )
-                self._boundary(is_last=epoch >= count)
+                self._boundaries.cross(is_last=epoch >= count)
                 if epoch >= count or self.stopped:
                     break
-                self._begin_work()
+                self._boundaries.begin_work()
                 if not cursor.position.step:
                     self._watcher.begin_step(epoch + 1, None)
             cursor.enter_epoch(iterator)
@@ -309,7 +319,7 @@ class Loop:
                 return  # The code had left this epoch by `break`, and the position lies after it.
             if not cursor.target:
                 self._changes.warn()
-            self._handle_should_stop(left_early=cursor.was_left)
+            self._boundaries.handle_should_stop(left_early=cursor.was_left)
             if self.stopped:
                 break
             epoch, relation = epoch + 1, Relation.AT
@@ -322,136 +332,21 @@ class Loop:
     def _open(
         self, line: int, arguments: tuple[Any, ...], is_used_up: Callable[[Position], bool], *, of_epochs: bool
     ) -> Visit:
-        self._handle_should_stop(left_early=self._cursor.was_left)
+        self._boundaries.handle_should_stop(left_early=self._cursor.was_left)
         self._route.is_judging = not self.stopped
         visit = self._resume.open(line, arguments, is_used_up, self._wind_down, of_epochs=of_epochs)
         if not (visit.is_passed_over or self.stopped or self._progress.has_begun):
             self._channel.training_has_begun()
         return visit
 
-    # The boundaries
-
-    def _boundary(
-        self, *, is_last: bool, is_first: bool = False, may_act: bool = True, can_resize: bool = True
-    ) -> None:
-        if self.stopped:
-            return
-        position, safety = self._cursor.position, self._safety
-        self._end_step()
-        self._most_stop_calls = max(self._most_stop_calls, self._channel.calls - self._stop_calls)
-        self._stop_calls = self._channel.calls
-        self._progress.report(self._cursor)
-        safety.note_boundary(is_first=is_first, is_last=is_last)
-        self._place_last_save(position)
-        if is_last or not may_act:
-            return
-        if not self._progress.has_begun:
-            self._checkpointer.begin()
-        is_due = self._progress.has_begun and self._checkpointer.is_due()
-        decision = self._fit.decide(
-            snapshot_is_due=is_due,
-            can_resize=lambda _: can_resize and safety.outlasts_a_resize(),
-            is_safe=self._is_safe,
-        )
-        match decision:
-            case Decision.SNAPSHOT_NOW:
-                self._checkpointer.snapshot_now(position)
-            case Decision.SNAPSHOT:
-                self._checkpointer.synchronize(position)
-            case Decision.SAVE:
-                self._last_save.save_if_changed(position)
-            case Decision.STOP:
-                self._last_save.save_if_changed(position)
-                self._fit.stop()
-            case _ if self._is_to_finish and safety.is_unsafe_to_the_end:
-                self._stop_where_it_is()
-
-    @property
-    def _is_to_finish(self) -> bool:
-        return self._fit.state is FitState.STOPPING and self._fit.stop_reason is StopReason.FINISH
-
-    def _is_safe(self) -> bool:
-        return self._safety.is_safe(is_to_finish=self._is_to_finish)
-
-    def _begin_work(self) -> None:
-        self._progress.has_begun = True
-        self._last_save.forget()
-        self._safety.note_work()
-        self._keeper.step = self._cursor.position.step
-        self._channel.step = self._cursor.position.step or None
-
-    def _end_step(self) -> None:
-        self._state.gradients.note_boundary()
-        self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
-
-    def _place_last_save(self, position: Position) -> None:
-        """A resume from `loop.save()` goes on here, if all is still the same. Otherwise it is saved again."""
-        if not self._last_save.lacks_a_position:
-            return
-        if not self._is_safe():
-            self._fit.keep_soon()
-            self._last_save.forget()
-        elif self._last_save.save_if_changed(position) and self._saver.rank == 0:
-            self._channel.warn_once(
-                "The state or the random state changed after loop.save(), so it is saved again. Call loop.save() "
-                "last in a step or an epoch."
-            )
-
-    def _handle_should_stop(self, *, left_early: bool) -> None:
-        """Checks whether the code has stopped by itself, where a step or an epoch has not simply run to its end.
-
-        After `should_stop()`, the step is whole only if it asked once, after its optimizer's step, and then left.
-        """
-        if self._cursor.target or self.stopped:
-            return
-        channel, cursor, gradients = self._channel, self._cursor, self._state.gradients
-        if left_early:
-            self._fit.exit_if_ended_by_sigterm()
-        if not self._saver.peers.all(channel.told_to_stop and channel.calls > self._stop_calls):
-            return
-        has_worked = gradients.any_stepped if gradients.are_watched else self._fit.stop_reason is StopReason.FINISH
-        asked_once = max(channel.calls - self._stop_calls, self._most_stop_calls) == 1
-        within_epoch = cursor.steps is not None and len(cursor.steps.numbers) > 1
-        gradients.note_boundary()
-        is_whole = left_early and asked_once and has_worked and not within_epoch and not gradients.are_pending
-        if self._saver.peers.all(is_whole):
-            cursor.leave_epochs()
-            self._route.leave()
-            self._last_save.save_if_changed(cursor.position)
-            self._fit.stop()
-        else:
-            self._stop_where_it_is()
-
-    def _stop_where_it_is(self) -> None:
-        """The result has the weights as they are, and a later call goes on from the last safe boundary."""
-        self._checkpointer.store_newest()
-        if self._fit.stop_reason is StopReason.FINISH:
-            self._last_save.save(self._cursor.position.step, None, None)
-        self._fit.stop()
-
     def _leave(self) -> None:
-        cursor = self._cursor
-        self._progress.report(cursor, at_once=True)
-        if cursor.target:
-            self._resume.leave(is_stopped=self.stopped)
-            self._changes.warn()
-            self._watcher.end()
+        self._progress.report(self._cursor, at_once=True)
+        if not self._cursor.target:
+            self._boundaries.leave()
             return
-        left_early = cursor.was_left or cursor.epochs is not None
-        self._handle_should_stop(left_early=left_early)
-        if self.stopped:
-            self._checkpointer.wait()
-            return
-        cursor.leave_epochs()
-        self._end_step()
+        self._resume.leave(is_stopped=self.stopped)
+        self._changes.warn()
         self._watcher.end()
-        self._route.leave()
-        if must_be_redone := self._saver.peers.any(not self._route.can_be_passed_over):
-            self._checkpointer.store_newest()
-        ended_by = self._assignment.job.call_id
-        self._last_save.save_if_changed(replace(cursor.position, ended_by=ended_by, must_be_redone=must_be_redone))
-        if left_early and self._saver.peers.any(self._channel.preempted):
-            raise SystemExit("Interrupted, after a last checkpoint.")
 
     # The start
 

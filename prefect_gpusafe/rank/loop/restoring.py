@@ -139,7 +139,12 @@ class Restorer:
         """Another number of ranks would count such a value twice, or not at all."""
         if not (self.is_resized and self.variables):
             return
-        records = [self._variables_of(one)["at"] for one in self._saved.all_ranks()]
+        records = [self._variables_of(one) for one in self._saved.all_ranks()]
+        if self.variables["has_left"]:  # A later call goes on from the end of the last iterator.
+            ignored = [*ignored, *self.variables["legs"][-1]["results"]]
+            records = [one["legs"][-1]["end"]["record"] for one in records]
+        else:
+            records = [one["at"] for one in records]
         if names := differing([digests_of(leaves_of(one, only_carried=True, ignored=ignored)) for one in records]):
             raise StorageError(
                 f"{self._source} is of {len(records)} ranks, and cannot be resumed from with {self._saver.world_size}: "

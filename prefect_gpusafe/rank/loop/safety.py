@@ -89,7 +89,12 @@ class Safety:
         return None
 
     def _say(self, problem: str | None) -> None:
-        if problem:
+        if problem and self._route.has_a_safe_start:
             self._saver.channel.warn_once(
                 f"A resume goes back to the start of the epoch: {problem}. So a failure loses up to an epoch of work."
+            )
+        elif problem:
+            self._saver.channel.warn_once(
+                f"A resume goes back to before this iterator's first pass: {problem}. So a failure loses all the work "
+                "since then. Read it in a `for`, or within loop.epochs()."
             )

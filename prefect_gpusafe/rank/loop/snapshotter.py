@@ -38,7 +38,7 @@ class Miss(enum.Enum):
     RESERVING = "its memory is still being reserved"
     STORING = "earlier snapshots are still on their way to the storage"
     TORN = "the state changes while it is being copied"
-    FROZEN_CHANGED = "a frozen weight has changed"
+    FROZEN_CHANGED = "a frozen weight, or a tensor in a variable, has changed for the first time"
     NOT_FINITE = "the weights are not finite"
     NO_DEVICE_MEMORY = "the GPU has no room for its buffer"
 
@@ -148,10 +148,15 @@ class Snapshotter:
         except torch.OutOfMemoryError:
             failed = True
         gpu_work.raise_if_aborted()
-        if not (torn or failed):
+        has_changed = staging.frozen_on_host_has_changed()
+        if not (torn or failed or has_changed):
             snapshots.write_header(self._header_file(slot), replace(header, entries=entries))
-        torn, failed = self._peers.reduce((torn, failed), lambda a, b: (a[0] | b[0], a[1] or b[1]))
+        torn, failed, has_changed = self._peers.reduce(
+            (torn, failed, has_changed), lambda a, b: (a[0] | b[0], a[1] or b[1], a[2] or b[2])
+        )
         self.changes_early |= torn
+        if has_changed:
+            return Miss.FROZEN_CHANGED
         if torn or failed:
             return Miss.TORN if torn else Miss.NO_DEVICE_MEMORY
         whole = WholeSnapshot(slot, header.part, entries, began)

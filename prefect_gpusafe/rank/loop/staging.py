@@ -21,7 +21,7 @@ import torch
 
 from .. import gpu_work
 from ..modes import default_modes
-from .checksums import LARGEST_PIECE, Checksums, Piece, pieces_of
+from .checksums import LARGEST_PIECE, Checksums, Piece, checksums, pieces_of
 from .state import Captured
 from .tensors import copy_into
 
@@ -189,16 +189,17 @@ class Staging:
         } - cloned
         self.is_on_gpu = any(one.is_cuda for one in tensors.values())
         self.pieces = {key: pieces_of(tensor, piece_size) for key, tensor in self.tensors.items()}
-        self._frozen = [(pieces_of(tensor), expected) for tensor, expected in captured.frozen]
+        self._frozen = [(pieces_of(tensor), expected) for tensor, expected in captured.frozen if not tensor.is_cpu]
+        self._frozen_on_host = [(tensor, expected) for tensor, expected in captured.frozen if tensor.is_cpu]
         self._piece_size = piece_size
 
         self._not_finite = start_finite_check()  # Its result is on the host before the checksums are.
-        checksums: dict[torch.device, Checksums] = {}
+        by_device: dict[torch.device, Checksums] = {}
         for of_tensor in (*self.pieces.values(), *(pieces for pieces, _ in self._frozen)):
             for piece in of_tensor:
                 device = piece.tensor.device
-                (checksums.get(device) or checksums.setdefault(device, Checksums(device))).add(piece)
-        self._at_boundary = {device: _Readback(one) for device, one in checksums.items()}
+                (by_device.get(device) or by_device.setdefault(device, Checksums(device))).add(piece)
+        self._at_boundary = {device: _Readback(one) for device, one in by_device.items()}
         self._checksums: dict[str, list[int]] = {}
         self._in_flight: list[tuple[list[Transfer], _Readback]] = []
         self.frozen_has_changed = self.is_not_finite = False
@@ -252,6 +253,10 @@ class Staging:
             for transfer, checksum in zip(transfers, readback.wait(), strict=True)
             if checksum != self._checksums[transfer.key][transfer.piece]
         }
+
+    def frozen_on_host_has_changed(self) -> bool:
+        """A dataset may be large, so this comes after the copies, while the training goes on."""
+        return checksums([tensor for tensor, _ in self._frozen_on_host]) != [sums for _, sums in self._frozen_on_host]
 
     def _copy_from_gpu(
         self, device: torch.device, transfers: list[Transfer]

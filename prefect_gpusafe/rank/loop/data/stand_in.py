@@ -33,7 +33,7 @@ class LoopLoader(Generic[T]):
         return True
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(vars(self).get("_loader"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._loader, name, value)

@@ -12,6 +12,7 @@ from ....common.redaction import Redactor
 from ...modes import default_modes, without_autograd
 from ...random_state import random_state_kept
 from .. import interpreter
+from ..checksums import checksums
 from ..clocks import Clocks
 from ..interpreter import flow_of, offset_of
 from ..tensors import dense_parts, is_dense
@@ -20,11 +21,12 @@ from .classifying import Classifier
 from .kinds import View
 from .rebuilding import Rebuilder, Terms
 from .recording import CLONED_BYTES, Record, Recorder, Start, lost, matters, signature_of, start_of, storage_of
-from .scopes import SCOPE, Globals, Scope, Site, frame_scope, running_frames
-from .values import Run
+from .scopes import SCOPE, Globals, Scope, Site, frame_scope, running_frames, source_scope
+from .values import Pickled, Run
 from .walking import Baseline, Identities, Node, Origin, Path, Walk, name_of_path
 
 Given = Callable[[], tuple[dict[Any, Any], list[Any], list[torch.Tensor]]]
+MOST_OBJECTS_OF_A_LOADER, MOST_BYTES_OF_A_LOADER = 10_000, 256 << 20
 _NOT_SAVED_WHOLE = (
     *(kinds.TENSOR, kinds.ARRAY, kinds.MODULE, kinds.LIBRARY_MODULE, kinds.LOADER, kinds.LIBRARY_OBJECT),
     *(kinds.STATEFUL, kinds.CLASS, kinds.HANDLE, kinds.STAND_IN),
@@ -74,12 +76,22 @@ class Keeper:
     def note_arrival(self) -> None:
         self._held, self._first_values = [], {}
 
-    def look(self, site: Site, *, source: Any = None, is_quick: bool = False, slots: Slots = "all") -> Walk:
+    def look(
+        self,
+        site: Site,
+        *,
+        source: Any = None,
+        keeps_source: bool = False,
+        is_quick: bool = False,
+        slots: Slots = "all",
+    ) -> Walk:
         """Follows the variables that are live at a site. An empty site stands for the end of the block.
 
         `source` is the loader that is being read. Its own iterators are its affair, since a resume reads it again.
+        With `keeps_source`, it counts as a variable.
         """
-        walk = self._walk(self._scopes(site, slots), self._baseline, is_quick)
+        scopes = [*self._scopes(site, slots), *([source_scope(source)] if keeps_source else [])]
+        walk = self._walk(scopes, self._baseline, is_quick)
         unkept = [node for node in walk.nodes if node.kind.must_be_built or node.kind is iterators.WRAPPER]
         within = self.within(source).by_id if unkept and source is not None else {}
         for node in unkept:
@@ -142,11 +154,16 @@ class Keeper:
         self._baseline.check_tensors(self._view(is_quick=False))
 
     def restore(
-        self, stored: dict[str, Any], site: Site, terms: Terms, spare: Callable[[Node], bool] = lambda node: False
+        self,
+        stored: dict[str, Any],
+        site: Site,
+        terms: Terms,
+        spare: Callable[[Node], bool] = lambda node: False,
+        source: Any = None,
     ) -> Rebuilder:
         rebuilder = Rebuilder(stored, self._baseline, self._set_once, terms)
         with random_state_kept(), without_autograd():
-            rebuilder.restore(lambda: self.look(site), spare)
+            rebuilder.restore(lambda: self.look(site, source=source, keeps_source=source is not None), spare)
         return rebuilder
 
     def restore_old_tensors(self, stored: dict[str, Any], terms: Terms) -> None:
@@ -156,16 +173,33 @@ class Keeper:
     @default_modes()
     def undo_changes_of_tensors(self, site: Site, restored: Collection[Origin]) -> list[str]:
         """Undoes what a replay has done to tensors that the training had left alone. Names those without a copy."""
-        self.check_tensors()
-        changed = [
-            (node, tensor)
-            for node, tensor in self.look(site).tensors()
-            if node.is_needed and node.origin and node.origin.version is None and node.origin not in restored
-        ]
+        walk = self.look(site)
+        unsaved = [(node, one) for node, one in walk.tensors() if node.is_needed and node.origin not in restored]
+        known = [(node, one, node.origin.sums) for node, one in unsaved if node.origin and node.origin.sums]
+        found = iter(checksums([part for _, one, _ in known for part in dense_parts(one)]))
+        changed = [(node, one) for node, one, sums in known if [next(found) for _ in dense_parts(one)] != sums]
         for node, tensor in changed:
             if node.origin in self._first_values:
                 tensor.copy_(self._first_values[node.origin])
         return [name_of_path(node.path) for node, _ in changed if node.origin not in self._first_values]
+
+    def is_worth_keeping(self, source: Any) -> bool:
+        """A loader that the block has made may hold what the model had predicted, or the rollouts of its policy.
+
+        A resume would compute those from later weights. So it is saved, unless it is as large as a shard of the data.
+        """
+        if source is None or self._baseline.origin_of(source):
+            return False
+        walk = self.within(source)
+        young = [node for node in walk.nodes if not node.origin]
+        older = {storage_of(one) for node, one in walk.tensors() if node.origin}
+        size = sum(
+            part.nbytes for node, one in walk.tensors() if storage_of(one) not in older for part in dense_parts(one)
+        )
+        has_a_large_pickle = any(
+            type(one) is Pickled and not one.small for node in young for one in node.members.values()
+        )
+        return len(young) <= MOST_OBJECTS_OF_A_LOADER and size <= MOST_BYTES_OF_A_LOADER and not has_a_large_pickle
 
     def _built_again(self, walk: Walk, known: dict[Any, set[Any]]) -> list[Node]:
         """Returns what the set-up has made, and is too large or too much a library's to be saved whole."""
@@ -202,7 +236,10 @@ class Keeper:
     def _walk(self, scopes: list[Scope], baseline: Baseline | None, is_quick: bool) -> Walk:
         view = self._view(is_quick=is_quick)
         view.cells = {
-            (one.key, name): cell for one in scopes for name, cell in interpreter.cells_of(one.holder).items()
+            (one.key, name): cell
+            for one in scopes
+            if one.holder
+            for name, cell in interpreter.cells_of(one.holder).items()
         }
         parts = self._given()[0]
         given = Scope(("given",), {f" {name}": part for name, part in parts.items()}, ())
@@ -220,8 +257,7 @@ class Keeper:
 
     def within(self, source: Any) -> Walk:
         """Follows a loader to all that it holds."""
-        scope = Scope(("source",), {" source": source}, ())
-        return Walk([scope], self._classifier, self._view(is_quick=True), self._baseline, ())
+        return Walk([source_scope(source)], self._classifier, self._view(is_quick=True), self._baseline, ())
 
     def _frames(self, site: Site) -> Iterator[tuple[int, FrameType, int]]:
         """Yields each frame of a site that is still running, with its depth and its offset there.

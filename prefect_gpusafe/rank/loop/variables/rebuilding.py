@@ -19,7 +19,7 @@ from ..tensors import SavedTensor
 from . import iterators, kinds
 from .kinds import KINDS, Kind, Members
 from .recording import AS_BEFORE, BUILT, CLOCK, NODE, PICKLE, RUN, SECRET, SET_UP, VALUE
-from .scopes import SCOPE
+from .scopes import SCOPE, SOURCE
 from .values import Pickled, Run, is_same, is_value, name_of
 from .walking import Baseline, Node, Origin, Path, Walk, version_of
 
@@ -56,6 +56,11 @@ class Rebuilder:
         for node in self._walk.nodes:
             if node.origin and node.kind is not SCOPE and id(node.value) not in recorded:
                 self._write(node, {})
+        self.missing += [
+            entry["name"] or str(entry["scope"][-1])
+            for index, entry in enumerate(self._entries)
+            if self._has_not_taken(index)
+        ]
         del self._walk, self._objects
 
     def restore_old_tensors(self) -> None:
@@ -64,6 +69,30 @@ class Rebuilder:
             origin = self._baseline.find(entry["first"]) if "first" in entry and "tensor" in entry else None
             if origin and (live := origin.get()) is not None:
                 self._fill(entry, live, origin)
+
+    def _has_not_taken(self, index: int) -> bool:
+        """Reads back an object's numbers, and what a scope's variables and slots hold."""
+        entry = self._entries[index]
+        node = (
+            self._walk.scopes.get(entry["scope"])
+            if "scope" in entry
+            else self._walk.by_id.get(id(self._objects[index]))
+        )
+        if not (node and entry["needed"]) or self._spare(node) or entry.get("scope") == SOURCE:
+            return False
+        for key, (tag, content) in entry.get("members", {}).items():
+            if key not in node.members or str(key).startswith("._"):
+                continue
+            if tag == VALUE and type(content) in (int, float) and repr(content) != repr(node.members[key]):
+                return True
+            is_object = tag == NODE and node.kind is SCOPE and self._objects[content] is not EMPTY
+            if (
+                is_object
+                and isinstance(node.members[key], Node)
+                and not _holds(node.members[key], self._objects[content])
+            ):
+                return True
+        return False
 
     def _begin_generators(self) -> bool:
         begun = [entry for entry in self._entries if entry.get("members", {}).get("has_begun", (0, False))[1]]
@@ -86,7 +115,7 @@ class Rebuilder:
                 node.origin = origin
         else:
             node = self._walk.find(entry["built"]) if "built" in entry else None
-            if not node or id(node.value) in self._claimed or _is_view(node.value):
+            if not node or id(node.value) in self._claimed or (_is_view(node.value) and entry["built"][0] != SOURCE):
                 return None
             if node.origin and KINDS[entry["kind"]].can_be_made:  # Another variable may still hold that one.
                 return None

@@ -37,7 +37,8 @@ class Replay:
             self._keeper.restore_old_tensors(self._saved["at"], self._terms)
         self._has_begun = True
         if saved and saved["begin"] and not is_passed_over:
-            self._keeper.restore(saved["begin"], leg.site, self._terms)
+            source = leg.source if self._terms.is_same_call else None  # Another call reads what it has made itself.
+            self._keeper.restore(saved["begin"], leg.site, self._terms, source=source)
             self._route.begin_again(leg)
 
     def pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:

@@ -53,7 +53,7 @@ class Leg:
     start: Start
     source: Any = None  # the loader, while it is being read
     is_open: bool = True
-    begin: Record | None = None  # the variables at the start of the latest visit, if that is not the first
+    begin: Record | None = None  # the variables at the start of the latest visit
     end: Waypoint | None = None
     end_signature: Hashable | None = None
     epoch: Waypoint | None = None
@@ -66,6 +66,14 @@ class Leg:
     drawn_first: frozenset[int] = frozenset()  # the ids of the iterators that a `zip` reads just before this one
 
     @property
+    def results(self) -> list[str]:
+        """The variables that each step sets anew, and that only the code after the iterator reads."""
+        flows = [(interpreter.flow_of(call.code), call.offset) for call in self.site]
+        return sorted(
+            name for flow, at in flows for name in flow.needed(at, has_ended=True) - flow.needed(at, has_ended=False)
+        )
+
+    @property
     def functions(self) -> list[str]:
         return [call.code.co_qualname for call in self.site if not interpreter.is_generator(call.code)]
 
@@ -75,6 +83,7 @@ class Leg:
             "opened": self.opened.stored(),
             "functions": self.functions,
             "asked": self.asked,
+            "results": self.results,
             "begin": self.begin and self.begin.stored(),
             "end": self.end and self.end.stored(),
             "epoch": self.epoch.stored() if self.epoch and not between_epochs else None,
@@ -107,6 +116,8 @@ class Route:
         frames = running_frames(self.keeper.holder)
         site, legs = site_of(frames), self.epochs.inner if self.epochs else self._legs
         self.keeper.note_iterator(site)
+        for ended in (one for one in legs if not one.asked):  # Only a resume within an iterator needs its start.
+            ended.begin = None
         walk = self.keeper.look(site, source=arguments[0], is_quick=True)
         start = self.keeper.start(walk)
         leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
@@ -118,7 +129,8 @@ class Route:
         alike = (one for one in legs if (one.arguments, one.first.signature) == (leg.arguments, start.signature))
         if earlier := next((one for one in alike if place_of(one.site) == place_of(site) and not leg.problem), None):
             del legs[legs.index(earlier) :]
-            self._stand_for_latest(leg, earlier, walk)
+            leg.entered, leg.first = earlier.entered, earlier.first
+        self._note_start(leg, walk, start, is_recorded=bool(earlier) or leg.source is not None)
         legs.append(leg)
         if len(legs) > MOST_LEGS and self.is_judging:
             raise GPUSafeError(
@@ -129,8 +141,9 @@ class Route:
         return leg
 
     def begin_again(self, leg: Leg) -> None:
-        """A resume has given the first visit the variables of the latest."""
-        self._stand_for_latest(leg, leg, self.keeper.look(leg.site, source=leg.source, is_quick=True))
+        """A resume has restored the variables that the iterator began with."""
+        walk = self.keeper.look(leg.site, source=leg.source, is_quick=True)
+        self._note_start(leg, walk, self.keeper.start(walk), is_recorded=True)
 
     def begin_epoch(self, leg: Leg, *, is_looked_at: bool) -> None:
         """Raises if the epoch's start is not safe. Without a look at it, no boundary within the epoch is safe."""
@@ -232,6 +245,10 @@ class Route:
         with default_modes():
             return leaves_of(record.stored(), only_carried=only_carried)
 
+    @property
+    def has_a_safe_start(self) -> bool:
+        return bool(self.epochs or (self.current and not self.current.problem_at_start))
+
     def leaves_at_epoch_start(self) -> dict[str, Any]:
         record = self.epochs and self.epochs.epoch and self.epochs.epoch.record
         return leaves_of(record.stored(), only_carried=True) if record else {}
@@ -270,10 +287,14 @@ class Route:
             return leg.problem_at_start
         return "the code asks the iterator for its items from more than one place"
 
-    def _stand_for_latest(self, leg: Leg, earlier: Leg, walk: Walk) -> None:
-        leg.entered, leg.first = earlier.entered, earlier.first
-        leg.start = replace(self.keeper.start(walk) if leg is earlier else leg.start, values=earlier.first.values)
-        leg.begin = self.keeper.record(walk, leg.start, is_waypoint=True)[0]
+    def _note_start(self, leg: Leg, walk: Walk, start: Start, *, is_recorded: bool) -> None:
+        """A resume reads a loader up to its place with the variables of this moment."""
+        leg.start = replace(start, values=leg.first.values)
+        if is_recorded and self.keeper.is_worth_keeping(leg.source):
+            walk = self.keeper.look(leg.site, source=leg.source, keeps_source=True, is_quick=True)
+            start = self.keeper.start(walk)
+        if is_recorded:
+            leg.begin = self.keeper.record(walk, replace(start, values=leg.first.values), is_waypoint=True)[0]
 
     def _identity(self, arguments: tuple[Any, ...], walk: Walk) -> Hashable:
         """A new list may have the id of the last one, so it is taken to be another."""

@@ -30,6 +30,7 @@ def _hands_items_on(code: CodeType) -> bool:
     return interpreter.is_generator(code) or code.co_name == "__next__"
 
 
+SOURCE = ("source",)
 Site = tuple[Call, ...]  # from the frame with the `with` block downwards
 
 
@@ -97,8 +98,14 @@ def frame_scope(
     members: Members = {f" {name}": interpreter.read_variable(frame, name) for name in names}
     members |= {index: interpreter.read_slot(frame, index) for index in slots}
     bound = {key: one for key, one in members.items() if one is not EMPTY}
-    needed = {*(f" {name}" for name in flow.needed(offset, has_ended=has_ended)), *slots}
+    read = flow.needed(offset, has_ended=False) | flow.needed(offset, has_ended=has_ended)  # A later call may go on.
+    needed = {*(f" {name}" for name in read), *slots}
     return Scope(("frame", depth, frame.f_code.co_qualname), bound, needed, frame)
+
+
+def source_scope(source: Any) -> Scope:
+    """The loader that an iterator reads, which no variable may hold."""
+    return Scope(SOURCE, {" loader": source}, [" loader"])
 
 
 class _Scopes(Kind):

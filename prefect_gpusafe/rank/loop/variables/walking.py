@@ -12,7 +12,7 @@ import torch
 
 from ...modes import default_modes
 from ..checksums import checksums
-from ..tensors import dense_parts
+from ..tensors import dense_parts, is_dense
 from . import kinds
 from .classifying import Classifier
 from .kinds import Kind, Members, View
@@ -21,6 +21,7 @@ from .values import Pickled, Run, is_same, is_value
 
 Path = tuple[Any, ...]  # a scope's key, and then the key of each member on the way
 
+MAPPED_BYTES = 64 << 20
 _ADDED = "set up"  # The path of an object that was added to the baseline later begins with this.
 
 
@@ -96,6 +97,12 @@ def version_of(tensor: torch.Tensor) -> Hashable:
     return *versions, *((one.data_ptr(), one.shape) for one in dense_parts(tensor))
 
 
+def _is_mapped(value: Any) -> bool:
+    """Returns whether a large tensor may lie in a file. A checksum would read all of it, so its version must do."""
+    is_large = isinstance(value, torch.Tensor) and is_dense(value) and value.is_cpu and value.nbytes > MAPPED_BYTES
+    return is_large and not value.untyped_storage().resizable()
+
+
 class Baseline:
     """The objects that the code builds again by itself, so that only their changes are kept.
 
@@ -140,7 +147,9 @@ class Baseline:
         alive = (
             (one, value) for one in self._by_id.values() if one.version is not None if (value := one.get()) is not None
         )
-        tensors = [(origin, dense_parts(origin.kind.tensor(value, view))) for origin, value in alive]
+        tensors = [
+            (origin, dense_parts(origin.kind.tensor(value, view))) for origin, value in alive if not _is_mapped(value)
+        ]
         found = iter(checksums([part for _, parts in tensors for part in parts]))
         for origin, parts in tensors:
             sums = [next(found) for _ in parts]
