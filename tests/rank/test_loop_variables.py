@@ -51,6 +51,7 @@ KEPT_LESS_OFTEN = [
     "nothing_is_given",
     "takes_a_part_of_each_epoch",
     "sums_in_a_builtin",
+    "has_a_file_and_a_second_loader_in_each_plain_epoch",
     "begins_a_pass_when_one_has_ended",
     "keeps_a_graph_over_several_steps",
 ]

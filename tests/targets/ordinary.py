@@ -128,6 +128,23 @@ def appends_rows_and_saves_before_an_iterator(me, tick):
     return texts, [torch.load(folder / f"before-{epoch}") for epoch in range(3)]
 
 
+def has_a_file_and_a_second_loader_in_each_plain_epoch(me, tick):
+    model, optimizer, loader = setup()
+    folder, shards = Path(me._saver.folder), itertools.cycle([1, 2])
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for epoch in range(3):
+            unlabelled = iter(DataLoader(torch.randn(6, 2), 2))
+            with open(folder / f"log-{epoch}", "w") as log:
+                for x in loop.batches(loader):
+                    print(update(model, optimizer, x + next(unlabelled)).item(), file=log)
+                    time.sleep(0.03)  # A file's times come from a coarse clock.
+                    tick()
+            (folder / f"weights-{epoch}").write_text(str(weights(model)))
+        for _ in range(3):
+            one_epoch(model, optimizer, loop.batches(DataLoader(loader.dataset * next(shards), 2)), tick)
+    return weights(model), {file.name: file.read_text() for file in sorted(folder.glob("[lw][oe]*"))}
+
+
 def phases_at_one_line(me, tick):
     model, optimizer, loader = setup()
     loaders, history = {"train": loader, "val": DataLoader(torch.randn(4, 2), 2)}, collections.defaultdict(list)

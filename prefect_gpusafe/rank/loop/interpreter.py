@@ -93,6 +93,9 @@ class Flow:
             self._cache["live", offset] = self._read_before_set(offset, self._successors_or_handler) | shared
         return self._cache["live", offset]  # type: ignore[no-any-return]
 
+    def live_after_loop(self, offset: int) -> frozenset[str]:
+        return self.live(self._successors(offset)[-1] if self.operation(offset) == "FOR_ITER" else offset)
+
     def needed(self, offset: int, *, has_ended: bool) -> frozenset[str]:
         """Returns the names that are live even if nothing raises, and each `for` gives an item, unless it has ended."""
 

@@ -98,7 +98,7 @@ class Loop:
             self._progress,
         )
         stack.enter_context(state.gradients.watching(self._channel.warn_once))
-        stack.enter_context(state.files.watching(lambda: self._cursor.target is not None))
+        stack.enter_context(state.files.watching(self._resume.repeats_earlier_lines, self._is_past_set_up))
         stack.enter_context(self._checkpointer.guarding_optimizers())
         stack.enter_context(self._saver.known.around(fit.fit_id, self._cursor.place, self._checkpointer.store_newest))
         stack.callback(setattr, self._saver, "on_report", self._saver.on_report)
@@ -338,6 +338,9 @@ class Loop:
         if not (visit.is_passed_over or self.stopped or self._progress.has_begun):
             self._channel.training_has_begun()
         return visit
+
+    def _is_past_set_up(self) -> bool:
+        return self._cursor.has_begun or self._wind_down.is_within_a_loop()
 
     def _leave(self) -> None:
         self._progress.report(self._cursor, at_once=True)

@@ -1,7 +1,7 @@
 """Keeps the work that a resume does again from spoiling the files that the code writes by itself.
 
-A replay runs with later weights than its lines once had, so its `torch.save` must not replace a file. A step or an
-epoch that is done again appends the same row once more, so that exact repeat is taken out. Nothing else is removed.
+A replay runs with later weights than its lines once had, so what it writes must not replace a file. A step or an epoch
+that is done again appends the same row once more, so that exact repeat is taken out. Nothing else is removed.
 """
 
 import builtins
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import os
+import secrets
 import weakref
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -26,6 +27,8 @@ class ResultFiles:
         self._clocks = Clocks()
         self._process = os.getpid()  # A loader's worker inherits the patches.
         self._appended: dict[str, weakref.ref[IO[Any]]] = {}
+        self._rewritten: dict[str, weakref.ref[IO[Any]]] = {}
+        self._suffix = f".replay-{secrets.token_hex(4)}"
         self._saved_sizes: dict[str, int] | None = None  # None unless this is a resume
         self._repeats: dict[str, range] = {}  # the bytes of each file that were appended after the saved position
         self._open: dict[str, tuple[int, bool]] = {}  # the size before each append, and whether it is a replay's
@@ -43,22 +46,29 @@ class ResultFiles:
         self._saved_sizes = sizes
 
     @contextlib.contextmanager
-    def watching(self, is_replay: Callable[[], bool]) -> Iterator[None]:
+    def watching(self, is_replay: Callable[[], bool], is_past_set_up: Callable[[], bool]) -> Iterator[None]:
+        """The set-up of a resume may well write a file anew, such as one with its process's id."""
         real_open, real_save = builtins.open, torch.save
 
         @functools.wraps(real_open)
         def watched_open(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-            if "a" not in mode or not isinstance(file, str | os.PathLike) or os.getpid() != self._process:
+            if not isinstance(file, str | os.PathLike) or os.getpid() != self._process:
+                return real_open(file, mode, *args, **options)
+            if "w" in mode and is_replay() and self._is_older(file) and is_past_set_up():
+                path = os.path.realpath(file)
+                opened = real_open(f"{path}{self._suffix}", mode, *args, **options)
+                self._rewritten[path] = weakref.ref(opened)
+                return opened
+            if "a" not in mode:
                 return real_open(file, mode, *args, **options)
             self.drop_repeats()
             opened = real_open(file, mode, *args, **options)
-            self._note_append(os.path.abspath(file), opened, is_replay())
+            self._note_append(os.path.abspath(file), opened, is_replay() and is_past_set_up())
             return opened
 
         @functools.wraps(real_save)
         def watched_save(obj: Any, f: Any, *args: Any, **options: Any) -> None:
-            is_older = isinstance(f, str | os.PathLike) and os.path.isfile(f) and not self._clocks.has_made(f)
-            if not (is_older and is_replay()):
+            if not (is_replay() and isinstance(f, str | os.PathLike) and self._is_older(f)):
                 real_save(obj, f, *args, **options)
 
         builtins.open = io.open = watched_open
@@ -68,7 +78,17 @@ class ResultFiles:
         finally:
             builtins.open = io.open = real_open
             torch.save = real_save
+            self.note_arrival()
             self.drop_repeats()
+
+    def note_arrival(self) -> None:
+        """What the replay has written went beside each file. It takes the file's place only if it is still open."""
+        for path, opened in self._rewritten.items():
+            if getattr(opened(), "closed", True):
+                os.remove(f"{path}{self._suffix}")
+            else:
+                os.replace(f"{path}{self._suffix}", path)
+        self._rewritten = {}
 
     def drop_repeats(self) -> None:
         """Looks at what was appended to each file that has been closed since."""
@@ -79,6 +99,9 @@ class ResultFiles:
                     file.seek(size)
                     if self._is_a_repeat(path, file, size, file.readall(), in_replay):
                         file.truncate(size)
+
+    def _is_older(self, path: str | os.PathLike[str]) -> bool:
+        return os.path.isfile(path) and not self._clocks.has_made(path)
 
     def _is_closed(self, path: str) -> bool:
         return getattr(self._appended[path](), "closed", True)

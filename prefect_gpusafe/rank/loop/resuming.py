@@ -59,6 +59,10 @@ class Resume:
         else:
             self._state.data.layout_2.restore_random_state()
 
+    def repeats_earlier_lines(self) -> bool:
+        """The set-up of other code, or of a call with other arguments, is no repeat."""
+        return self._cursor.target is not None and (self._cursor.is_same_program or self._cursor.has_begun)
+
     def step_seen_by_code(self) -> int:
         """Returns the step that the code had when it last was where the replay is now.
 
@@ -139,6 +143,7 @@ class Resume:
             self._advance_counts(visit, target)
         with self._saver.channel.busy("start"):
             restorer.arrive()
+            self._state.files.note_arrival()
             self._state.variables = self._route
             if not (replay and leg and after_reading):
                 if replay:

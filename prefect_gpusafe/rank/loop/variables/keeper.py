@@ -118,8 +118,15 @@ class Keeper:
     def start(self, walk: Walk) -> Start:
         return start_of(walk, self.identities, self._spoiled)
 
-    def signature(self, walk: Walk) -> frozenset[Hashable]:
-        return signature_of(walk, self.identities)
+    def signature_at_end(self, walk: Walk, site: Site) -> frozenset[Hashable]:
+        """It leaves out the open files, and what only the steps read."""
+        live = {f" {name}" for call in site for name in flow_of(call.code).live_after_loop(call.offset)}
+
+        def counts(node: Node) -> bool:
+            scope, key = node.path[:2]
+            return node.kind is not kinds.HANDLE and (scope[0] != "frame" or key in live or isinstance(key, int))
+
+        return signature_of(walk, self.identities, counts)
 
     def problem(self, walk: Walk, start: Start) -> str | None:
         """Says which variable cannot be kept, if there is one."""

@@ -3,7 +3,7 @@
 docs/formats.md describes a record. It holds no object of the code's, so it may be kept while the training goes on.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,9 @@ def start_of(walk: Walk, identities: Identities, spoiled: frozenset[Hashable]) -
     )
 
 
-def signature_of(walk: Walk, identities: Identities) -> frozenset[Hashable]:
+def signature_of(
+    walk: Walk, identities: Identities, counts: Callable[[Node], bool] = lambda node: True
+) -> frozenset[Hashable]:
     """What a helper or a `for` makes for itself is left out, since it does so again each time, and is then restored."""
 
     def is_made_each_time(node: Node) -> bool:
@@ -83,7 +85,7 @@ def signature_of(walk: Walk, identities: Identities) -> frozenset[Hashable]:
 
     found = [(node, place) for node, place in unkept(walk) if place is not None or not is_made_each_time(node)]
     found += [(node, None) for node in walk.nodes if node.kind is kinds.HANDLE and _is_new_file(node)]
-    return frozenset((identities.of(node.value), place) for node, place in found)
+    return frozenset((identities.of(node.value), place) for node, place in found if counts(node))
 
 
 def _is_new_file(node: Node) -> bool:
@@ -108,6 +110,12 @@ def matters(node: Node) -> bool:
 class Record:
     nodes: list[dict[str, Any]] = field(default_factory=list)
     tensors: dict[str, Any] = field(default_factory=dict)  # A saved record has a SavedTensor for each.
+
+    def drop_large_tensors(self) -> None:
+        self.tensors = {name: one for name, one in self.tensors.items() if one.nbytes <= CLONED_BYTES}
+        for node in self.nodes:
+            if node.get("tensor") not in self.tensors:
+                node.pop("tensor", None)
 
     def stored(self) -> dict[str, Any]:
         """Its nodes are bytes, so that a checkpoint opens where the user's classes cannot be imported."""

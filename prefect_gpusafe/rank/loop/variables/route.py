@@ -26,7 +26,6 @@ from .scopes import Site, out_of_sight, place_of, running_frames, site_of
 from .values import is_value
 from .walking import Walk
 
-MOST_LEGS = 64
 _LEAVING = ("POP_TOP", "POP_ITER")  # the instructions at which a `for` lets go of its iterator
 _NOTHING_BUILT = Start({}, {}, {}, frozenset())
 
@@ -132,11 +131,9 @@ class Route:
             leg.entered, leg.first = earlier.entered, earlier.first
         self._note_start(leg, walk, start, is_recorded=bool(earlier) or leg.source is not None)
         legs.append(leg)
-        if len(legs) > MOST_LEGS and self.is_judging:
-            raise GPUSafeError(
-                f"A resume would have to pass over more than {MOST_LEGS} iterators, and run the code between them "
-                "again. Write the loop around them as `for epoch in loop.epochs(n)`."
-            )
+        for visit in [one for one in legs if place_of(one.site) == place_of(site)][-3:-2]:
+            if visit.end and visit.end.record:  # The visits that a resume has to make one by one may be many.
+                visit.end.record.drop_large_tensors()
         self.steps, self.epochs = (None, leg) if of_epochs else (leg, self.epochs)
         return leg
 
@@ -171,7 +168,7 @@ class Route:
             leg.ends_alike, leg.asked = False, leg.asked or self.keeper.step - leg.first_step
         walk = self.keeper.look(leg.site, source=source, is_quick=True, slots="outer" if is_now else "none")
         self.keeper.note_work(walk, leg.start, source)
-        leg.end_signature = self.keeper.signature(walk) if is_now else None
+        leg.end_signature = self.keeper.signature_at_end(walk, leg.site) if is_now else None
         legs = self._legs if leg in self._legs else self._legs[-1].inner
         alike = (one for one in legs if one.end_signature == leg.end_signature and is_now)
         earlier = next((one for one in alike if place_of(one.site) == place_of(leg.site)), leg)
