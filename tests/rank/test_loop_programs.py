@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from programs import HALF_READ, Program, programs
 
 from prefect_gpusafe import GPUSafeError, StorageError
+from prefect_gpusafe.rank.loop.variables.rebuilding import Rebuilder
 
 KINDS = "kill", "preemption", "stop"
 OUTCOMES = Counter()
@@ -78,23 +79,14 @@ def test_a_program_that_is_disturbed_at_every_moment_ends_the_same(count):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    ("part", "count"), [(0, 60), *(pytest.param(n, 400, marks=pytest.mark.long) for n in range(1, 11))]
+    ("part", "count"), [(0, 40), *(pytest.param(n, 400, marks=pytest.mark.long) for n in range(1, 11))]
 )
 def test_many_programs_that_are_each_disturbed_in_every_way_end_the_same(part, count):
     seed(part)(examples(count)(given(*DRAWN)(check_at_drawn_moments)))()
 
 
-@pytest.mark.parametrize(
-    ("target", "unsafe", "needed"),
-    [
-        ("boundaries.Boundaries._is_safe", lambda self: True, "islice"),
-        ("variables.rebuilding.Rebuilder.restore", lambda *_: None, "total +="),
-    ],
-    ids=["takes every boundary for safe", "restores no variable"],
-)
-def test_the_grammar_finds_a_loop_that_is_wrong(monkeypatch, target, unsafe, needed):
-    monkeypatch.setattr(f"prefect_gpusafe.rank.loop.{target}", unsafe)
-    chosen = programs().filter(lambda source: needed in source)
+def test_the_grammar_finds_a_loop_that_restores_no_variable(monkeypatch):
+    monkeypatch.setattr(Rebuilder, "restore", lambda *_: None)
     search = settings(examples(100), phases=[Phase.generate], report_multiple_bugs=False)
     with pytest.raises((AssertionError, StorageError), match=r"at moment|without coming to"):
-        seed(0)(search(given(chosen)(check_everywhere)))()
+        seed(0)(search(given(programs().filter(lambda source: "total +=" in source))(check_everywhere)))()

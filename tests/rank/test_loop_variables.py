@@ -117,6 +117,14 @@ def test_without_its_variables_it_would_end_otherwise(tmp_path, monkeypatch, nam
         assert attempt(name, tmp_path / "rough")[0] != calm
 
 
+@pytest.mark.parametrize("name", ["takes_a_part_of_each_epoch", "sums_in_a_builtin"])
+def test_a_resume_from_an_unsafe_boundary_would_end_otherwise(tmp_path, monkeypatch, name):
+    calm, _ = attempt(name, tmp_path / "calm")
+    monkeypatch.setattr("prefect_gpusafe.rank.loop.boundaries.Boundaries._is_safe", lambda self: True)
+    attempt(name, tmp_path / "rough", kill_in=2)
+    assert attempt(name, tmp_path / "rough")[0] != calm
+
+
 def test_without_a_watch_on_its_files_a_resume_would_spoil_them(tmp_path, monkeypatch):
     name = "appends_rows_and_saves_before_an_iterator"
     calm, _ = attempt(name, tmp_path / "calm")

@@ -18,7 +18,7 @@ from prefect_gpusafe.checkpoints import writing
 from prefect_gpusafe.checkpoints.format import Part
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.opening import files_of_node
-from prefect_gpusafe.protocol.messages import Notice, Reports
+from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
 from prefect_gpusafe.rank import peers
 from prefect_gpusafe.rank.loop.checksums import COLUMNS, checksums, pieces_of
 from prefect_gpusafe.rank.loop.staging import allocate
@@ -241,7 +241,7 @@ def test_every_file_of_a_loop_is_some_nodes_and_no_node_has_anothers_shards():
 def test_variables_on_a_gpu_resume_exactly_from_a_snapshot_and_add_no_wait(machine):
     calm, waits = train_on_gpus("snapshots:with_variables").result
     killed = train_on_gpus("snapshots:with_variables", 13, retries=1)
-    assert (killed.result[0], "snapshot of step 12" in killed.logs) == (calm, True)
+    assert (killed.result[0], [one.step for one in killed.of_kind(Resumed)]) == (calm, [12])
     without = train_on_gpus("snapshots:with_variables", kwargs={"ignored": ["average", "total", "losses"]})
     assert waits == without.result[1]
 

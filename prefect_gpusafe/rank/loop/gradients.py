@@ -11,6 +11,7 @@ in their place, and fails if one of those reaches a step.
 import contextlib
 import enum
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -40,6 +41,11 @@ class Clearing(enum.Enum):
 
 def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _untraced(function: Callable[..., None]) -> Callable[..., None]:
+    """Keeps torch.compile out of a hook. Until something has imported the compiler, that would take seconds."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 class _Seen:
@@ -178,7 +184,7 @@ class Gradients:
     @contextlib.contextmanager
     def watching(self, warn: Callable[[str], None]) -> Iterator[None]:
         backward = torch.autograd.backward
-        before, after = torch.compiler.disable(self._before_backward), torch.compiler.disable(self._after_backward)
+        before, after = _untraced(self._before_backward), _untraced(self._after_backward)
 
         @functools.wraps(backward)
         def watched_backward(*args: Any, **kwargs: Any) -> None:
@@ -189,7 +195,7 @@ class Gradients:
         # Tensor.backward() calls this function, and torch has no hook for the start of a backward pass.
         torch.autograd.backward = watched_backward
         try:
-            with register_optimizer_step_post_hook(torch.compiler.disable(functools.partial(self._note_step, warn))):
+            with register_optimizer_step_post_hook(_untraced(functools.partial(self._note_step, warn))):
                 yield
         finally:
             torch.autograd.backward = backward

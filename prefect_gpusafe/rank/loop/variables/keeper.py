@@ -66,7 +66,7 @@ class Keeper:
             (node, one) for node, one in walk.tensors() if is_resume and is_dense(one) and one.nbytes <= CLONED_BYTES
         ]
         with default_modes():
-            self._first_values = {node.origin: one.clone() for node, one in small}
+            self._first_values = {node.origin: one.to("cpu", copy=True) for node, one in small}
 
     def close(self) -> None:
         """The frame holds the loop, and a cycle would keep the model alive."""
