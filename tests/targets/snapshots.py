@@ -1,5 +1,6 @@
 """Trainings that put the snapshots to the test."""
 
+import concurrent.futures
 import os
 import signal
 import time
@@ -20,7 +21,8 @@ from prefect_gpusafe.rank.loop import staging
 
 
 def settle(loop):
-    loop._checkpointer.wait()
+    """Waits for the snapshots, and leaves it to the loop to learn how they went."""
+    concurrent.futures.wait([job.done for job in loop._checkpointer._jobs])
 
 
 def costs(tensors):

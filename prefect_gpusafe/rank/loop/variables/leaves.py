@@ -11,14 +11,15 @@ from ...modes import default_modes
 from ..checksums import checksums
 from ..tensors import SavedTensor, dense_parts, is_dtensor
 from . import kinds
-from .recording import PICKLE, RUN, VALUE
+from .recording import BUILT, PICKLE, RUN, VALUE
 from .walking import name_of_path
 
 
 def leaves_of(stored: dict[str, Any], *, only_carried: bool = False, ignored: Collection[str] = ()) -> dict[str, Any]:
-    """It has only what the training has changed.
+    """It has what the steps have changed, and the numbers that the code has set between the passes.
 
-    `only_carried` leaves out what the next step sets before it reads it, and what belongs to its rank by nature.
+    `only_carried` leaves out those numbers, what the next step sets before it reads it, and what belongs to its rank by
+    nature.
     """
     found = {}
     for entry in pickle.loads(stored["nodes"]):
@@ -29,7 +30,10 @@ def leaves_of(stored: dict[str, Any], *, only_carried: bool = False, ignored: Co
             found[entry["name"]] = stored["tensors"][entry["tensor"]]
         for key, (tag, content) in entry.get("members", {}).items():
             is_dropped = only_carried and "scope" in entry and key not in entry["needed"]
-            if tag in (VALUE, RUN, PICKLE) and not is_dropped and key not in ("order", ".requires_grad", ".grad"):
+            counts = tag in (VALUE, RUN, PICKLE) or (
+                tag == BUILT and not only_carried and type(content) in (int, float)
+            )
+            if counts and not is_dropped and key not in ("order", ".requires_grad", ".grad"):
                 name = name_of_path((entry["scope"], key)) if "scope" in entry else _member_name(entry["name"], key)
                 found[name] = stored["tensors"][content] if tag == RUN and isinstance(content, str) else content
     prefixes = tuple(name + mark for name in ignored for mark in ".[ ")
