@@ -371,6 +371,17 @@ def test_another_number_of_ranks_resumes_only_where_no_variable_differs_by_rank(
 
 
 @pytest.mark.slow
+def test_what_an_earlier_epoch_has_left_must_not_differ_by_rank_either(tmp_path):
+    def resized(is_reduced):
+        target, folder = "ordinary:sums_by_rank_between_passes", tmp_path / "keys" / str(is_reduced)
+        train(target, 5, is_reduced, workers=2, folder=folder)
+        return train(target, None, is_reduced, folder=folder)
+
+    assert "`total` differs from rank to rank" in str(resized(False).error)
+    assert resized(True).result == 36
+
+
+@pytest.mark.slow
 def test_a_variable_that_only_the_code_after_the_loop_reads_may_differ_by_rank(tmp_path):
     train("ordinary:returns_its_own_last_sample", 2, workers=2, folder=tmp_path / "keys" / "key")
     assert train("ordinary:returns_its_own_last_sample", 4, folder=tmp_path / "keys" / "key").result == 4

@@ -544,6 +544,22 @@ def meters_by_rank(fail_at):
     return counts, best
 
 
+def sums_by_rank_between_passes(fail_at, is_reduced_in_each_epoch):
+    """No step changes `total`. The last sample and the offset differ by rank too, but nothing carries them on."""
+    me, total = current_rank(), 0
+    with me.resumable() as loop:
+        for _ in loop.epochs(3):
+            offset = me.rank
+            for step in loop.batches(range(3)):
+                if loop.step == fail_at:
+                    raise RuntimeError("This run ends here, on purpose.")
+                last = step + offset
+                loop.save()
+            print(last)
+            total += 12 if is_reduced_in_each_epoch else sum(range(6)[me.rank :: me.world_size])
+    return total
+
+
 def returns_its_own_last_sample(steps):
     """That differs by rank, but no step reads the one before."""
     with current_rank().resumable() as loop:

@@ -25,7 +25,7 @@ from .gradients import USED, ZEROS, parameters, stand_in
 from .position import Position
 from .state import Fingerprint, State
 from .tensors import SavedTensor, to_local_gpu
-from .variables.leaves import differing, digests_of, leaves_of
+from .variables.leaves import carried_from, differing, digests_of, leaves_of
 
 _MISSING = object()
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.ndarray, np.generic)
@@ -140,12 +140,14 @@ class Restorer:
         if not (self.is_resized and self.variables):
             return
         records = [self._variables_of(one) for one in self._saved.all_ranks()]
+        earlier = carried_from(leg for one in records for leg in one["legs"])
         if self.variables["has_left"]:  # A later call goes on from the end of the last iterator.
             ignored = [*ignored, *self.variables["legs"][-1]["results"]]
             records = [one["legs"][-1]["end"]["record"] for one in records]
         else:
             records = [one["at"] for one in records]
-        if names := differing([digests_of(leaves_of(one, only_carried=True, ignored=ignored)) for one in records]):
+        by_rank = [leaves_of(one, only_carried=True, ignored=ignored, earlier=earlier) for one in records]
+        if names := differing(map(digests_of, by_rank)):
             raise StorageError(
                 f"{self._source} is of {len(records)} ranks, and cannot be resumed from with {self._saver.world_size}: "
                 f"`{names[0]}` differs from rank to rank, so some of it would count twice or not at all. Nothing was "

@@ -15,8 +15,14 @@ from .recording import BUILT, PICKLE, RUN, VALUE
 from .walking import name_of_path
 
 
-def leaves_of(stored: dict[str, Any], *, only_carried: bool = False, ignored: Collection[str] = ()) -> dict[str, Any]:
-    """It has what the steps have changed, and the numbers that the code has set between the passes.
+def leaves_of(
+    stored: dict[str, Any],
+    *,
+    only_carried: bool = False,
+    ignored: Collection[str] = (),
+    earlier: Collection[str] = (),
+) -> dict[str, Any]:
+    """It has what the steps have changed, the names in `earlier`, and the numbers that were set between the passes.
 
     `only_carried` leaves out those numbers, what the next step sets before it reads it, and what belongs to its rank by
     nature.
@@ -26,18 +32,28 @@ def leaves_of(stored: dict[str, Any], *, only_carried: bool = False, ignored: Co
         is_per_rank = entry.get("in_module") or entry["kind"] in (kinds.RANDOM.name, kinds.LOADER.name)
         if only_carried and (is_per_rank or not entry["needed"]):
             continue
-        if "tensor" in entry and not entry.get("set_up"):
+        if "tensor" in entry and (not entry.get("set_up") or entry["name"] in earlier):
             found[entry["name"]] = stored["tensors"][entry["tensor"]]
         for key, (tag, content) in entry.get("members", {}).items():
             is_dropped = only_carried and "scope" in entry and key not in entry["needed"]
-            counts = tag in (VALUE, RUN, PICKLE) or (
-                tag == BUILT and not only_carried and type(content) in (int, float)
-            )
-            if counts and not is_dropped and key not in ("order", ".requires_grad", ".grad"):
-                name = name_of_path((entry["scope"], key)) if "scope" in entry else _member_name(entry["name"], key)
+            if tag not in (VALUE, RUN, PICKLE, BUILT) or is_dropped or key in ("order", ".requires_grad", ".grad"):
+                continue
+            name = name_of_path((entry["scope"], key)) if "scope" in entry else _member_name(entry["name"], key)
+            if tag != BUILT or name in earlier or (not only_carried and type(content) in (int, float)):
                 found[name] = stored["tensors"][content] if tag == RUN and isinstance(content, str) else content
     prefixes = tuple(name + mark for name in ignored for mark in ".[ ")
     return {name: one for name, one in found.items() if not f"{name} ".startswith(prefixes)}
+
+
+def carried_from(legs: Iterable[dict[str, Any]]) -> set[str]:
+    """Returns the names of what earlier epochs and passes have changed, and handed on to the present pass."""
+    names: set[str] = set()
+    for leg in legs:
+        names |= carried_from(leg["inner"])
+        for waypoint in (leg["epoch"], leg["end"]):
+            if waypoint and waypoint["record"]:
+                names |= leaves_of(waypoint["record"], only_carried=True, ignored=leg["results"]).keys()
+    return names
 
 
 def _member_name(owner: str, key: Any) -> str:

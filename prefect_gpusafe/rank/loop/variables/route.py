@@ -20,7 +20,7 @@ from ..data import parts
 from ..position import Opened
 from . import iterators
 from .keeper import Frozen, Keeper
-from .leaves import leaves_of
+from .leaves import carried_from, leaves_of
 from .recording import Record, Start
 from .scopes import Site, out_of_sight, place_of, running_frames, site_of
 from .values import is_value
@@ -240,7 +240,8 @@ class Route:
         leg = self.current
         record = self.keeper.record(self._look(), leg.start if leg else _NOTHING_BUILT)[0]
         with default_modes():
-            return leaves_of(record.stored(), only_carried=only_carried)
+            earlier = carried_from(one.stored() for one in self._legs) if only_carried else ()
+            return leaves_of(record.stored(), only_carried=only_carried, earlier=earlier)
 
     @property
     def has_a_safe_start(self) -> bool:
@@ -248,7 +249,8 @@ class Route:
 
     def leaves_at_epoch_start(self) -> dict[str, Any]:
         record = self.epochs and self.epochs.epoch and self.epochs.epoch.record
-        return leaves_of(record.stored(), only_carried=True) if record else {}
+        earlier = carried_from(one.stored(between_epochs=True) for one in self._legs)
+        return leaves_of(record.stored(), only_carried=True, earlier=earlier) if record else {}
 
     def check_frozen(self) -> None:
         self.keeper.check_tensors()
