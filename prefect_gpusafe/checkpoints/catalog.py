@@ -12,7 +12,7 @@ from uuid import UUID
 
 from ..errors import StorageError
 from . import damage, rank_output, storage
-from .format import key_folder, slug
+from .format import PRUNED, is_key_folder, key_folder, slug
 from .markers import StoredCheckpoint, scan
 from .retention import live_leases, surplus
 
@@ -36,6 +36,11 @@ def find_folders(root: str, task: str | None, flow_run_id: str | UUID | None, ke
 
 def _selection(task: str | None, flow_run_id: str | UUID | None, key: str | None) -> tuple[str, str]:
     """Returns regular expressions for the two names in the path of a call's folder."""
+    for name, value in {"task": task, "flow run id": flow_run_id, "key": key}.items():
+        if value is not None and not str(value).strip():
+            raise StorageError(f"The {name} is empty, as an unset variable would be. To select all, leave it out.")
+    if flow_run_id and not re.fullmatch(_UUID, str(flow_run_id).strip().lower()):
+        raise StorageError(f"{flow_run_id!r} is no flow run's id. Give the whole id, and not the run's name.")
     if key is not None:
         if task or flow_run_id:
             raise StorageError("Checkpoints under a key belong to no task or flow run. Give the key alone.")
@@ -80,8 +85,13 @@ def newest_first(folders: list[str]) -> list[StoredCheckpoint]:
     return list(heapq.merge(*whole, key=lambda stored: stored.created, reverse=True))
 
 
-def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | None) -> list[StoredCheckpoint]:
-    """Reads the checkpoints that would stay in full, if anything would go in their favour."""
+def prunable(
+    folder: str, keep: int, days: float, keep_best: tuple[str, str] | None, *, is_named: bool = False
+) -> list[StoredCheckpoint]:
+    """Reads the checkpoints that would stay in full, if anything would go in their favour.
+
+    A key's newest checkpoint goes only if that key `is_named`.
+    """
 
     def is_good(stored: StoredCheckpoint) -> bool:
         if problem := damage.full(stored):
@@ -91,7 +101,8 @@ def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | N
     found, cutoff = _complete(folder), time.time() - days * 86400
     if all(stored.created >= cutoff for stored in found):
         return []
-    if any(stored.created >= cutoff for stored in found):  # The recent ones stay for their age, but may all be damaged.
+    # The recent ones stay for their age, but may all be damaged.
+    if any(stored.created >= cutoff for stored in found) or (is_key_folder(folder) and not is_named):
         keep = max(keep, 1)
     return [stored for stored in surplus(found, keep, keep_best, is_good) if stored.created < cutoff]
 
@@ -101,6 +112,12 @@ def _complete(folder: str) -> list[StoredCheckpoint]:
     for marker in listing.unknown_format:
         logger.warning("Leaving out %s, whose format this release does not know.", marker)
     return [stored for stored in listing.stored if stored.complete and stored.files()]
+
+
+def note_pruned(folder: str) -> None:
+    """Lets a key that has no whole checkpoint left start afresh, which it would otherwise refuse."""
+    if not newest_first([folder]):
+        storage.write(f"{folder}/{PRUNED}", b"")
 
 
 def delete(unwanted: Sequence[StoredCheckpoint]) -> None:

@@ -1,6 +1,7 @@
 """The reference to a checkpoint that users hold."""
 
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,11 +44,15 @@ class Checkpoint:
         """A local folder with the files, to read only. On first use they are verified, and downloaded if remote."""
         return local_folder(self.uri)
 
-    def state_dict(self, name: str) -> Any:
-        """One part of a loop's state, whole and on CPU. Of a part that differs by rank, it gives rank 0's."""
+    def state_dict(self, name: str, *, allow: Iterable[Callable[..., Any]] = ()) -> Any:
+        """One part of a loop's state, whole and on CPU. Of a part that differs by rank, it gives rank 0's.
+
+        It runs no code from the checkpoint. A part that holds more than tensors, arrays and built-in values needs the
+        classes of its objects in `allow`.
+        """
         from .loop_files import LoopCheckpoint
 
-        return LoopCheckpoint.in_folder(self.path).state_dict(name)
+        return LoopCheckpoint.in_folder(self.path, allow).state_dict(name)
 
     def export(self, name: str, folder: str | os.PathLike[str], *, max_shard_bytes: float = 1e9) -> Path:
         """Writes one module of a loop's state as safetensors, as `from_pretrained` reads them. Returns the folder.

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import tempfile
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ class _Weight(NamedTuple):
 
 def export(source: Path, name: str, destination: str | os.PathLike[str], max_shard_bytes: float) -> Path:
     """An earlier export in the folder is replaced once all new files are written. Other files stay."""
-    checkpoint, folder = LoopCheckpoint.in_folder(source), _local_folder(destination, source)
+    checkpoint, folder = LoopCheckpoint.in_folder(source, allowed=()), _local_folder(destination, source)
     weights, tied = _weights(checkpoint, name)
     shards = _split(weights, max_shard_bytes)
     files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
@@ -68,13 +67,13 @@ def _weights(checkpoint: LoopCheckpoint, name: str) -> tuple[list[_Weight], dict
     if description["kind"] != "module":
         raise StorageError(f"Only a module can be exported, and {name!r} is none. Read it with state_dict({name!r}).")
     if frozen := description.get("frozen"):
-        message = f"The export lacks the {len(frozen)} frozen tensors of {name!r}, which trainable() did not store."
-        warnings.warn(message, stacklevel=4)
+        raise _incomplete(name, f"the {len(frozen)} frozen tensors that trainable() did not store")
     weights, tied = [], {}
     first_names: dict[tuple[int, str], str] = {}
     for key, stub in checkpoint.node(("state", name)).items():
         if key.endswith("_extra_state") and not is_stub(stub):
-            warnings.warn(f"The export lacks {key}, which is no tensor.", stacklevel=4)
+            if stub is not None and stub != {}:
+                raise _incomplete(name, f"{key}, which is no tensor")
             continue
         path = _plain_tensor(checkpoint, ("state", name, key))
         place, size = checkpoint.origin(path)
@@ -83,6 +82,13 @@ def _weights(checkpoint: LoopCheckpoint, name: str) -> tuple[list[_Weight], dict
         else:
             tied[key] = first_names[place]
     return weights, tied
+
+
+def _incomplete(name: str, lacking: str) -> StorageError:
+    return StorageError(
+        f"An export of {name!r} would load as another model, since it would lack {lacking}. Build the model, call "
+        f"model.load_state_dict(checkpoint.state_dict({name!r}), strict=False), and save it in its own way."
+    )
 
 
 def _plain_tensor(checkpoint: LoopCheckpoint, path: TreePath) -> TreePath:
@@ -114,7 +120,8 @@ def _split(weights: list[_Weight], max_shard_bytes: float) -> list[list[_Weight]
 
 def _write_shard(checkpoint: LoopCheckpoint, shard: list[_Weight], file: Path, tied: dict[str, str]) -> None:
     with torch.device("cpu"):
-        tensors = {one.name: checkpoint.whole(checkpoint.node(one.path), one.path) for one in shard}
+        stubs = [{key: value for key, value in checkpoint.node(one.path).items() if key != "class"} for one in shard]
+        tensors = {one.name: checkpoint.whole(stub, one.path) for one, stub in zip(shard, stubs, strict=True)}
     checkpoint.unmap()
-    plain = {name: tensor.as_subclass(torch.Tensor).contiguous() for name, tensor in tensors.items()}
+    plain = {name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(plain, file, {alias: first for alias, first in tied.items() if first in plain} | {"format": "pt"})

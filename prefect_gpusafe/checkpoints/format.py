@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 from ..common.metrics import Value
@@ -15,6 +15,11 @@ FORMAT = 1
 SMALL_BYTES = 32 << 20  # this much of a rank's files is checksummed at once, before they are merged with others'
 MARKER_NAME = re.compile(r"(\d+-[0-9a-f]{12}(?:-\w+)*)\.rank-\d+\.json")
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)  # what `decode` raises
+PRUNED = "pruned"  # This file in a key's folder says that its last checkpoint was deleted on purpose.
+
+# How another number of ranks would go on from a checkpoint: with each sample once, from the last whole step of the new
+# size, or with samples lost.
+Resize = Literal["exact", "rounded", "lossy"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,14 @@ class Part:
     resumable: bool = True  # A loop's save is not, until a safe boundary has found the state unchanged since.
     # A loop goes on from there. For this field and the one above, only rank 0's part counts.
     position: dict[str, Any] | None = None
+    label: dict[str, Any] | None = None  # It tells the fit from others. See rank/fit_labels.py.
+    flow_run_id: str | None = None
+    turn: Sequence[int] = ()  # Under a key: the flow run's try, and the call's number among that try's under the key.
+    is_timed: bool = False  # The code has not asked for this save.
+
+    @property
+    def resize(self) -> Resize:
+        return (self.position or {}).get("resize", "exact")  # type: ignore[no-any-return]
 
     @property
     def age_order(self) -> tuple[int, int]:
@@ -93,6 +106,8 @@ def slug(name: str) -> str:
 
 
 def key_folder(key: str) -> str:
+    """Spaces around a key do not count."""
+    key = key.strip()
     name = quote(key, safe="").replace(".", "%2E") if not key.strip(".") else quote(key, safe="")
     if len(name) > 200:
         raise StorageError("The checkpoint_key is too long: the limit is 200 bytes when percent-encoded.")
@@ -128,6 +143,8 @@ def decode(content: bytes, uri: str) -> Marker | None:
     fit_id, call, order = int(fields.get("line", 0)), dict(fields.get("call", {})), fields.get("order")
     part = Part(uri, step, rank, writers, generation, sequence, metrics, fit_id, call, parameters)
     part = replace(part, resumable=bool(fields.get("resumable", True)), position=fields.get("position"))
+    part = replace(part, label=fields.get("label"), is_timed=bool(fields.get("is_timed")))
+    part = replace(part, flow_run_id=fields.get("flow_run_id"), turn=tuple(fields.get("turn", ())))
     return Marker(part, float(fields["created"]), files, None if order is None else float(order))
 
 

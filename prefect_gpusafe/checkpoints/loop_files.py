@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..errors import StorageError, suggestion
-from . import opening
+from . import opening, safe_loading
 from .snapshots import Entry, Header, RankFiles, read_header
 
 LAYOUT = 3
@@ -137,19 +137,20 @@ def _view(memory: mmap.mmap | None, entry: Entry) -> torch.Tensor:
 class LoopCheckpoint:
     """Reads a checkpoint, each file at most once and only when it is needed."""
 
-    def __init__(self, local_file: Callable[[str], Path]) -> None:
-        self._local_file = local_file
+    def __init__(self, local_file: Callable[[str], Path], allowed: safe_loading.Allowed | None = None) -> None:
+        """Without `allowed`, it trusts the checkpoint with any class, as a resume must."""
+        self._local_file, self._allowed = local_file, None if allowed is None else tuple(allowed)
         self._loaded: dict[str, Any] = {}
         self.world_size: int = self._tree(0)["world_size"]
 
     @classmethod
-    def in_folder(cls, folder: Path) -> "LoopCheckpoint":
+    def in_folder(cls, folder: Path, allowed: safe_loading.Allowed | None = None) -> "LoopCheckpoint":
         if not (folder / "state-0.pt").exists():
             raise StorageError(
                 f"The checkpoint in {folder} was not saved by me.resumable(). It holds "
                 f"{', '.join(sorted(os.listdir(folder))[:5])}. Load its files yourself, from .path."
             )
-        return cls(folder.joinpath)
+        return cls(folder.joinpath, allowed)
 
     @classmethod
     def offered_at(cls, uri: str) -> "LoopCheckpoint":
@@ -190,7 +191,8 @@ class LoopCheckpoint:
 
     def state_dict(self, name: str) -> Any:
         def of_rank(rank: int) -> Any:
-            return fill(self.node(("state", name), rank), ("state", name), functools.partial(self.whole, rank=rank))
+            safe_loading.require_allowed(part := self.node(("state", name), rank), name)
+            return fill(part, ("state", name), functools.partial(self.whole, rank=rank))
 
         others = range(1, self.world_size) if self.description(name).get("partitioned") else ()
         state = of_rank(0)
@@ -233,7 +235,10 @@ class LoopCheckpoint:
         name = f"state-{rank}.pt"
         if map_location == "cpu" and name in self._loaded:
             return self._loaded[name]  # type: ignore[no-any-return]
-        tree = _migrated(torch.load(self._local_file(name), map_location, weights_only=False))
+        if self._allowed is None:
+            tree = _migrated(torch.load(self._local_file(name), map_location, weights_only=False))
+        else:
+            tree = _migrated(safe_loading.load(self._local_file(name), self._allowed))
         if map_location == "cpu":
             self._loaded[name] = tree
         return tree

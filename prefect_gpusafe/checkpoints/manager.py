@@ -1,7 +1,6 @@
 """The checkpoints of one task run, as its controller knows them: where to resume, and what to prune.
 
-Another live run may share the folder through a checkpoint_key. So a run counts as its own only what it
-found at its start or wrote itself, and prunes nothing while another run's lease is fresh.
+Under a checkpoint_key, it begins once it has the folder's lease, and inherits what earlier runs have left there.
 """
 
 import contextlib
@@ -12,19 +11,21 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..common.timeouts import TIMEOUTS
-from ..errors import StorageError
+from ..errors import StorageError, suggestion
 from . import damage, storage
 from .checkpoint import Checkpoint
-from .format import Marker, Part, is_key_folder
+from .dropped_files import DroppedFiles
+from .format import MARKER_NAME, PRUNED, Marker, Part, is_key_folder
 from .markers import StoredCheckpoint, refuse_unknown_format, scan
-from .resume_plan import Offer, StartingPoint, plan_resume, worth_storing
-from .retention import Lease, live_leases, surplus
+from .resume_plan import Offer, ResumePlan, StartingPoint, plan_resume, worth_storing
+from .retention import Lease, has_metric, surplus
 from .writing import empty_save, with_position
 
 SHRINK_WARNING = 0.5  # A checkpoint gets a warning below this share of the size of the one before it.
+_AFRESH = "To start afresh, use another key, or run `prefect-gpusafe checkpoints prune --key KEY --keep 0`."
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,27 @@ class CheckpointManager:
         *,
         keep_last: int | None = None,
         keep_best: tuple[str, str] | None = None,
-        has_saved: bool = False,
+        had_checkpoints: Callable[[], bool] = lambda: False,
         resume_from: str | None = None,
+        flow_try: tuple[str, int] | None = None,
     ) -> None:
-        """`has_saved` says that an earlier try of the flow run left checkpoints in the folder."""
-        self.folder, self._warn, self.has_saved = folder, warn, has_saved
+        """`had_checkpoints` asks Prefect's records whether any were saved in the folder before."""
+        self.folder, self._warn, self.has_saved = folder, warn, False
         self._keep_last, self._keep_best = keep_last, keep_best
-        if has_saved and not storage.names(folder):  # This check comes first, since the lease makes the folder anew.
+        names = storage.names(folder)  # This check comes first, since the lease makes the folder anew.
+        self._was_pruned = PRUNED in names
+        self._goes_on_from_key = is_key_folder(folder) and not resume_from
+        if not (self._was_pruned or any(map(MARKER_NAME.fullmatch, names))) and had_checkpoints():
             raise self._vanished()
         self._start = StartingPoint(resume_from) if resume_from else None
         if self._start and self._start.problem:
             if not any(stored.complete and self._start.is_origin_of(stored) for stored in scan(folder).stored):
                 raise StorageError(self._start.problem)
             warn(f"The checkpoint that resume_from names is gone, so only those saved since count: {resume_from}")
-        self.lease = Lease(folder)
+        self.lease = Lease(folder, flow_try)
+        self.lease.acquire()
+        self._dropped = DroppedFiles()
+        self._metrics: set[str] = set()  # the names of the numbers that any checkpoint has had
         self._tokens: list[str] = []
         self._inherited: set[str] | None = None
         self._whole: dict[str, StoredCheckpoint] = {}
@@ -83,13 +91,17 @@ class CheckpointManager:
         self._thread.start()
 
     def begin_attempt(
-        self, verify: damage.Check = damage.full, snapshots: Sequence[Part] = (), call_id: str | None = None
+        self,
+        verify: damage.Check = damage.full,
+        snapshots: Sequence[Part] = (),
+        call_id: str | None = None,
+        ranks: int | None = None,
     ) -> AttemptCheckpoints:
         """Makes a new token and generation, and chooses what to resume from.
 
-        The `snapshots` are whole in the nodes' memory.
+        The `snapshots` are whole in the nodes' memory. With `ranks`, it goes back to where that many lose no sample.
         """
-        self._late_saves, passed_over = False, []
+        self._late_saves, self._dropped, passed_over = False, DroppedFiles(), []
         with self._deleting:
             listing = scan(self.folder)
             refuse_unknown_format(listing.unknown_format)
@@ -101,7 +113,8 @@ class CheckpointManager:
             if self.has_saved and not (ours or listing.unreadable or snapshots):
                 raise self._vanished()
             passed_over += self._choose_other(ours, snapshots, verify)
-            plan = plan_resume(ours, snapshots, verify, self._passed_over, call_id)
+            plan = plan_resume(ours, snapshots, verify, self._passed_over | self._lossy_for(ranks, ours), call_id)
+            self._refuse_total_damage(plan, ours, listing.unreadable)
             for uri, problem in plan.damaged:
                 self._warn(f"Passing over the damaged checkpoint {uri}: {problem}.")
             passed_over += plan.damaged
@@ -111,11 +124,18 @@ class CheckpointManager:
             seen = [self._generation, *(stored.markers[0].part.generation for stored in listing.stored)]
             self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
         self.has_saved = self.has_saved or bool(plan.usable)
+        self._metrics |= {name for one in plan.usable for name in one.metrics if has_metric(one, name)}
         self._verified |= {offer.checkpoint.uri for offer in plan.offers.values() if not offer.in_memory}
         self._sizes, self._warned_of_size = {stored.fit_id: stored.size for stored in reversed(plan.usable)}, False
         self._tokens.append(secrets.token_hex(6))
-        offers = self._with_start(plan.offers, verify)
+        own = {fit_id: replace(one, is_own=self._wrote(one.part.uri)) for fit_id, one in plan.offers.items()}
+        offers = self._with_start(own, verify)
         return AttemptCheckpoints(self._tokens[-1], self._generation, offers, tuple(passed_over))
+
+    def ranks_to_keep(self) -> int | None:
+        """Returns the number of ranks that alone can go on exactly from the newest checkpoint, if that is so."""
+        newest = next((one.first for one in scan(self.folder).stored if one.complete and one.resumable), None)
+        return newest.writers if newest and newest.resize != "exact" else None
 
     def pass_over(self, uri: str) -> None:
         """The next attempt gets the whole checkpoint before this one, if there is one."""
@@ -135,6 +155,12 @@ class CheckpointManager:
 
     def record(self, marker: Marker) -> None:
         uri = marker.part.uri
+        if self.lease.is_lost:
+            raise StorageError(
+                f"Another run has taken over {self.folder}, while this one was frozen or could not reach the storage. "
+                "One's work would be lost, so this one ends. Run it again."
+            )
+        self._dropped.note_marker(marker)
         self._parts[uri][marker.part.rank] = marker  # A service that was started again may repeat one.
         if len(self._parts[uri]) < marker.part.writers:
             return
@@ -151,8 +177,25 @@ class CheckpointManager:
             self._verified.add(uri)
         with self._lock:
             self._whole[uri] = stored
+        self._metrics |= {name for name in stored.metrics if has_metric(stored, name)}
+        if self._was_pruned:
+            self._was_pruned = False
+            storage.remove(f"{self.folder}/{PRUNED}")
         self.has_saved = True
         self._wake.set()
+
+    def record_dropped(self, part: Part, names: Iterable[str]) -> None:
+        self._dropped.note_dropped(part, names)
+
+    def require_all_kept(self, *, was_cut_short: bool) -> None:
+        """Raises at a task's end if a rank's files, or the best checkpoint, could not be kept."""
+        self._dropped.require_none()
+        if self._keep_best and (metric := self._keep_best[0]) not in self._metrics and not was_cut_short:
+            had = f"They had {', '.join(map(repr, sorted(self._metrics)[:10]))}." if self._metrics else "They had none."
+            raise StorageError(
+                f"keep_best names the metric {metric!r}, which no save had. {had}{suggestion(metric, self._metrics)} "
+                f"Correct the name, or save with metrics={{{metric!r}: ...}}. No checkpoint with a metric was deleted."
+            )
 
     def record_position(self, part: Part) -> None:
         """Rank 0's marker has been replaced. Other ranks' markers may still be missing."""
@@ -171,8 +214,7 @@ class CheckpointManager:
     def prune(self) -> None:
         """A thread does this after each save."""
         with self._pruning:
-            if self._keep_last or self._keep_best:
-                self._prune()
+            self._prune()
 
     def close(self, seconds: float | None) -> None:
         self._closing = True
@@ -210,6 +252,27 @@ class CheckpointManager:
         )
         return [(failing.uri, reason)]
 
+    def _lossy_for(self, ranks: int | None, ours: list[StoredCheckpoint]) -> set[str]:
+        """Returns the checkpoints from which that many ranks would lose samples. Other runs' work is not given up."""
+        redoable = (one.first for one in ours if self._wrote(one.name) or not is_key_folder(self.folder))
+        lossy = [part for part in redoable if part.resize == "lossy" and ranks not in (None, part.writers)]
+        if lossy and lossy[0].uri == ours[0].uri:
+            self._warn(
+                f"{ranks} ranks cannot go on within the epoch that {lossy[0].writers} have begun, since the loader has "
+                "no DistributedSampler. So the training goes back to that epoch's start."
+            )
+        return {part.uri for part in lossy}
+
+    def _refuse_total_damage(self, plan: ResumePlan, ours: list[StoredCheckpoint], unreadable: list[str]) -> None:
+        """What earlier runs have trained under a key cannot be trained again by this one."""
+        if not self._goes_on_from_key or self._was_pruned:
+            return
+        inherited = {one.uri: one.fit_id for one in ours if not self._wrote(one.name) and one.files()}
+        lost = [f"{uri}: {why}" for uri, why in plan.damaged if uri in inherited and inherited[uri] not in plan.offers]
+        lost += [f"{marker} cannot be read" for marker in unreadable if not (plan.offers or self._wrote(marker))]
+        if lost:
+            raise StorageError(f"Every checkpoint under this checkpoint_key is damaged, such as {lost[0]}. {_AFRESH}")
+
     def _newest_first(self, checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
         """Sorts the checkpoints.
 
@@ -235,6 +298,12 @@ class CheckpointManager:
         return any(f"-{token}" in name for token in self._tokens)
 
     def _vanished(self) -> StorageError:
+        if self._goes_on_from_key and not self.has_saved:
+            return StorageError(
+                f"An earlier run has saved checkpoints in {self.folder}, but none is there now. Check that the storage "
+                f"is mounted, that this machine shares it, and that it outlives a container. {_AFRESH}",
+                retryable=True,
+            )
         return StorageError(
             f"This run has saved checkpoints in {self.folder}, but none is there now, so it does not start again "
             "from nothing. Check that the storage is still mounted, and that it outlives a container. To start afresh, "
@@ -277,7 +346,7 @@ class CheckpointManager:
 
     def _prune(self) -> None:
         generation, kept = self._generation, self.kept()
-        if not surplus(kept, self._keep_last, self._keep_best) or self._used_by_another_run():
+        if not surplus(kept, self._keep_last, self._keep_best) or self.lease.is_lost:
             return
         # Verifying takes long, so a new attempt may begin meanwhile. What it has found then counts instead.
         unwanted = surplus(kept, self._keep_last, self._keep_best, self._is_good)
@@ -300,9 +369,6 @@ class CheckpointManager:
         self._verified.discard(stored.uri)
         with self._lock:
             self._whole.pop(stored.uri, None)
-
-    def _used_by_another_run(self) -> bool:
-        return is_key_folder(self.folder) and any(lease != self.lease.uri for lease in live_leases(self.folder))
 
     def _sweep(self) -> None:
         """Removes the saves of this run that were cut short or empty."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..common.metrics import Value
 from ..errors import StorageError
 from . import storage
-from .format import FORMAT, MARKER_NAME, UNREADABLE, File, Marker, decode, is_key_folder, smallest
+from .format import FORMAT, MARKER_NAME, UNREADABLE, File, Marker, Part, decode, is_key_folder, smallest
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class StoredCheckpoint:
     def serves_a_retry(self) -> bool:
         """The end of a loop that was left by `return` serves only a later call."""
         return self.resumable and not (self.markers[0].part.position or {}).get("must_be_redone")
+
+    @property
+    def first(self) -> Part:
+        """Rank 0's part, which speaks for the checkpoint."""
+        return self.markers[0].part
 
     @property
     def name(self) -> str:

@@ -23,9 +23,20 @@ class Offer:
     """What one fit resumes from. A rank has no choice left to make."""
 
     checkpoint: Checkpoint
-    position: dict[str, Any] | None = None  # A loop goes on from there.
+    part: Part  # rank 0's
     in_memory: bool = False  # The nodes hold it as a snapshot, which may not have reached the storage yet.
     is_chosen: bool = False  # by resume_from
+    is_own: bool = False  # This task run has saved it.
+
+    @property
+    def position(self) -> dict[str, Any] | None:
+        """A loop goes on from there."""
+        return self.part.position
+
+    @property
+    def progress(self) -> int:
+        """Its step, or the epoch of a loop that has no steps."""
+        return self.part.step or int((self.position or {}).get("epoch", 0))
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,7 @@ def plan_resume(
             checkpoint = (
                 reference_to(stored) if stored else Checkpoint(part.step, part.uri, part.metrics, part.parameters)
             )
-            plan.offers[part.fit_id] = Offer(checkpoint, part.position, in_memory)
+            plan.offers[part.fit_id] = Offer(checkpoint, part, in_memory)
     return plan
 
 

@@ -1,6 +1,7 @@
 """Decides which checkpoints may be deleted: the options say which to keep, and a lease shields a live run's."""
 
 import contextlib
+import hashlib
 import math
 import re
 import secrets
@@ -11,7 +12,14 @@ from collections.abc import Callable, Sequence
 from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError
 from . import storage
+from .format import is_key_folder
 from .markers import StoredCheckpoint
+
+TIMED_SAVES = 8  # Without any option, this many of a fit's timed saves stay.
+
+
+def has_metric(checkpoint: StoredCheckpoint, metric: str) -> bool:
+    return isinstance(checkpoint.metrics.get(metric), int | float)
 
 
 def best(checkpoints: Sequence[StoredCheckpoint], metric: str, mode: str) -> StoredCheckpoint | None:
@@ -30,16 +38,19 @@ def surplus(
 ) -> list[StoredCheckpoint]:
     """Lists the checkpoints that may be deleted.
 
-    With `keep_best` alone, each fit keeps its newest and its newest resumable one.
+    With `keep_best` alone, each fit keeps its newest and its newest resumable one. Its metric may be mistyped, so until
+    a checkpoint has that, all with any metric stay. With neither option, only old timed saves go.
 
     Nothing goes in favour of a checkpoint that fails `is_good`. That one stays, and does not count.
     """
     if last is None and keep_best is None:
-        return []
+        newest_first, last = [one for one in newest_first if one.first.is_timed], TIMED_SAVES
     unwanted = []
     for fit_id in {one.fit_id for one in newest_first}:
         candidates = [one for one in newest_first if one.fit_id == fit_id]
         unwanted += _surplus_of_fit(candidates, 1 if last is None else last, keep_best, is_good)
+    if keep_best and not any(has_metric(one, keep_best[0]) for one in newest_first):
+        return [one for one in unwanted if not one.metrics]
     return unwanted
 
 
@@ -52,9 +63,11 @@ def _surplus_of_fit(
     good = set()
     while True:
         winner = best(candidates, *keep_best) if keep_best else None
-        resumable = next((one for one in candidates if one.serves_a_retry), None) if last else None
-        unwanted = [one for one in candidates[last:] if one is not winner and one is not resumable]
-        unchecked = [one for one in (*candidates[:last], winner, resumable) if one and one.uri not in good]
+        resumable = [one for one in candidates if one.serves_a_retry] if last else []
+        for_any_size = [one for one in resumable if one.first.resize != "lossy"]
+        kept = [*candidates[:last], *filter(None, [winner]), *resumable[:1], *for_any_size[:1]]
+        unwanted = [one for one in candidates[last:] if all(one is not other for other in kept[last:])]
+        unchecked = [one for one in kept if one.uri not in good]
         if not (unwanted and unchecked):
             return unwanted
         if is_good(unchecked[0]):
@@ -64,24 +77,49 @@ def _surplus_of_fit(
 
 
 class Lease:
-    """A thread renews it until it is released."""
+    """Says that a run uses a folder. A key's folder has one at a time. A thread renews it until it is released."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self.uri = folder, f"{folder}/claim-{secrets.token_hex(6)}"
-        self._write()
+    def __init__(self, folder: str, flow_try: tuple[str, int] | None = None) -> None:
+        """`flow_try` is the flow run's id and its count of tries. The lease's name holds both."""
+        flow_run_id, count = flow_try or (secrets.token_hex(), 0)
+        self._of_flow_run = f"{folder}/claim-{hashlib.sha256(flow_run_id.encode()).hexdigest()[:6]}"
+        self._of_try = f"{self._of_flow_run}{count % 256:02x}"
+        self._folder, self.uri = folder, f"{self._of_try}{secrets.token_hex(2)}"
+        self.is_held = self.is_lost = False
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="gpusafe-lease", daemon=True)
-        self._thread.start()
+
+    def acquire(self) -> bool:
+        """Returns whether it is held. Of two runs that ask at once, at least one sees the other, and steps back."""
+        if self.is_held or self._others():
+            return self.is_held
+        self._write()
+        if others := self._others():
+            storage.remove(self.uri)
+        else:
+            self.is_held = True
+            self._thread.start()
+        return not others
 
     def release(self) -> None:
         self._released.set()
-        self._thread.join()
-        storage.remove(self.uri)
+        if self.is_held:
+            self._thread.join()
+            storage.remove(self.uri)
+
+    def _others(self) -> list[str]:
+        """Lists the leases in the way. It removes that of another try of this flow run, which has died."""
+        others = set(live_leases(self._folder)) - {self.uri} if is_key_folder(self._folder) else set()
+        dead = {one for one in others if one.startswith(self._of_flow_run) and not one.startswith(self._of_try)}
+        for lease in () if self.is_held else dead:
+            storage.remove(lease)
+        return list(others if self.is_held else others - dead)
 
     def _renew(self) -> None:
-        while not self._released.wait(TIMEOUTS.lease_renewal):
+        while not (self._released.wait(TIMEOUTS.lease_renewal) or self.is_lost):
             with contextlib.suppress(StorageError):  # the next renewal comes well before it lapses
-                if storage.names(self._folder):  # writing would make a lost mount look like an empty folder
+                self.is_lost = self.uri not in live_leases(self._folder) and bool(self._others())
+                if not self.is_lost and storage.names(self._folder):  # writing would hide a lost mount
                     self._write()
 
     def _write(self) -> None:

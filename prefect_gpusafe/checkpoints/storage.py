@@ -7,6 +7,7 @@ import errno
 import functools
 import json
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -17,6 +18,7 @@ from urllib.parse import urlsplit
 
 import fsspec
 
+from ..common.text import as_typed
 from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError
 from .format import stays_inside
@@ -35,6 +37,9 @@ _DENIED_TYPES = {
 _DENIED_STATUSES = (401, 403)
 # s3fs turns these into a PermissionError, although the next request may have a fresh token.
 _TRANSIENT_CODES = ("ExpiredToken", "TokenRefreshRequired", "RequestTimeTooSkewed")
+
+_VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?|\{\{.*?\}\}|^%[A-Za-z_]\w*%|^~[^/]*")
+_BROKEN_URL = re.compile(r"(?:^|/)(\w+):/|^(\w+)(?::|//)")
 
 TRANSFERS = 16  # This many files are downloaded at a time.
 CHUNK_BYTES = 1 << 20
@@ -110,9 +115,11 @@ def _s3_code(error: Exception) -> object:
 
 def normalize(location: str | os.PathLike[str], options: dict[str, Any] | None = None) -> str:
     """Returns an absolute path, or a URL that fsspec can serve. From now on, this process opens it with `options`."""
-    text = os.fspath(location).strip().removeprefix("file://")
+    text = os.path.expanduser(as_typed(os.fspath(location)).removeprefix("file://"))
+    if not os.path.isdir(text):
+        _refuse_slips(text)
     if is_local(text):
-        return os.path.abspath(os.path.expanduser(text))
+        return os.path.abspath(text)
     url = urlsplit(text)
     if url.password or url.query:
         raise StorageError(
@@ -129,6 +136,20 @@ def normalize(location: str | os.PathLike[str], options: dict[str, Any] | None =
     except (ImportError, ValueError) as error:
         raise StorageError(f"Cannot use the storage {text}: {error}") from error
     return text
+
+
+def _refuse_slips(text: str) -> None:
+    """What was meant as something else must not become a new folder of that name."""
+    if variable := _VARIABLE.search(text):
+        raise StorageError(
+            f"The location {text!r} holds {variable[0]}, which nothing has expanded. Put its value there. If a folder "
+            "of that very name is meant, make it first."
+        )
+    if is_local(text) and (url := _BROKEN_URL.search(text)) and (url[1] or url[2]) in fsspec.available_protocols():
+        raise StorageError(
+            f"The location {text!r} looks like a URL that has lost its '://', as it does in a Path. Give it as text, "
+            f"such as '{url[1] or url[2]}://{text[url.end() :]}'."
+        )
 
 
 def is_local(url: str) -> bool:

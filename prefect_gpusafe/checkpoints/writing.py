@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -99,6 +99,38 @@ def empty_save(step: int) -> StorageError:
 def files_in(folder: Path) -> dict[str, Path]:
     paths = (Path(top, name) for top, _, names in os.walk(folder, followlinks=True) for name in names)
     return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def stamps_in(folder: Path) -> dict[str, tuple[int, int]]:
+    """Returns the size and the time of each file. Others may be writing there meanwhile."""
+    stamps = {}
+    for name, file in files_in(folder).items():
+        with contextlib.suppress(FileNotFoundError):
+            stamps[name] = (stat := file.stat()).st_size, stat.st_mtime_ns
+    return stamps
+
+
+class WorkingCopy:
+    """Ray's copy of the project, in which a process works. What is written there would go with the Ray job."""
+
+    def __init__(self) -> None:
+        self._folder = Path.cwd()
+        self._before = stamps_in(self._folder)
+
+    def store_changes(self, url: Callable[[], str]) -> str | None:
+        """Stores the files that are new or changed. Returns a sentence about them, if there are any."""
+        before, self._before = self._before, stamps_in(self._folder)
+        written = [name for name, stamp in self._before.items() if before.get(name) != stamp]
+        if not (written := sorted(name for name in written if "__pycache__/" not in name)):
+            return None
+        folder = url()
+        for name in written:
+            storage.upload(f"{folder}/{name}", self._folder / name)
+        return (
+            f"Files that were written under relative paths are not in the flow's folder: they were on another machine, "
+            f"and are now in {folder}. There are {len(written):,}, such as {written[0]!r}. Write to a shared disk, and "
+            "download data to an absolute path."
+        )
 
 
 def _move_in(staged: Path, names: Iterable[str], final: Path) -> None:

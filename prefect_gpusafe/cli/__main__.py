@@ -8,6 +8,7 @@ from uuid import UUID
 
 import typer
 
+from ..common.text import printable
 from ..errors import GPUSafeError, plural
 
 app = typer.Typer(
@@ -99,7 +100,7 @@ def audit(
     from .auditing import audit
 
     result = audit(target)
-    print(json.dumps(asdict(result), indent=2) if as_json else result)
+    print(json.dumps(asdict(result), indent=2) if as_json else printable(str(result)))
     raise typer.Exit(int(result.starts_cuda))
 
 
@@ -117,8 +118,10 @@ def checkpoints(
     as_json: Json = False,
 ) -> None:
     """Lists whole checkpoints, newest first, or prunes those that no run is using, and their ranks' output."""
-    metric, _, mode = (keep_best or "").rpartition(":")
-    if keep_best and not (metric and mode in ("min", "max")):
+    metric, _, mode = (part.strip() for part in (keep_best or "").rpartition(":"))
+    if action == "prune" and storage is not None and not storage.strip():
+        raise typer.BadParameter("It is empty. To prune the settings' storage, leave it out.", param_hint="--storage")
+    if keep_best is not None and not (metric and mode in ("min", "max")):
         raise typer.BadParameter("Write it as loss:min or accuracy:max.", param_hint="--keep-best")
     if (action == "prune") != (keep is not None or older_than is not None):
         raise typer.BadParameter("prune needs --keep or --older-than, and list takes neither.")
@@ -132,12 +135,17 @@ def checkpoints(
         storage_commands.show_checkpoints(catalog.newest_first(folders), root, as_json, "Found")
         return
     best = (metric, mode) if keep_best else None
+    folders = list(filter(storage_commands.is_idle, folders))
     unwanted = [
-        one for folder in folders for one in storage_commands.prunable(folder, keep or 0, older_than or 0, best)
+        one
+        for folder in folders
+        for one in catalog.prunable(folder, keep or 0, older_than or 0, best, is_named=key is not None)
     ]
     outputs = catalog.prunable_output(root, (task, flow_run, key), older_than or 0, unwanted)
     if not dry_run:
         catalog.delete(unwanted)
+        if key is not None and folders and not keep:
+            catalog.note_pruned(folders[0])
         for output in outputs:
             rank_output.delete(output)
     verb = "Would prune" if dry_run else "Pruned"
@@ -150,7 +158,7 @@ def main() -> None:
     try:
         app(prog_name="prefect-gpusafe")
     except GPUSafeError as error:
-        print(error, file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         sys.exit(2)
 
 

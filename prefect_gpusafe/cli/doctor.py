@@ -12,6 +12,7 @@ from .. import __version__
 from ..cluster.cluster import alive_hosts
 from ..cluster.connection import COMMAND_LINE_OPTIONS, connect
 from ..cluster.survey import Survey, survey
+from ..common.text import printable
 from ..common.timeouts import TIMEOUTS
 from ..errors import plural
 from ..flow.settings import Settings
@@ -70,9 +71,9 @@ def show(nodes: list[Survey]) -> None:
                 table.add_row(slot, gpu.id, gpu.name or "-", gpu.uuid or "-", "see below" if gpu.fault else "good")
             console.print(table)
         for finding in node.findings:
-            console.print(f"Finding: {finding}", style="red")
+            console.print(printable(f"Finding: {finding}"), style="red")
         for note in node.notes:
-            console.print(f"Note: {note}")
+            console.print(printable(f"Note: {note}"))
         console.print()
     count = sum(len(node.findings) for node in nodes)
     console.print(f"{count or 'No'} {plural('finding', count)}.")

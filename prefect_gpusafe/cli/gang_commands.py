@@ -15,6 +15,7 @@ from prefect.settings import get_current_settings
 from rich.console import Console
 from rich.table import Table
 
+from ..common.text import printable
 from ..common.timeouts import TIMEOUTS, polling
 from ..errors import GPUSafeError, plural
 from ..flow.settings import Settings
@@ -36,7 +37,7 @@ def list_gangs(address: str | None, as_json: bool) -> None:
         return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for gang in gangs:
-        console.print(_describe(gang))
+        console.print(printable(_describe(gang)))
         table = Table("  Rank", "Node", "GPU", "Process", box=None)
         for rank in gang["ranks"]:
             table.add_row(f"  {rank['rank']}", rank["node"], ", ".join(rank["gpus"]) or "-", str(rank["pid"] or "-"))
@@ -61,7 +62,7 @@ def show_stacks(typed: str, address: str | None, as_json: bool) -> None:
     if silent:
         print(f"{_ranks(silent)}: no answer. The process is starting, stopped, stuck in the kernel or gone.\n")
     for group in groups:
-        print(f"{_ranks(group['ranks'])}, {group['thread']}:\n{group['stack']}\n")
+        print(printable(f"{_ranks(group['ranks'])}, {group['thread']}:\n{group['stack']}\n"))
 
 
 def profile(typed: str, address: str | None, as_json: bool, *, rank: int, steps: int, seconds: float) -> None:
@@ -71,7 +72,7 @@ def profile(typed: str, address: str | None, as_json: bool, *, rank: int, steps:
         return
     count = f"{answer['steps']} whole {plural('step', answer['steps'])}"
     print(f"The trace has {count} of rank {rank}. Open it in Perfetto.", file=sys.stderr)
-    print(answer["trace"])
+    print(printable(answer["trace"]))
 
 
 def _boards(address: str | None) -> Generator[Board, None, None]:

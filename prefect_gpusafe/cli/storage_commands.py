@@ -8,18 +8,18 @@ from datetime import datetime
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..checkpoints import catalog, rank_output
+from ..checkpoints import rank_output
 from ..checkpoints.markers import StoredCheckpoint
 from ..checkpoints.retention import live_leases
 from ..common.metrics import format_metrics
+from ..common.text import printable
 from ..errors import GPUSafeError, StorageError, plural
 
 
-def prunable(folder: str, keep: int, days: float, keep_best: tuple[str, str] | None) -> list[StoredCheckpoint]:
-    if live_leases(folder):
-        print(f"Leaving {folder} alone, as a run is using it.", file=sys.stderr)
-        return []
-    return catalog.prunable(folder, keep, days, keep_best)
+def is_idle(folder: str) -> bool:
+    if is_in_use := bool(live_leases(folder)):
+        print(printable(f"Leaving {folder} alone, as a run is using it."), file=sys.stderr)
+    return not is_in_use
 
 
 def show_checkpoints(found: Sequence[StoredCheckpoint], root: str, as_json: bool, verb: str) -> None:
@@ -42,12 +42,12 @@ def show_checkpoints(found: Sequence[StoredCheckpoint], root: str, as_json: bool
         "Saved", "Step", "MB", Column("Metrics", overflow="fold"), Column("Folder", overflow="fold"), box=None
     )
     for row, stored in zip(rows, found, strict=True):
-        metrics = format_metrics(stored.metrics)
+        metrics, folder = printable(format_metrics(stored.metrics)), printable(stored.uri.removeprefix(f"{root}/"))
         size = f"{stored.size / 1e6:,.2f}"
-        table.add_row(str(row["saved"])[:16], str(stored.step), size, metrics, stored.uri.removeprefix(f"{root}/"))
+        table.add_row(str(row["saved"])[:16], str(stored.step), size, metrics, folder)
     if rows:
         console.print(table)
-    console.print(f"{verb} {len(rows)} {plural('checkpoint', len(rows))} in {root}")
+    console.print(f"{verb} {len(rows)} {plural('checkpoint', len(rows))} in {printable(root)}")
 
 
 def whole_id(typed: str, known: Collection[str]) -> str | None:
@@ -82,7 +82,7 @@ def show_output(root: str, typed: str, attempt: int | None, rank: int, as_json: 
         return
     if len(attempts) > 1:
         print(f"This is attempt {attempt}. Those with output are {_listed(attempts)}.", file=sys.stderr)
-    sys.stdout.buffer.writelines(piece.encode() for piece in rank_output.read(folder))
+    sys.stdout.buffer.writelines(printable(piece).encode() for piece in rank_output.read(folder))
 
 
 def _listed(numbers: list[int]) -> str:

@@ -57,9 +57,10 @@ class AgentActor(Agent):
             env.pop("OMP_NUM_THREADS", None)
         return env
 
-    def _working_folder(self, launch: Launch) -> str | None:
-        shipped = "working_dir" in ray.get_runtime_context().runtime_env
-        return None if shipped else super()._working_folder(launch)
+    def _working_folder(self, launch: Launch) -> tuple[str | None, bool]:
+        if "working_dir" not in ray.get_runtime_context().runtime_env:
+            return super()._working_folder(launch)
+        return (launch.project.path, False) if launch.project and launch.project.is_here else (None, True)
 
 
 _Agent: Any = ray.remote(**_OPTIONS)(AgentActor)

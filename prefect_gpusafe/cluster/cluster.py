@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..common.timeouts import TIMEOUTS
 from ..controller.events import Sink
@@ -29,9 +30,10 @@ from ..controller.resources import (
 )
 from ..controller.transport import NodeLostError, Reservation
 from ..controller.waiter import SLICE_SECONDS, Waiter
+from ..devices.gpu import hung
 from ..errors import DeviceError, PlacementError
 from ..protocol.board import Board
-from . import ray_private
+from . import ray_private, survey
 from .agents import RayNode, RayReservation, is_ready
 from .connection import LINK
 from .grants import Grants
@@ -40,6 +42,7 @@ from .queue import QUEUE, Ticket
 _ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 _has_autoscaler = ray.remote(**_ON_HEAD)(ray_private.has_autoscaler)
 _free_resources = ray.remote(num_cpus=0)(ray_private.free_resources)
+_driver_trouble = ray.remote(num_cpus=0)(survey.driver_trouble)
 
 
 def alive_hosts() -> list[Host]:
@@ -235,6 +238,18 @@ class RayCluster:
     def hosts(self) -> list[Host]:
         LINK.require(LINK.generation)
         return alive_hosts()
+
+    def driver_trouble(self) -> list[str]:
+        """A node that cannot run the question, as a head without this package, has no say."""
+        hosts, found = self.hosts(), []
+        strategies = [NodeAffinitySchedulingStrategy(host.id, soft=False) for host in hosts]
+        answers = [_driver_trouble.options(scheduling_strategy=one).remote() for one in strategies]
+        ready, _ = ray.wait(answers, num_returns=len(answers), timeout=TIMEOUTS.examination)
+        for host, answer in zip(hosts, answers, strict=True):
+            with contextlib.suppress(ray.exceptions.RayError):
+                trouble = ray.get(answer) if answer in ready else hung("NVML", TIMEOUTS.examination).text
+                found += [f"On {host.name}: {trouble}"] if trouble else []
+        return found
 
     def reserve(self, request: ResourceRequest, avoid: Collection[str], waiter: Waiter, emit: Sink) -> RayReservation:
         placement = Placement(request, self._config, waiter, emit, avoid)

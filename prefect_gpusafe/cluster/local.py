@@ -17,6 +17,7 @@ from ..common.timeouts import TIMEOUTS
 from ..controller.events import GpuPassedOver, Sink
 from ..controller.resources import Host, ResourceRequest, largest, preferences, shapes
 from ..controller.waiter import Waiter
+from ..devices import vendor_here
 from ..devices.gpu import Gpu
 from ..errors import DeviceError, PlacementError
 from ..node.agent import Agent
@@ -85,6 +86,9 @@ class LocalCluster:
 
     def hosts(self) -> list[Host]:
         return self.alive
+
+    def driver_trouble(self) -> list[str]:
+        return list(filter(None, [vendor_here(os.environ).trouble()]))
 
     def connect(self, waiter: Waiter) -> None:
         pass

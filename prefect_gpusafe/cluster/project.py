@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..common.host import KnownFolder
 from ..errors import PayloadError
 from . import ray_private
 
@@ -44,6 +45,10 @@ def _installed() -> list[str]:
 @dataclass(frozen=True)
 class Project:
     root: Path | None = None  # the folder that is each worker's working_dir, or None if nothing is shipped
+
+    def original(self, runtime_env: dict[str, Any]) -> KnownFolder | None:
+        """Returns the folder in which a task with this runtime_env works, if it runs on this machine."""
+        return KnownFolder.at(self.root) if self.root and "working_dir" not in runtime_env else None
 
     def on_node(self, path: Path) -> str:
         shipped = self.root and path.is_relative_to(self.root)

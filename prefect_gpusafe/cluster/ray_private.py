@@ -36,6 +36,8 @@ def loopback_only(dashboard: bool) -> Iterator[None]:
         Config.initialize("")
         tokens.reset_cache()
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Under `uv run`, the workers would otherwise run in a temporary copy of the project.
+        stack.enter_context(mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if not dashboard:  # even when it is switched off, it asks the cloud metadata addresses where it is
             stack.enter_context(mock.patch.object(node.Node, "start_api_server", return_value=None))
         yield

@@ -1,4 +1,4 @@
-"""A Ray task that describes its node's GPUs and versions for `doctor`. It starts neither CUDA nor torch."""
+"""Ray tasks that describe their node's GPUs and versions, as for `doctor`. They start neither CUDA nor torch."""
 
 import importlib.util
 import runpy
@@ -59,6 +59,10 @@ def survey(host: Host, idle: bool) -> Survey:
     return Survey(
         host.address, host.gpus, len(found), masks, gpus, vendor.driver_version(), version, __version__, findings, notes
     )
+
+
+def driver_trouble() -> str | None:
+    return vendor_here(ray_private.node_environment()).trouble()
 
 
 def _torch_build() -> dict[str, Any]:

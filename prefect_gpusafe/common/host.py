@@ -1,10 +1,11 @@
-"""What a process takes from its machine: a private temporary folder, and the memory that is left."""
+"""What a process takes from its machine: a private temporary folder, folders that it knows, and free memory."""
 
 import contextlib
 import functools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,23 @@ def process_scratch() -> str:
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="gpusafe-")
+
+
+@dataclass(frozen=True)
+class KnownFolder:
+    """A folder that another process can tell from one of the same name on another machine, or in a container."""
+
+    path: str
+    identity: tuple[str, int, int]
+
+    @classmethod
+    def at(cls, path: str | Path) -> "KnownFolder":
+        stat = os.stat(path)
+        return cls(str(path), (Path("/proc/sys/kernel/random/boot_id").read_text(), stat.st_dev, stat.st_ino))
+
+    @property
+    def is_here(self) -> bool:
+        return os.path.isdir(self.path) and self == self.at(self.path)
 
 
 def available_memory() -> int:

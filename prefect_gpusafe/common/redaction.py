@@ -1,25 +1,98 @@
-"""Takes secrets out of text on its node, before the text is cut or sent anywhere."""
+"""Finds secrets, and takes them out of text on its node, before the text is cut or sent anywhere."""
 
+import argparse
+import dataclasses
+import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
-from urllib.parse import quote
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 T = TypeVar("T")
 
 METRIC_CHARACTERS = 300
+SHORTEST_SECRET = 8  # A shorter value is more likely a switch or an ordinary word.
+SEARCHED_DEPTH, SEARCHED_ITEMS, SEARCHED_CHARACTERS = 6, 10_000, 10_000  # Beyond these, an argument holds data.
+WELL_KNOWN_CREDENTIALS = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AZURE_CLIENT_SECRET",
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_SAS_TOKEN",
+    "COMET_API_KEY",
+    "GITHUB_TOKEN",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+    "PREFECT_API_KEY",
+    "WANDB_API_KEY",
+)
+# Names that are sure to be a credential's. Those such as `label_key` and `pad_token` are not.
+_CREDENTIAL = (
+    r"[\w-]*(?:password|passwd|secret|(?:api|access|account|secret|private)[_-]?key|auth[_-]string"
+    r"|(?:hf|hub|api|auth|access|session|security|sas|github)[_-]?token)"
+)
+_CREDENTIAL_NAME = re.compile(rf"-*(?:{_CREDENTIAL}|token)", re.I)
+_IN_A_URL = re.compile(r"://[^/\s:@]*(:(?P<secret>[^\s/]+)@)")
+_IN_A_SETTING = re.compile(
+    rf"(?<![\w-])-*((?:{_CREDENTIAL}|pwd|token|sig|[\w-]*signature) ?= ?"
+    r"(?P<quote>['\"{]?)(?P<secret>(?<=['\"{])[^'\"}]+|[^\s;&]+))",
+    re.I,
+)
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|CREDENTIALS?|AUTH_STRING)(_|$)", re.I)
 
 
 def named_as_secrets(env: Mapping[str, str]) -> list[str]:
     """Returns the values that their names give away. Short ones are more likely switches than secrets."""
-    return [value for name, value in env.items() if _SECRET_NAME.search(name) and len(value) >= 8]
+    return [value for name, value in env.items() if _SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET]
+
+
+def inherited_secrets(env: Mapping[str, str]) -> list[str]:
+    """Returns the credentials in a process's environment, most of which has nothing to do with the task."""
+    return [*named_as_secrets({name: env[name] for name in WELL_KNOWN_CREDENTIALS if name in env}), *secrets_in(env)]
+
+
+def secrets_in(value: Any) -> list[str]:
+    """Returns the passwords within a call's arguments, or any other nest of settings."""
+    found = []
+    for name, text in itertools.islice(_texts(value, "", SEARCHED_DEPTH), SEARCHED_ITEMS):
+        if _CREDENTIAL_NAME.fullmatch(name) and len(text) >= SHORTEST_SECRET:
+            found.append(text)
+        for match in (*_IN_A_URL.finditer(text), *(_IN_A_SETTING.finditer(text) if "=" in text else ())):
+            secret = match["secret"]
+            found += {secret, unquote(secret)} if len(secret) >= SHORTEST_SECRET else [match[1]]
+    return found
+
+
+def _texts(value: Any, name: str, depth: int) -> Iterator[tuple[str, str]]:
+    """Yields each text with its name. Within a command line, that is the flag before it."""
+    if isinstance(value, str):
+        yield name, value[:SEARCHED_CHARACTERS]
+    elif hasattr(type(value), "get_secret_value"):
+        yield from _texts(value.get_secret_value(), "secret", depth)
+    elif depth and isinstance(value, list | tuple):
+        for before, item in itertools.pairwise([None, *value[:SEARCHED_ITEMS]]):
+            yield from _texts(item, before if isinstance(before, str) and before[:1] == "-" else "", depth - 1)
+    elif depth:
+        is_record = dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields")
+        if is_record or isinstance(value, argparse.Namespace | SimpleNamespace):
+            value = getattr(value, "__dict__", {})
+        for key, item in itertools.islice(value.items(), SEARCHED_ITEMS) if isinstance(value, dict) else ():
+            yield from _texts(item, str(key), depth - 1)
 
 
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
-        forms = set()
+        self._forms: list[str] = []
+        self.add(secrets)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        forms = set(self._forms)
         for secret in secrets:
             forms |= {secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="")}
             # Output is handled a line at a time, so each line of a key file must match by itself.

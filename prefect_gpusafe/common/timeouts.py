@@ -15,7 +15,7 @@ class Timeouts:
     examination: float = 240  # for a node to answer about its GPUs. The node's own deadlines end earlier.
     gather_after_exit: float = 2  # a loop that still waits then is waiting for the rank that has gone
     collateral: float = 10  # how long the real cause may lag behind the errors that it causes
-    exit_handlers: float = 30  # for the ranks to exit, once all of them have returned
+    exit_handlers: float = 30  # for a sign of progress from ranks that have all returned, and not yet exited
     missed_heartbeat: float = 1.5
     least_start: float = 600  # for the imports to end, however short the stall timeout is
     hold_reservation: float = 30  # over a longer retry delay, the GPUs go back to the cluster
@@ -61,6 +61,7 @@ class Timeouts:
     storage_stall: float = 300  # An upload or a verification that moves no byte for this long is given up.
     lease: float = 300
     lease_renewal: float = 60
+    key_check: float = 2  # A run that waits for a checkpoint_key looks this often.
 
     # Prefect
     artifacts_catch_up: float = 15

@@ -1,8 +1,4 @@
-"""Tells a bad resume from noise, by comparing the marks of steps. Pure.
-
-`RedoneSteps` compares the steps that an attempt does again with how they went before. It has no second run by which to
-measure the noise of a GPU's kernels. But a redone step begins from the very state that the first one began from, so
-only rounding may differ, and that has had few steps in which to grow.
+"""Tells a bad resume from noise in a rehearsal, by comparing the marks of steps. Pure.
 
 `compare` judges a rehearsal's disturbed run against several undisturbed ones. There a difference in rounding grows from
 step to step. So a difference in a number counts only if it is far larger than that between the undisturbed runs, and
@@ -13,17 +9,11 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import plural
-from ..protocol.messages import Event, Marked, NotFinite
 from ..protocol.step_marks import StepKey, StepMark
-from . import events
-
-KEPT_MARKS, LEAST_KEPT_PER_RANK = 4096, 16
-# For the first redone steps in turn: the share of a weight's change that may be noise.
-CHANGE_NOISE = (0.02, 0.1, 0.5)
 
 RunMarks = Mapping[StepKey, Mapping[int, StepMark]]  # the marks of a run, in the order of the steps and by rank
 
@@ -44,78 +34,13 @@ _CAUSES = {
 }
 
 
-class RedoneSteps:
-    """Keeps the marks of recent steps for the whole task run, and compares those of redone steps with them."""
-
-    def __init__(self) -> None:
-        self._ranks = 1
-        self._marks: defaultdict[int, dict[StepKey, StepMark]] = defaultdict(dict)  # by rank, the oldest first
-        # The marks of earlier attempts whose steps have not been done again yet.
-        self._earlier: dict[int, dict[StepKey, StepMark]] = {}
-        self._begin_attempt()
-
-    def record(self, event: Event) -> Iterator[Event]:
-        match event:
-            case events.Reserved(ranks) if ranks != self._ranks:  # Another number of ranks trains something else.
-                self._ranks, self._marks = ranks, defaultdict(dict)
-            case events.Launching():
-                self._begin_attempt()
-            case NotFinite():  # A step may be skipped now, or the hardware was at fault.
-                self._earlier, self._marks = {}, defaultdict(dict)
-            case Marked(rank, mark):
-                yield from self._compare(rank, mark)
-                marks = self._marks[rank]
-                marks.pop(mark.key, None)
-                marks[mark.key] = mark
-                if len(marks) > max(LEAST_KEPT_PER_RANK, KEPT_MARKS // self._ranks):
-                    del marks[next(iter(marks))]
-
-    def _begin_attempt(self) -> None:
-        self._earlier = {rank: dict(marks) for rank, marks in self._marks.items()}
-        self._count: defaultdict[int, int] = defaultdict(int)  # the number of each rank's marks in this attempt
-        self._has_agreed = self._differs = False
-
-    def _compare(self, rank: int, mark: StepMark) -> Iterator[Event]:
-        age, self._count[rank] = self._count[rank], self._count[rank] + 1
-        earlier = self._earlier.get(rank, {}).pop(mark.key, None)
-        if not earlier or self._differs:
-            return
-        if parts := differing_parts(earlier, mark, age):
-            self._differs = True
-            yield events.ResumeDiffers(mark.step, rank, tuple(parts))
-        elif not self._has_agreed and not any(mark.key in marks for marks in self._earlier.values()):
-            self._has_agreed = True  # Every rank that had finished this step before has now done it again.
-            yield events.ResumeAgrees(mark.step)
-
-
-def differing_parts(earlier: StepMark, later: StepMark, age: int) -> list[str]:
-    """`age` counts the steps between the resume and this one."""
-    exact = {
-        "the batch": earlier.batch == later.batch,
-        "the learning rate": earlier.rates == later.rates,
-        "the random state": earlier.random.torch == later.random.torch,
-    }
-    parts = [name for name, is_same in exact.items() if not is_same]
-    if age < len(CHANGE_NOISE):
-        pairs = zip(earlier.change, later.change, strict=False)
-        shares = [abs(a - b) / max(abs(a), abs(b)) for a, b in pairs if a or b]
-        if shares and statistics.median(shares) > CHANGE_NOISE[age]:
-            parts.append("the change of the weights")
-    # A reported loss may be a running mean, which begins anew. So it only illustrates a difference.
-    old, new = earlier.metrics.get("loss"), later.metrics.get("loss")
-    if parts and old is not None and new is not None and f"{old:.4g}" != f"{new:.4g}":
-        parts.append(f"the loss ({new:.4g}, and before {old:.4g})")
-    if parts and "the random state" not in parts and earlier.random != later.random:
-        parts.append("the random state of Python or NumPy")
-    return parts
-
-
 @dataclass(frozen=True)
 class Comparison:
     differences: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     could_be_noise: bool = False  # Only numbers differ, so more undisturbed runs could still explain that.
     lacks_a_step: bool = False  # That is the only difference.
+    is_unproved: bool = False  # One of the doubts leaves a restart unjudged.
 
 
 def compare(undisturbed: Sequence[RunMarks], disturbed: RunMarks, restarts: Mapping[StepKey, str]) -> Comparison:
@@ -126,7 +51,9 @@ def compare(undisturbed: Sequence[RunMarks], disturbed: RunMarks, restarts: Mapp
         if keys
         else []
     )
-    doubts = list(dict.fromkeys(doubt for one in ranks for doubt in one.doubts()))
+    doubted = {doubt: index for one in ranks for index, doubt in one.doubts()}
+    doubts, last_restart = list(doubted), max((keys.index(key) for key in restarts if key in keys), default=0)
+    is_unproved = not restarts.keys() <= set(keys) or any(index <= last_restart for index in doubted.values())
     if len(keys) < len(undisturbed[0]) - 1:
         doubts.append("The undisturbed runs made different steps, so only those that all made were compared.")
     slight: list[str] = []
@@ -135,7 +62,7 @@ def compare(undisturbed: Sequence[RunMarks], disturbed: RunMarks, restarts: Mapp
         if key not in disturbed:
             lacking = f"{where}: the run with restarts never made it."
             if any(one.is_noisy for one in ranks):  # Noise may have made it stop early.
-                return Comparison([], [*doubts, lacking])
+                return Comparison([], [*doubts, lacking], is_unproved=is_unproved or index <= last_restart)
             return Comparison([f"{lacking} Likely cause: {_CAUSES[None]}."], doubts, lacks_a_step=True)
         found = defaultdict(list)
         for one in ranks:
@@ -146,7 +73,7 @@ def compare(undisturbed: Sequence[RunMarks], disturbed: RunMarks, restarts: Mapp
         elif found:
             return _first_difference(where, found, doubts)
     slight += [doubt for one in ranks for doubt in one.small_differences()]
-    return Comparison([], doubts + slight[:1])
+    return Comparison([], doubts + slight[:1], is_unproved=is_unproved)
 
 
 def _first_difference(where: str, ranks_by_part: dict[str, list[int]], doubts: list[str]) -> Comparison:
@@ -190,17 +117,23 @@ class _RankComparison:
         ]
         return list(dict.fromkeys([*parts, *(name for name in self._scale if self._exceeds_noise(name, index))]))
 
-    def doubts(self) -> Iterable[str]:
+    def doubts(self) -> Iterable[tuple[int, str]]:
+        """Yields each with the index of the first step that it concerns."""
         last = len(self._keys) - 1
         for name in (BATCH, RATE, RANDOM):
             if not self._repeats(name, last):
-                step = next(key[1] for index, key in enumerate(self._keys) if not self._repeats(name, index))
-                yield f"From step {step} on, {name} differs between two undisturbed runs, so it cannot be judged."
-        too_noisy = (key[1] for key, noise in zip(self._keys, self._noise[WEIGHTS], strict=True) if MARGIN * noise >= 1)
+                index = next(index for index in range(last + 1) if not self._repeats(name, index))
+                since = f"From step {self._keys[index][1]} on"
+                yield index, f"{since}, {name} differs between two undisturbed runs, so it cannot be judged."
+        too_noisy = (index for index, noise in enumerate(self._noise[WEIGHTS]) if MARGIN * noise >= 1)
         if (first := next(too_noisy, None)) is not None:
             yield (
-                f"From step {first} on, the noise is too large to judge the weights: two undisturbed runs differ by "
-                f"{1 / MARGIN:.0%} of a step's change or more. Try torch.use_deterministic_algorithms(True)."
+                first,
+                (
+                    f"From step {self._keys[first][1]} on, the noise is too large to judge the weights: two "
+                    f"undisturbed runs differ by {1 / MARGIN:.0%} of a step's change or more. Try "
+                    "torch.use_deterministic_algorithms(True)."
+                ),
             )
 
     def small_differences(self) -> Iterable[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,15 +11,16 @@ from dataclasses import replace
 from ..checkpoints import Checkpoint
 from ..checkpoints.manager import CheckpointManager
 from ..common.timeouts import TIMEOUTS
-from ..errors import PlacementError, RankError
+from ..errors import DeviceError, PlacementError, RankError
 from ..protocol.assignment import Attempt
-from ..protocol.messages import Event, NotFinite, Notice
+from ..protocol.messages import Event, NotFinite, Notice, Reused
 from . import events, states
-from .comparing import RedoneSteps
 from .events import Sink
 from .gang import Gang
+from .last_loss import LastLoss
 from .monitor import MonitorSettings, Outcome
 from .policy import Decision, Finish, GiveUp, History, Policy, Restart, Retry, may_finish_after
+from .redone import RedoneSteps
 from .reducer import Reducer
 from .requests import Growth, RequestRelay, Requests
 from .resources import ResourceRequest
@@ -44,7 +46,8 @@ class Controller:
         options = training.options
         self._faulty_places = set() if faulty_places is None else faulty_places
         self._training, self._cluster, self._checkpoints = training, cluster, checkpoints
-        self._sinks: list[Sink] = [CheckpointSink(checkpoints), *sinks]
+        self._last_loss = LastLoss()
+        self._sinks: list[Sink] = [CheckpointSink(checkpoints), self._last_loss, *sinks]
         self._policy = Policy(
             options.max_preemptions, TIMEOUTS, options.most_workers - options.least_workers, options.on_nan
         )
@@ -59,7 +62,8 @@ class Controller:
         self._usage, self._reducer = usage or UsageMonitor(), Reducer()
         self._redone = RedoneSteps()
         self._failure: Exception | None = None  # the error of the last attempt, if it was still training
-        self._has_snapshot = False
+        self._has_snapshot = self._is_growing = False
+        self.has_reused = False  # The training under the key had finished before this task run.
         self.gives_up = False  # No retry may follow, whatever the error.
         self.state: states.State = states.Idle()
 
@@ -201,15 +205,30 @@ class Controller:
 
     def _place(self, waiter: Waiter) -> Gang:
         waiter = waiter.limited_to(self._training.options.placement_timeout_seconds)
+        self._wait_for_key(waiter)
         self._cluster.connect(waiter)
         avoid = self._history.avoid | self._faulty_places
-        gang = Gang(self._cluster.reserve(self._request, avoid, waiter, self._emit), self._emit)
+        gang = Gang(self._cluster.reserve(self._request_now(), avoid, waiter, self._emit), self._emit)
         self._emit(events.Reserved(gang.size, gang.size * self._request.gpus))
         if self._size not in (0, gang.size):
             self._emit(events.Resized(self._size, gang.size))
         self._size = gang.size
         self._growth.placed(gang.size, time.monotonic())
         return gang
+
+    def _wait_for_key(self, waiter: Waiter) -> None:
+        while not self._checkpoints.lease.acquire():
+            waiter.reason = "another run to give up the checkpoint_key"
+            waiter.sleep(TIMEOUTS.key_check * random.uniform(0.5, 1.5))
+        waiter.reason = ""
+
+    def _request_now(self) -> ResourceRequest:
+        """An elastic gang that was interrupted within an epoch grows later, where its data allows that."""
+        request = self._request
+        ranks = self._checkpoints.ranks_to_keep() if request.least and not self._is_growing else None
+        if not (ranks and request.least and request.least <= ranks < request.workers):
+            return request
+        return replace(request, workers=ranks, least=request.least if request.least < ranks else None)
 
     def _room(self, faulty: frozenset[str] = frozenset()) -> int:
         if not isinstance(self.state, states.Reserved):
@@ -218,8 +237,9 @@ class Controller:
 
     def _run_ranks(self, gang: Gang, waiter: Waiter) -> Outcome:
         options, target = self._training.options, self._training.job.target
+        exact_for = gang.size if options.on_difference == "fail" else None
         checkpoints = self._checkpoints.begin_attempt(
-            lambda stored: gang.verify(stored, waiter), gang.snapshots, self._training.call_id
+            lambda stored: gang.verify(stored, waiter), gang.snapshots, self._training.call_id, exact_for
         )
         for uri, reason in checkpoints.passed_over:
             self._emit(events.CheckpointPassedOver(uri, reason))
@@ -237,6 +257,7 @@ class Controller:
             finishing=self._relay.begin_attempt(time.monotonic()),
             more_arguments=self._training.more_arguments(self._checkpoints.folder),
             nan=replace(self._history.nan.plan, checks=options.on_nan != "ignore"),
+            redo=self._redone.plan(checkpoints.token, {} if self._training.rehearsal else checkpoints.offered),
             rehearsal=self._training.rehearsal() if self._training.rehearsal else None,
         )
         self._launched, fit_id = attempt.number, next(iter(checkpoints.offered), 0)
@@ -254,9 +275,20 @@ class Controller:
             self._has_snapshot = True
         if outcome.not_finite:
             return replace(outcome, newest=self._newest(outcome.not_finite, attempt, gang))
-        if outcome.succeeded and target.has_result and not attempt.rehearsal:
-            return replace(outcome, result=gang.fetch_result(waiter, of_all=options.results == "all"))
-        return outcome
+        if not outcome.succeeded or attempt.rehearsal:
+            return outcome
+        self._judge_success(outcome)
+        result = gang.fetch_result(waiter, of_all=options.results == "all") if target.has_result else b""
+        return replace(outcome, result=result)
+
+    def _judge_success(self, outcome: Outcome) -> None:
+        """Raises where all ranks have returned, but there is evidence against their result."""
+        if self._training.options.on_nan != "ignore":
+            self._last_loss.require_finite()
+        self._checkpoints.require_all_kept(was_cut_short=self.was_cut_short)
+        if outcome.exit_was_cut:
+            idle = f"an exit handler or a thread has made no progress for {TIMEOUTS.exit_handlers:g} s"
+            self._emit(Notice(0, f"Ranks that had returned were killed: {idle}. Finish its work before returning."))
 
     def _newest(self, found: NotFinite, attempt: Attempt, gang: Gang) -> Checkpoint | None:
         offers = attempt.offered if found.was_restored else self._checkpoints.offers(gang.snapshots)
@@ -268,7 +300,7 @@ class Controller:
             other_hosts = bool(outcome.suspects) and len(self._cluster.hosts()) > 1
             room = bool(faulty) and self._room(faulty) > 0
         decision = self._policy.decide(outcome, self._history, other_hosts=other_hosts, room_elsewhere=room)
-        self._history = decision.history
+        self._history, self._is_growing = decision.history, decision.result == "resized"
         self._faulty_places |= decision.history.faulty
         failed_save = outcome.interruption.failed_save if outcome.interruption else ""
         rank = getattr(outcome.interruption.error if outcome.interruption else outcome.error, "rank", None)
@@ -290,10 +322,13 @@ class Controller:
         gpus = self._training.options.gpus_per_worker
         if gpus == "auto":
             gpus = float(any(host.gpus for host in self._cluster.hosts()))
+            for trouble in () if gpus else self._cluster.driver_trouble():
+                raise DeviceError(f'gpus_per_worker="auto" finds no GPU. {trouble} To train on CPU, pass 0.')
             self._emit(events.DeviceKindChosen(on_gpu=bool(gpus)))
         return self._training.request(gpus)
 
     def _emit(self, raw: Event) -> None:
+        self.has_reused = isinstance(raw, Reused) or (self.has_reused and not isinstance(raw, events.Launching))
         for event in self._reducer.apply(raw):
             for sink in self._sinks:
                 sink(event)

@@ -86,17 +86,6 @@ class ResumeAgrees(Event):
 
 
 @dataclass(frozen=True)
-class ResumeDiffers(Event):
-    step: int
-    rank: int
-    parts: tuple[str, ...]
-
-    @property
-    def text(self) -> str:
-        return f"On rank {self.rank}, step {self.step} differs from its first run in {', '.join(self.parts)}."
-
-
-@dataclass(frozen=True)
 class PlacedRank:
     info: RankInfo
     address: str

@@ -17,9 +17,9 @@ from ..protocol import messages
 from ..protocol.agreement import Agreements
 from ..protocol.messages import Action, Command, Event, NotFinite
 from .blame import RankStatus, blame_failure, blame_stall, failed_save, first_cause, waits
-from .progress import Progress, StartUp
+from .progress import SLOW_PHASE_FACTOR, ExitHandlers, Progress, StartUp
 
-SLOW_PHASE_FACTOR = 10  # start-up, checkpoints and downloads get this many stall timeouts
+BUSY_GPU_PERCENT = 5
 
 
 class Reason(enum.Enum):
@@ -65,6 +65,8 @@ class Outcome:
     disconnected: bool = False  # The connection to the cluster was lost.
     failed_resume: Checkpoint | None = None  # the ranks opened it, and failed before they got any further
     not_finite: NotFinite | None = None
+    measures_noise: bool = False  # A redone step has differed, so the next attempt does it once more.
+    exit_was_cut: bool = False  # All ranks had returned, but some were killed in their exit handlers.
     newest: Checkpoint | None = None  # the newest checkpoint of the fit whose weights are not finite
     result: bytes = field(default=b"", repr=False)
 
@@ -95,7 +97,8 @@ class AttemptMonitor:
         self._gathering_at = [-math.inf] * len(nodes)
         self._began: set[int] = set()
         self._busy: set[int] = set()
-        self._returned_at: float | None = None
+        self._exit: ExitHandlers | None = None  # None until all ranks have returned
+        self._measures_noise = False
         self._failed_check: GPUSafeError | None = None
         self._failed_start: GPUSafeError | None = None
         self._not_finite: messages.NotFinite | None = None
@@ -116,6 +119,8 @@ class AttemptMonitor:
     def record(self, event: Event, now: float) -> list[Command]:
         """Returns what every node must be told in consequence."""
         self.progress.record(event, now)
+        if self._exit:
+            self._exit.record(event, now)
         match event:
             case messages.Heartbeat(rank, collectives, can_stop, gathering=gathering):
                 self._heartbeat_at[rank] = now
@@ -135,7 +140,7 @@ class AttemptMonitor:
             case messages.Returned(rank):
                 self._note(rank, returned=True)
                 if all(status.returned for status in self._ranks):
-                    self._returned_at = now
+                    self._exit = ExitHandlers(now, self._timeouts.exit_handlers, self._settings.stall_seconds)
             case messages.Raised(rank):
                 self._note(rank, raised=event, failed_at=now)
             case messages.Exited(rank, code):
@@ -161,6 +166,14 @@ class AttemptMonitor:
             case messages.NotFinite():  # The code may catch the rank's error, so the attempt ends here.
                 self._not_finite = self._not_finite or event
                 self._failed_check = self._failed_check or RankError("The weights are not finite.")
+            case messages.ResumeDiffers(verdict="noise"):
+                self._measures_noise |= not self._failed_check
+                self._failed_check = self._failed_check or RankError(event.text)
+            case messages.Worked(rank) if not (self.progress.reported or rank in dict(waits(self._ranks))):
+                self.progress.worked(now)  # A rank that waits in a collective spins.
+            case messages.NodeLoad(gpus=gpus) if not (self.progress.reported or waits(self._ranks)):
+                if any((reading.utilization or 0) >= BUSY_GPU_PERCENT for reading in gpus.values()):
+                    self.progress.worked(now)
             case messages.NodeLost():
                 self._lost = self._lost or event
         return self._commands(now)
@@ -228,12 +241,14 @@ class AttemptMonitor:
         interruption = self._interruption and replace(self._interruption, failed_save=after_notice)
         stalled = self._stalled_for is not None and not first_cause(self._ranks)
         outcome = Outcome(self._error(), interruption, stacks, stalled=stalled, not_finite=self._not_finite)
+        exit_was_cut = self.all_returned and not all(status.exited for status in self._ranks)
+        outcome = replace(outcome, measures_noise=self._measures_noise, exit_was_cut=exit_was_cut)
         assert self.all_returned or not outcome.succeeded, "only every rank's word makes a success"
         return outcome
 
     @property
     def all_returned(self) -> bool:
-        return self._returned_at is not None
+        return self._exit is not None
 
     def _error(self) -> GPUSafeError | None:
         ranks = self._ranks
@@ -302,8 +317,8 @@ class AttemptMonitor:
             return True
         if self._interruption:
             return now > self._grace_ends or self._last_save_cannot_end()
-        if self._returned_at is not None:
-            return now > self._returned_at + self._timeouts.exit_handlers
+        if self._exit:
+            return self._exit.are_stuck(now)
         if first_cause(ranks):
             return True
         if failures := [status.failed_at for status in ranks if status.failed and status.failed_at is not None]:
@@ -337,6 +352,4 @@ class AttemptMonitor:
             return max(self._settings.stall_seconds * SLOW_PHASE_FACTOR, self._timeouts.least_start)
         if self._busy:
             return self._settings.stall_seconds * SLOW_PHASE_FACTOR
-        # Until the first report, silence is taken for preparation, unless one rank is waiting for another.
-        waiting = self.progress.reported or waits(self._ranks)
-        return self._settings.stall_seconds if waiting else None
+        return self._settings.stall_seconds

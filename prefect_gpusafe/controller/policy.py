@@ -69,7 +69,8 @@ def judge(found: NotFinite, on_nan: OnNan, history: NanHistory, newest: Checkpoi
         return _giving_up(history, f"{what} The task has passed over a batch {count}, so it gives up. {last_good}")
     first, last = found.steps[0], found.steps[-1]
     batches = f"the batch of step {last}" if first == last else f"the batches of steps {first} to {last}"
-    plan = replace(history.plan, skipped=history.plan.skipped | keys)
+    undone = history.plan.undone | ({(found.fit_id, last)} if found.has_left else set())
+    plan = replace(history.plan, skipped=history.plan.skipped | keys, undone=undone)
     history = replace(history, plan=plan, skips=history.skips + 1, open_replays=max(0, history.open_replays - 1))
     return NanVerdict(history, f"{what} The training goes on {going_back}, and passes over {batches}.")
 
@@ -158,6 +159,8 @@ class Policy:
             nan = judge(outcome.not_finite, self.on_nan, history.nan, outcome.newest)
             action = GiveUp(nan.error) if nan.error else Restart()
             return Decision(action, replace(history, nan=nan.history), "failed", nan.cause, pass_over=nan.pass_over)
+        if outcome.measures_noise and not interruption:
+            return Decision(Restart(), history, "failed", str(error))
         if error and not may_retry(error):
             return Decision(GiveUp(error), history, "failed", str(error))
         history = replace(history, avoid=history.avoid | outcome.suspects)

@@ -1,4 +1,4 @@
-"""Tells whether an attempt still moves: through the phases of its start, and then through its training.
+"""Tells whether an attempt still moves: through the phases of its start, its training and its exit.
 
 Nothing here has an effect or reads the clock.
 """
@@ -12,6 +12,8 @@ from ..protocol.messages import Event, Starting
 from .blame import RankStatus
 
 IO_BYTES_PER_SECOND = 50_000  # From this average rate on, I/O counts as a download.
+EXIT_IO_BYTES = 1000  # between two looks, which are a second apart
+SLOW_PHASE_FACTOR = 10  # start-up, checkpoints and downloads get this many stall timeouts
 
 
 class StartUp:
@@ -46,6 +48,24 @@ class StartUp:
             "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME name the right interface. NCCL_DEBUG=INFO shows NCCL's choice.",
             rank=late[0] if len(late) == 1 else None,
         )
+
+
+class ExitHandlers:
+    """Follows the ranks once all have returned. A handler may go on for as long as it moves files or computes."""
+
+    def __init__(self, now: float, idle_seconds: float, stall_seconds: float | None) -> None:
+        self._began = self._moved_at = now
+        self._idle_seconds, self._stall_seconds = idle_seconds, stall_seconds or math.inf
+
+    def record(self, event: Event, now: float) -> None:
+        """A hang may spin, and a forgotten thread may write for ever, so neither counts without end."""
+        is_io = isinstance(event, messages.IoActivity) and event.size >= EXIT_IO_BYTES
+        limit = self._stall_seconds * SLOW_PHASE_FACTOR if is_io else self._stall_seconds
+        if (is_io or isinstance(event, messages.Worked)) and now < self._began + limit:
+            self._moved_at = now
+
+    def are_stuck(self, now: float) -> bool:
+        return now > self._moved_at + self._idle_seconds
 
 
 class Progress:
@@ -88,6 +108,11 @@ class Progress:
     def moved(self, now: float) -> None:
         self.moved_at = self._excused_until = now
         self._io_bytes = 0
+
+    def worked(self, now: float) -> None:
+        """Until the first report, a busy CPU or GPU is all that shows progress."""
+        if not self.reported:
+            self.moved(now)
 
     def stalled(self, now: float, limit: float, longest_io: float) -> bool:
         """Reading and writing files puts a stall off, but after the first report for at most `longest_io`."""

@@ -13,7 +13,7 @@ from ..checkpoints import storage
 from ..checkpoints.manager import CheckpointManager
 from ..common.timeouts import TIMEOUTS
 from ..errors import GPUSafeError, PayloadError
-from ..protocol.messages import Began, Event, Marked
+from ..protocol.messages import Began, Event, Marked, ResumeDiffers
 from ..protocol.step_marks import Disturbance, RehearsalPlan, StepKey, StepMark
 from .comparing import Comparison, compare
 from .controller import Controller
@@ -35,7 +35,8 @@ class Rehearsal:
     Attributes:
         differences: A sentence for each part that differs after a restart, at the first step at which any does.
         doubts: A sentence for each thing that could not be judged, as where a GPU's kernels are too noisy.
-        steps, restarts: How many were compared, and how many the disturbed run had.
+        steps, restarts: How many optimizer updates were compared, and how many restarts the disturbed run had.
+        is_unproved: Whether a restart did not take place, or a doubt leaves one unjudged.
     """
 
     __module__ = "prefect_gpusafe"  # A flow may return it, and stored results hold this name.
@@ -44,17 +45,19 @@ class Rehearsal:
     doubts: list[str]
     steps: int
     restarts: int
+    is_unproved: bool = False
 
     @property
     def same(self) -> bool:
-        """Whether no difference was found."""
-        return not self.differences
+        """Whether each kind of restart was shown to make no difference."""
+        return not (self.differences or self.is_unproved)
 
     def __bool__(self) -> bool:
         return self.same
 
     def __str__(self) -> str:
-        verdict = "trains the same as" if self.same else "trains differently than"
+        verdict = "trains the same as" if self.same else "was not shown to train the same as"
+        verdict = "trains differently than" if self.differences else verdict
         head = f"With {self.restarts} restarts in {self.steps} steps, the task {verdict} it does undisturbed."
         return "\n".join([head, *self.differences, *self.doubts])
 
@@ -69,12 +72,15 @@ class _Run:
     planned: Disturbance | None = None  # the disturbance of the attempt under way
     restart: Disturbance | None = None  # the last one so far
     failure: str | None = None  # a sentence about an error after a restart
+    happened: set[Disturbance] = field(default_factory=set)  # those that a step has followed
+    findings: list[str] = field(default_factory=list)  # the differences that the ranks have found by themselves
     has_stepped: bool = False  # The attempt under way has made a step.
     deadline: float = math.inf  # The first step must come by then.
 
     @property
     def steps(self) -> list[StepKey]:
-        return [key for key in self.marks if key[1]]
+        """Those that end with an optimizer's update, after which alone a restart can come."""
+        return [key for key, marks in self.marks.items() if key[1] and all(one.is_update for one in marks.values())]
 
     def next_plan(self) -> RehearsalPlan:
         plan = next(self.plans)
@@ -88,10 +94,13 @@ class _Run:
         if not self.marks and time.monotonic() > self.deadline:
             self.deadline = math.inf
             raise _saw_no_step(f" within {TIMEOUTS.first_rehearsed_step:g} s")
+        if isinstance(event, ResumeDiffers) and event.verdict == "wrong":
+            self.findings.append(event.text)
         if isinstance(event, Marked):
             self.marks[event.mark.key][event.rank] = event.mark
             if self.restart and not self.has_stepped:
                 self.restarts[event.mark.key] = self.restart.value
+                self.happened.add(self.restart)
             self.has_stepped = True
 
 
@@ -182,6 +191,7 @@ def _saw_no_step(when: str = "") -> PayloadError:
 def _for_rehearsal(training: Training) -> Training:
     options = training.options
     changes = {"workers": options.least_workers, "max_preemptions": options.max_preemptions + 1, "on_nan": "ignore"}
+    changes |= {"on_difference": "continue"}
     changes |= dict.fromkeys(["checkpoint_key", "time_budget_seconds", "save_every_seconds", "keep_best"])
     return replace(training, options=options.model_copy(update=changes), retries=len(RESTARTS))
 
@@ -196,7 +206,7 @@ def _until_a_kill(controller: Controller, run: _Run) -> Disturbance | None:
         if not run.restart:
             raise
         run.failure = (
-            f"Step {run.steps[-1][1] + 1}: after the restart from {run.restart.value}, the run failed. {error}"
+            f"Step {list(run.marks)[-1][1] + 1}: after the restart from {run.restart.value}, the run failed. {error}"
         )
     return None
 
@@ -221,9 +231,12 @@ def _begin_alike(first: _Run, second: _Run) -> bool:
 def _summed_up(found: Comparison, undisturbed: _Run, disturbed: _Run) -> Rehearsal:
     failure = disturbed.failure
     differences = [] if failure and found.lacks_a_step else found.differences
-    doubts = list(found.doubts)
-    if not (disturbed.restarts or failure):
-        doubts.append("No restart fell between two steps, so nothing was proved. Give more steps.")
-    return Rehearsal(
-        differences + ([failure] if failure else []), doubts, len(undisturbed.steps), len(disturbed.restarts)
-    )
+    doubts, missing = list(found.doubts), [one.value for one in Disturbance if one not in disturbed.happened]
+    differences = (differences + ([failure] if failure else [])) or disturbed.findings[:1]
+    if missing and not differences:
+        doubts.append(
+            f"No restart came after {' or '.join(missing)}, so nothing was proved of that. Give more steps, so that "
+            "they reach a boundary that the loop can resume from."
+        )
+    is_unproved = found.is_unproved or bool(missing)
+    return Rehearsal(differences, doubts, len(undisturbed.steps), len(disturbed.happened), is_unproved)

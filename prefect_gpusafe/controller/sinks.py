@@ -80,7 +80,7 @@ class LogSink:
     ) -> None:
         """`backed_up` says whether too many records are still on their way."""
         self._logger, self._backed_up, self._output = logger, backed_up, OutputLimit(logs_command)
-        self._notices: set[str] = set()
+        self._notices: set[object] = set()
 
     def __call__(self, event: Event) -> None:
         log = self._logger
@@ -112,7 +112,7 @@ class LogSink:
                 log.info("The gang %s from %d ranks to %d.", "grows" if after > before else "shrinks", before, after)
             case messages.Notice(_, text) if (topic := text.partition(":")[0]) not in self._notices:
                 self._notices.add(topic)
-                log.warning("%s", text)
+                log.log(logging.WARNING if event.is_warning else logging.INFO, "%s", text)
             case events.Asking(action, reason):
                 log.info("%s, so the ranks are asked to %s.", reason, "save" if action == "save" else "save and stop")
             case events.NotListening():
@@ -121,8 +121,11 @@ class LogSink:
                 )
             case events.ResumeAgrees(step):
                 log.info("The resumed run has done step %d again, and it agrees with its first run.", step)
-            case events.ResumeDiffers():
-                log.warning("The resumed run differs from the one before. %s task.rehearse() shows more.", event.text)
+            case messages.ResumeDiffers(verdict="wrong" | "harmless") if event.parts not in self._notices:
+                self._notices.add(event.parts)
+                log.log(logging.WARNING if event.verdict == "wrong" else logging.INFO, "%s", event.text)
+            case messages.Reused():
+                log.info("The training under this checkpoint_key had finished, so the task gives that model again.")
             case events.Restarting(cause, weights_are_not_finite=True):
                 log.warning("%s Restarting, which uses no retry.", cause)
             case events.Restarting(cause, None):
@@ -135,7 +138,7 @@ class RehearsalLogSink(LogSink):
     """A rehearsal's restarts are planned, and its own comparison sees more than that of redone steps."""
 
     def __call__(self, event: Event) -> None:
-        if not isinstance(event, events.Restarting | events.Moving | events.ResumeAgrees | events.ResumeDiffers):
+        if not isinstance(event, events.Restarting | events.Moving | events.ResumeAgrees | messages.ResumeDiffers):
             super().__call__(event)
 
 
@@ -185,3 +188,5 @@ class CheckpointSink:
             self._checkpoints.record(event.marker)
         elif isinstance(event, messages.PositionSaved):
             self._checkpoints.record_position(event.part)
+        elif isinstance(event, messages.Dropped):
+            self._checkpoints.record_dropped(event.part, event.names)

@@ -3,10 +3,11 @@
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..checkpoints import rank_output, resume_plan, storage
 from ..checkpoints.manager import CheckpointManager
+from ..common.host import KnownFolder
 from ..protocol.assignment import SCRIPT_FOLDER, Job, Launch, RankOptions
 from ..protocol.step_marks import RehearsalPlan
 from ..task.options import TaskOptions
@@ -29,10 +30,12 @@ class Training:
     options: TaskOptions
     pack_arguments: Callable[[], bytes]
     retries: int = 0
+    secrets: tuple[str, ...] = field(default=(), repr=False)  # those within the arguments
     imports_prefect: bool = False  # the target's file does
     borrows_cpus: bool = False  # It uses the CPUs of an ordinary task that waits for it.
     rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
     output: KeptOutput | None = None
+    project: KnownFolder | None = None  # the folder that Ray has shipped a copy of
 
     @property
     def run_id(self) -> str:
@@ -76,7 +79,8 @@ class Training:
         alone = options.workers == 1 and options.cpus_per_worker is None
         threads = None if alone else max(1, int(options.cpus_per_worker or 1))
         env = options.plain_env() | secrets | storage.CREDENTIALS.as_environment()
-        return Launch(job, os.getcwd(), threads, env, (*secrets.values(), *storage.CREDENTIALS.secrets()))
+        hidden = *secrets.values(), *self.secrets, *storage.CREDENTIALS.secrets()
+        return Launch(job, os.getcwd(), threads, env, hidden, self.project)
 
     def logs_command(self, *flags: object) -> str | None:
         """Returns the command that prints the ranks' whole output, if that is kept."""

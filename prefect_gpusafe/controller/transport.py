@@ -72,6 +72,9 @@ class Cluster(Protocol):
     def hosts(self) -> list[Host]:
         """Returns the hosts that are alive."""
 
+    def driver_trouble(self) -> list[str]:
+        """Returns a sentence for each host that has a GPU driver which does not work."""
+
     def connect(self, waiter: Waiter) -> None:
         """Comes before each placement. After a break, it waits for a new connection."""
 

@@ -24,7 +24,7 @@ import numpy
 
 from ..checkpoints.manager import CheckpointManager
 from ..common.metrics import Value, snapshot
-from ..common.redaction import named_as_secrets
+from ..common.redaction import Redactor, named_as_secrets, secrets_in
 from ..errors import GPUSafeError, PayloadError
 from ..task.options import TaskOptions
 from ..task.payload import Arguments, read_results
@@ -145,6 +145,7 @@ class Call:
         self.source = source = self._read_source()
         declared = list(source.signature.parameters.values()) if source.signature else []
         positional = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.turn: tuple[int, ...] = ()  # its place among the calls under its checkpoint_key
         self.parameters: dict[str, Any] = {}
         self._keywords = {name: self._add(name, value) for name, value in kwargs.items()}
         names = positional + [f"arg_{index}" for index in range(len(positional), len(args))]
@@ -198,12 +199,22 @@ class Call:
 
     def plain_arguments(self, arguments: Arguments) -> dict[str, Value]:
         """Returns the arguments that a checkpoint records: numbers, booleans, and short text that is no secret."""
-        named = dict(zip(self._positions, arguments[0], strict=True)) | arguments[1]
+        named = self._named(arguments)
         numeric = snapshot({name: one for name, one in named.items() if isinstance(one, Real | numpy.bool_)})
         texts = {name: str.__str__(one) for name, one in named.items() if isinstance(one, str)}
-        hidden = named_as_secrets(texts)
-        short = {name: text for name, text in texts.items() if len(text) <= SHORT_TEXT and text not in hidden}
-        return numeric | {name: text for name, text in short.items() if not _URL_WITH_SECRET.search(text)}
+        hidden = Redactor([*named_as_secrets(texts), *self.secrets(arguments)])
+        short = {name: text for name, text in texts.items() if len(text) <= SHORT_TEXT}
+        return numeric | {
+            name: text
+            for name, text in short.items()
+            if not (hidden.finds_a_secret(text) or _URL_WITH_SECRET.search(text))
+        }
+
+    def secrets(self, arguments: Arguments) -> tuple[str, ...]:
+        return tuple(secrets_in(self._named(arguments)))
+
+    def _named(self, arguments: Arguments) -> dict[str, Any]:
+        return dict(zip(self._positions, arguments[0], strict=True)) | arguments[1]
 
     def module_in_flow(self) -> str | None:
         """Returns the name under which this process has imported the target's file, if it has."""

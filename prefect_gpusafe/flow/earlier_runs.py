@@ -10,12 +10,14 @@ import psutil
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, StateType, TaskRun
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.states import Crashed
 
 from ..checkpoints.catalog import find_folders, newest_first
 from ..checkpoints.checkpoint import Checkpoint, reference_to
-from ..checkpoints.format import slug
+from ..checkpoints.format import is_key_folder, slug
+from ..errors import StorageError
+from .artifacts.publisher import key_artifact
 from .settings import Storage, choose_storage
 
 _UNFINISHED = [StateType.PENDING, StateType.RUNNING, StateType.SCHEDULED]
@@ -45,24 +47,33 @@ def list_checkpoints(
     return [reference_to(stored) for stored in newest_first(folders)]
 
 
-def is_in_earlier_artifact(task_name: str, folder: str) -> bool:
-    """Returns whether a `checkpoints` artifact of an earlier try names the call's folder, in any storage."""
-    if not (retry := _retry()):
-        return False
-    client, run = retry
-    wanted = filters.ArtifactFilter(
-        key=filters.ArtifactFilterKey(any_=[f"{slug(task_name)}-checkpoints"]),
-        flow_run_id=filters.ArtifactFilterFlowRunId(any_=[run.id]),
-    )
-    # The folder ends a block of code, in which a long line is wrapped.
-    ending, offset = "/".join(folder.split("/")[-2:]) + "```", 0
+def had_checkpoints(task_name: str, folder: str) -> bool:
+    """Returns whether Prefect's records show a save in this folder: by any run under a key, or by an earlier try."""
+    context, retry = TaskRunContext.get(), _retry()
+    assert context
+    read = cast(SyncPrefectClient, context.client).read_artifacts
     try:
-        while page := client.read_artifacts(artifact_filter=wanted, offset=offset):
+        of_key = filters.ArtifactFilter(key=filters.ArtifactFilterKey(any_=[key_artifact(folder)]))
+        if is_key_folder(folder) and read(artifact_filter=of_key, limit=1):
+            return True
+        if not retry:
+            return False
+        wanted = filters.ArtifactFilter(
+            key=filters.ArtifactFilterKey(any_=[f"{slug(task_name)}-checkpoints"]),
+            flow_run_id=filters.ArtifactFilterFlowRunId(any_=[retry[1].id]),
+        )
+        # The folder ends a block of code, in which a long line is wrapped. It may have been in another storage.
+        ending, offset = "/".join(folder.split("/")[-2:]) + "```", 0
+        while page := read(artifact_filter=wanted, offset=offset):
             if any(ending in "".join(str(artifact.data).split()) for artifact in page):
                 return True
             offset += len(page)
     except httpx.HTTPError as error:
-        logger.warning("The API did not say whether an earlier try has saved checkpoints: %r", error)
+        raise StorageError(
+            f"{folder} holds no checkpoint, and Prefect's API does not say whether it had any: {error!r}. Check the "
+            "API, and run the task again.",
+            retryable=True,
+        ) from error
     return False
 
 

@@ -5,13 +5,15 @@ does promise cannot interrupt a retry delay, or leave a cancelled run in a true 
 """
 
 import contextlib
+import hashlib
 import logging
 import threading
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 from uuid import UUID, uuid4
 
+from prefect.client.schemas.objects import State
 from prefect.states import Cancelled
 from prefect.task_engine import SyncTaskRunEngine
 
@@ -44,6 +46,18 @@ class Engine(SyncTaskRunEngine[..., Any]):
 
     def can_retry(self, exc_or_state: Any) -> bool:
         return self.run.may_retry and may_retry(exc_or_state) and super().can_retry(exc_or_state)
+
+    def compute_transaction_key(self) -> str | None:
+        """Under any cache policy, the result of one checkpoint_key is no answer to a call with another."""
+        key, of_training = super().compute_transaction_key(), cast(call.Call, self.task.fn).options.checkpoint_key
+        if not (key and of_training and self.task.cache_policy):
+            return key
+        return f"{key}-{hashlib.sha256(of_training.strip().encode()).hexdigest()[:16]}"
+
+    def set_state(self, state: State[Any], force: bool = False) -> State[Any]:
+        if state.is_completed() and self.run.has_reused:
+            state.name = "Cached"
+        return super().set_state(state, force)
 
     def handle_success(self, result: Any, transaction: Any) -> Any:
         """A result that a stop has cut short is persisted under a key of its own, so that no later call finds it."""

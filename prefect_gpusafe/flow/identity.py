@@ -16,6 +16,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 from prefect.context import FlowRunContext, TaskRunContext
 
@@ -23,6 +24,7 @@ from ..checkpoints import Checkpoint, resume_plan, storage
 from ..checkpoints.format import key_folder, slug
 from ..checkpoints.markers import scan
 from ..common.redaction import named_as_secrets
+from ..errors import StorageError
 from ..task import payload
 from ..task.options import TaskOptions
 from ..task.payload import Arguments
@@ -59,15 +61,7 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     options, (args, kwargs) = call.options, arguments
     former_call = name, str(call.target), _former_identity(options), args, sorted(kwargs.items())
     pickled = payload.fingerprint(former_call, call.target.flow_module)
-    keyed = options.checkpoint_key and f"{root}/{key_folder(options.checkpoint_key)}"
-    flow, task = FlowRunContext.get(), TaskRunContext.get()
-    assert task
-    if not (flow and flow.flow_run):
-        return Identity(keyed or f"{root}/{task.task_run.id}/{slug(name)}", str(task.task_run.id), {})
-    run_folder = f"{root}/{flow.flow_run.id}"
-    if flow.detached:  # This is a Ray worker, where no count of the flow's calls is kept.
-        return Identity(keyed or f"{run_folder}/{slug(name)}-{task.task_run.id}", str(task.task_run.id), {})
-
+    keyed = options.checkpoint_key and _key_folder(root, options.checkpoint_key)
     positional, named = list(map(digest, args)), {key: digest(value) for key, value in kwargs.items()}
     by_value = digest((name, str(call.target), options.identity(), positional, named))
     parts = {"the target": digest(str(call.target)), "workers": digest(options.workers), "cwd": digest(options.cwd)}
@@ -77,6 +71,13 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     }
     parts = {key: one[:8] for key, one in parts.items()}
 
+    flow, task = FlowRunContext.get(), TaskRunContext.get()
+    assert task
+    if not (flow and flow.flow_run):
+        return Identity(keyed or f"{root}/{task.task_run.id}/{slug(name)}", str(task.task_run.id), parts)
+    run_folder = f"{root}/{flow.flow_run.id}"
+    if flow.detached:  # This is a Ray worker, where no count of the flow's calls is kept.
+        return Identity(keyed or f"{run_folder}/{slug(name)}-{task.task_run.id}", str(task.task_run.id), parts)
     current, former = (_next_folder(flow, f"{slug(name)}-{one[:16]}") for one in (by_value, pickled))
     call_id = f"{flow.flow_run.id}/{current}"
     if keyed:
@@ -91,6 +92,22 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     return Identity(f"{run_folder}/{current}", call_id, parts)
 
 
+def next_turn(key: str | None) -> tuple[int, ...]:
+    """Returns the flow run's try, and counts that try's calls under the key. It is empty where none are counted."""
+    if not (key and (flow := FlowRunContext.get()) and flow.flow_run and not flow.detached):
+        return ()
+    return flow.flow_run.run_count, _count(flow, key_folder(key))
+
+
+def _key_folder(root: str, key: str) -> str:
+    folder, padded = f"{root}/{key_folder(key)}", f"{root}/keys/{quote(key, safe='')}"
+    if key != key.strip() and scan(padded).stored:
+        raise StorageError(
+            f"Spaces around a checkpoint_key do not count, but {padded} has checkpoints. Rename that to {folder}."
+        )
+    return folder
+
+
 def _former_identity(options: TaskOptions) -> str:
     """Returns the options as an older release identified them.
 
@@ -102,9 +119,13 @@ def _former_identity(options: TaskOptions) -> str:
 
 
 def _next_folder(flow: FlowRunContext, stem: str) -> str:
+    return f"{stem}-{_count(flow, stem)}"
+
+
+def _count(flow: FlowRunContext, stem: str) -> int:
     with _counting:  # this mapping starts empty on every try of the flow
         count = flow.task_run_dynamic_keys[stem] = int(flow.task_run_dynamic_keys.get(stem, 0)) + 1
-    return f"{stem}-{count}"
+    return count
 
 
 def _is_unclaimed_call(folder: str, name: str, flow: FlowRunContext) -> bool:

@@ -10,7 +10,7 @@ from prefect.events import emit_event
 from ..common.bounded import Bucket
 from ..controller import events
 from ..controller.usage.monitor import Usage
-from ..protocol.messages import Event, NotFinite
+from ..protocol.messages import Event, NotFinite, ResumeDiffers
 
 BURST, PER_SECOND = 10, 1 / 60  # Each kind of event has these limits.
 TEXT_CHARACTERS = 500
@@ -30,7 +30,7 @@ class EventSink:
             if id_
         ]
         self._buckets: dict[str, Bucket] = {}
-        self._attempt = self._not_finite_in = 0
+        self._attempt = self._not_finite_in = self._differs_in = 0
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -50,7 +50,8 @@ class EventSink:
                 self._emit("rank.slow", rank=rank, percent=percent, cause=cause)
             case events.ResumeAgrees(step):
                 self._emit("resume.agrees", step=step)
-            case events.ResumeDiffers(step, rank, parts):
+            case ResumeDiffers(rank, step, parts, verdict="wrong") if self._differs_in != self._attempt:
+                self._differs_in = self._attempt
                 self._emit("resume.differs", step=step, rank=rank, parts=list(parts))
             case NotFinite(step=step, tensor=tensor) if self._not_finite_in != self._attempt:
                 self._not_finite_in = self._attempt  # Every rank says it.

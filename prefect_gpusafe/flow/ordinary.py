@@ -8,9 +8,11 @@ falls idle, and until then leaves a file that the flow process waits for.
 import contextlib
 import contextvars
 import copyreg
+import functools
+import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -30,17 +32,23 @@ from prefect_ray.context import RemoteOptionsContext
 from prefect_ray.task_runners import PrefectRayFuture, RayTaskRunner
 
 from ..checkpoints import storage
+from ..checkpoints.format import slug
+from ..checkpoints.writing import WorkingCopy
 from ..cluster.connection import EMBEDDED_VARIABLE, Connection
 from ..cluster.project import import_paths
-from ..common.host import process_scratch
+from ..common.host import KnownFolder, process_scratch
 from ..common.timeouts import TIMEOUTS, polling
 from ..devices.gpu import NO_GPUS
+from ..protocol.assignment import WORKING_FILES
 from . import futures
+from .settings import Storage, given_storage, is_block, resolve_storage
 
 IDLE_SECONDS = 0.5
 LOG_BACKLOG = 5000
 
 _timer: threading.Timer | None = None
+
+logger = logging.getLogger("prefect.gpusafe")
 
 
 @contextlib.contextmanager
@@ -85,11 +93,36 @@ for _kind in (allow_failure, opaque, quote, unmapped):
     copyreg.pickle(_kind, lambda annotation: (type(annotation), (annotation.unwrap(),)))
 
 
-def _run_on_worker(*upstream: Any, scratch: str | None, known: storage.Credentials, **arguments: Any) -> Any:
+@contextlib.contextmanager
+def _lasting_files(project: KnownFolder | None, url: Callable[[], str] | None) -> Iterator[None]:
+    """Works in the project itself where that is on this machine. Elsewhere it stores what the task has written."""
+    if project and project.is_here:
+        os.chdir(project.path)
+    elif url:
+        working_copy = WorkingCopy()
+        yield
+        if stored := working_copy.store_changes(url):
+            logger.warning("%s", stored)
+        return
+    yield
+
+
+def _run_on_worker(
+    *upstream: Any,
+    scratch: str | None,
+    known: storage.Credentials,
+    project: KnownFolder | None,
+    files_url: Callable[[], str] | None,
+    **arguments: Any,
+) -> Any:
     """The second result tells whether the worker has lasted, and is cheap to fetch."""
     storage.CREDENTIALS.update(known)
-    with delivered_later(scratch) if scratch else contextlib.nullcontext():
+    with delivered_later(scratch) if scratch else contextlib.nullcontext(), _lasting_files(project, files_url):
         return RayTaskRunner._run_prefect_task(*upstream, **arguments), None
+
+
+def _files_url(storage_given: Storage, flow_run_id: object, task_name: str, run_id: UUID) -> str:
+    return f"{resolve_storage(storage_given)}/{flow_run_id}/{slug(task_name)}-{run_id}/{WORKING_FILES}"
 
 
 _run: Any = _run_on_worker
@@ -128,10 +161,17 @@ def submit(
         remote = _run_task.options(**options)
     with _sharing_the_api(embedded):
         context = serialize_context(asset_ctx_kwargs=assets)
+    files_url = None
+    if connection.project.root or "working_dir" in runtime_env:  # A block is read only if there is a file to store.
+        given, flow_run = given_storage(None), getattr(FlowRunContext.get(), "flow_run", None)
+        given = given if is_block(given) else resolve_storage(given)
+        files_url = functools.partial(_files_url, given, flow_run.id if flow_run else run_id, task.name, run_id)
     state, lasted = remote.remote(
         *upstream,
         known=storage.CREDENTIALS,
         scratch=process_scratch() if embedded else None,
+        project=connection.project.original(runtime_env),
+        files_url=files_url,
         task=task,
         task_run_id=run_id,
         parameters=parameters,

@@ -38,18 +38,19 @@ from ..controller.sinks import LogSink, RehearsalLogSink, ResumeLogSink
 from ..controller.training import KeptOutput, Training
 from ..controller.usage.monitor import summary
 from ..controller.waiter import SLICE_SECONDS
+from ..errors import StorageError
 from ..protocol.assignment import Job
 from ..task import payload
 from ..task.options import TaskOptions
 from ..task.payload import Arguments
 from .artifacts.publisher import ArtifactSink
 from .call import Call
-from .earlier_runs import is_in_earlier_artifact
+from .earlier_runs import had_checkpoints
 from .futures import Handle
 from .identity import Identity, identify
 from .notifications import EventSink
 from .ordinary import logs_are_backed_up
-from .settings import storage_warning
+from .settings import vanishing_storage
 from .showing import showing
 
 T = TypeVar("T")
@@ -89,11 +90,13 @@ class Run:
         self._session: _Session | None = None
         self._shown = contextlib.ExitStack()
         self.was_cut_short = False  # The result came from ranks that had been asked to finish.
+        self.has_reused = False  # It is that of a training which had finished before.
 
     def train(self, arguments: Arguments) -> Any:
         run_controller = functools.partial(self._run_controller, arguments)
         packed, checkpoints = in_controller_thread(run_controller, self._requests, self._cancellation)
         self.was_cut_short = bool(self._session and self._session.controller.was_cut_short)
+        self.has_reused = bool(self._session and self._session.controller.has_reused)
         self.close()
         return self._call.result(packed, checkpoints)
 
@@ -141,15 +144,24 @@ class Run:
         identity = self._identity = self._identity or identify(
             name, self._call, arguments, config.storage, logger.warning
         )
-        training = self._training(arguments, identity)
-        if warning := storage_warning(config.storage):
-            logger.warning("%s", warning)
+        flow_run = getattr(FlowRunContext.get(), "flow_run", None)
+        # A subflow has no deployment of its own, but its process is a deployment's.
+        is_deployed = (flow_run and flow_run.deployment_id) or "PREFECT__FLOW_RUN_ID" in os.environ
+        if (problem := vanishing_storage(config.storage)) and is_deployed and options.resume_args:
+            raise StorageError(problem)
+        if problem and not is_deployed:
+            logger.warning("%s", problem)
+        training = self._training(arguments, identity, problem if is_deployed else None)
+        goes_back = options.checkpoint_key and options.resume_from  # It needs none of the key's checkpoints.
         checkpoints = CheckpointManager(
             identity.folder,
             logger.warning,
             keep_last=options.keep_checkpoints,
             keep_best=options.keep_best,
-            has_saved=identity.saved_in_earlier_try() or is_in_earlier_artifact(name, identity.folder),
+            had_checkpoints=lambda: (
+                identity.saved_in_earlier_try() or (not goes_back and had_checkpoints(name, identity.folder))
+            ),
+            flow_try=flow_run and (str(flow_run.id), flow_run.run_count),
             resume_from=options.resume_from and resume_plan.locate_starting_point(options.resume_from, config.storage),
         )
         usage = self._handle.usage
@@ -168,11 +180,12 @@ class Run:
             return GangStatus(run_id, self._task.name)
         return GangStatus(run_id, self._task.name, context.flow.name, context.flow_run.name, str(context.flow_run.id))
 
-    def _training(self, arguments: Arguments, identity: Identity) -> Training:
+    def _training(self, arguments: Arguments, identity: Identity, storage_problem: str | None) -> Training:
         run = cast(TaskRunContext, TaskRunContext.get()).task_run
         training = training_for(self._call, arguments, self._config.connection, run_id=str(run.id))
         flow_run_id = str(run.flow_run_id) if run.flow_run_id else None
         job = replace(training.job, flow_run_id=flow_run_id, call=identity.parts, call_id=identity.call_id)
+        job = replace(job, turn=self._call.turn, storage_problem=storage_problem)
         output = KeptOutput(self._config.storage, self._config.storage_name)
         return replace(training, job=job, retries=self._task.retries, output=output)
 
@@ -197,8 +210,10 @@ def training_for(call: Call, arguments: Arguments, connection: Connection, *, ru
         job=job,
         options=options,
         pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
+        secrets=call.secrets(arguments),
         imports_prefect=source.imports_prefect,
         borrows_cpus=connection.in_ray_task,
+        project=connection.project.original(options.runtime_env),
     )
 
 

@@ -37,7 +37,7 @@ from .earlier_runs import crash_abandoned_task_runs
 from .engine import STOPPED_EARLY, Engine
 from .futures import Handle
 from .run import Run, RunnerConfig, cancelling, rehearse
-from .settings import Settings, Storage, choose_storage, given_storage, is_block, resolve_storage, slug_of
+from .settings import Settings, Storage, choose_storage, given_storage, is_block, resolve_storage, slug_of, unless_blank
 
 THREADS = 64
 _FLOW_ENDED = "Its flow run ended before it began."
@@ -67,6 +67,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
     ) -> None:
         super().__init__(address, init_kwargs)
         # A block is read when a task needs it, since ranks too may import the line that makes this runner.
+        storage = unless_blank(storage)
         self.storage = storage if not storage or is_block(storage) else resolve_storage(storage)
 
     def duplicate(self) -> Self:

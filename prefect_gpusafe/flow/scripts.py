@@ -9,6 +9,7 @@ from ..checkpoints import Checkpoint
 from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.manager import CheckpointManager
 from ..common.metrics import Value
+from ..common.redaction import secrets_in
 from ..errors import PayloadError
 from ..protocol.assignment import SCRIPT_FOLDER
 from ..task.payload import Arguments
@@ -43,6 +44,9 @@ class ScriptCall(Call):
 
     def plain_arguments(self, arguments: Arguments) -> dict[str, Value]:
         return {}  # the words of an argv have no names by which a secret could be told
+
+    def secrets(self, arguments: Arguments) -> tuple[str, ...]:
+        return tuple(secrets_in(arguments[0]))
 
     def labels(self, args: tuple[Any, ...]) -> list[str]:
         return [str(number) for number in range(1, len(args) + 1)]

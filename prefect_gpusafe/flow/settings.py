@@ -4,6 +4,7 @@ Settings are PREFECT_GPUSAFE_* variables, or a [gpusafe] table in prefect.toml. 
 its slug works without the package that defines its class.
 """
 
+import difflib
 import os
 import re
 from collections.abc import Callable
@@ -16,14 +17,16 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.settings.base import PrefectBaseSettings, build_settings_config
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from ..checkpoints.storage import is_local, normalize
-from ..errors import StorageError
+from ..common.text import as_typed
+from ..errors import GPUSafeError, StorageError, suggestion
 
 Storage = str | os.PathLike[str] | Block
 Fields = dict[str, Any]
 
+_OTHER_BLOCKS = ("azure-blob-storage-container", "azure-blob-storage")
 _MARKER_FILES = ("/.dockerenv", "/run/.containerenv")
 
 
@@ -31,23 +34,32 @@ def is_block(storage: Storage) -> bool:
     """Text that is also the path of an existing folder means that folder."""
     if not isinstance(storage, str):
         return isinstance(storage, Block)
-    kind, _, name = storage.strip().partition("/")
-    return kind in _READERS and bool(name) and "/" not in name and not os.path.isdir(storage.strip())
+    kind, _, name = (text := as_typed(storage)).partition("/")
+    if not is_local(text) or os.path.isdir(text):
+        return False
+    if kind in _READERS and re.fullmatch("[^/]+/?", name):
+        return True
+    if near := difflib.get_close_matches(kind.lower(), [*_READERS, *_OTHER_BLOCKS], n=1, cutoff=0.85):
+        raise StorageError(
+            f"The storage {text!r} looks like a block's slug, but names no block that can hold checkpoints. Write "
+            f"'{near[0] if near[0] in _READERS else 'remote-file-system'}/NAME', or for a folder, './{text}'."
+        )
+    return False
 
 
 def slug_of(storage: Storage) -> str | None:
     """Returns the slug of a block that has been saved, and None for any other storage."""
     if isinstance(storage, Block):
         return storage._block_document_name and f"{storage.get_block_type_slug()}/{storage._block_document_name}"
-    return str(storage).strip() if is_block(storage) else None
+    return as_typed(str(storage)).rstrip("/") if is_block(storage) else None
 
 
 def resolve_storage(storage: Storage) -> str:
     """Returns an absolute path or a URL, which this process can then open."""
     if isinstance(storage, Block):
         kind, fields = storage.get_block_type_slug(), storage.model_dump(context={"include_secrets": True})
-    elif is_block(storage):
-        kind, _, name = str(storage).strip().partition("/")
+    elif slug := slug_of(storage):
+        kind, _, name = slug.partition("/")
         fields = _load(kind, name)
     else:
         return normalize(storage)
@@ -117,17 +129,45 @@ _READERS: dict[str, Callable[[Fields], tuple[str, Fields]]] = {
 
 
 class Settings(PrefectBaseSettings):
-    model_config = build_settings_config(("gpusafe",))
+    model_config = build_settings_config(("gpusafe",)) | {"env_ignore_empty": True}
 
     address: str | None = Field(default=None, description="The Ray cluster to join.")
     storage: str | None = Field(default=None, description="The folder, URL or block slug for checkpoints.")
     wait_for_nodes: bool = Field(default=False, description="Wait for a cluster that is too small to grow.")
     storage_outlives_container: bool = Field(default=False, description="The flow's container is kept for its retries.")
 
+    def __init__(self) -> None:
+        try:
+            super().__init__()
+        except ValidationError as error:
+            [first, *_] = error.errors()
+            raise GPUSafeError(f"The setting PREFECT_GPUSAFE_{str(first['loc'][0]).upper()}: {first['msg']}.") from None
+
+    @classmethod
+    def settings_customise_sources(cls, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Refuses an unknown name in a [gpusafe] table, which Prefect would pass over."""
+        sources = super().settings_customise_sources(*args, **kwargs)
+        for source in sources:
+            for name in getattr(source, "toml_data", {}).keys() - cls.model_fields.keys():
+                raise GPUSafeError(
+                    f"The [gpusafe] table in {getattr(source, 'toml_file_path', 'a file')} has no setting {name!r}."
+                    f"{suggestion(name.lower(), cls.model_fields)} The settings are {', '.join(cls.model_fields)}."
+                )
+        return sources
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: object, info: ValidationInfo) -> object:
+        return as_typed(value) or cls.model_fields[str(info.field_name)].default if isinstance(value, str) else value
+
+
+def unless_blank(storage: Storage | None) -> Storage | None:
+    return None if isinstance(storage, str) and not as_typed(storage) else storage
+
 
 def given_storage(given: Storage | None) -> Storage:
     of_runner = getattr(getattr(FlowRunContext.get(), "task_runner", None), "storage", None)
-    return given or of_runner or Settings().storage or get_current_settings().home / "gpusafe"
+    return unless_blank(given) or of_runner or Settings().storage or get_current_settings().home / "gpusafe"
 
 
 def choose_storage(given: Storage | None) -> str:
@@ -143,7 +183,8 @@ class Mount(NamedTuple):
     source: str
 
 
-def storage_warning(storage: str) -> str | None:
+def vanishing_storage(storage: str) -> str | None:
+    """Returns the cause and the remedy, if the storage would vanish with this process's container."""
     if not is_local(storage) or Settings().storage_outlives_container:
         return None
     mounts = read_mounts(os.fsdecode(Path("/proc/self/mountinfo").read_bytes()))

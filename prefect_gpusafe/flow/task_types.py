@@ -60,6 +60,7 @@ class CommonOptions(PrefectOptions, total=False):
     time_budget_seconds: float | timedelta | None
     integration: Literal["huggingface", "lightning"] | None
     on_nan: Literal["fail", "skip", "ignore"]
+    on_difference: Literal["fail", "continue"]
 
 
 class FunctionOptions(CommonOptions, total=False):

@@ -19,6 +19,7 @@ from ..errors import GPUSafeError, suggestion
 from ..task.options import TaskOptions
 from ..task.targets import FunctionTarget, ScriptTarget, TaskTarget
 from .call import Call, not_here
+from .identity import next_turn
 from .runner import GPUSafeTaskRunner
 from .scripts import ScriptCall, ScriptResult
 from .task_types import AllOptions, FunctionOptions, ScriptOptions, TaskSignatures
@@ -217,6 +218,7 @@ class GPUTask(TaskSignatures[P, R]):
         """Returns a copy for one call, with that call's signature and with the source as it is now."""
         task: Task[..., Any] = copy.copy(self)
         task.fn = call = self._call_type(self.target, self.spec, args, kwargs)
+        call.turn = next_turn(self.spec.checkpoint_key)  # A call that Prefect's cache answers counts too.
         task.source_code = repr((str(self.target), call.source.digest, self.spec.identity()))
         if self.spec.time_budget_seconds:  # a result that it cut short is no answer to a call with more time
             task.source_code += f" within {self.spec.time_budget_seconds} s"

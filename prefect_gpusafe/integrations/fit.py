@@ -1,10 +1,10 @@
-"""What the callbacks share: the checkpoints of one fit, and hooks into a framework's loop."""
+"""What the callbacks share: the checkpoints of one fit."""
 
-import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,11 +12,12 @@ from torch import nn
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
-from ..errors import PayloadError, StorageError
-from ..rank.changes import Circumstances
+from ..errors import GPUSafeError, PayloadError, StorageError
+from ..rank.changes import Changes, Circumstances
 from ..rank.context import Rank, current_rank, saver_of
 from ..rank.fit import Decision, Fit, StopReason
 from ..rank.saving import copy_local_share
+from ..rank.settings import Settings
 from ..rank.watching import Watcher
 from ..rank.weights import Trained
 
@@ -32,9 +33,9 @@ def resume_folder(telltale: str) -> Path | None:
 
     The first fit also takes a checkpoint from outside any fit, if that has the file `telltale`.
     """
-    known = saver_of(current_rank()).known
-    fit_id = known.next_fit_id()
-    last = known.newest(fit_id) or (known.newest(0) if fit_id == 1 else None)
+    saver = saver_of(current_rank())
+    known, (fit_id, _, is_stale) = saver.known, saver.fit_ids.choose()
+    last = None if is_stale else known.newest(fit_id) or (known.newest(0) if fit_id == 1 else None)
     is_chosen = last is not None and last == known.chosen
     folder = last.path if last else None
     if not (folder and (folder / telltale).exists()):
@@ -48,10 +49,10 @@ def resume_folder(telltale: str) -> Path | None:
     return folder
 
 
-def warn(me: Rank, text: str) -> None:
-    """Warns once, on rank 0, of something that holds on all ranks."""
+def say(me: Rank, text: str) -> None:
+    """Says once, on rank 0, what holds on all ranks."""
     if me.rank == 0:
-        saver_of(me).channel.warn_once(text)
+        saver_of(me).channel.say_once(text)
 
 
 def rehearsal_folder(me: Rank) -> Path | None:
@@ -67,11 +68,12 @@ class FrameworkFit(Fit):
     """One call of a framework's `fit` or `train`. The framework writes the files, and they are copied from there."""
 
     watcher: Watcher
+    changes: Changes
     circumstances: dict[str, Any]
 
     def __init__(self, me: Rank, resumed_folder: Path | None) -> None:
         super().__init__(saver_of(me))
-        self._me = me
+        self._me, self._is_timed = me, False
         if resumed_folder and _meant_for.get(resumed_folder, self.fit_id) != self.fit_id:
             raise PayloadError(
                 f"Fit {self.fit_id} of this task was given the checkpoint of fit {_meant_for[resumed_folder]}, and "
@@ -87,25 +89,40 @@ class FrameworkFit(Fit):
         """Returns whether the ranks were asked to finish before the first step."""
         return self.stop_reason is StopReason.FINISH
 
-    def begin(
-        self,
-        trained: Trained,
-        settings: Mapping[str, Any],
-        step: int,
-        saved: dict[str, Any] | None,
-        facts: Mapping[str, int],
-    ) -> None:
-        """Starts to watch the fit, once the framework has restored its state.
+    def go_on_from(self, saved: dict[str, Any] | None, step: int, settings: Settings, facts: Mapping[str, int]) -> None:
+        """Lets the code's new settings win, once the framework has restored its state.
 
-        `saved` is the checkpoint's `circumstances`, or {} or None.
+        `saved` is the checkpoint's `circumstances`. It is {} for one that has none, and None without a checkpoint.
         """
-        self.watcher = Watcher(self, trained)
         now = Circumstances.now(self.saver, [self.saver.code], settings)
         now.facts |= facts
-        if saved:
-            now.go_on_from(Circumstances(**saved), step, self.saver).warn()
+        self.changes, self._was_restored = Changes(self.saver), saved is not None and self.newest is not None
+        if saved is not None:
+            offers = self.saver.known.offers
+            offer = offers.get(self.fit_id) or offers.get(0)
+            origin = self.saver.known.origin(offer) if offer else "another call"
+            before = Circumstances(**saved) if saved else Circumstances({}, {}, {})
+            self.changes = now.go_on_from(before, step, self.saver, settings, origin)
+            settings.apply()
+            self.changes.say()
         self.circumstances = vars(now)
-        self.watcher.begin(step, was_restored=saved is not None and self.newest is not None)
+
+    @property
+    def has_the_same_data(self) -> bool:
+        """Whether each rank should get the very batches that it would have got without the restart."""
+        return not (self.changes.is_deliberate or self.changes.is_resized)
+
+    def watch(self, trained: Trained, step: int) -> None:
+        self.watcher = Watcher(self, trained)
+        self.watcher.begin(step, self.changes, was_restored=self._was_restored)
+
+    def refuse_empty_data(self) -> None:
+        self.saver.refuse(
+            GPUSafeError(
+                "The training has made no step, since its loader has no batch. Check that the data is there, that "
+                "each rank gets some, and that drop_last leaves a batch."
+            )
+        )
 
     def at_boundary(
         self,
@@ -123,13 +140,15 @@ class FrameworkFit(Fit):
             self.exit_if_ended_by_sigterm()
         if is_due or decision in (Decision.SAVE, Decision.STOP):
             self.watcher.require_finite()
+            self._is_timed = not is_due and decision is Decision.SAVE
             commit()
+            self._is_timed = False
             self.watcher.note_kept()
         if decision is Decision.STOP:
             self.stop()
 
-    def warn(self, text: str) -> None:
-        warn(self._me, text)
+    def say(self, text: str) -> None:
+        say(self._me, text)
 
     def gather(self, value: T) -> list[T]:
         return self.saver.peers.gather(value)
@@ -138,8 +157,17 @@ class FrameworkFit(Fit):
         """Returns a name for a temporary folder that all ranks share."""
         return f"saving-{self.saver.assignment.attempt.token}"
 
-    def save(self, step: int, metrics: Mapping[str, Any]) -> AbstractContextManager[Path]:
-        return self.saver.save(step, True, metrics, self.fit_id)
+    def save(
+        self, step: int, metrics: Mapping[str, Any], *, has_ended: bool, resize: str
+    ) -> AbstractContextManager[Path]:
+        """`resize` says how well another number of ranks could go on from it: "exact", "rounded" or "lossy"."""
+        job = self.saver.assignment.job
+        position = {
+            "ended_by": job.call_id if has_ended else None,
+            "resize": resize if job.options.most_elastic_workers else "exact",
+        }
+        part = self.saver.next_part(step, True, metrics, self.fit_id)
+        return self.saver.save_part(replace(part, position=position, is_timed=self._is_timed))
 
     def copy_in(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Copies a framework's files into a checkpoint. All ranks call it, within `save`."""
@@ -155,6 +183,15 @@ class FrameworkFit(Fit):
         self.gather(None)
 
 
+def settings_of(model: nn.Module, optimizers: Iterable[Any], others: Iterable[Any]) -> Settings:
+    """`others` are schedulers and callbacks. None of them has been restored yet."""
+    parts = {f"optimizer {index}" if index else "the optimizer": one for index, one in enumerate(optimizers)}
+    for one in others:
+        name = f"the {type(one).__name__}"
+        parts[f"{name} {len(parts)}" if name in parts else name] = one
+    return Settings({"the model": model} | parts)
+
+
 def trained_by(model: nn.Module, optimizers: Iterable[Any]) -> Trained:
     """An optimizer's own state is the framework's to keep. Its parameters may be master weights, as under DeepSpeed."""
     named = {f"optimizer {index}" if index else "optimizer": one for index, one in enumerate(optimizers)}
@@ -164,32 +201,3 @@ def trained_by(model: nn.Module, optimizers: Iterable[Any]) -> Trained:
         return {"model": [*model.parameters(), *model.buffers(), optimized]}
 
     return Trained({"model": model}, named, state)
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute of one object for a while."""
-    before = vars(owner).copy()
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if name in before:
-            setattr(owner, name, before[name])
-        else:
-            delattr(owner, name)
-
-
-def hooked(
-    owner: object, method: str, *, before: Callable[[], None] = lambda: None, after: Callable[[], None] = lambda: None
-) -> AbstractContextManager[None]:
-    """Runs code before or after a method, for the moments at which a framework calls no callback."""
-    original = getattr(owner, method)
-
-    def with_hooks(*args: Any, **kwargs: Any) -> Any:
-        before()
-        result = original(*args, **kwargs)
-        after()
-        return result
-
-    return replaced(owner, method, with_hooks)

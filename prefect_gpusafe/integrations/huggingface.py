@@ -5,6 +5,7 @@ trainer.train(resume_from_checkpoint=resume_path())
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import shutil
@@ -20,14 +21,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ..errors import PayloadError
 from ..rank.changes import facts_of
 from ..rank.context import Rank, current_rank
-from . import huggingface_state
-from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by, warn
+from ..rank.settings import Settings
+from . import huggingface_state, metric_states
+from .fit import FrameworkFit, rehearsal_folder, resume_folder, say, settings_of, trained_by
+from .hooks import hooked, replaced
+from .huggingface_data import TrainerData
 from .huggingface_state import Resizing
 
 __all__ = ["GPUSafeCallback", "resume_path"]
-
-# The restore of the optimizer overrides these.
-_RESTORED_ARGUMENTS = "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"
 
 
 def resume_path() -> str | None:
@@ -43,6 +44,7 @@ class GPUSafeCallback(TrainerCallback):
         self._me = current_rank()
         self._training: _Training | None = None
         self._resizing: Resizing | None = None
+        self._settings = Settings({})
         _wrap_inner_loop()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -56,7 +58,7 @@ class GPUSafeCallback(TrainerCallback):
         # That option begins the training again with a smaller batch.
         same_fit = unfinished and args.auto_find_batch_size
         fit = unfinished.fit if unfinished and same_fit else FrameworkFit(self._me, resumed)
-        self._training = _Training(self._me, fit, trainer, resumed, self._resizing)
+        self._training = _Training(self._me, fit, trainer, resumed, self._resizing, self._settings)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._me.report(step=state.global_step, total=state.max_steps)
@@ -93,9 +95,14 @@ class GPUSafeCallback(TrainerCallback):
     @contextlib.contextmanager
     def _around_inner_loop(self, trainer: Any, resumed: str | None) -> Iterator[None]:
         saved, step = huggingface_state.layout_in(Path(resumed)) if resumed else (None, 0)
-        self._resizing = Resizing(trainer, saved, step, functools.partial(warn, self._me))
+        self._resizing = Resizing(trainer, saved, step, functools.partial(say, self._me))
+
+        def note_settings() -> None:
+            self._settings = settings_of(trainer.model, [trainer.optimizer], [trainer.lr_scheduler])
+
         with contextlib.ExitStack() as hooks:
             self._resizing.install(hooks)
+            hooks.enter_context(hooked(trainer, "create_scheduler", after=note_settings))
             if folder := rehearsal_folder(self._me):
                 hooks.enter_context(replaced(trainer.args, "output_dir", str(folder)))
                 hooks.enter_context(replaced(trainer.args, "push_to_hub", False))
@@ -112,7 +119,13 @@ class _Training:
     """One `train`. It commits only where the Trainer resumes: after all that follows a step, or an epoch."""
 
     def __init__(
-        self, me: Rank, fit: FrameworkFit, trainer: Any, resumed: Path | None, resizing: Resizing | None
+        self,
+        me: Rank,
+        fit: FrameworkFit,
+        trainer: Any,
+        resumed: Path | None,
+        resizing: Resizing | None,
+        settings: Settings,
     ) -> None:
         self._me, self.fit, self._trainer, self._resizing = me, fit, trainer, resizing
         self._saved_step = trainer.state.global_step
@@ -128,28 +141,27 @@ class _Training:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             fit.saver.channel.take_sigterm()
         self.hooks.enter_context(fit.listening())
-        self._watch(resumed)
+        self._data = TrainerData(trainer, fit, self.hooks)
+        extras = huggingface_state.extras_in(resumed) if resumed else None
+        self._watch(extras, settings)
         if resumed:
-            self._resume(resumed)
+            self._resume(resumed, extras or {})
 
-    def _watch(self, resumed: Path | None) -> None:
-        trainer, args = self._trainer, self._trainer.args
-        settings = {f"the {name} of the TrainingArguments": getattr(args, name) for name in _RESTORED_ARGUMENTS}
-        facts = facts_of(trainer.callback_handler.train_dataloader) | {
-            "the batch size of a rank": args.train_batch_size
-        }
-        saved = huggingface_state.circumstances_in(resumed) if resumed else None
-        self.fit.begin(
-            trained_by(trainer.model, [trainer.optimizer]), settings, trainer.state.global_step, saved, facts
-        )
+    def _watch(self, extras: dict[str, Any] | None, settings: Settings) -> None:
+        trainer, args, step = self._trainer, self._trainer.args, self._trainer.state.global_step
+        facts = facts_of(trainer.callback_handler.train_dataloader)
+        facts["the batch size of a rank"] = args.train_batch_size
+        self.fit.go_on_from(None if extras is None else extras.get("circumstances", {}), step, settings, facts)
+        self.fit.watch(trained_by(trainer.model, [trainer.optimizer]), step)
         watcher, training_step, optimizer_step = self.fit.watcher, trainer.training_step, trainer.optimizer.step
         is_skipped = False
 
         def watched_step(model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
             nonlocal is_skipped
+            fetch = self._data.next_fetch()
             if is_skipped := watcher.skips(trainer.state.global_step + 1):
                 return torch.zeros((), device=args.device)
-            watcher.begin_step(trainer.state.global_step + 1, inputs)
+            watcher.begin_step(trainer.state.global_step + 1, inputs, fetch)
             watcher.note_metrics({"loss": (loss := training_step(model, inputs, *more, **options))})
             return loss
 
@@ -160,15 +172,22 @@ class _Training:
         if watcher.skips_any:
             self.hooks.enter_context(replaced(trainer.optimizer, "step", step_unless_skipped))
 
-    def _resume(self, folder: Path) -> None:
+    def _resume(self, folder: Path, extras: dict[str, Any]) -> None:
         trainer = self._trainer
         self.hooks.enter_context(replaced(trainer.args, "eval_on_start", False))
-        has_ended = huggingface_state.restore(trainer, self.fit, folder, self.output)
+        has_ended = huggingface_state.restore(trainer, self.fit, folder, self.output, extras)
+        if ranks := extras.get("ranks"):
+            self._data.restore(ranks[self._me.rank % len(ranks)]["data"])
+            metric_states.restore(self._metric_owners, [one["metrics"] for one in ranks], self.fit, self._saved_step)
         if self.fit.must_finish and not has_ended:
             self.fit.stop()
         if has_ended or self.fit.has_stopped:
             trainer.control.should_training_stop = True  # The Trainer reads this only after one more step.
             self.hooks.enter_context(replaced(trainer, "_run_epoch", lambda *args, **kwargs: None))
+
+    @property
+    def _metric_owners(self) -> list[Any]:
+        return [self._trainer, *self._trainer.callback_handler.callbacks]
 
     def _between_steps(self) -> None:
         state, control = self._trainer.state, self._trainer.control
@@ -176,6 +195,8 @@ class _Training:
         self.fit.watcher.end_step()
         if not self.epoch_ended and (ending or control.should_epoch_stop or state.epoch % 1 == 0):
             return  # the end of the epoch comes next, and a resume from here would skip its evaluation
+        if not state.global_step and ending:
+            return
         early = ending and state.global_step < state.max_steps
         self.fit.at_boundary(
             lambda: self._commit(stopped_early=early),
@@ -192,20 +213,35 @@ class _Training:
 
     def _commit_the_end(self) -> None:
         """The epochs may run out before the last step, if a loader is shorter than it says."""
+        args, state = self._trainer.args, self._trainer.state
+        if not (state.global_step or self.fit.has_stopped) and (args.max_steps > 0 or args.num_train_epochs > 0):
+            self.fit.refuse_empty_data()
         self.fit.watcher.end()
         if self._saved_step != self._trainer.state.global_step and not self.fit.has_stopped:
             self.fit.watcher.require_finite()
             self._commit(stopped_early=True)
+        self.fit.end(state.global_step)
 
     def _commit(self, *, stopped_early: bool) -> None:
         private = self.output / self.fit.private_name()
         source = self.written or self._save_to(private)
-        with self.fit.save(self._trainer.state.global_step, self.metrics) as folder:
+        state, layout = self._trainer.state, self._resizing.layout if self._resizing else None
+        has_ended = stopped_early or state.global_step >= state.max_steps
+        # An epoch that a callback or the last step has cut short is taken up where it was.
+        is_within_epoch = not self.epoch_ended or state.epoch % 1 != 0
+        local = {
+            "data": self._data.save(is_within_epoch=is_within_epoch),
+            "metrics": metric_states.save(self._metric_owners),
+        }
+        extras = {
+            "layout": layout and dataclasses.asdict(layout),
+            "stopped_early": stopped_early,
+            "ranks": self.fit.gather(local),
+        }
+        resize = "exact" if self.epoch_ended else "rounded"
+        with self.fit.save(state.global_step, self.metrics, has_ended=has_ended, resize=resize) as folder:
             self.fit.copy_in(source, folder)
-            layout = self._resizing.layout if self._resizing else None
-            huggingface_state.add(
-                self._trainer, self.fit, source, folder, self.output, layout, stopped_early=stopped_early
-            )
+            huggingface_state.add(self._trainer, self.fit, source, folder, self.output, extras)
         if not self.written:
             shutil.rmtree(private, ignore_errors=True)
             self.fit.gather(None)  # A slow rank could otherwise remove the next save's files.

@@ -6,9 +6,7 @@ samples, or take the training for finished.
 """
 
 import contextlib
-import dataclasses
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +20,8 @@ from transformers.trainer_utils import has_length
 from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.markers import scan
 from ..rank.random_state import get_random_state, set_random_state
-from .fit import EXTRAS_FOLDER, FrameworkFit, replaced
+from .fit import EXTRAS_FOLDER, FrameworkFit
+from .hooks import replaced
 
 Batch = tuple[int, int]  # the samples of one rank's pass, and the passes of one step
 
@@ -63,9 +62,9 @@ class Layout:
 class Resizing:
     """Adapts one run of the Trainer's inner loop to another number of ranks."""
 
-    def __init__(self, trainer: Any, saved: Layout | None, step: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, trainer: Any, saved: Layout | None, step: int, say: Callable[[str], None]) -> None:
         """`saved` is the layout of the checkpoint, which is of that step."""
-        args, self._trainer, self._step, self._warn = trainer.args, trainer, step, warn
+        args, self._trainer, self._step, self._say = trainer.args, trainer, step, say
         asked = trainer._train_batch_size, args.gradient_accumulation_steps
         self.layout = Layout(args.world_size, asked, asked, trainer.get_total_train_batch_size(args))
         self.is_possible = not (trainer.is_deepspeed_enabled or args.auto_find_batch_size)
@@ -113,7 +112,7 @@ class Resizing:
         else:
             max_steps -= offset
         if self.layout.global_batch != saved.global_batch:
-            self._warn(
+            self._say(
                 f"With {self.layout.ranks} ranks in the place of {saved.ranks}, the Trainer's global batch goes from "
                 f"{saved.global_batch} samples to {self.layout.global_batch}: the training now ends at step "
                 f"{max_steps:,}, and the rate's schedule follows that. It goes on at its place in the data, where "
@@ -128,9 +127,7 @@ def add(
     source: Path,
     folder: Path,
     output: Path,
-    layout: Layout | None,
-    *,
-    stopped_early: bool,
+    extras: dict[str, Any],
 ) -> None:
     """Adds what the Trainer forgets to the checkpoint in `folder`, which already holds the files of `source`.
 
@@ -142,33 +139,30 @@ def add(
         fit.copy_in(output / best, folder / _BEST, skip=_NOT_WEIGHTS)
     if trainer.args.process_index == 0:
         (folder / EXTRAS_FOLDER).mkdir(exist_ok=True)
-        extras = {"best": best, "stopped_early": stopped_early, "random": random_states}
         torch.save(
-            extras | {"layout": layout and dataclasses.asdict(layout), "circumstances": fit.circumstances},
-            folder / _STATE,
+            extras | {"best": best, "random": random_states, "circumstances": fit.circumstances}, folder / _STATE
         )
 
 
-def circumstances_in(folder: Path) -> dict[str, Any]:
-    return torch.load(folder / _STATE).get("circumstances", {}) if (folder / _STATE).exists() else {}
+def extras_in(folder: Path) -> dict[str, Any]:
+    return dict(torch.load(folder / _STATE)) if (folder / _STATE).exists() else {}
 
 
 def layout_in(folder: Path) -> tuple[Layout | None, int]:
     """Returns the layout of a checkpoint that has one, and its step."""
-    if not ((folder / _STATE).exists() and (fields := torch.load(folder / _STATE).get("layout"))):
+    if not (fields := extras_in(folder).get("layout")):
         return None, 0
     return Layout(**fields), TrainerState.load_from_json(str(folder / "trainer_state.json")).global_step
 
 
-def restore(trainer: Any, fit: FrameworkFit, folder: Path, output: Path) -> bool:
+def restore(trainer: Any, fit: FrameworkFit, folder: Path, output: Path, saved: dict[str, Any]) -> bool:
     """Restores what the Trainer forgets, and returns whether the training had ended. All ranks call it."""
     args, state = trainer.args, trainer.state
     if not args.restore_callback_states_from_checkpoint:
         _restore_callbacks(trainer)
-    if not (folder / _STATE).exists():
-        _find_best_among_checkpoints(trainer, fit, output)
+    if not saved:
+        _find_best_among_checkpoints(trainer, fit, folder, output)
         return bool(state.global_step >= state.max_steps)
-    saved = torch.load(folder / _STATE)
     state.best_model_checkpoint = saved["best"] and str(output / saved["best"])
     if saved["best"]:
         fit.copy_out(folder / _BEST if (folder / _BEST).exists() else folder, output / saved["best"], skip=_NOT_WEIGHTS)
@@ -191,14 +185,21 @@ def _restore_callbacks(trainer: Any) -> None:
             vars(callback).update(state.get("attributes", {}))
 
 
-def _find_best_among_checkpoints(trainer: Any, fit: FrameworkFit, output: Path) -> None:
+def _find_best_among_checkpoints(trainer: Any, fit: FrameworkFit, folder: Path, output: Path) -> None:
     """Finds the best model for a checkpoint that holds only the Trainer's own files."""
-    state = trainer.state
-    if not state.best_global_step or all(fit.gather(state.best_model_checkpoint)):
+    state, best = trainer.state, TrainerState.load_from_json(str(folder / "trainer_state.json")).best_model_checkpoint
+    if not best or all(fit.gather(state.best_model_checkpoint)):
         return
-    for stored in scan(fit.saver.folder).stored:
-        if stored.complete and stored.step == state.best_global_step and "trainer_state.json" in stored.files():
-            state.best_model_checkpoint = str(output / f"checkpoint-{stored.step}")
-            fit.copy_out(reference_to(stored).path, Path(state.best_model_checkpoint), skip=_NOT_WEIGHTS)
+    name = Path(best).name
+    found = folder if name == f"checkpoint-{state.global_step}" else folder.parent / name
+    if not all(fit.gather(found.is_dir())):
+        candidates = (one for one in scan(fit.saver.folder).stored if one.complete and name == f"checkpoint-{one.step}")
+        if not (stored := next((one for one in candidates if "trainer_state.json" in one.files()), None)):
+            text = (
+                f"The best model so far, {name}, is gone. Put it beside the checkpoint that the Trainer resumes from."
+            )
+            fit.saver.note_difference(state.global_step, ("the best model",), text)
             return
-    print(f"WARNING: The best model so far, of step {state.best_global_step}, was not kept.", file=sys.stderr)
+        found = reference_to(stored).path
+    state.best_model_checkpoint = str(output / name)
+    fit.copy_out(found, output / name, skip=_NOT_WEIGHTS)

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..rank.changes import facts_of, settings_of
+from ..rank.changes import facts_of
 from ..rank.context import current_rank, saver_of
+from ..rank.settings import Settings
 from . import lightning_state
-from .fit import FrameworkFit, hooked, rehearsal_folder, replaced, resume_folder, trained_by
+from .fit import FrameworkFit, rehearsal_folder, resume_folder, settings_of, trained_by
+from .hooks import hooked, replaced
 from .lightning_position import FitPosition
 from .lightning_state import loaders_of
 
@@ -54,8 +56,9 @@ class CallbackHooks:
         self._loaded: tuple[Path, dict[str, Any]] | None = None  # the checkpoint of this fit, until it runs
         self._metrics_before: dict[str, Any] = {}  # the metrics as they were before the last batch
         self._saving: dict[str, Any] = {}
+        self._position: FitPosition | None = None
         self._saved_circumstances: dict[str, Any] | None = None
-        self._settings: dict[str, Any] = {}  # the optimizers' settings, as the code has made them
+        self._settings = Settings({})
         self._saved_step = self._watched_step = -1
         self._is_finishing = False
 
@@ -76,6 +79,7 @@ class CallbackHooks:
             if folder := rehearsal_folder(self._me):
                 lightning_state.write_into(trainer, folder)
             self._loaded, position = None, FitPosition(trainer, self._me.rank, self._hooks)
+            self._position = position
             # Sharding strategies read the checkpoint only after on_fit_start, and a Tuner's fit ends there.
             self._hooks.enter_context(hooked(trainer, "_run_stage", before=lambda: self._begin(trainer, position)))
 
@@ -86,9 +90,8 @@ class CallbackHooks:
                 lightning_state.point_to_new_folders(trainer, checkpoint["callbacks"], saved.get("kept", []))
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._settings = {}
-        for index, optimizer in enumerate(trainer.optimizers):
-            self._settings |= settings_of(f"optimizer {index}" if index else "the optimizer", optimizer)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._settings = settings_of(module, trainer.optimizers, [*schedulers, *trainer.early_stopping_callbacks])
         # A finder among the callbacks has made Lightning forget the rest of the checkpoint, which is still to come.
         connector = trainer._checkpoint_connector
         if self._loaded and not connector._loaded_checkpoint:
@@ -99,13 +102,14 @@ class CallbackHooks:
         self._saved_step = self._watched_step = trainer.global_step
         if self._fit:
             self._fit.saver.channel.note_sigterm_first()
-            trained, facts = trained_by(module, trainer.optimizers), facts_of(next(iter(loaders_of(trainer)), None))
-            self._fit.begin(trained, self._settings, trainer.global_step, self._saved_circumstances, facts)
+            facts = facts_of(next(iter(loaders_of(trainer)), None))
+            self._fit.go_on_from(self._saved_circumstances, trainer.global_step, self._settings, facts)
+            self._fit.watch(trained_by(module, trainer.optimizers), trainer.global_step)
             self._skip_as_planned(trainer, self._fit)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._fit:
-            self._fit.watcher.begin_step(trainer.global_step + 1, batch)
+        if self._fit and self._position:
+            self._fit.watcher.begin_step(trainer.global_step + 1, *self._position.as_loaded(batch, batch_idx))
         self._metrics_before = dict(trainer._logger_connector._callback_metrics)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -138,7 +142,7 @@ class CallbackHooks:
         fit = self._fit = FrameworkFit(self._me, resumed)
         if resumed:
             lightning_state.restore(trainer, fit, resumed, loaded.get("kept", []))
-        position.begin(loaded, fit.warn)
+        position.begin(loaded, fit)
         self._saved_circumstances = loaded.get("circumstances", {}) if resumed else None
         self._hooks.enter_context(fit.listening())
         self._is_finishing = False
@@ -154,6 +158,20 @@ class CallbackHooks:
             hooked(loop, "on_advance_end", after=lambda: self._save_if(trainer, fit, position, due=True))
         )
         self._hooks.enter_context(hooked(loop, "on_run_end", before=lambda: fit.watcher.end()))
+        self._hooks.enter_context(hooked(loop, "run", after=lambda: self._end(trainer, fit)))
+
+    def _end(self, trainer: Any, fit: FrameworkFit) -> None:
+        """A module may pass over all its batches, or count no step, so this asks for a batch and not for a step."""
+        loop = trainer.fit_loop
+        is_asked_to_train = 0 not in (trainer.limit_train_batches, trainer.max_epochs, trainer.max_steps)
+        has_no_batch = not loop.epoch_loop.batch_progress.total.ready and not trainer.global_step
+        if (
+            (has_no_batch or loop.max_batches == 0)
+            and is_asked_to_train
+            and not (fit.has_stopped or trainer.should_stop)
+        ):
+            fit.refuse_empty_data()
+        fit.end(trainer.global_step)
 
     def _skip_as_planned(self, trainer: Any, fit: FrameworkFit) -> None:
         """A step that is passed over still counts, as it does in the loop and the Trainer."""
@@ -187,6 +205,8 @@ class CallbackHooks:
                 loop.epoch_loop.on_advance_end(loop._data_fetcher)
 
     def _save_if(self, trainer: Any, fit: FrameworkFit, position: FitPosition, *, due: bool) -> None:
+        if not (trainer.global_step or trainer.fit_loop.epoch_loop.batch_progress.total.ready):
+            self._end(trainer, fit)  # A stream shows only now that it is empty.
         fit.at_boundary(
             lambda: self._commit(trainer, fit, position),
             is_due=due,
@@ -205,7 +225,7 @@ class CallbackHooks:
         # Sharding strategies write from every rank to rank 0's path, so it cannot be the checkpoint's own folder.
         shared = Path(trainer.strategy.broadcast(f"{trainer.default_root_dir}/{fit.private_name()}"))
         kept = fit.gather(lightning_state.files_to_keep(trainer))[0]
-        self._saving = position.state(fit) | {"kept": kept, "circumstances": fit.circumstances}
+        self._saving = position.state() | {"kept": kept, "circumstances": fit.circumstances}
         try:
             trainer.save_checkpoint(shared / _FILE, weights_only=False)
         finally:
@@ -214,7 +234,7 @@ class CallbackHooks:
         measured = {
             name: one for name, one in trainer.callback_metrics.items() if one is not self._metrics_before.get(name)
         }
-        with fit.save(trainer.global_step, measured) as folder:
+        with fit.save(trainer.global_step, measured, has_ended=position.has_ended, resize=position.resize) as folder:
             fit.copy_in(shared, folder)
             lightning_state.add(fit, folder, kept)
         shutil.rmtree(shared, ignore_errors=True)

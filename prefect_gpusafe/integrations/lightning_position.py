@@ -6,7 +6,6 @@ that it had stopped.
 """
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +13,12 @@ from torch.utils.data import DistributedSampler
 
 from ..rank.context import current_rank
 from ..rank.random_state import derived_seed, get_random_state, seed_all, set_random_state
-from . import lightning_state
-from .fit import FrameworkFit, hooked
+from ..rank.samples import Fetch
+from . import lightning_state, metric_states
+from .fit import FrameworkFit
+from .hooks import hooked, tapped
 from .lightning_state import generators_of, loaders_of, stateful_loaders
+from .loading import Carried, FirstBatch, Requests, fetch_of
 
 
 class FitPosition:
@@ -27,14 +29,20 @@ class FitPosition:
         self._started = self._replay_due = self._has_restored_loaders = False
         self._at_iter: Any = None  # the random state from which the epoch's iterator was made
         self._at_first: Any = None  # the random state from which its first batch was taken
-        hooks.enter_context(hooked(self._loop, "_load_combined_loader_states", after=self._note_iter))
+        self._carried, self._first = Carried(), FirstBatch()
+        self._requests: Requests | None = None  # those of the training's loader, if it has just one
+        self._loaded_batch: list[Any] = []  # the last batch, before the module's hooks have changed it
+        hooks.enter_context(hooked(self._loop, "_load_combined_loader_states", after=self._note_loaders))
+        hooks.enter_context(hooked(self._epoch_loop.val_loop, "setup_data", after=self._note_validation_loaders))
+        hooks.enter_context(tapped(trainer.precision_plugin, "convert_input", self._note_batch, argument=True))
 
-    def begin(self, loaded: dict[str, Any], warn: Callable[[str], None]) -> None:
+    def begin(self, loaded: dict[str, Any], fit: FrameworkFit) -> None:
         """Takes up the position, once Lightning has restored what it does.
 
         `loaded` is an earlier `state()`, or empty.
         """
         trainer, saved_ranks = self._trainer, len(loaded.get("ranks", ()))
+        self._fit, self._metric_states = fit, [one.get("metric_states") for one in loaded.get("ranks", ())]
         self._exact = loaded.get("exact")  # absent where the checkpoint was taken in one of Lightning's own hooks
         self._was_resized = bool(self._exact) and saved_ranks != trainer.world_size
         self._local = _local_state(loaded, self._rank, trainer.world_size)
@@ -48,7 +56,7 @@ class FitPosition:
             trainer.accumulate_grad_batches = self._exact["accumulate"]
             _set_flags(trainer.lightning_module, self._exact.get("flags", {}))
         if self._was_resized:
-            self._resize(saved_ranks, loaded["exact"].get("shares_an_order", False), warn)
+            self._resize(saved_ranks, loaded["exact"].get("shares_an_order", False))
         for hook in (
             hooked(self._loop, "on_run_start", after=self._start_fit),
             hooked(self._loop, "run", after=self._call_hooks_of_ended_fit),
@@ -57,7 +65,7 @@ class FitPosition:
         ):
             self._hooks.enter_context(hook)
 
-    def state(self, fit: FrameworkFit) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         """Returns what a checkpoint must hold of the position. All ranks call it."""
         trainer, within_epoch = self._trainer, self._is_within_epoch
         local = {
@@ -67,12 +75,14 @@ class FitPosition:
             "metrics": {name: value.detach().cpu() for name, value in trainer.callback_metrics.items()},
             "sums": {key: _sum_of(metric) for key, metric in self._epoch_metrics().items()} if within_epoch else {},
             "loaders": lightning_state.save(trainer),
+            "metric_states": metric_states.save(self._metric_owners),
+            "first": self._first.save() if within_epoch else None,
         }
         exact = {"should_stop": trainer.should_stop, "accumulate": trainer.accumulate_grad_batches}
         return {
             "batches": self._epoch_loop.batch_progress.current.completed if within_epoch else 0,
             "exact": exact | {"flags": _flags(trainer.lightning_module), "shares_an_order": self._shares_an_order},
-            "ranks": fit.gather(local),
+            "ranks": self._fit.gather(local),
         }
 
     def can_resize(self, ranks: int) -> bool:
@@ -84,9 +94,30 @@ class FitPosition:
         if trainer.strategy.handles_gradient_accumulation or trainer.should_stop:  # DeepSpeed's state fits one size.
             return False
         if not self._is_within_epoch:
-            epochs_done = 0 <= trainer.max_epochs <= self._loop.epoch_progress.current.processed
-            return not (epochs_done or 0 <= trainer.max_steps <= trainer.global_step)
+            return not self.has_ended
         return self._shares_an_order and self._passes_per_step(trainer.world_size, ranks) is not None
+
+    def as_loaded(self, batch: Any, number: int) -> tuple[Any, Fetch | None]:
+        """Returns the step's batch as the loader gave it, and how."""
+        fetch = fetch_of(self._requests, number) if self._loaded_batch else None
+        batch = self._loaded_batch.pop() if self._loaded_batch else batch
+        if not number:
+            self._first.note(batch, fetch)
+        return batch, fetch
+
+    @property
+    def has_ended(self) -> bool:
+        trainer = self._trainer
+        epochs_done = 0 <= trainer.max_epochs <= self._loop.epoch_progress.current.processed
+        return bool(epochs_done or 0 <= trainer.max_steps <= trainer.global_step or trainer.should_stop)
+
+    @property
+    def resize(self) -> str:
+        return "exact" if not self._is_within_epoch else "rounded" if self._shares_an_order else "lossy"
+
+    @property
+    def _metric_owners(self) -> list[Any]:
+        return [self._trainer.lightning_module, *self._trainer.callbacks]
 
     @property
     def _is_within_epoch(self) -> bool:
@@ -103,7 +134,7 @@ class FitPosition:
         passes, rest = divmod(self._trainer.accumulate_grad_batches * ranks_before, ranks)
         return passes if not rest and self._trainer.lightning_module.automatic_optimization else None
 
-    def _resize(self, before: int, shared_an_order: bool, warn: Callable[[str], None]) -> None:
+    def _resize(self, before: int, shared_an_order: bool) -> None:
         """Lightning counts each rank's batches, so the same count is now another place in the data."""
         trainer, ranks, changes = self._trainer, self._trainer.world_size, []
         if passes := self._passes_per_step(before, ranks):
@@ -119,13 +150,16 @@ class FitPosition:
             progress = self._epoch_loop.batch_progress.current
             progress.ready = progress.started = progress.processed = progress.completed = self._batches
         if taken and not shared_an_order:
-            changes.append(
-                f"The samples of up to {taken} batches may come twice in this epoch, and as many not at all."
+            text = (
+                f"With {ranks} ranks in the place of {before}, the samples of up to {taken} batches would come twice "
+                "in this epoch, and as many not at all, since the loader has no DistributedSampler. Resume with "
+                f"{before} ranks, or from an epoch's end."
             )
+            self._fit.saver.note_difference(trainer.global_step, ("the batch",), text)
         elif repeated := taken - self._batches * ranks:
             changes.append(f"The samples of {repeated} of one rank's batches come twice in this epoch.")
         if changes:
-            warn(f"The Lightning fit goes on with {ranks} ranks in the place of {before}: {' '.join(changes)}")
+            self._fit.say(f"The Lightning fit goes on with {ranks} ranks in the place of {before}: {' '.join(changes)}")
 
     def _start_fit(self) -> None:
         self._started, self._replay_due = True, bool(self._resumes_within_epoch and self._local)
@@ -137,6 +171,7 @@ class FitPosition:
             device = self._trainer.strategy.root_device
             metrics = {name: value.to(device) for name, value in self._local.get("metrics", {}).items()}
             self._trainer.callback_metrics.update(metrics)
+            self._restore_metrics()
             self._set_random(self._local["now"])
             self._loop._resuming_from_checkpoint = False  # Lightning would otherwise take the batches of epoch 0 again.
 
@@ -145,6 +180,23 @@ class FitPosition:
         if self._exact and not self._started:
             self._loop.on_run_start()
             self._loop.on_run_end()
+
+    def _restore_metrics(self) -> None:
+        metric_states.restore(self._metric_owners, self._metric_states, self._fit, self._trainer.global_step)
+
+    def _note_loaders(self) -> None:
+        requests = [Requests.of(loader, self._hooks, self._rank) for loader in loaders_of(self._trainer)]
+        is_alone = len(requests) == 1 and self._loop._combined_loader.iterables is loaders_of(self._trainer)[0]
+        self._requests, self._carried = requests[0] if is_alone else None, Carried()
+        self._note_iter()
+
+    def _note_validation_loaders(self) -> None:
+        for loader in getattr(self._epoch_loop.val_loop._combined_loader, "flattened", ()):
+            if getattr(loader, "persistent_workers", False):
+                Requests.of(loader, self._hooks, self._rank)
+
+    def _note_batch(self, batch: Any) -> None:
+        self._loaded_batch = [batch] if self._trainer.training else []
 
     def _note_iter(self) -> None:
         self._at_iter = self._random()
@@ -189,10 +241,15 @@ class FitPosition:
             if self._at_first:
                 self._set_random(self._at_first)
             fetcher.fetched = len(getattr(fetcher, "batches", ()))
-            for _ in range(self._batches):
-                next(fetcher)
+            for number in range(self._batches):
+                batch, *_ = next(fetcher)
+                if not number:
+                    saved = self._local.get("first") if self._fit.has_the_same_data else None
+                    fetch = fetch_of(self._requests, 0)
+                    self._first.check(saved, batch, fetch, self._fit.saver, self._trainer.global_step)
                 current_rank().report()
         if self._resumes_within_epoch:
+            self._restore_metrics()  # A hook at the epoch's start may have reset them.
             self._set_random(self._local["now"])
 
     def _clear_restart(self) -> None:
@@ -216,13 +273,23 @@ class FitPosition:
         if self._epoch_loop._is_training_done:
             self._sums = {}
 
-    def _random(self) -> tuple[Any, list[torch.Tensor]]:
-        return get_random_state(), [generator.get_state() for generator in generators_of(self._trainer)]
+    def _random(self) -> tuple[Any, ...]:
+        generators = [generator.get_state() for generator in generators_of(self._trainer)]
+        return get_random_state(), generators, self._carried.save(self._plain_loaders)
 
-    def _set_random(self, state: tuple[Any, list[torch.Tensor]]) -> None:
+    def _set_random(self, state: tuple[Any, ...]) -> None:
         set_random_state(state[0])
         for generator, saved in zip(generators_of(self._trainer), state[1], strict=False):
             generator.set_state(saved.cpu())
+        are_made_anew = self._trainer.reload_dataloaders_every_n_epochs and not self._resumes_within_epoch
+        for carried in () if are_made_anew else state[2:]:  # Layouts 1 and 2 have none.
+            self._carried.restore(self._plain_loaders, carried)
+
+    @property
+    def _plain_loaders(self) -> list[Any]:
+        """Those without a state of their own."""
+        stateful = set(map(id, stateful_loaders(self._trainer)))
+        return [loader for loader in loaders_of(self._trainer) if id(loader) not in stateful]
 
 
 def _flags(model: torch.nn.Module) -> dict[str, dict[str, bool]]:
@@ -255,7 +322,7 @@ def _local_state(loaded: dict[str, Any], rank: int, world_size: int) -> dict[str
         return dict(ranks[rank], loaders=None)
     if ranks:  # A new rank must not draw what another one does.
         seed_all(derived_seed((loaded["batches"], ranks[0]["now"][0][0], rank)))
-        return dict(ranks[0], loaders=None, sums={}, now=(get_random_state(), ranks[0]["now"][1]))
+        return dict(ranks[0], loaders=None, sums={}, now=(get_random_state(), *ranks[0]["now"][1:]))
     if len(loaded.get("random", ())) == world_size:  # an older release's, with one state for the epoch's start
         now, at_epoch = loaded["random"][rank]
         return {"now": (now, []), "at_epoch": at_epoch and (at_epoch, [])}

@@ -23,7 +23,7 @@ from typing import TypeVar
 import psutil
 
 from ..common.host import available_memory
-from ..common.redaction import Redactor, named_as_secrets
+from ..common.redaction import Redactor, inherited_secrets, named_as_secrets
 from ..common.timeouts import TIMEOUTS, Timeouts, polling
 from ..devices import vendor_here
 from ..devices.claims import Claims
@@ -182,10 +182,10 @@ class Agent:
         if not gpus:  # Accelerate would otherwise train a separate copy on each rank.
             env["ACCELERATE_USE_CPU"] = "true"
         env = with_masks(_network_defaults(address) | env | launch.env, mask)
-        secrets = (*launch.secrets, *named_as_secrets(launch.env))
-        secrets += tuple(env[name] for name in ("RAY_AUTH_TOKEN", "PREFECT_API_KEY") if env.get(name))
-        setup = Setup(launch.job, self._name, tempfile.mkdtemp(prefix="gpusafe-"), TIMEOUTS, secrets)
-        self._launcher = LauncherLink(setup, env, self._working_folder(launch))
+        secrets = (*launch.secrets, *named_as_secrets(launch.env), *inherited_secrets(env))
+        folder, is_a_copy = self._working_folder(launch)
+        setup = Setup(launch.job, self._name, tempfile.mkdtemp(prefix="gpusafe-"), TIMEOUTS, secrets, is_a_copy)
+        self._launcher = LauncherLink(setup, env, folder)
         self._sampler = Sampler(self._name, self._vendor.readings(gpus) if gpus else iter(()))
         return next(iter(value for key, value in mask.items() if key.endswith("_DEVICES"))) or "none"
 
@@ -218,8 +218,9 @@ class Agent:
     def _environment(self) -> dict[str, str]:
         return dict(os.environ)
 
-    def _working_folder(self, launch: Launch) -> str | None:
-        return launch.folder if launch.folder and os.path.isdir(launch.folder) else None
+    def _working_folder(self, launch: Launch) -> tuple[str | None, bool]:
+        """Returns the ranks' folder, or None for this process's own, and whether that is a copy that will not last."""
+        return launch.folder if launch.folder and os.path.isdir(launch.folder) else None, False
 
 
 def _network_defaults(address: str | None) -> dict[str, str]:

@@ -24,10 +24,9 @@ import psutil
 
 from ..checkpoints import opening, snapshots, storage, writing
 from ..checkpoints.storage import explain
-from ..checkpoints.writing import files_in
 from ..common.timeouts import TIMEOUTS, polling
 from ..errors import StorageError
-from ..protocol.assignment import SCRIPT_FOLDER
+from ..protocol.assignment import SCRIPT_FOLDER, WORKING_FILES
 from ..protocol.messages import (
     CheckFailed,
     Commit,
@@ -47,7 +46,7 @@ from . import processes
 
 NICENESS = 10  # the ranks come first
 
-StorageJob = Commit | Verify | Literal["check", "pull", "push"]
+StorageJob = Commit | Verify | Literal["check", "pull", "push", "keep working files"]
 
 Fork = Callable[[Callable[[], NoReturn]], int]
 
@@ -60,11 +59,12 @@ def script_folder(setup: Setup) -> str:
 
 
 class Mirror:
-    """Keeps a script's folder in an object store between attempts."""
+    """Keeps a script's folder in an object store between attempts, and knows the working folder as it was at first."""
 
     def __init__(self, setup: Setup) -> None:
         self._url, self._folder = f"{setup.job.checkpoint_folder}/{SCRIPT_FOLDER}", Path(script_folder(setup))
         self._pulled: dict[str, tuple[int, int]] | None = None  # None until the copy is whole
+        self.working_copy = writing.WorkingCopy() if setup.works_in_a_copy else None
 
     def pull(self) -> None:
         if storage.is_local(self._url):
@@ -74,22 +74,19 @@ class Mirror:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
         storage.download(self._url, storage.sizes(self._url), self._folder)
-        self._pulled = self._stamps()
+        self._pulled = writing.stamps_in(self._folder)
 
     def push(self) -> None:
         """Stores only what this node has changed, so that nodes do not undo each other's work."""
         if self._pulled is None:
             return
-        stamps = self._stamps()
+        stamps = writing.stamps_in(self._folder)
         for name, stamp in stamps.items():
             if self._pulled.get(name) != stamp:
                 storage.upload(f"{self._url}/{name}", self._folder / name)
         for name in self._pulled.keys() - stamps.keys():
             storage.remove(f"{self._url}/{name}")
         self._pulled = stamps
-
-    def _stamps(self) -> dict[str, tuple[int, int]]:
-        return {name: (file.stat().st_size, file.stat().st_mtime_ns) for name, file in files_in(self._folder).items()}
 
 
 def serve(setup: Setup, wire: Wire) -> NoReturn:
@@ -131,6 +128,9 @@ def _answer(setup: Setup, mirror: Mirror, writer: writing.Writer, job: StorageJo
                 mirror.pull()
             case "push":
                 mirror.push()
+            case "keep working files" if mirror.working_copy:
+                stored = mirror.working_copy.store_changes(lambda: f"{setup.job.checkpoint_folder}/{WORKING_FILES}")
+                return Notice(0, stored) if stored else None
         return None
     except (StorageError, OSError) as error:
         problem = error if isinstance(error, StorageError) else explain(error, setup.scratch)

@@ -228,6 +228,8 @@ class Launcher:
         self._keeper.end_attempt()
         if self._target.has_folder and had_ranks:
             self._service.submit("push")
+        if self._setup.works_in_a_copy and had_ranks and self._waits_for_snapshots:
+            self._service.submit("keep working files")
         self._after_jobs = messages.Ended()
 
     def _keep_snapshot(self, memory: NodeMemory, uri: str, *, is_late: bool = False) -> None:
@@ -266,6 +268,8 @@ class Launcher:
                 return
             case messages.CheckFailed():
                 event.error.args = (self._redact(str(event.error)),)
+            case messages.Notice() | messages.ResumeDiffers():
+                event = replace(event, text=self._redact(event.text))
             case messages.Saved(marker):
                 part = replace(marker.part, metrics=self._redact.metrics(marker.part.metrics))
                 event = messages.Saved(replace(marker, part=part))

@@ -5,6 +5,7 @@ from collections import deque
 
 from ..common.bounded import Bucket
 from ..common.redaction import Redactor
+from ..common.text import printable
 
 LINE_BYTES = 8000
 BURST_CHARACTERS = 500_000
@@ -42,7 +43,7 @@ class Log:
         text = _ESCAPES.sub("", raw.decode(errors="replace")).rstrip()
         if _NOISE in text:
             return
-        text = self.redact(text, limit=3 * len(text))
+        text = printable(self.redact(text, limit=3 * len(text)))
         if cut:  # The cut may have split a secret, whose first part no longer matches.
             text = f"{text[: max(0, len(text) - self.redact.longest)]} [about {cut:,} more bytes dropped]"
         if not redrawn:

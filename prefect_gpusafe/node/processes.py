@@ -107,6 +107,16 @@ def io_bytes(processes: Iterable[psutil.Process]) -> int:
     return total
 
 
+def cpu_seconds(family: Iterable[psutil.Process], roots: Collection[int]) -> dict[int, float]:
+    """Returns the CPU time of each root with its descendants. In `family`, parents come before their children."""
+    totals, root_of = dict.fromkeys(roots, 0.0), {pid: pid for pid in roots}
+    for process in family:
+        with contextlib.suppress(psutil.Error), process.oneshot():
+            if root := root_of.setdefault(process.pid, root_of.get(process.ppid(), 0)):
+                totals[root] += sum(process.cpu_times()[:4])
+    return totals
+
+
 def threads_at_fork(harmless: int) -> int:
     """Counts this process's threads, native ones too. Pools that prepare for a fork, as OpenBLAS's does, do not count.
 

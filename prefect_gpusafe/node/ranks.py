@@ -15,6 +15,7 @@ from . import processes
 from .rank_process import RankProcess
 
 IO_CHECK_SECONDS = 1
+BUSY_CPU_SHARE = 0.05  # An idle rank's heartbeats take far less of a core.
 
 
 class Ranks:
@@ -23,6 +24,7 @@ class Ranks:
         self._ranks: list[RankProcess] = []
         self._reaped: set[int] = set()
         self._io_bytes, self._io_check_due = 0, 0.0
+        self._cpu: dict[int, tuple[float, float]] = {}  # the time of the last look at each rank, and its CPU seconds
         self.unkillable = False
 
     def __iter__(self) -> Iterator[RankProcess]:
@@ -65,7 +67,16 @@ class Ranks:
             if 0 < self._io_bytes < io_bytes:
                 taken.append(messages.IoActivity(io_bytes - self._io_bytes))
             self._io_bytes, self._io_check_due = max(1, io_bytes), now + IO_CHECK_SECONDS
+            taken += self._find_working(family, now)
         return taken
+
+    def _find_working(self, family: list[psutil.Process], now: float) -> list[Event]:
+        seconds = processes.cpu_seconds(family, [rank.pid for rank in self if rank.pid])
+        before, self._cpu = self._cpu, {pid: (now, used) for pid, used in seconds.items()}
+        busy = {
+            pid for pid, (then, used) in before.items() if seconds.get(pid, 0) - used > BUSY_CPU_SHARE * (now - then)
+        }
+        return [messages.Worked(rank.rank) for rank in self if rank.pid in busy]
 
     def end(self, *, stacks: bool, spare: Collection[int]) -> None:
         """Kills every process below the launcher but those in `spare`."""

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ..checkpoints.resume_plan import Offer
 from ..checkpoints.snapshots import NodeMemory
+from ..common.host import KnownFolder
 from ..common.metrics import Value
 from ..task.targets import TaskTarget
-from .step_marks import NanPlan, RehearsalPlan
+from .step_marks import NanPlan, RedoPlan, RehearsalPlan
 
 # Names in a node's scratch folder
 ARGUMENTS_FILE = "arguments"
@@ -21,6 +22,7 @@ RESULT_FILE = "result"  # The rank's number is appended.
 
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
 SCRIPT_FOLDER = "files"
+WORKING_FILES = "working-files"  # It has what a task wrote into Ray's copy of the project.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,7 @@ class RankOptions:
     grace_seconds: float = 30
     save_every_seconds: float | None = None
     integration: str | None = None
+    on_difference: str = "fail"
     results: str = "first"
     preload: tuple[str, ...] = ()  # The launcher imports these modules after torch.
 
@@ -58,12 +61,14 @@ class Job:
     task_run_id: str | None = None
     flow_run_id: str | None = None
     call_id: str = ""  # It is the same on a flow's retry, and no other call has it.
+    turn: tuple[int, ...] = ()  # as in a marker
     call: dict[str, str] = field(default_factory=dict)  # a short digest of each argument, for the markers
     parameters: dict[str, Value] = field(default_factory=dict)  # the plain arguments, for the markers
     cwd: str | None = None
     import_paths: tuple[str, ...] = ()
     source_digest: str | None = None
     module_in_flow: str | None = None  # the name under which the flow process has the target's module
+    storage_problem: str | None = None  # why nothing may be saved
     modules_of_flow: tuple[str, ...] = ()  # the user's modules that the flow has imported, if it has a command line
 
     # The controller adds these when it sets up the nodes.
@@ -83,6 +88,7 @@ class Launch:
     threads: int | None
     env: dict[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
+    project: KnownFolder | None = None  # the folder that Ray has shipped a copy of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +105,7 @@ class Attempt:
     finishing: bool = False  # the ranks were asked to finish before this attempt began
     more_arguments: tuple[str, ...] = ()  # A script gets these after its own arguments.
     nan: NanPlan = field(default_factory=NanPlan)
+    redo: RedoPlan = field(default_factory=RedoPlan)
     rehearsal: RehearsalPlan | None = None
 
 

@@ -16,7 +16,7 @@ from ..common.timeouts import Timeouts
 from ..devices.gpu import Reading
 from ..errors import GPUSafeError
 from .assignment import Attempt, Job, RankInfo
-from .step_marks import StepMark
+from .step_marks import StepKey, StepMark
 
 # What all ranks do at one agreed step. To be interrupted is to save and end, and to finish is to save and go on after
 # the loop. A save goes to the storage, and a snapshot to memory. To resize is to wait for an interrupt, at the next
@@ -36,6 +36,7 @@ class Setup:
     scratch: str
     timeouts: Timeouts
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    works_in_a_copy: bool = False  # The working folder is Ray's copy of the project, which does not last.
 
 
 @dataclass(frozen=True)
@@ -340,6 +341,13 @@ class Marked(RankEvent):
 
 
 @dataclass(frozen=True)
+class StepAgrees(RankEvent):
+    """A step that the rank has done again went as it did before."""
+
+    key: StepKey
+
+
+@dataclass(frozen=True)
 class NotFinite(RankEvent):
     """A fit's trained weights hold NaN or an infinity. All ranks end, and none has saved them."""
 
@@ -348,13 +356,44 @@ class NotFinite(RankEvent):
     tensor: str
     steps: range | None = None  # the steps that caused it, if each step was checked
     was_restored: bool = False
+    has_left: bool = False  # The code has left its loop in the last of those steps.
 
 
 @dataclass(frozen=True)
 class Notice(RankEvent):
-    """A warning that the task run's log shows once."""
+    """A line that the task run's log shows once. A warning means that work is at risk, and a person should act."""
 
     text: str
+    is_warning: bool = True
+
+
+@dataclass(frozen=True)
+class ResumeDiffers(RankEvent):
+    """There is evidence that the training goes otherwise than it would have without a restart."""
+
+    step: int
+    parts: tuple[str, ...]
+    text: str
+    # With "noise", the attempt ends, and the next does the steps once more to measure that.
+    verdict: Literal["harmless", "noise", "wrong"]
+
+
+@dataclass(frozen=True)
+class Reused(RankEvent):
+    """The training under the key had finished, so this call has trained nothing."""
+
+
+@dataclass(frozen=True)
+class Dropped(RankEvent):
+    """A rank other than 0 has written these files in an unsharded save."""
+
+    part: Part
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Worked(RankEvent):
+    """The rank or its children keep a CPU busy."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+MARKED_STEPS = 4  # This many steps are marked after each snapshot, save and resume. A retry would do those again first.
 
 StepKey = tuple[int, int]  # a fit's id, and a step of that fit
 
@@ -21,7 +23,10 @@ class StepMark(NamedTuple):
     step: int
     rates: tuple[float, ...]
     random: RandomDigests
-    batch: int = 0
+    batch: tuple[int, ...] = ()  # a checksum for each of its values
+    request: int | None = None  # a digest of the batch's indices in its dataset, where those are known
+    seed: int | None = None  # The batch was loaded under it.
+    is_update: bool = True  # No gradients are pending after it.
     metrics: Mapping[str, float] = {}
     change: tuple[float, ...] = ()  # by how much the step moved a few of the weights
     # Only in a rehearsal, by the part's name:
@@ -31,6 +36,15 @@ class StepMark(NamedTuple):
     @property
     def key(self) -> StepKey:
         return self.fit_id, self.step
+
+
+@dataclass(frozen=True)
+class RedoPlan:
+    """The marks with which an attempt compares the steps that it does again. Each is under its rank and its step."""
+
+    first: Mapping[tuple[int, StepKey], StepMark] = field(default_factory=dict)
+    # Those of a second run that differed. With them, this attempt measures the noise.
+    second: Mapping[tuple[int, StepKey], StepMark] = field(default_factory=dict)
 
 
 class Disturbance(enum.Enum):
@@ -43,7 +57,7 @@ class Disturbance(enum.Enum):
 class RehearsalPlan:
     """What one attempt of a rehearsal does."""
 
-    steps: int  # It ends after so many, or after the step `last` if that is known.
+    steps: int  # It ends after so many updates, or after the step `last` if that is known.
     last: StepKey | None = None
     # It seeds the process. A restart has no seed, and so gets new random numbers, as it would at night.
     seed: int | None = None
@@ -59,3 +73,4 @@ class NanPlan:
     checks: bool = True
     replay_until: StepKey | None = None  # Up to there, each step is checked by itself.
     skipped: frozenset[StepKey] = frozenset()
+    undone: frozenset[StepKey] = frozenset()  # The code leaves its loop in these, so they run without any effect.

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..common.redaction import secrets_in
 from ..common.timeouts import TIMEOUTS, Timeouts
 from ..errors import GPUSafeError, PayloadError
 from ..protocol.assignment import ARGUMENTS_FILE, RESULT_FILE, Assignment, Job
@@ -163,8 +164,19 @@ def _begin(assignment: Assignment, channel: Channel) -> None:
         after_import("torch", functools.partial(patch_ddp, channel.stopwatch))
         after_import("torch.distributed.fsdp", functools.partial(patch_fsdp, channel.stopwatch))
     after_import("torch", _protect_loader_workers)
+    if (offer := assignment.attempt.offered.get(0)) and not offer.is_own:
+        after_import("torch", _notice_training)
     channel.send(Began(info.rank))
     channel.stopwatch.target_is_called()
+
+
+def _notice_training() -> None:
+    """Code that saves by hand has no fit to tell that it has trained on."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    assert context.launched
+    known = context.launched._saver.known
+    register_optimizer_step_post_hook(lambda *_: setattr(known, "has_trained", True))
 
 
 def _protect_loader_workers() -> None:
@@ -190,6 +202,9 @@ def _finishing_work(job: Job) -> Iterator[None]:
         saver.readbacks.deliver_finished()
         saver.channel.stopwatch.catch_up()
         saver.commits.finish()
+        if saver.rank == 0 and not saver.assignment.attempt.finishing:
+            saver.known.require_chosen_is_opened()
+            saver.known.judge_reuse()
 
     try:
         yield
@@ -204,9 +219,7 @@ def _finishing_work(job: Job) -> Iterator[None]:
             saver.readbacks.deliver_finished()
         raise
     finish()
-    if saver.known.chosen and saver.rank == 0:
-        saver.channel.warn_once("resume_from had no effect: no loop, fit or latest_checkpoint() opened its checkpoint.")
-    if job.options.integration and not saver.known.any_fit_has_begun:
+    if job.options.integration and not saver.fit_ids.labels:
         saver.channel.warn_once(
             f"integration={job.options.integration!r} found no Trainer that trained, so nothing was saved."
         )
@@ -287,12 +300,15 @@ def _check_source(target: Target, digest: str | None) -> None:
 def _read_arguments(file: Path) -> Any:
     with open(file, "rb") as packed:
         try:
-            return pickle.load(packed)
+            arguments = pickle.load(packed)
         except (AttributeError, pickle.UnpicklingError) as error:
             raise PayloadError(
                 "The arguments cannot be unpickled. Install the same packages as beside the flow, and define their "
                 f"classes outside any `if __name__` block.\n\n{_trace(error)}"
             ) from error
+    assert context.launched
+    context.launched._saver.redact.add(secrets_in(arguments))
+    return arguments
 
 
 def _trace(error: BaseException) -> str:

@@ -1,17 +1,24 @@
-"""Says what has changed between a save and the resume from it."""
+"""Finds what has changed between a save and the resume from it, and whether a person has changed it."""
 
 import contextlib
+import functools
+import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..common.metrics import Value, format_value
+from .importing import is_users_file
+from .known_checkpoints import Origin
 from .saving import Saver
+from .settings import Settings
 
-MOST_NAMED = 12
-BATCH_SIZE, DATASET_LENGTH = "the batch size", "the dataset's length"
+MOST_NAMED, MOST_FILES = 12, 256
+BATCH_SIZE, DATASET_LENGTH, RANKS = "the batch size", "the dataset's length", "the number of ranks"
+_CODE = "the checksum of the code in "
 
 
 @dataclass
@@ -24,70 +31,62 @@ class Circumstances:
     facts: dict[str, Value]  # such as the number of ranks
     arguments: dict[str, Value]  # the call's arguments that a checkpoint records
     digests: dict[str, str]  # the digests of its other arguments
-    settings: dict[str, Any] = field(default_factory=dict)  # They are as the code made them. A restore overrides them.
+    settings: dict[str, Any] = field(default_factory=dict)  # They are as the code has made them.
 
     @classmethod
-    def now(cls, saver: Saver, code: Iterable[Path | None], settings: Mapping[str, Any]) -> "Circumstances":
-        facts: dict[str, Value] = {"the number of ranks": saver.world_size}
-        for file in code:
-            if file and file.is_file():
-                facts[f"the checksum of the code in {file.name}"] = f"{zlib.crc32(file.read_bytes()):08x}"
-        arguments = saver.redact.metrics(saver.parameters)
+    def now(cls, saver: Saver, code: Iterable[Path | None], settings: Settings) -> "Circumstances":
+        facts: dict[str, Value] = {RANKS: saver.world_size}
+        for name, file in (_users_modules(len(sys.modules)) | {file.name: file for file in code if file}).items():
+            with contextlib.suppress(OSError):
+                facts[f"{_CODE}{name}"] = _checksum(file, file.stat().st_mtime_ns)
+        arguments = saver.parameters
         digests = {key: one for key, one in saver.assignment.job.call.items() if key.startswith("argument ")}
         digests = {key: one for key, one in digests.items() if key.removeprefix("argument ") not in arguments}
-        return cls(facts, arguments, digests, dict(settings))
+        return cls(facts, arguments, digests, settings.values)
 
-    def go_on_from(self, saved: "Circumstances", step: int, saver: Saver) -> "Changes":
-        """Takes over the settings that were saved at that step, and returns what has changed.
-
-        An argument that has changed just as a setting has is taken to be that setting's source. It has no effect, so
-        later checkpoints record its old value.
-        """
-        overridden: dict[str, tuple[Any, Any]] = {}
-        for name, pair in changed(saved.settings, self.settings).items():
-            if pair not in overridden.values():  # A scheduler repeats its optimizer's rate.
-                overridden[name] = pair
-        arguments = changed(saved.arguments, self.arguments)
-        phrases = _describe(changed(saved.facts, self.facts))
-        phrases += _describe({f"the argument {name}": pair for name, pair in arguments.items()})
-        phrases += [f"the {name} has another value" for name in changed(saved.digests, self.digests)]
-        phrases += [
-            f"{name} was {_shown(old)} and is {_shown(new)} in the code, but the restore overrides that"
-            for name, (old, new) in overridden.items()
-        ]
-        unused = {name: pair[0] for name, pair in arguments.items() if pair in overridden.values()}
-        saver.parameters = saver.parameters | unused
-        self.arguments, self.settings = self.arguments | unused, self.settings | saved.settings
-        return Changes(saver, step, phrases)
+    def go_on_from(
+        self, saved: "Circumstances", step: int, saver: Saver, settings: Settings, origin: Origin
+    ) -> "Changes":
+        """Within one task run and with the same code, a setting can differ only by chance, so the saved one stays."""
+        facts, arguments = changed(saved.facts, self.facts), changed(saved.arguments, self.arguments)
+        digests = changed(saved.digests, self.digests)
+        is_edited = bool(arguments or digests or origin == "another call" or any(_CODE in name for name in facts))
+        new_settings = settings.go_on_from(saved.settings, win=is_edited or RANKS in facts or origin != "this run")
+        phrases = _describe({f"the argument {name}": pair for name, pair in arguments.items()})
+        phrases += [f"the {name} has another value" for name in digests] + _describe(new_settings)
+        changes = Changes(saver, step, origin, is_edited or bool(new_settings), settings.highest_rate, phrases)
+        changes.is_resized = RANKS in facts
+        changes.note(facts)
+        return changes
 
 
 @dataclass
 class Changes:
     saver: Saver
     step: int = 0
-    phrases: list[str] | None = None  # None where nothing was resumed, and once they have been said
+    origin: Origin | None = None  # None where nothing was resumed
+    is_deliberate: bool = False  # The training is meant to go on otherwise than it would have.
+    highest_rate: float = 0  # that the code has made an optimizer with
+    phrases: list[str] | None = None  # None once they have been said
+    is_resized: bool = False
 
-    def warn(self, more: Mapping[str, tuple[Any, Any]] | None = None) -> None:
-        """Warns of the changes, at the first call only.
+    def note(self, facts: Mapping[str, tuple[Any, Any]]) -> None:
+        """Adds the old and the new value of each. A later run may well have other data, and a retry must not."""
+        if self.phrases is not None:
+            self.phrases[:0] = _describe(facts)
+            self.is_deliberate |= self.origin == "the same call" and bool(facts.keys() - {RANKS})
 
-        `more` has the old and the new value of what is known only by then.
-        """
-        if self.phrases is None:
-            return
-        phrases, self.phrases = _describe(more or {}) + self.phrases, None
+    def say(self) -> None:
+        phrases, self.phrases = self.phrases or [], None
         if len(phrases) > MOST_NAMED:
             phrases[MOST_NAMED:] = [f"and {len(phrases) - MOST_NAMED} more"]
         if phrases and self.saver.rank == 0:
-            self.saver.channel.warn_once(f"This has changed since the save at step {self.step}: {'; '.join(phrases)}.")
+            self.saver.channel.say_once(f"This has changed since the save at step {self.step}: {'; '.join(phrases)}.")
 
 
 def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of what both have, and is not the same."""
     return {name: (old[name], new[name]) for name in new if name in old and repr(old[name]) != repr(new[name])}
-
-
-def _describe(pairs: Mapping[str, tuple[Any, Any]]) -> list[str]:
-    return [f"{name} was {_shown(old)} and is {_shown(new)}" for name, (old, new) in pairs.items()]
 
 
 def facts_of(loader: Any) -> dict[str, int]:
@@ -100,21 +99,22 @@ def facts_of(loader: Any) -> dict[str, int]:
     return facts
 
 
-def settings_of(name: str, part: Any) -> dict[str, Any]:
-    """Returns the numbers and flags with which the code has made an optimizer or a scheduler."""
-    groups = getattr(part, "param_groups", None) or [vars(part)]
-    return {
-        f"the {key} of {name}" + (f"'s group {index}" if len(groups) > 1 else ""): value
-        for index, group in enumerate(groups)
-        for key, value in group.items()
-        if not key.startswith("_") and _is_plain(value)
-    }
+@functools.lru_cache(maxsize=1)
+def _users_modules(imported: int) -> dict[str, Path]:
+    """Returns their files by the names of those. It looks again when the number of imported modules has changed."""
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    paths = [Path(file) for file in files if isinstance(file, str) and file.endswith(".py") and is_users_file(file)]
+    names = Counter(path.name for path in paths)
+    return {path.name: path for path in paths[:MOST_FILES] if names[path.name] == 1}
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return type(value) in (int, float, bool)
+@functools.cache
+def _checksum(file: Path, modified: int) -> str:
+    return f"{zlib.crc32(file.read_bytes()):08x}"
+
+
+def _describe(pairs: Mapping[str, tuple[Any, Any]]) -> list[str]:
+    return [f"{name} was {_shown(old)} and is {_shown(new)}" for name, (old, new) in pairs.items()]
 
 
 def _shown(value: Any) -> str:

@@ -38,7 +38,6 @@ from .stopwatch import Activity, Stopwatch
 FLUSH_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.5
 REPORT_BACKLOG = 1000
-_STOPS = ("interrupt", "finish")
 
 
 class Channel:
@@ -60,6 +59,7 @@ class Channel:
         self._fits = 0  # This many fits are under way, which save when they are asked to.
         self.preempted = False  # SIGTERM has come, and the ranks may not have agreed on a step yet
         self._preemption_is_known = False  # The controller has been told of it.
+        self.defers_finish = False  # The ranks first replay the steps that have led to NaN.
         self.told_to_stop = False  # should_stop() has been true
         self.peer_exchanges = 0  # the exchanges through `Peers`, which no process group counts
         self.gathering = False  # A fit is waiting for the other ranks.
@@ -117,20 +117,20 @@ class Channel:
         with self._agreement:
             self._wait_for_answers()
             self._polls += 1
-            return any(one.action in _STOPS and one.poll <= self._polls for one in self._actions)
+            return any(one.poll <= self._polls for one in self._stops())
 
     def should_stop(self) -> bool:
         """The user's calls are counted apart, so that uneven ones cannot put the ranks' loops out of step."""
         with self._agreement:
             self._wait_for_answers()
             self.calls += 1
-            self.told_to_stop = any(one.action in _STOPS and one.call <= self.calls for one in self._actions)
+            self.told_to_stop = any(one.call <= self.calls for one in self._stops())
             return self.told_to_stop
 
     def is_due(self, action: Action) -> bool:
         """Returns whether this kind of stop is due, once `poll` or `should_stop` has been true."""
         with self._agreement:
-            actions = [one for one in self._actions if one.action == action]
+            actions = [one for one in self._stops() if one.action == action]
             return any(one.poll <= self._polls or (self.told_to_stop and one.call <= self.calls) for one in actions)
 
     def take(self, action: Action) -> bool:
@@ -178,6 +178,10 @@ class Channel:
         else:
             warnings.warn(text, stacklevel=1)
 
+    def say_once(self, text: str) -> None:
+        """Does what `warn_once` does, for a line that asks nobody to act."""
+        self.send(Notice(self.rank, text, is_warning=False))
+
     def heartbeat(self) -> Heartbeat:
         counts = gpu_work.count_collectives()
         counts = counts and counts | {"loop": Collectives(self.peer_exchanges)}
@@ -186,6 +190,10 @@ class Channel:
         return Heartbeat(
             self.rank, counts, can_stop, self.stopwatch.read(), self.step, self.gathering, self._fit_id, age
         )
+
+    def _stops(self) -> list[ActAt]:
+        kinds = ("interrupt",) if self.defers_finish else ("interrupt", "finish")
+        return [one for one in self._actions if one.action in kinds]
 
     def _has_users_handler(self) -> bool:
         handler = signal.getsignal(signal.SIGTERM)

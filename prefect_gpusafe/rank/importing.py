@@ -11,6 +11,7 @@ import logging
 import os
 import runpy
 import sys
+import sysconfig
 import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -24,10 +25,16 @@ from ..task.targets import ScriptTarget, Target, missing_guard, with_folder
 
 Surrounding = Callable[[], contextlib.AbstractContextManager[None]]
 
+_NOT_USERS = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), f"{Path(__file__).parents[1]}/")
 _STARTERS = (
     ("prefect.flows", "Flow", ("__call__", "serve", "deploy")),
     ("prefect.task_runners", "TaskRunner", ("__enter__",)),  # A GPU task that is called outside a flow enters a runner.
 )
+
+
+def is_users_file(file: str) -> bool:
+    """Returns whether a module's file is neither Python's, nor an installed package's, nor this package's."""
+    return not (file.startswith(_NOT_USERS) or "-packages/" in file)
 
 
 def after_import(name: str, callback: Callable[[], None]) -> None:

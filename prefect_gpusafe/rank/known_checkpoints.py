@@ -1,41 +1,31 @@
-"""The checkpoints that a rank knows: those that its attempt was offered, and those that it has saved since.
-
-Each fit of a task, which is a loop or a framework's training, has checkpoints of its own. The fits' ids count from 1,
-in the order in which they begin. The id 0 stands for what is saved outside a fit. A fit within a loop's iterator has a
-large id, which is a digest of its place in that loop, since a resume skips the steps before it.
-"""
+"""The checkpoints that a rank knows: those that its attempt was offered, and those that it has saved since."""
 
 import contextlib
-import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from ..checkpoints import Checkpoint
+from ..checkpoints.format import is_key_folder
 from ..checkpoints.opening import local_folder
-from ..checkpoints.resume_plan import Offer
+from ..checkpoints.resume_plan import ORIGIN_KEY, Offer
 from ..common.timeouts import TIMEOUTS, polling
 from ..errors import StorageError
-from ..protocol.messages import Resumed
+from ..protocol.assignment import Job
+from ..protocol.messages import Resumed, Reused
 from .channel import Channel
 
-
-class _Enclosing(NamedTuple):
-    """A loop that is under way."""
-
-    fit_id: int
-    place: Callable[[], object]  # It gives None before the loop's first iterator.
-    hand_over: Callable[[], None]  # It is called before an inner fit takes the snapshot memory.
+# Who has saved a checkpoint, as the task run that is offered it sees that. A retry may have other arguments.
+Origin = Literal["this run", "an earlier try", "the same call", "another call"]
 
 
 class KnownCheckpoints:
-    def __init__(self, channel: Channel, offers: dict[int, Offer]) -> None:
-        self._channel, self.offers = channel, offers
+    def __init__(self, channel: Channel, job: Job, offers: dict[int, Offer]) -> None:
+        self._channel, self._job, self.offers = channel, job, dict(offers)
         self._offered = {fit_id: _Offered(offer, channel) for fit_id, offer in offers.items()}
         self._checkpoints: list[tuple[int, Checkpoint]] = list(reversed(self._offered.items()))  # the latest comes last
-        self._enclosing: list[_Enclosing] = []
-        self._begun: Counter[object] = Counter()  # fits, by the place at which they began
+        self._only_read: set[int] = set()  # the fits that have restored their state, and were not asked to train
+        self.has_trained = False  # This attempt has made a step.
         self.cut_short = False  # A stop has ended a fit early.
 
     @property
@@ -49,10 +39,6 @@ class KnownCheckpoints:
         return self.unopened(fit_id) if newest and newest.is_chosen else None
 
     @property
-    def any_fit_has_begun(self) -> bool:
-        return bool(self._begun)
-
-    @property
     def newest_in_memory(self) -> str | None:
         return next((offer.checkpoint.uri for offer in self.offers.values() if offer.in_memory), None)
 
@@ -63,29 +49,52 @@ class KnownCheckpoints:
         offered = self._offered.get(fit_id)
         return offered if offered and not offered.opened else None
 
-    def next_fit_id(self) -> int:
-        place = self._place()
-        number = self._begun[place] + 1
-        return number if place is None else int.from_bytes(hashlib.sha256(repr((place, number)).encode()).digest()[:6])
-
-    def begin_fit(self) -> int:
-        """Returns the id of the fit that begins."""
-        if self._enclosing:
-            self._enclosing[-1].hand_over()
-        fit_id = self.next_fit_id()
-        self._begun[self._place()] += 1
+    def begin_fit(self, fit_id: int, *, is_stale: bool) -> None:
+        if is_stale:
+            del self.offers[fit_id], self._offered[fit_id]
+            self._checkpoints = [one for one in self._checkpoints if one[0] != fit_id]
         if newest := self.newest(fit_id):
             self._checkpoints.append((fit_id, newest))
-        return fit_id
 
-    @contextlib.contextmanager
-    def around(self, fit_id: int, place: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
-        """Fits that begin within it are within this loop."""
-        self._enclosing.append(loop := _Enclosing(fit_id, place, hand_over))
-        try:
-            yield
-        finally:
-            self._enclosing.remove(loop)
+    def note_only_read(self, fit_id: int) -> None:
+        self._only_read.add(fit_id)
+
+    def origin(self, offer: Offer) -> Origin:
+        job, part = self._job, offer.part
+        if offer.is_own:
+            return "this run"
+        if part.turn and job.turn and part.flow_run_id == job.flow_run_id:
+            if part.turn[0] < job.turn[0] and part.turn[1] >= job.turn[1]:
+                return "an earlier try"
+        elif part.uri.startswith(f"{job.checkpoint_folder}/") and not is_key_folder(job.checkpoint_folder):
+            return "an earlier try"
+        return "another call" if self._differences(offer) else "the same call"
+
+    def require_chosen_is_opened(self) -> None:
+        if self.chosen:
+            raise StorageError(
+                "The code has not opened the checkpoint that resume_from names, so it would not go on from there. "
+                "Use me.resumable() or the framework's resume_path(), or load me.latest_checkpoint() first."
+            )
+
+    def judge_reuse(self) -> None:
+        """At the target's end, it refuses a model that another call has trained, and this one has left as it was."""
+        opened = (fit_id for fit_id in self.offers if self._offered[fit_id].opened and fit_id not in self._only_read)
+        fit_id = next(opened, None)
+        if fit_id is None or self.has_trained or self.cut_short or self._channel.told_to_stop:
+            return
+        offer = self.offers[fit_id]
+        has_saved = isinstance(self.newest(0), _SavedHere)
+        if offer.is_own or (not fit_id and (has_saved or "the target" in self._differences(offer))):
+            return  # Code without a fit may have trained, or may be there to evaluate.
+        if self.origin(offer) == "another call":
+            raise StorageError(
+                f"This call has trained nothing: the checkpoint of step {offer.checkpoint.step} already has all the "
+                f"steps that it asks for, but its call differs in {', '.join(self._differences(offer))}. Use "
+                "another checkpoint_key, ask for more steps, or pass the checkpoint as an argument for a warm start."
+            )
+        if is_key_folder(offer.part.uri.rpartition("/")[0]) and not offer.is_chosen:
+            self._channel.send(Reused(self._channel.rank))
 
     def add(self, fit_id: int, checkpoint: Checkpoint, wait_until_committed: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that removes the checkpoint again."""
@@ -93,9 +102,11 @@ class KnownCheckpoints:
         self._checkpoints.append(added)
         return lambda: self._checkpoints.remove(added)
 
-    def _place(self) -> object:
-        places = ((loop.fit_id, loop.place()) for loop in reversed(self._enclosing))
-        return next((place for place in places if place[1] is not None), None)
+    def _differences(self, offer: Offer) -> list[str]:
+        """Names what makes this call another than the one that saved. An older marker may not say."""
+        then, now = offer.part.call, self._job.call
+        names = (then.keys() | now.keys()) - {"workers", ORIGIN_KEY} if then.keys() - {ORIGIN_KEY} else ()
+        return sorted(name for name in names if then.get(name) != now.get(name))
 
 
 class _Held(Checkpoint):

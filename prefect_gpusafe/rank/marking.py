@@ -25,7 +25,7 @@ from .weights import Trained
 
 MARKED_VALUES, MARKED_ELEMENTS = 32, 256
 
-BatchMark = list[int | torch.Tensor]  # A checksum for each value, or for one on a GPU the sample itself.
+BatchMark = list[int | torch.Tensor]  # A checksum for each value, negative for text. For one on a GPU, the sample.
 
 PROBED_WEIGHTS, PROBED_ELEMENTS = 4, 16
 SKETCH_SIZE, RUNS_PER_TENSOR = 256, 16
@@ -50,8 +50,10 @@ def _sampled(value: Any, depth: int) -> Iterator[int | torch.Tensor]:
         yield _checksum(sample) if sample.is_cpu else sample
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield zlib.crc32(value[_grid(value.shape)].tobytes())
-    elif isinstance(value, str | bytes | int | float):
-        yield zlib.crc32(repr(value[:MARKED_ELEMENTS] if isinstance(value, str | bytes) else value).encode())
+    elif isinstance(value, str | bytes):
+        yield -zlib.crc32(repr(value[:MARKED_ELEMENTS]).encode())
+    elif isinstance(value, int | float):
+        yield zlib.crc32(repr(value).encode())
     elif depth:
         for inner in _values_within(value):
             yield from itertools.islice(_sampled(inner, depth - 1), MARKED_VALUES // 2)
@@ -96,6 +98,7 @@ class StepMarker:
         if not self.is_open:
             self._batch, self._metrics, self.is_open = [], {}, True
             weights = self._trained.optimized() or list(self._trained.weights().values())
+            weights = [] if self._trained.has_hidden_random_state else weights
             self._probed = weights[:: -math.ceil(len(weights) / PROBED_WEIGHTS) or 1]
             self._before = self._probe()
         self._batch += mark_of(batch)
@@ -166,7 +169,7 @@ def _complete(mark: StepMark, deliver: Callable[[StepMark], None], values: dict[
     change = values["change", 0]
     deliver(
         mark._replace(
-            batch=zlib.crc32(repr(settled(batch)).encode()),
+            batch=settled(batch),
             metrics={name: float(one) for (kind, name), one in values.items() if kind == "metric"},
             change=() if change is None else tuple(change.tolist()),
         )

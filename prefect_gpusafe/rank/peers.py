@@ -42,6 +42,15 @@ class Peers:
     def all(self, value: bool) -> bool:
         return self.reduce(value, operator.and_)
 
+    def from_first(self, name: str, make: Callable[[], T]) -> T:
+        """Returns a small value that rank 0 makes. It is no barrier: rank 0 waits for nobody."""
+        if self.rank:
+            return pickle.loads(self._store.get(name))  # type: ignore[no-any-return]
+        value = make()
+        if self.world_size > 1:
+            self._store.set(name, pickle.dumps(value))
+        return value
+
     def barrier(self) -> None:
         self.any(False)
 

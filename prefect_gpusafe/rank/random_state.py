@@ -88,6 +88,21 @@ def seed_all(seed: int) -> None:
     Seeds(seed, seed, seed).apply()
 
 
+class SeededRequest:
+    """A loader's worker unpickles a request just before it loads the batch, and is seeded by that."""
+
+    def __init__(self, request: Any, seed: int) -> None:
+        self._request, self._seed = request, seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_and_give, (self._request, self._seed)
+
+
+def _seed_and_give(request: Any, seed: int) -> Any:
+    seed_all(seed)
+    return request
+
+
 class PrivateRandom:
     """A random state of its own.
 

@@ -32,7 +32,7 @@ class Rehearser:
 
     def __init__(self, plan: RehearsalPlan, saver: "Saver") -> None:
         self._plan, self._saver = plan, saver
-        self._steps = 0
+        self._updates = 0
         self._outermost: int | None = None
         self._kill_follows: int | None = None  # the next snapshot or save of this fit
         self._is_to_be_killed = False
@@ -46,15 +46,15 @@ class Rehearser:
             self._share_start(self._plan.start, state())
         return self._plan.seed is not None
 
-    def after_step(self, key: StepKey, fit: "Fit") -> None:
+    def after_step(self, key: StepKey, fit: "Fit", *, is_update: bool) -> None:
         """Disturbs or ends the rank if the plan says so. The step's mark has been sent by then."""
-        self._steps += 1
+        self._updates += is_update
         plan = self._plan
-        if key == plan.last or self._steps >= plan.steps:
-            self._end()
         if self._is_to_be_killed:  # One step is lost, as it would be at night.
             self._saver.commits.wait_until_done()
             self._die()
+        if key == plan.last or self._updates >= plan.steps:
+            self._end()
         if plan.disturbance and plan.disturbance[0] == key:
             self._disturb(plan.disturbance[1], fit)
 

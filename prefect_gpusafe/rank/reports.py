@@ -73,6 +73,13 @@ class Readbacks:
                 self._pending[0].deliver(self._pending[0].values)
                 self._pending.popleft()
 
+    def deliver_all(self) -> None:
+        """Waits for the GPU to come to the last value."""
+        for pending in self._pending.copy():
+            for event in pending.events:
+                event.synchronize()
+        self.deliver_finished()
+
     def _queue(self, report: _Pending) -> None:
         with self._delivering:
             self._pending.append(report)

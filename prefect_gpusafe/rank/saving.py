@@ -14,18 +14,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ..checkpoints import Checkpoint, storage, writing
 from ..checkpoints.format import Part, checkpoint_name
 from ..checkpoints.writing import files_in
-from ..common.metrics import snapshot
-from ..common.redaction import Redactor
-from ..errors import StorageError
+from ..common.metrics import Value, snapshot
+from ..common.redaction import Redactor, inherited_secrets
+from ..errors import GPUSafeError, StorageError
 from ..protocol.assignment import Assignment
+from ..protocol.messages import CheckFailed, Dropped, ResumeDiffers
 from . import gpu_work
 from .channel import Channel
 from .commits import CommitQueue, as_future, wait_for
+from .fit_ids import FitIds
 from .known_checkpoints import KnownCheckpoints
 from .peers import Peers
 from .reports import Readbacks
@@ -40,15 +42,26 @@ class Saver:
         self.assignment, self.channel = assignment, channel
         self.rank, self.world_size = assignment.info.rank, assignment.info.world_size
         self.folder = assignment.job.checkpoint_folder
-        self.known = KnownCheckpoints(channel, assignment.attempt.offered)
+        self.known = KnownCheckpoints(channel, assignment.job, assignment.attempt.offered)
         self.redact = Redactor(os.environ[name] for name in assignment.secret_variables)
-        self.parameters = assignment.job.parameters  # A restore replaces those that it overrides.
+        self.redact.add(inherited_secrets(dict(os.environ)))
         self.began = time.time()  # this attempt, on this node
         self.code: Path | None = None  # the target's file
         self.on_report: Callable[[Mapping[Any, Any]], None] | None = None  # A loop hears of its steps' metrics.
         self._saves: Counter[tuple[int, bool]] = Counter()
         self._sequence = 0
         self._futures: list[Any] | None = None  # They belong to the save that is under way.
+        until = assignment.attempt.nan.replay_until
+        offer = until and assignment.attempt.offered.get(until[0])
+        channel.defers_finish = until is not None and not (offer and offer.progress >= until[1])
+
+    @property
+    def parameters(self) -> dict[str, Value]:
+        return self.redact.metrics(self.assignment.job.parameters)
+
+    @functools.cached_property
+    def fit_ids(self) -> FitIds:
+        return FitIds(self.known, self.peers, self.assignment.job.target)
 
     @functools.cached_property
     def commits(self) -> CommitQueue:
@@ -63,9 +76,28 @@ class Saver:
         """The peers for the training's thread. Any other thread needs its own."""
         return Peers(self.rank, self.world_size, self.assignment.job.options.collective_timeout_seconds, self.channel)
 
+    def refuse(self, error: GPUSafeError) -> NoReturn:
+        """Raises, and ends the attempt even if the user's code catches that."""
+        self.channel.send(CheckFailed(error))
+        raise error
+
+    def note_difference(self, step: int, parts: tuple[str, ...], text: str) -> None:
+        """There is evidence of another training than an undisturbed one. `on_difference` says what follows."""
+        self.channel.send(ResumeDiffers(self.rank, step, parts, text, "wrong"))
+        if self.assignment.job.options.on_difference == "fail":
+            self.refuse(StorageError(f'{text} With on_difference="continue", the task goes on all the same.'))
+
+    def require_lasting_storage(self) -> None:
+        if problem := self.assignment.job.storage_problem:
+            self.refuse(StorageError(problem))
+
     @contextlib.contextmanager
-    def save(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, fit_id: int = 0) -> Iterator[Path]:
-        with self.save_part(self.next_part(step, sharded, metrics, fit_id)) as folder:
+    def save(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None) -> Iterator[Path]:
+        """Saves outside any fit."""
+        self.require_lasting_storage()
+        if self.rank == 0 and self.known.unopened(0):
+            self.known.require_chosen_is_opened()
+        with self.save_part(self.next_part(step, sharded, metrics, 0)) as folder:
             yield folder
 
     @contextlib.contextmanager
@@ -100,6 +132,8 @@ class Saver:
                     gpu_work.raise_if_aborted()  # The block may have gathered shards.
                     if drops_shards:
                         refuse_distributed_files(staged)
+                    if not counts and (names := tuple(files_in(staged))):
+                        self.channel.send(Dropped(self.rank, part, names))
                     if counts and self.commits.commit_files(part, staged):
                         owned.pop_all()
 
@@ -116,7 +150,7 @@ class Saver:
 
     def note_saved(self, part: Part) -> Callable[[], None]:
         """Makes it the latest checkpoint. Returns what undoes that."""
-        checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.redact.metrics(self.parameters))
+        checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.parameters)
         return self.known.add(part.fit_id, checkpoint, self.commits.wait_until_done)
 
     def next_part(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, fit_id: int) -> Part:
@@ -136,7 +170,10 @@ class Saver:
             metrics=self.redact.metrics(snapshot(metrics), limit=sys.maxsize),
             fit_id=fit_id,
             call=self.assignment.job.call if self.rank == 0 else {},
-            parameters=self.redact.metrics(self.parameters) if self.rank == 0 else {},
+            parameters=self.parameters if self.rank == 0 else {},
+            label=self.fit_ids.labels[fit_id] if fit_id and self.rank == 0 else None,
+            flow_run_id=self.assignment.job.flow_run_id,
+            turn=self.assignment.job.turn,
         )
 
 
@@ -187,7 +224,7 @@ def copy_local_share(source: Path, folder: Path, saver: Saver, *, skip: tuple[st
             f"No rank finds a new file in {source}. Adopt a checkpoint after the framework has saved it."
         )
     if rank == 0 and (stale := sorted(set().union(*listings) - copiers.keys())):
-        print(f"WARNING: Leaving out older files in {source} on other nodes: {', '.join(stale)}", file=sys.stderr)
+        saver.channel.say_once(f"Leaving out older files in {source} on other nodes: {', '.join(stale)}")
     for name, copier in copiers.items():
         if copier == rank:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

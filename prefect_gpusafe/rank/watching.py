@@ -1,19 +1,24 @@
 """Watches a fit's steps, for the loop and the frameworks alike: it marks them, and keeps NaN out of what is saved."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..errors import RankError
-from ..protocol.messages import Marked, NotFinite
-from ..protocol.step_marks import StepMark
+from ..errors import RankError, StorageError
+from ..protocol.messages import Marked, NotFinite, StepAgrees
+from ..protocol.step_marks import MARKED_STEPS, StepMark
 from . import gpu_work
+from .changes import Changes
 from .fit import Fit
 from .marking import StepMarker
 from .random_state import reseed_from_present_state
+from .redoing import Redoing
 from .rehearsing import rehearser_of
+from .samples import Fetch
 from .weights import FiniteCheck, Trained
 
-MARKED_STEPS = 4  # This many steps are marked after each snapshot, save and resume. A retry would do those again first.
+NO_RATE = 1e-9  # Below this share of the rate that the code has set, a schedule has run out.
 
 
 class Watcher:
@@ -32,6 +37,10 @@ class Watcher:
         self._step = 0  # the step that is under way, or the last one
         self._is_in_step = False
         self._last_update = 0  # the last step after which no gradients were pending
+        self._has_left = False  # The code has left its loop in this step.
+        self._fetch: Fetch | None = None  # that of this step's batch
+        self._changes, self._redoing = Changes(fit.saver), Redoing(fit.saver)
+        self._may_have_run_out = False  # The schedule may have, and no update has shown otherwise yet.
 
     @property
     def is_rehearsal(self) -> bool:
@@ -51,8 +60,9 @@ class Watcher:
         """A rehearsal then compares these values, by their names."""
         self._marker.variables = variables
 
-    def begin(self, step: int, *, was_restored: bool) -> None:
+    def begin(self, step: int, changes: Changes, *, was_restored: bool) -> None:
         self._step = self._last_update = step
+        self._changes, self._may_have_run_out = changes, changes.is_deliberate
         if was_restored:
             self.require_finite(was_restored=True)
         self.note_kept()
@@ -68,11 +78,23 @@ class Watcher:
             return False
         reseed_from_present_state()
         self._step = self._last_update = step
+        self._saver.channel.defers_finish &= self._is_replay_ahead
         return True
 
-    def begin_step(self, step: int, batch: Any) -> None:
+    def undoing(self, step: int) -> contextlib.AbstractContextManager[None] | None:
+        """Returns what takes a skipped step back, if its code must run because that leaves the loop."""
+        return self._trained.left_unchanged() if (self._fit.fit_id, step) in self._nan.undone else None
+
+    def note_left(self) -> None:
+        self._has_left = True
+
+    def begin_step(self, step: int, batch: Any, fetch: Fetch | None = None) -> None:
         self._saver.channel.profiler.note_step("fit")
-        self._step, self._is_in_step = step, True
+        if fetch and self._fetch and self._is_in_step and step == self._step:
+            fetch = dataclasses.replace(fetch, earlier=(*self._fetch.earlier, self._fetch))
+        self._step, self._is_in_step, self._has_left, self._fetch = step, True, False, fetch
+        self._saver.known.has_trained = True
+        self._may_have_run_out = self._may_have_run_out and self._has_no_rate()
         if self._to_mark or self._rehearser:
             self._marker.begin_step(batch)
 
@@ -97,13 +119,15 @@ class Watcher:
                     f"The weights have stayed finite through step {step} this time, so the training goes on: the "
                     "fault did not repeat, and may lie in the hardware."
                 )
+        self._saver.channel.defers_finish &= self._is_replay_ahead
         if not gradients_are_pending:
             self._last_update = step
+            self._require_a_rate()
         if self._marker.is_open:
             self._to_mark = max(0, self._to_mark - 1)
-            self._mark(step)
+            self._mark(step, is_update=not gradients_are_pending)
             if self._rehearser:
-                self._rehearser.after_step((self._fit.fit_id, step), self._fit)
+                self._rehearser.after_step((self._fit.fit_id, step), self._fit, is_update=not gradients_are_pending)
 
     def note_kept(self) -> None:
         """Notes that a resume could go on from here, so that the next steps are marked."""
@@ -114,6 +138,8 @@ class Watcher:
     def end(self) -> None:
         """The fit has made its last step. In a rehearsal, the process may end here."""
         self._saver.channel.profiler.finish()
+        if self._nan.replay_until and self._nan.replay_until[0] == self._fit.fit_id:
+            self._saver.channel.defers_finish = False
         if self._rehearser:
             self._rehearser.end_fit(self._fit.fit_id)
 
@@ -133,7 +159,8 @@ class Watcher:
         if name := self._saver.peers.reduce(local, lambda a, b: a or b):
             step = self._step
             steps = range(min(self._last_update + 1, step), step + 1) if self._is_replay else None
-            self._saver.channel.send(NotFinite(self._saver.rank, self._fit.fit_id, step, name, steps, was_restored))
+            found = NotFinite(self._saver.rank, self._fit.fit_id, step, name, steps, was_restored, self._has_left)
+            self._saver.channel.send(found)
             raise RankError(
                 f"The weights are not finite after step {step}, first in {name}. They were not saved. With "
                 'on_nan="ignore", a task goes on all the same.',
@@ -146,11 +173,40 @@ class Watcher:
         until = self._nan.replay_until
         return until is not None and until[0] == self._fit.fit_id and self._step <= until[1]
 
-    def _mark(self, step: int) -> None:
+    @property
+    def _is_replay_ahead(self) -> bool:
+        until = self._nan.replay_until
+        return until is not None and (until[0] != self._fit.fit_id or self._step < until[1])
+
+    def _has_no_rate(self) -> bool:
+        rates = [group.get("lr") for one in self._trained.optimizers.values() for group in one.param_groups]
+        least = NO_RATE * self._changes.highest_rate
+        return bool(rates) and all(rate is not None and float(rate) < least for rate in rates)
+
+    def _require_a_rate(self) -> None:
+        """A call that asks for more steps must not make them at the rate of a schedule that has ended."""
+        had_none, self._may_have_run_out = self._may_have_run_out, False
+        if had_none and self._has_no_rate():
+            self._saver.refuse(
+                StorageError(
+                    f"The schedule has run out, so step {self._step} and those after it would train at a rate of 0. "
+                    "Give resumable() the scheduler and let its length follow the number of steps, or pass the "
+                    "checkpoint as an argument for a warm start."
+                )
+            )
+
+    def _mark(self, step: int, *, is_update: bool = True) -> None:
+        """It waits for the GPU only in a rehearsal, and for the few steps that a resume does again."""
+        fetch, self._fetch, marks = self._fetch, None, list[StepMark]()
+        is_redone = not self._changes.is_deliberate and self._redoing.has_first_run((self._fit.fit_id, step))
+        facts = {"request": fetch and fetch.digest, "seed": fetch and fetch.seed}
+
         def send(mark: StepMark) -> None:
+            marks.append(mark := mark._replace(is_update=is_update, **facts))  # type: ignore[arg-type]
             self._saver.channel.send(Marked(self._saver.rank, mark))
 
         self._marker.end_step(step, send, with_state=self.is_rehearsal)
-        if self.is_rehearsal:
-            gpu_work.finish()
-            self._saver.readbacks.deliver_finished()
+        if self.is_rehearsal or is_redone:
+            self._saver.readbacks.deliver_all()
+        if is_redone and self._redoing.judge(marks[0], fetch):
+            self._saver.channel.send(StepAgrees(self._saver.rank, marks[0].key))

@@ -1,6 +1,8 @@
-"""The weights that a fit trains, and the check that they are still finite."""
+"""The weights that a fit trains, and the check that they and what goes with them are still finite."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import gpu_work
+from .loop.checksums import checksums
 from .loop.tensors import dense_parts
 from .modes import default_modes
 
@@ -39,49 +42,114 @@ class Trained:
                 named.setdefault(id(one), (f"parameter {index} of the optimizer", one))
         return dict(named.values())
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Returns those that a checkpoint holds."""
+        return {
+            f"{prefix}.{name}": buffer
+            for root, holder in self.holders.items()
+            if isinstance(holder, nn.Module)
+            for prefix, module in holder.named_modules(prefix=root)
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        }
 
-class FiniteCheck:
-    """Sums each weight on its own device. A NaN or an infinity anywhere in a weight shows in its sum."""
+    def optimizer_states(self) -> dict[str, torch.Tensor]:
+        return {
+            f"the {key} of {name}'s parameter {index}": value
+            for name, optimizer in self.optimizers.items()
+            for index, state in enumerate(getattr(getattr(optimizer, "optim", optimizer), "state", {}).values())
+            for key, value in (state.items() if isinstance(state, dict) else ())
+            if isinstance(value, torch.Tensor) and key != "step"
+        }
 
-    def __init__(self, trained: Trained) -> None:
-        """Looks at the weights before any restore.
-
-        One that the code builds with infinities, as a mask may be, is allowed them.
-        """
-        gpu_work.finish()  # Lightning has DDP broadcast the weights on a side stream, and does not wait for that.
-        self._trained, self._infinite = trained, set[str]()
-        self._infinite = {name for name, total in self._start_sums()() if total.isinf()}
-
-    def start(self) -> Callable[[], str | None]:
-        """Queues the work. The function waits for it, and gives the name of a weight that is not finite."""
-        sums = self._start_sums()
-
-        def first_that_is_not_finite() -> str | None:
-            return next((name for name, total in sums() if total.isnan() or name not in self._infinite), None)
-
-        return first_that_is_not_finite
+    @functools.cached_property
+    def has_hidden_random_state(self) -> bool:
+        """cuDNN keeps the state of an RNN's dropout where no restore reaches it."""
+        modules = (one for holder in self.holders.values() if isinstance(holder, nn.Module) for one in holder.modules())
+        return any(isinstance(one, nn.RNNBase) and one.dropout and one._flat_weights[0].is_cuda for one in modules)  # type: ignore[union-attr]
 
     @default_modes()
-    def _start_sums(self) -> Callable[[], list[tuple[str, torch.Tensor]]]:
-        """The function gives only the sums that are not finite."""
-        by_device: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
-        for name, weight in self._trained.weights().items():
-            for part in dense_parts(weight):
-                if part.dtype in _JUDGED and part.untyped_storage().nbytes():
-                    total = part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None)
-                    by_device.setdefault(part.device, []).append((name, total))
-        names = [name for on_device in by_device.values() for name, _ in on_device]
+    def checksums(self) -> set[tuple[int, ...]]:
+        """Returns those of the weights, and of the tensors that were given by themselves."""
+        tensors = [*self.weights().values(), *self.holders.values()]
+        return set(checksums([part for one in tensors for part in dense_parts(one)]))
+
+    @contextlib.contextmanager
+    def left_unchanged(self) -> Iterator[None]:
+        """Puts the weights and the buffers back after the block, from copies on the host."""
+        with default_modes():
+            parts = [part for one in (self.weights() | self.buffers()).values() for part in dense_parts(one)]
+            copies = [part.to("cpu", copy=True) for part in parts]
+        try:
+            yield
+        finally:
+            with default_modes():
+                for part, copy in zip(parts, copies, strict=True):
+                    part.copy_(copy)
+
+
+class FiniteCheck:
+    """Reduces each tensor to one number on its own device, which is not finite if the tensor is at fault.
+
+    A weight must be finite. A buffer or an optimizer's state may well hold an infinity, but no NaN.
+    """
+
+    def __init__(self, trained: Trained) -> None:
+        """Looks at the tensors before any restore. Each may keep as many such values as the code has built it with."""
+        gpu_work.finish()  # Lightning has DDP broadcast the weights on a side stream, and does not wait for that.
+        self._trained, self._allowed = trained, dict[str, int]()
+        suspects = self._start(lambda name, part, is_weight: _summary(part, is_weight))()
+        for name, part, is_weight in self._parts() if suspects else ():
+            if name in suspects:
+                self._allowed[name] = max(self._allowed.get(name, 0), int(_faults(part, is_weight)))
+
+    def start(self) -> Callable[[], str | None]:
+        """Queues the work. The function waits for it, and gives the name of a tensor that is at fault."""
+
+        def judge(name: str, part: torch.Tensor, is_weight: bool) -> torch.Tensor:
+            if name in self._allowed:
+                return torch.where(_faults(part, is_weight) > self._allowed[name], torch.nan, 0.0)
+            return _summary(part, is_weight)
+
+        suspects = self._start(judge)
+        return lambda: next(iter(suspects()), None)
+
+    def _parts(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        weights = self._trained.weights()
+        for name, tensor in (weights | self._trained.buffers() | self._trained.optimizer_states()).items():
+            for part in dense_parts(tensor):
+                if part.dtype in _JUDGED and part.numel() and part.untyped_storage().nbytes():
+                    yield name, part, name in weights
+
+    @default_modes()
+    def _start(self, reduce: Callable[[str, torch.Tensor, bool], torch.Tensor]) -> Callable[[], list[str]]:
+        """The function gives the names of the tensors whose number is at fault."""
+        by_device: dict[torch.device, list[tuple[str, bool, torch.Tensor]]] = {}
+        for name, part, is_weight in self._parts():
+            by_device.setdefault(part.device, []).append((name, is_weight, reduce(name, part, is_weight)))
+        judged = [(name, is_weight) for on_device in by_device.values() for name, is_weight, _ in on_device]
         on_host = [
-            torch.stack([one for _, one in on_device]).to("cpu", non_blocking=True) for on_device in by_device.values()
+            torch.stack([one for *_, one in on_device]).to("cpu", non_blocking=True) for on_device in by_device.values()
         ]
         events = [torch.cuda.current_stream(one).record_event() for one in by_device if one.type == "cuda"]
 
         @default_modes()
-        def wait() -> list[tuple[str, torch.Tensor]]:
+        def wait() -> list[str]:
             for event in events:
                 if not event.query():
                     event.synchronize()
-            sums = torch.cat(on_host) if on_host else torch.zeros(0)
-            return [(names[index], sums[index]) for index in (~sums.isfinite()).nonzero().flatten().tolist()]
+            numbers = torch.cat(on_host) if on_host else torch.zeros(0)
+            suspects = (~numbers.isfinite()).nonzero().flatten().tolist()
+            return [judged[index][0] for index in suspects if judged[index][1] or numbers[index].isnan()]
 
         return wait
+
+
+def _summary(part: torch.Tensor, is_weight: bool) -> torch.Tensor:
+    """Any value that is not finite shows in a sum. Only NaN makes a maximum NaN."""
+    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None) if is_weight else part.amax()
+
+
+def _faults(part: torch.Tensor, is_weight: bool) -> torch.Tensor:
+    """Counts the values that are not finite. An infinity that has turned into NaN counts once more."""
+    return part.isnan().sum() + (~part.isfinite()).sum() * is_weight

@@ -19,29 +19,12 @@ from pydantic import (
     model_validator,
 )
 
-from ..common.redaction import named_as_secrets
+from ..common.redaction import WELL_KNOWN_CREDENTIALS, named_as_secrets
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 SMALLEST_FRACTION = 0.01
-WELL_KNOWN_CREDENTIALS = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AZURE_CLIENT_SECRET",
-    "AZURE_STORAGE_ACCOUNT_KEY",
-    "AZURE_STORAGE_SAS_TOKEN",
-    "COMET_API_KEY",
-    "GITHUB_TOKEN",
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "HF_TOKEN",
-    "HUGGING_FACE_HUB_TOKEN",
-    "MLFLOW_TRACKING_PASSWORD",
-    "MLFLOW_TRACKING_TOKEN",
-    "PREFECT_API_KEY",
-    "WANDB_API_KEY",
-)
 _OWNED = re.compile(
     r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|MASTER_(ADDR|PORT)"
     r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
@@ -70,12 +53,13 @@ class TaskOptions(BaseModel):
     max_preemptions: NonNegativeInt = 3
     keep_checkpoints: PositiveInt | None = None
     keep_best: tuple[str, Literal["min", "max"]] | None = None
-    checkpoint_key: Annotated[str, Field(min_length=1)] | None = None
+    checkpoint_key: str | None = None
     resume_from: str | None = None
     save_every_seconds: Seconds | None = 300
     time_budget_seconds: Seconds | None = None
     integration: Literal["huggingface", "lightning"] | None = None
     on_nan: Literal["fail", "skip", "ignore"] = "fail"
+    on_difference: Literal["fail", "continue"] = "fail"
     results: Literal["first", "all"] = "first"
     cwd: str | None = None
     resume_args: tuple[str, ...] = ()
@@ -85,7 +69,7 @@ class TaskOptions(BaseModel):
     def _none_is_empty(cls, value: object) -> object:
         return {} if value is None else value
 
-    @field_validator("gpus_per_worker", "backend", "integration", "results", "on_nan", mode="before")
+    @field_validator("gpus_per_worker", "backend", "integration", "results", "on_nan", "on_difference", mode="before")
     @classmethod
     def _ignore_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
@@ -105,6 +89,13 @@ class TaskOptions(BaseModel):
         if isinstance(workers, tuple) and workers[0] > workers[1]:
             raise ValueError(f"the pair is (least, most), so write {workers[::-1]}")
         return workers[0] if isinstance(workers, tuple) and workers[0] == workers[1] else workers
+
+    @field_validator("checkpoint_key")
+    @classmethod
+    def _not_blank(cls, key: str | None) -> str | None:
+        if key is not None and not key.strip():
+            raise ValueError("it is empty, as an unset variable would be: give a name, or None")
+        return key
 
     @field_validator("cwd", mode="before")
     @classmethod

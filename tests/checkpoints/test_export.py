@@ -87,7 +87,7 @@ def test_a_checkpoint_of_the_first_layout_is_exported_too(tmp_path):
     torch.testing.assert_close(exported, dict(checkpoint.state_dict("model")), rtol=0, atol=0)
 
 
-def test_what_cannot_be_exported_whole_is_refused_or_named(tmp_path):
+def test_what_cannot_be_exported_whole_is_refused(tmp_path):
     model, sparse = torch.nn.Linear(2, 2), torch.nn.Module()
     model.weight.requires_grad_(False)
     sparse.register_buffer("table", torch.eye(2).to_sparse())
@@ -96,11 +96,10 @@ def test_what_cannot_be_exported_whole_is_refused_or_named(tmp_path):
     for name, folder, problem in [
         ("optimizer", tmp_path / "out", "Only a module can be exported"),
         ("sparse", tmp_path / "out", "sparse.table is none"),
+        ("model", tmp_path / "out", "would lack the 1 frozen tensors"),
         ("model", "s3://bucket/out", "a folder on this machine"),
         ("model", checkpoint.path / "out", "within the checkpoint"),
     ]:
         with pytest.raises(StorageError, match=problem):
             checkpoint.export(name, folder)
     assert not (tmp_path / "out").exists()
-    with pytest.warns(UserWarning, match="lacks the 1 frozen tensors"):
-        assert list(load_file(checkpoint.export("model", tmp_path / "out") / "model.safetensors")) == ["bias"]

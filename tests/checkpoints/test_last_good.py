@@ -39,9 +39,17 @@ class KeyFolder(RuleBasedStateMachine):
         shutil.rmtree(self.root)
 
     def running(self, name):
+        """A key has one run at a time. If all its checkpoints are damaged, a person clears it."""
         if name not in self.runs:
-            self.runs[name], self.sees[name] = FakeRun(self.folder, keep_last=1), set(self.good)
-            self.restart(name)
+            self.end("a" if name == "b" else "b")
+            try:
+                self.runs[name] = FakeRun(self.folder, keep_last=1)
+            except StorageError:
+                assert not self.good
+                shutil.rmtree(self.folder)
+                self.runs[name] = FakeRun(self.folder, keep_last=1)
+            self.sees[name] = set(self.good)
+            assert [Path(one.uri) for one in [self.runs[name].attempt.resume] if one] == self.good[-1:]
         return self.runs[name]
 
     def settle(self):

@@ -99,17 +99,27 @@ def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
         assert live_leases(str(folder)) == []
 
 
+def stored_at(age, metrics, *, serves_a_retry=True, is_timed=False):
+    first = SimpleNamespace(resize="exact", is_timed=is_timed)
+    return SimpleNamespace(serves_a_retry=serves_a_retry, uri=f"/{age}", fit_id=0, metrics=metrics, first=first)
+
+
+def test_by_default_only_the_newest_8_timed_saves_stay_beside_all_that_the_code_asked_for():
+    checkpoints = [stored_at(age, {}, is_timed=age % 2 == 1) for age in range(20)]
+    assert [one.uri for one in surplus(checkpoints, None, None)] == ["/17", "/19"]
+
+
 @given(st.lists(st.floats() | st.just("text")), st.none() | st.integers(1, 4), st.sampled_from([None, "min", "max"]))
 def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
-    checkpoints = [
-        SimpleNamespace(serves_a_retry=True, uri=f"/{age}", fit_id=0, metrics={"score": score})
-        for age, score in enumerate(scores)
-    ]
+    checkpoints = [stored_at(age, {"score": score}) for age, score in enumerate(scores)]
     unwanted = surplus(checkpoints, last, mode and ("score", mode))
     kept = [one for one in checkpoints if one not in unwanted]
     assert kept[: last or 1] == checkpoints[: last or 1]
-    assert len(kept) <= (last or 1) + 1 if last or mode else not unwanted
     numbers = [score for score in scores if score != "text" and not math.isnan(score)]
+    if last or mode:
+        assert len(kept) <= (last or 1) + 1 or (mode and not numbers)
+    else:
+        assert not unwanted
     if mode and numbers:
         assert {"min": min, "max": max}[mode](numbers) in [one.metrics["score"] for one in kept]
 
@@ -201,14 +211,12 @@ def test_a_run_whose_checkpoints_vanish_does_not_start_again_and_goes_on_when_th
             with pytest.raises(StorageError, match="none is there now"):
                 run.begin()
         with pytest.raises(StorageError, match="none is there now"):
-            FakeRun(folder, has_saved=True)
+            FakeRun(folder, had_checkpoints=lambda: True)
         away.rename(folder)
         assert run.begin().step == 1
 
 
 def test_retention_keeps_what_a_resume_needs_unless_nothing_is_to_be_kept():
-    newest, resumable, oldest = checkpoints = [
-        SimpleNamespace(serves_a_retry=age > 0, uri=f"/{age}", fit_id=0, metrics={}) for age in range(3)
-    ]
+    newest, resumable, oldest = checkpoints = [stored_at(age, {}, serves_a_retry=age > 0) for age in range(3)]
     assert surplus(checkpoints, 1, None) == [oldest]
     assert surplus(checkpoints, 0, None) == [newest, resumable, oldest]

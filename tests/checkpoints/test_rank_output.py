@@ -65,7 +65,7 @@ def test_output_is_pruned_with_the_last_of_its_checkpoints_and_never_under_a_liv
     both = [newest, oldest]
     assert [pruned([oldest]), pruned(both, key="nigh"), pruned(both, days=1)] == [False] * 3
     assert [pruned(both), pruned(both, key="night")] == [True] * 2
-    lease = Lease(folder)
+    (lease := Lease(folder)).acquire()
     assert not pruned(both)
     lease.release()
 

@@ -77,7 +77,7 @@ def test_a_checkpoint_that_nothing_takes_up_is_never_passed_over_in_silence(nigh
     local.train("jobs:save_many", [1], folder=tmp_path / "by-hand")
     refused = local.train("on_call:two_fits", resume_from=saved_at(tmp_path / "by-hand", 0, 1))
     assert "that resume_from names was not saved by resumable()" in str(refused.error)
-    assert "resume_from had no effect" in local.train("jobs:scale", 1, resume_from=saved_at(night, 1, 1)).warnings
+    assert "has not opened" in str(local.train("jobs:scale", 1, resume_from=saved_at(night, 1, 1)).error)
 
 
 def test_it_is_part_of_what_makes_two_calls_the_same():

@@ -53,8 +53,8 @@ def test_a_real_failure_ends_the_attempt_at_once(event):
     assert not monitor.outcome().succeeded
 
 
-def test_silence_before_the_first_report_is_preparation_and_without_a_stall_timeout_any_silence_is_borne():
-    assert not monitor_after(*BEGAN).over(10**6)
+def test_silence_before_the_first_report_is_a_stall_too_and_without_a_stall_timeout_any_silence_is_borne():
+    assert monitor_after(*BEGAN).over(10**6)
     assert not monitor_after(*BEGAN, REPORT, stall=None).over(10**6)
 
 

@@ -175,7 +175,8 @@ def test_an_object_whose_name_leads_out_of_a_scripts_folder_is_not_followed(moto
         s3.pipe_file(f"{folder}/files/{name}", b"content")
     assert len(s3.find(folder)) == 2
     (tmp_path / "scratch").mkdir()
-    Mirror(SimpleNamespace(job=SimpleNamespace(checkpoint_folder=folder), scratch=tmp_path / "scratch")).pull()
+    job = SimpleNamespace(checkpoint_folder=folder)
+    Mirror(SimpleNamespace(job=job, scratch=tmp_path / "scratch", works_in_a_copy=False)).pull()
     assert list(files_in(tmp_path)) == ["scratch/files/deep/kept"]
 
 

@@ -1,4 +1,4 @@
-"""Rehearsals, the check for NaN and the warning of changes hold for the Trainer and Lightning too."""
+"""Rehearsals, the check for NaN and new settings hold for the Trainer and Lightning too."""
 
 import math
 import os
@@ -61,17 +61,23 @@ def test_a_fit_saves_no_nan_and_fails_at_the_step_or_passes_over_it(tmp_path, fi
 
 
 @each_framework
-def test_a_fit_says_that_the_restore_overrides_a_new_rate(tmp_path, fit):
-    options = {"folder": tmp_path / "keys" / "nightly", **FITS[fit]}
-    train(f"framework_cases:{fit}", tmp_path, kwargs={"learning_rate": 0.1}, **options)
-    later = train(f"framework_cases:{fit}", tmp_path, kwargs={"learning_rate": 0.001, **MORE_EPOCHS[fit]}, **options)
-    assert re.search("since the save at step 24: the .* was 0.1 and is 0.001 in the code, but the rest", later.warnings)
+def test_a_fit_under_a_key_goes_on_at_the_codes_new_rate_and_is_not_given_to_another_call(tmp_path, fit):
+    def call(**kwargs):
+        return train(f"framework_cases:{fit}", tmp_path, kwargs=kwargs, folder=tmp_path / "keys" / "a", **FITS[fit])
+
+    [(_, weights, _)] = call(learning_rate=0.1).result
+    assert "has trained nothing" in str(call(learning_rate=0.2).error)
+    [(steps, unchanged, _)] = call(learning_rate=0.0, **MORE_EPOCHS[fit]).result
+    assert (steps, unchanged) == (36, weights)
+    [(steps, changed, _)] = call(learning_rate=0.1, **dict.fromkeys(MORE_EPOCHS[fit], 4)).result
+    assert (steps, changed != weights) == (48, True)
 
 
 @each_framework
 def test_the_redone_steps_of_a_fit_are_compared(tmp_path, fit):
     kwargs = {"noise": 0.2, "kill_at": 15} | ({"save_steps": 12} if fit == "trainer" else {})
-    for env, verdict in (({}, events.ResumeAgrees), ({"UNKEPT_COUNTER": 1}, events.ResumeDiffers)):
-        ran = train(f"framework_cases:{fit}", tmp_path, kwargs=kwargs, env=env, retries=1, **FITS[fit])
-        found = ran.of_kind(events.ResumeAgrees | events.ResumeDiffers)
-        assert [(type(event), event.step) for event in found] == [(verdict, 13)]
+    options = {"kwargs": kwargs, "retries": 1, **FITS[fit]}
+    agreeing = train(f"framework_cases:{fit}", tmp_path, **options)
+    assert ([event.step for event in agreeing.of_kind(events.ResumeAgrees)], agreeing.failure) == ([13], None)
+    differing = train(f"framework_cases:{fit}", tmp_path, env={"UNKEPT_COUNTER": 1}, **options)
+    assert "step 13 of rank 0 differs" in str(differing.error)

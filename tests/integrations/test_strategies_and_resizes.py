@@ -142,7 +142,7 @@ def test_a_gang_that_can_keep_its_global_batch_grows_at_once_to_the_same_weights
     assert samples == EACH_IN_BOTH_EPOCHS
     assert ran.result[0][0] == calm.result[0][0]
     torch.testing.assert_close(ran.result[0][1], calm.result[0][1], atol=1e-4, rtol=0)
-    assert "global batch" not in ran.warnings
+    assert "global batch" not in ran.logs
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_gang_that_cannot_keep_its_global_batch_grows_between_epochs(shorten, 
     ran, samples, step = resized(function, 1, 2, **options)
     assert (step, ran.result[0][0]) == (steps_per_epoch, steps_per_epoch * 3 // 2)
     assert samples == EACH_IN_BOTH_EPOCHS
-    assert "global batch" in ran.warnings
+    assert "global batch" in ran.logs
 
 
 @pytest.mark.long
@@ -172,7 +172,7 @@ def test_a_forced_shrink_leaves_out_no_sample_and_says_what_it_changed(function,
     ran, samples, _ = resized(function, 3, 2, at=21 if function == "trainer" else 5, **options)
     assert not EACH_IN_BOTH_EPOCHS - samples
     assert (samples - EACH_IN_BOTH_EPOCHS).total() == repeated
-    assert re.search(said, ran.warnings), ran.warnings
+    assert re.search(said, ran.logs), ran.logs
 
 
 SIZES = st.integers(1, 8)

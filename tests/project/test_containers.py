@@ -169,7 +169,7 @@ def in_container(target: str, folder: str):
 def container(cpus, project, tmp_path):
     """Makes a flow run. It gives the run's id, and a function that starts the run as a container's command does."""
 
-    def create(target, storage):
+    def create(target, storage, *, outlives):
         project("mine.py", FLOW)
         flow_id = request("POST", "flows/", name="in-container")["id"]
         place = {"entrypoint": "mine.py:in_container", "path": str(tmp_path)}
@@ -181,7 +181,7 @@ def container(cpus, project, tmp_path):
             "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR": "reschedule",
             "PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address,
             "PREFECT_GPUSAFE_STORAGE": str(storage),
-            "PREFECT_GPUSAFE_STORAGE_OUTLIVES_CONTAINER": "false",
+            "PREFECT_GPUSAFE_STORAGE_OUTLIVES_CONTAINER": str(outlives),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(TARGETS), os.environ.get("PYTHONPATH")])),
         }
         return run, lambda: background(BIN / "prefect", "flow-run", "execute", run, log=tmp_path / "log", env=env)
@@ -196,10 +196,9 @@ def container(cpus, project, tmp_path):
 @pytest.mark.timeout(400)
 def test_an_evicted_flow_saves_and_its_retry_in_a_new_process_says_that_the_checkpoints_are_gone(container, tmp_path):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as storage:
-        run, start = container("loops:count", storage)
+        run, start = container("loops:count", storage, outlives=True)
         with start() as process:
             eventually((tmp_path / "step").exists, 180)
-            assert re.search("would vanish with this container, since .* is in memory", (tmp_path / "log").read_text())
             process.terminate()
             process.wait(60)
         assert [one.step for one in list_checkpoints(storage)] == [int((tmp_path / "step").read_text())]
@@ -210,3 +209,13 @@ def test_an_evicted_flow_saves_and_its_retry_in_a_new_process_says_that_the_chec
         process.wait(180)
     assert "but none is there now" in request("GET", f"flow_runs/{run}")["state"]["message"]
     assert not (tmp_path / "step").exists()
+
+
+def test_a_deployments_run_does_not_train_towards_a_storage_that_would_vanish(container, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as storage:
+        run, start = container("loops:count", storage, outlives=False)
+        with start() as process:
+            process.wait(180)
+    state = request("GET", f"flow_runs/{run}")["state"]
+    assert re.search("would vanish with this container, since .* is in memory", state["message"])
+    assert (state["type"], (tmp_path / "step").exists()) == ("FAILED", False)

@@ -34,7 +34,7 @@ def test_a_result_that_prefect_pickled_loads_whole(release, name):
     expected = RECORDED["RESULTS"][name]
     loaded = ResultRecord.deserialize((STORED / release / "results" / f"{name}.json").read_bytes()).result["value"]
     assert type(loaded) is type(expected)
-    assert (repr(loaded), vars(loaded)) == (repr(expected), vars(expected))
+    assert (repr(loaded), {name: getattr(loaded, name) for name in vars(expected)}) == (repr(expected), vars(expected))
 
 
 @pytest.mark.parametrize("release", RELEASES)

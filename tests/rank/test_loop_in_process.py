@@ -154,7 +154,7 @@ def test_used_gradients_that_are_cleared_or_were_kept_before_resume_exactly(rank
 def test_a_resume_that_lacks_used_gradients_which_the_code_then_keeps_is_an_error(rank, clear):
     with pytest.raises(SystemExit):
         descend(interrupted := rank(interrupt=4), CLEARINGS[clear], leaks_into=[4])
-    with pytest.raises(StorageError, match=r"has used gradients that were left.*Call optimizer.zero_grad\(\)"):
+    with pytest.raises(StorageError, match=r"may use gradients that were left.*Call optimizer.zero_grad\(\)"):
         descend(rank(interrupted), CLEARINGS[clear], leaks_into=[4])
 
 
@@ -200,9 +200,9 @@ def test_code_that_leaves_on_should_stop_before_its_step_has_that_step_redone(ra
     assert weights == -4
 
 
-def test_a_change_after_a_save_is_saved_too_with_a_warning(rank):
+def test_a_change_after_a_save_is_saved_too(rank):
     me, trace = rank(), Trace()
-    with pytest.warns(UserWarning, match="Call loop.save"), pytest.raises(KeyError), me.resumable(trace=trace) as loop:  # noqa: PT012, PT031
+    with pytest.raises(KeyError), me.resumable(trace=trace) as loop:  # noqa: PT012
         for step in loop.steps(2):
             if step == 2:
                 raise KeyError

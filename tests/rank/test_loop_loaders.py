@@ -40,7 +40,6 @@ IN_THIS_PROCESS = [
 ]
 PREPARED = ["prepared", "prepared_and_stateful", "prepared_stream", "prefetched_prepared"]
 PRELOAD = ["torch._dynamo", "accelerate", "torchdata.stateful_dataloader"]
-READS_THROUGH = "own state does not give the batches"
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +78,7 @@ def test_a_loader_that_is_interrupted_within_or_between_epochs_ends_the_same(att
     by_epoch = [[samples for epoch, samples in calm[0] if epoch == number] for number in range(2)]
     assert len(by_epoch[0]) == len(by_epoch[1]) >= 6
     assert by_epoch[0] != by_epoch[1] or kind.startswith("stream"), "each epoch has its own order"
-    assert READS_THROUGH in warned() if kind == "shuffled_stream" else not warned()
+    assert not warned()
 
 
 @pytest.mark.parametrize("kind", ["with_generator", "torchdata_shuffled", "stream", "cursor"])
@@ -113,7 +112,7 @@ def test_a_pass_that_began_anew_would_end_otherwise(attempt, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "poll", "most"),
-    [("distributed", 11, 2 * BATCH), ("torchdata", 11, 2 * BATCH), ("stream", 11, SAMPLES // 2), ("cursor", 6, 2)],
+    [("distributed", 11, 3 * BATCH), ("torchdata", 11, 3 * BATCH), ("stream", 11, SAMPLES // 2), ("cursor", 6, 2)],
 )
 def test_a_resume_skips_by_the_sampler_or_by_the_loaders_own_state(attempt, kind, poll, most):
     interrupted_at(poll, attempt, lambda me: loaders.train(kind, me, epochs=1))
@@ -135,7 +134,7 @@ def test_with_a_distributed_sampler_the_batches_and_the_random_numbers_are_those
 
 
 @pytest.mark.parametrize("wrap", [lambda loader: loader, one_ahead], ids=["by its sampler", "by its batches"])
-def test_a_loader_that_gives_other_batches_after_a_restart_is_named(attempt, warned, wrap):
+def test_a_loader_that_gives_other_batches_after_a_restart_is_refused(attempt, wrap):
     def program(me):
         order = random.Random(next(seeds)).sample(range(20), 20)
         with me.resumable() as loop:
@@ -143,16 +142,14 @@ def test_a_loader_that_gives_other_batches_after_a_restart_is_named(attempt, war
                 pass
 
     seeds = itertools.count()
-    interrupted_at(4, attempt, program)
-    assert "gives other batches than before the restart" in warned()
+    with pytest.raises(GPUSafeError, match="gives other batches than before the restart"):
+        interrupted_at(4, attempt, program)
 
 
-def test_a_loader_whose_epoch_cannot_be_set_in_time_is_named(attempt, warned):
+def test_a_loader_whose_epoch_cannot_be_set_in_time_is_refused(attempt):
     loader = DataLoader(range(8), 4, sampler=DistributedSampler(range(8), 1, 0), num_workers=1)
-    with attempt().resumable() as loop:
-        orders = [[batch.tolist() for batch in loop.batches(iter(loader))] for _ in loop.epochs(3)]
-    assert orders[0] == orders[1] == orders[2]
-    assert "had begun to read before loop.batches() got it" in warned()
+    with pytest.raises(GPUSafeError, match="had begun to read before"), attempt().resumable() as loop:
+        [list(loop.batches(iter(loader))) for _ in loop.epochs(3)]
 
 
 def test_an_iterator_that_goes_on_through_several_passes_is_refused(attempt):
@@ -285,19 +282,18 @@ def samples_of(epoch, steps_by_rank, first_step=0):
 
 
 @pytest.mark.slow
-def test_after_a_resize_each_sample_is_seen_once_or_the_log_says_what_is_not(tmp_path):
+def test_after_a_resize_each_sample_is_seen_once_or_the_call_fails(tmp_path):
     kinds = ["distributed", "torchdata", "prepared", "prefetched_distributed", "stream"]
     options = {"folder": tmp_path / "keys" / "resized", "preload": PRELOAD}
     before = train("loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=2, preload=PRELOAD).result
     train("loaders:train_each_until", kinds, kwargs={"last_step": 2}, workers=2, **options)
-    after = train("loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=3, **options)
+    after = train("loaders:train_each_until", kinds[:-1], kwargs={"last_step": None}, workers=3, **options)
+    refused = train("loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=3, **options)
     for kind in kinds[:-1]:
         first = samples_of(0, [one[kind][:2] for one in before])
         assert first + samples_of(0, [one[kind] for one in after.result], first_step=2) == Counter(range(SAMPLES)), kind
         assert samples_of(1, [one[kind] for one in after.result]) == Counter(range(SAMPLES)), kind
-    assert "other batches" not in after.warnings
-    assert "went from 2 ranks to 3 after 2 batches of an epoch" in after.warnings
-    assert "each rank skips its first 1. The samples of up to 4 batches may come twice" in after.warnings
+    assert "went from 2 ranks to 3 after 2 batches of an epoch" in str(refused.error)
 
 
 @pytest.mark.slow
@@ -311,11 +307,9 @@ def test_a_gang_grows_within_an_epoch_only_where_the_loader_can_be_split_anew(sh
         assert seen == Counter(range(SAMPLES))
 
 
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_ranks_with_unequal_loaders_end_each_epoch_together_and_say_once_what_is_left(is_stream):
-    ran = train("loaders:unequal", is_stream, workers=2)
-    assert ran.result == [6, 6]
-    assert ran.warnings.count("which leaves out 2 batches over all ranks") == 1
+@pytest.mark.parametrize("is_stream", [pytest.param(False, marks=pytest.mark.long), True])
+def test_ranks_that_drop_their_surplus_end_each_epoch_together(is_stream):
+    assert train("loaders:unequal", is_stream, workers=2).result == [6, 6]
 
 
 def test_only_a_stream_needs_an_agreement_in_each_step():
@@ -324,7 +318,9 @@ def test_only_a_stream_needs_an_agreement_in_each_step():
 
 
 @pytest.mark.parametrize("is_split", [True, False])
-def test_a_stream_that_differs_by_rank_is_named_if_it_comes_with_a_batch_size(is_split):
+def test_a_stream_that_differs_by_rank_is_refused_if_it_comes_with_a_batch_size(is_split):
     ran = train("loaders:stream_with_a_batch_size", is_split, workers=2)
-    assert ran.result == (2 if is_split else 4)
-    assert ("Write loop.batches(DataLoader(stream, batch_size=...))" in ran.warnings) == is_split
+    if is_split:
+        assert "Write loop.batches(DataLoader(stream, batch_size=...))" in str(ran.error)
+    else:
+        assert ran.result == 4

@@ -77,23 +77,21 @@ def test_the_state_of_an_outside_package_resumes_exactly(kind):
 
 @pytest.mark.long
 @needs_outside
-def test_deepspeeds_zero_3_is_named_at_the_start_and_its_resume_is_refused():
+def test_deepspeeds_zero_3_is_refused_at_the_start():
     ran = train(
         "kinds_of_state:train_each",
         kwargs={"kinds": ["deepspeed_zero_3"], "disturbed": True},
         retries=1,
         **WITH_OUTSIDE,
     )
-    assert "cannot resume after a failure: resumable(engine=...) is a model under DeepSpeed's ZeRO 3" in ran.warnings
+    assert "resumable(engine=...) is a model under DeepSpeed's ZeRO 3" in str(ran.error)
     assert isinstance(ran.error, StorageError)
 
 
-def test_a_part_that_cannot_be_kept_is_named_with_its_remedy_and_is_not_resumed(tmp_path):
+def test_a_part_that_cannot_be_kept_is_refused_at_once_with_its_remedy(tmp_path):
     model = nn.Linear(1, 1)
     model.weight.ds_id = 0  # as under DeepSpeed's ZeRO 3
-    with pytest.warns(UserWarning, match="ZeRO 3.*Use ZeRO 1 or 2"), next_attempt(tmp_path).resumable(model=model):
-        pass
-    with pytest.warns(UserWarning, match="ZeRO 3"), pytest.raises(StorageError, match="cannot be resumed from"):
+    with pytest.raises(StorageError, match=r"ZeRO 3.*Use ZeRO 1 or 2"):
         next_attempt(tmp_path).resumable(model=model).__enter__()
 
 

@@ -10,11 +10,11 @@ from in_process import next_attempt
 from local import train, train_on_gpus
 from sim import Machine, needs_sim
 
-from prefect_gpusafe import RankError
+from prefect_gpusafe import RankError, StorageError
 from prefect_gpusafe.checkpoints.checkpoint import reference_to
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.policy import MOST_REPLAYS, NanHistory, judge
-from prefect_gpusafe.protocol.messages import NotFinite
+from prefect_gpusafe.protocol.messages import NotFinite, ResumeDiffers
 from prefect_gpusafe.rank.marking import mark_of
 
 FORKED = {"preload": None, "retries": 1}
@@ -29,7 +29,7 @@ def run(tmp_path, fault=None, *, runner=train, options=None, **kwargs):
 def test_on_two_gpus_a_redone_step_is_said_to_agree_in_spite_of_noise(tmp_path):
     with Machine(tmp_path, 2).environment():
         ran = run(tmp_path, runner=train_on_gpus, options={"workers": 2}, kill_at=10, noise=1e-3)
-    assert not ran.of_kind(events.ResumeDiffers)
+    assert not ran.of_kind(ResumeDiffers)
     assert re.search(r"has done step \d+ again, and it agrees", ran.logs)
     assert re.search(r"Attempt 2: Step \d+ was done again, and agrees", ran.artifacts["attempts"])
 
@@ -40,17 +40,22 @@ def test_on_two_gpus_a_redone_step_is_said_to_agree_in_spite_of_noise(tmp_path):
         ("own generator", "the change of the weights"),
         ("unseeded data", "the batch"),
         ("scheduler", "the learning rate"),
-        ("first step draws", "the random state"),
     ],
 )
 @pytest.mark.long
-def test_a_redone_step_that_differs_is_named_with_what_differs(tmp_path, fault, part):
+def test_a_redone_step_that_differs_fails_the_task_with_what_differs(tmp_path, fault, part):
     ran = run(tmp_path, fault, kill_at=5, seeding="unseeded")
-    [differs] = ran.of_kind(events.ResumeDiffers)
-    assert (differs.step, differs.rank, differs.parts[0]) == (3, 0, part)
-    assert f"step 3 differs from its first run in {part}" in ran.warnings
-    assert f"step 3 differs from its first run in {part}" in ran.artifacts["attempts"]
+    assert isinstance(ran.error, StorageError)
+    assert [event.parts for event in ran.of_kind(ResumeDiffers) if event.verdict == "wrong"] == [(part,)]
     assert not ran.of_kind(events.ResumeAgrees)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("fault", "noise"), [("first step draws", 0), (None, 0.3), (None, 3)])
+def test_other_random_numbers_and_noisy_kernels_do_not_fail_it(tmp_path, fault, noise):
+    ran = run(tmp_path, fault, kill_at=5, noise=noise)
+    assert (len(ran.errors), ran.failure) == (1, None)
+    assert {event.verdict for event in ran.of_kind(ResumeDiffers)} <= {"harmless", "noise"}
 
 
 def is_finite(stored):
@@ -142,17 +147,17 @@ def test_only_the_weights_are_judged_and_one_that_was_built_with_infinities_may_
     assert (me.latest_checkpoint() is None) == fails
 
 
-def test_another_number_of_ranks_length_batch_size_and_code_are_said_in_one_warning(tmp_path, project):
+def test_another_number_of_ranks_length_batch_size_and_code_are_said_in_one_line(tmp_path, project):
     code = "from rehearsed import at_a_rate\ndef train(*args): return at_a_rate(*args)\n"
     options = {"folder": tmp_path / "keys" / "nightly", "preload": None}
     project("nightly.py", code)
-    assert "has changed" not in train("nightly:train", 0.1, 3, 20, 2, **options).warnings
+    assert "has changed" not in train("nightly:train", 0.1, 3, 20, 2, **options).logs
     project("nightly.py", f"{code}# edited\n")
-    [warning] = re.findall("This has changed.*", train("nightly:train", 0.1, 5, 24, 4, workers=2, **options).warnings)
+    [line] = re.findall("This has changed.*", train("nightly:train", 0.1, 5, 24, 4, workers=2, **options).logs)
     assert re.fullmatch(
         "This has changed since the save at step 3: the batch size was 2 and is 4; the dataset's length was 20 and is "
         r"24; the number of ranks was 1 and is 2; the checksum of the code in nightly.py was '\w+' and is '\w+'.",
-        warning,
+        line,
     )
 
 

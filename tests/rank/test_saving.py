@@ -53,7 +53,7 @@ def test_an_older_runs_files_on_another_node_are_not_adopted(tmp_path):
         (tmp_path / name).write_text("old")
     ran = train("saves:adopt_from_own_disk", tmp_path, workers=2)
     assert ran.result == dict.fromkeys(["model", "rng-0", "rng-1"], "new")
-    assert "on other nodes: optimizer" in ran.warnings
+    assert "on other nodes: optimizer" in ran.logs
 
 
 @pytest.mark.slow

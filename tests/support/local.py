@@ -88,6 +88,8 @@ def train(
     ran, artifacts = Ran(), ArtifactState()
     training = replace(training_of(target, args, kwargs, {"preload": []} | options, retries), output=output)
     options = training.options
+    call = {f"argument {name}": repr(value) for name, value in (kwargs or {}).items()}
+    training = replace(training, job=replace(training.job, call=call))
     logger = logging.Logger("task")
     logger.handle = lambda record: ran.records.append({"message": record.getMessage(), "level": record.levelno})
     checkpoints = CheckpointManager(

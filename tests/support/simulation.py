@@ -60,7 +60,7 @@ class Reply:
 class Storage:
     """In the place of the checkpoint manager."""
 
-    folder, lease = "folder", SimpleNamespace(uri="lease")
+    folder, lease = "folder", SimpleNamespace(uri="lease", acquire=lambda: True, is_lost=False)
 
     @property
     def has_saved(self):
@@ -72,10 +72,11 @@ class Storage:
     def newest(self):
         return max(self.steps - self.passed_over, default=0)
 
-    def begin_attempt(self, verify, snapshots, call_id):
+    def begin_attempt(self, verify, snapshots, call_id, ranks):
         self._generation += 1
         step = max([self.newest(), *({snapshot.step for snapshot in snapshots} - self.passed_over)])
-        return AttemptCheckpoints("token", self._generation, {1: Offer(Checkpoint(step, str(step)))} if step else {})
+        offer = Offer(Checkpoint(step, str(step)), Part(str(step), step, 0, 1, self._generation, step, {}, 1))
+        return AttemptCheckpoints("token", self._generation, {1: offer} if step else {})
 
     def record(self, marker):
         self.steps.add(marker.part.step)
@@ -88,6 +89,12 @@ class Storage:
             self.passed_over.add(int(uri))
 
     def expect_late_saves(self):
+        pass
+
+    def ranks_to_keep(self):
+        return None
+
+    def require_all_kept(self, was_cut_short):
         pass
 
 

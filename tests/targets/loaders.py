@@ -298,7 +298,7 @@ def unequal(is_stream):
     loader = DataLoader(Counting(length) if is_stream else Augmented(length), BATCH)
     with me.resumable() as loop:
         for _ in loop.epochs(2):
-            for _ in loop.batches(loader):
+            for _ in loop.batches(loader, uneven="drop"):
                 torch.distributed.all_reduce(torch.ones(1))
                 steps += 1
     return gather(steps)

@@ -550,7 +550,7 @@ def sums_by_rank_between_passes(fail_at, is_reduced_in_each_epoch):
     with me.resumable() as loop:
         for _ in loop.epochs(3):
             offset = me.rank
-            for step in loop.batches(range(3)):
+            for step in loop.steps(3):
                 if loop.step == fail_at:
                     raise RuntimeError("This run ends here, on purpose.")
                 last = step + offset

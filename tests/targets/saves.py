@@ -2,12 +2,11 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from jobs import gather, wait_for
+from jobs import gather
 
 from prefect_gpusafe import current_rank
 
@@ -43,22 +42,6 @@ def fill_the_disk():
         (folder / "small").write_text("whole")
     with me.save_checkpoint(2) as folder:
         torch.save(torch.zeros(10**7), folder / "large")
-
-
-def take_turns(name, folder):
-    """Saves a step whenever the file NAME-STEP appears, until NAME-end does."""
-    me = current_rank()
-    last = me.latest_checkpoint()
-    step = last.step if last else 0
-    while True:
-        wait_for(lambda: Path(folder, f"{name}-{step + 1}").exists() or Path(folder, f"{name}-end").exists())  # noqa: B023
-        if not Path(folder, f"{name}-{step + 1}").exists():
-            return last and (last.path / "by").read_text(), me.latest_checkpoint()
-        step += 1
-        with me.save_checkpoint(step) as saved:
-            (saved / "by").write_text(name)
-        Path(folder, f"{name}-{step}-done").touch()
-        time.sleep(0.01)
 
 
 def save_twice_at_one_step():

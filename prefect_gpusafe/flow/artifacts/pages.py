@@ -12,7 +12,7 @@ from ...controller import events
 from ...controller.usage.load import RankLoad
 from ...controller.usage.monitor import PART_NAMES, UsageMonitor, duration, summary, unit_of
 from ...errors import plural
-from ...protocol.messages import Event, Reports, Resumed
+from ...protocol.messages import Event, Reports, Resumed, ResumeDiffers
 from .markup import BLUE, COLORS, GREY, PANELS, RED, Line, bar, block, chart, image, panels, table, text
 
 METRICS = 200
@@ -102,8 +102,8 @@ class ArtifactState:
                 self.attempts[-1].resumed = self.step = step
             case events.ResumeAgrees(step):
                 self.attempts[-1].redone = f"Step {step} was done again, and agrees with its first run."
-            case events.ResumeDiffers():
-                self.attempts[-1].redone = f"The resumed run differs. {event.text}"
+            case ResumeDiffers():
+                self.attempts[-1].redone = text(event.text)
             case events.AttemptEnded(result, cause, stacks):
                 row = self.attempts[-1]
                 row.outcome, row.cause, row.stacks, row.seconds = result, cause, stacks, event.time - row.began

@@ -1,7 +1,9 @@
 """Keeps a task run's artifacts up to date from a thread, so that a slow or absent API holds up nothing."""
 
 import contextvars
+import hashlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -13,15 +15,21 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import TaskRunContext
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
-from ...checkpoints.format import slug
+from ...checkpoints.format import is_key_folder, slug
 from ...checkpoints.markers import StoredCheckpoint
 from ...common.timeouts import TIMEOUTS
 from ...controller.usage.monitor import UsageMonitor
 from ...protocol.messages import Event, Saved
+from .markup import block
 from .pages import ArtifactState, usage_page
 
 UPDATE_SECONDS = 2
 SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine
+
+
+def key_artifact(folder: str) -> str:
+    """Returns the key of the artifacts which say that a checkpoint_key's folder has had checkpoints."""
+    return f"gpusafe-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}-key"
 
 
 class ArtifactSink:
@@ -38,6 +46,7 @@ class ArtifactSink:
         self._slug, self._kept, self._usage, self._logger = slug(name), kept, usage, logger
         self._state = ArtifactState()
         self._lock = threading.Lock()
+        self._keys: dict[str, str] = {}  # of the artifacts that are not named after the task
         self._published: dict[str, tuple[UUID, Any]] = {}
         self._closing, self._is_urgent = threading.Event(), threading.Event()
         self._give_up_at = float("inf")
@@ -96,6 +105,9 @@ class ArtifactSink:
         kept = self._kept()
         with self._lock:
             pages = self._state.render(kept)
+        if kept and is_key_folder(folder := kept[0].uri.rpartition("/")[0]):
+            self._keys["key"] = key_artifact(folder)
+            pages["key"] = block(folder), "This checkpoint_key has checkpoints, so later runs expect to find them"
         usage = usage_page(self._usage)
         return pages | {"usage": (usage, "How it went, what it cost, and what slowed it")} if usage else pages
 
@@ -103,7 +115,7 @@ class ArtifactSink:
         data, description = content
         if kind not in self._published:
             artifact = ArtifactCreate(
-                key=f"{self._slug}-{kind}",
+                key=self._keys.get(kind, f"{self._slug}-{kind}"),
                 type="progress" if kind == "progress" else "markdown",
                 data=data,
                 description=description,

@@ -38,6 +38,8 @@ class Boundaries:
         if self._fit.has_stopped:
             return
         position, safety = self._cursor.position, self._safety
+        if not can_resize and self._saver.assignment.job.options.most_elastic_workers:
+            position = replace(position, resize="lossy")
         self._end_step()
         self._most_stop_calls = max(self._most_stop_calls, self._channel.calls - self._stop_calls)
         self._stop_calls = self._channel.calls
@@ -60,7 +62,7 @@ class Boundaries:
             case Decision.SNAPSHOT:
                 self._checkpointer.synchronize(position)
             case Decision.SAVE:
-                self._last_save.save_if_changed(position)
+                self._last_save.save_if_changed(position, is_timed=True)
             case Decision.STOP:
                 self._last_save.save_if_changed(position)
                 self._fit.stop()
@@ -93,7 +95,7 @@ class Boundaries:
             self._fit.keep_soon()
             self._last_save.forget()
         elif self._last_save.save_if_changed(position) and self._saver.rank == 0:
-            self._channel.warn_once(
+            self._channel.say_once(
                 "The state or the random state changed after loop.save(), so it is saved again. Call loop.save() "
                 "last in a step or an epoch."
             )
@@ -139,6 +141,8 @@ class Boundaries:
             self._checkpointer.wait()
             return
         cursor.leave_epochs()
+        if left_early:
+            self._watcher.note_left()
         self._end_step()
         self._watcher.end()
         self._route.leave()

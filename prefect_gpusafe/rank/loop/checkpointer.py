@@ -117,7 +117,7 @@ class Checkpointer:
             self._has_snapshot &= not agreed.has_missed
             every, since_snapshot = self._save_every, agreed.since_snapshot
             if agreed.since_stored >= every and not agreed.is_storing:
-                self.save(self._state.settled_capture(), position, position.step, None)
+                self.save(self._state.settled_capture(), position, position.step, None, is_timed=True)
                 agreed, since_snapshot = agreed._replace(since_stored=0), 0
             elif self._snapshotter and self._wants_snapshot(agreed):
                 self._take_timed(position)
@@ -135,12 +135,20 @@ class Checkpointer:
         self._steps, self._synchronized_at = 0, time.monotonic()
         self._overdue_at = self._synchronized_at + 1.5 * max(wait, agreed.step_seconds) + SHORTEST_SECONDS / 2
 
-    def save(self, captured: Captured, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
+    def save(
+        self,
+        captured: Captured,
+        position: Position | None,
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        *,
+        is_timed: bool,
+    ) -> Part:
         """Saves a capture for which the GPUs have settled.
 
         Without a position, it cannot be resumed from until `place` gives it one.
         """
-        part = self._next_part(position, step, metrics)
+        part = replace(self._next_part(position, step, metrics), is_timed=is_timed)
         with self._channel.busy():
             job = self._take(captured, part, must_count=True)
             whole = job and self._result(job)
@@ -284,7 +292,9 @@ class Checkpointer:
             self._give_up_snapshots(str(reason))
             return None
         if self._snapshotter and not self._snapshotter.is_registered:
-            self._warn("CUDA could not register the snapshot memory, so snapshots are slower. Raise `ulimit -l`.")
+            self._channel.say_once(
+                "CUDA could not register the snapshot memory, so snapshots are slower. Raise `ulimit -l`."
+            )
         self._miss = result if isinstance(result, Miss) else None
         if isinstance(result, WholeSnapshot) and result.part.resumable:
             self._kept_at, self._steps_at_risk = max(self._kept_at, result.taken_at), min(0, self._steps_at_risk)
@@ -332,7 +342,7 @@ class Checkpointer:
 
     def _next_part(self, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
         part = self._saver.next_part(step, True, metrics, self._fit_id)
-        return replace(part, resumable=position is not None, position=position.to_json() if position else None)
+        return replace(part, resumable=bool(position), position=position.to_json() if position else None, is_timed=True)
 
     def _tree(self, captured: Captured) -> bytes:
         pace = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}

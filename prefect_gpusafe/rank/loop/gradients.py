@@ -182,7 +182,7 @@ class Gradients:
         self._others_step = self._others_are_pending = False  # Those are the optimizers that were not given.
 
     @contextlib.contextmanager
-    def watching(self, warn: Callable[[str], None]) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         backward = torch.autograd.backward
         before, after = _untraced(self._before_backward), _untraced(self._after_backward)
 
@@ -195,7 +195,7 @@ class Gradients:
         # Tensor.backward() calls this function, and torch has no hook for the start of a backward pass.
         torch.autograd.backward = watched_backward
         try:
-            with register_optimizer_step_post_hook(_untraced(functools.partial(self._note_step, warn))):
+            with register_optimizer_step_post_hook(_untraced(self._note_step)):
                 yield
         finally:
             torch.autograd.backward = backward
@@ -241,24 +241,18 @@ class Gradients:
         self._backward_ran = self._others_are_pending = True
         self.updates += 1
 
-    def _note_step(self, warn: Callable[[str], None], optimizer: Optimizer, *_: Any) -> None:
+    def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         """A wrapper such as SAM lets another optimizer make the step, on the same parameter groups."""
         self.updates, self._others_step, self._others_are_pending = self.updates + 1, True, False
         for name, watch in self._watches.items():
             if watch.optimizer is optimizer or watch.optimizer.param_groups is optimizer.param_groups:
                 stand_ins, watch.stand_ins = watch.stand_ins, None
-                if stand_ins and stand_ins.reached_a_step():
+                if stand_ins and (stand_ins.reached_a_step() or stand_ins.may_have_been_read):
                     raise StorageError(
-                        f"The first step of {name} after the resume has used gradients that were left from the step "
+                        f"The first step of {name} after the resume may use gradients that were left from the step "
                         "before it. The checkpoint lacks those, since the code had not kept any until then. So the "
-                        f"training would end with other weights. Call {name}.zero_grad() between any two steps.",
+                        f"training could end with other weights. Call {name}.zero_grad() after each step.",
                         retryable=True,
-                    )
-                if stand_ins and stand_ins.may_have_been_read:
-                    warn(
-                        f"The resume lacks the gradients that were left from the last step of {name}: a backward pass "
-                        "has added to them before they were cleared. If the code has used that sum, it now trains "
-                        f"something else. Call {name}.zero_grad() after each step."
                     )
                 watch.note_step()
             elif watch.stand_ins:

@@ -29,6 +29,7 @@ _BORROWED, _TAGS = 1, 3  # From Python 3.14 on, a slot's low bits mark a referen
 _RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
 _NO_NEXT = {*_RETURNS, "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _NO_EFFECT = {"POP_TOP", "POP_ITER", "END_FOR", "NOP", "NOT_TAKEN", "EXTENDED_ARG"}
+_ASSIGNING = ("STORE_", "UNPACK_", "EXTENDED_ARG", "NOT_TAKEN")
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
 _COLLECTORS = frozenset(id(one) for one in vars(builtins).values() if callable(one) and one is not next)
 
@@ -139,6 +140,16 @@ class Flow:
         """Returns the variables that the loop around an instruction may set, also through a closure."""
         accesses = (access for one in self.loop_around(offset, after) for access in self._accesses(one))
         return {name for sets, name in accesses if sets} | {*self._code.co_cellvars, *self._code.co_freevars}
+
+    def targets_around(self, offset: int) -> list[str]:
+        """Returns the variables that the `for`s around an instruction set to their items."""
+        names = []
+        for head in (one for one in self._instructions.values() if one.opname == "FOR_ITER"):
+            at = self._next[head.offset]
+            while head.offset < offset < head.argval and self.operation(at).startswith(_ASSIGNING):
+                names += [name for sets, name in self._accesses(at) if sets]
+                at = self._next[at]
+        return names
 
     def may_repeat(self, offset: int, after: int = -1) -> bool:
         """Returns whether this piece of the source lies in a loop. The compiler copies the condition of a `while`."""

@@ -36,15 +36,20 @@ class LastSave:
     def note_restored(self, fingerprint: Fingerprint, position: Position) -> None:
         self._stored = _Stored(fingerprint, position)
 
-    def save(self, step: int, position: Position | None, metrics: Mapping[str, Any] | None) -> None:
+    def save(
+        self, step: int, position: Position | None, metrics: Mapping[str, Any] | None, *, is_timed: bool = False
+    ) -> None:
         captured = self._state.settled_capture()
         with self._saver.channel.stopwatch.timing("saving"):
             fingerprint = self._state.fingerprint(captured)
         self._stored = _Stored(
-            fingerprint, position, self._checkpointer.save(captured, position, step, metrics), metrics
+            fingerprint,
+            position,
+            self._checkpointer.save(captured, position, step, metrics, is_timed=is_timed),
+            metrics,
         )
 
-    def save_if_changed(self, position: Position) -> bool:
+    def save_if_changed(self, position: Position, *, is_timed: bool = False) -> bool:
         """Makes this boundary one that the storage can resume from. Returns whether the given state had changed.
 
         At the end of the block, the variables of the last boundary will do: a retry runs the rest of the block again.
@@ -59,13 +64,13 @@ class LastSave:
             is_same, is_same_state, has_same_weights = self._saver.peers.reduce(
                 (*map(bool, local), now.has_same_weights(stored.fingerprint)), lambda a, b: tuple(map(min, a, b))
             )
-            if is_same:
+            if is_same and not (stored.part and stored.part.is_timed and not is_timed):
                 if stored.part:
                     self._checkpointer.place(stored.part, position)
                 self._stored = replace(stored, position=position)
                 self._fit.note_saved()
                 return False
             metrics, has_changed = stored.metrics if has_same_weights else None, not is_same_state
-        self.save(position.step, position, metrics)
+        self.save(position.step, position, metrics, is_timed=is_timed and not stored)
         self._fit.note_saved()
         return has_changed

@@ -18,12 +18,13 @@ from ..changes import Changes, Circumstances
 from ..fit import Fit
 from ..saving import Saver
 from ..watching import Watcher
-from .adapters.base import UnkeptAdapter
 from .adapters.loaders import TorchdataAdapter
 from .boundaries import Boundaries
 from .checkpointer import Checkpointer
+from .data.checking import DataCheck
 from .data.sources import Source, SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
 from .data.stand_in import LoopLoader
+from .data.uneven import NO_BATCH, LeftByAnother, Uneven, UnevenStep, uneven_step
 from .last_save import LastSave
 from .position import Cursor, Position, Relation
 from .progress import ProgressReporter
@@ -43,10 +44,8 @@ SHORTENED_EPOCHS = 2
 
 @contextlib.contextmanager
 def resumable(parts: Mapping[str, Any], saver: Saver) -> Iterator["Loop"]:
-    state, fit = State(parts), Fit(saver, takes_snapshots=saver.assignment.memory is not None)
-    for adapter in state.adapters.values():
-        if isinstance(adapter, UnkeptAdapter) and saver.rank == 0:
-            saver.channel.warn_once(f"This training cannot resume after a failure: {adapter.problem}")
+    state = State(parts)
+    fit = Fit(saver, state.trained().checksums, takes_snapshots=saver.assignment.memory is not None)
     with contextlib.ExitStack() as stack:
         stack.enter_context(fit.listening())
         loop = Loop(state, fit, holder_of_with(sys._getframe(1)), stack)
@@ -84,7 +83,10 @@ class Loop:
         safety = Safety(
             self._route, state.gradients, self._checkpointer.pace, self._saver, self._wind_down.is_within_a_loop
         )
-        self._resume = Resume(restorer, state, self._cursor, self._route, self._last_save, self._saver)
+        self._resume = Resume(restorer, state, self._cursor, self._route, self._last_save, fit)
+        self._data_check = DataCheck(state, self._saver, self._changes)
+        self._uneven_step: UnevenStep | None = None
+        self._is_undoing = False  # The step under way is to have no effect.
         self._progress = ProgressReporter(self._channel)
         self._boundaries = Boundaries(
             state,
@@ -97,13 +99,13 @@ class Loop:
             self._last_save,
             self._progress,
         )
-        stack.enter_context(state.gradients.watching(self._channel.warn_once))
+        stack.enter_context(state.gradients.watching())
         stack.enter_context(state.files.watching(self._resume.repeats_earlier_lines, self._is_past_set_up))
         stack.enter_context(self._checkpointer.guarding_optimizers())
-        stack.enter_context(self._saver.known.around(fit.fit_id, self._cursor.place, self._checkpointer.store_newest))
+        stack.enter_context(self._saver.fit_ids.around(fit.fit_id, self._cursor.place, self._checkpointer.store_newest))
         stack.callback(setattr, self._saver, "on_report", self._saver.on_report)
         self._saver.on_report = self._watcher.note_metrics
-        self._watcher.begin(self._cursor.position.step, was_restored=restorer is not None)
+        self._watcher.begin(self._cursor.position.step, self._changes, was_restored=restorer is not None)
         self._watcher.compare_also(functools.partial(self._route.leaves, only_carried=False))
         self._resume.set_out()
 
@@ -123,7 +125,7 @@ class Loop:
         return self._steps(self._line, lambda *_: source, (None, count))
 
     @overload
-    def batches(self, dataset: Iterable[T], /) -> LoopLoader[T]: ...
+    def batches(self, dataset: Iterable[T], /, *, uneven: Uneven = None) -> LoopLoader[T]: ...
 
     @overload
     def batches(
@@ -135,6 +137,9 @@ class Loop:
 
         Without `batch_size`, it takes a DataLoader, or any other iterable of this rank's own batches. With it, it
         takes a dataset, and gives this rank's part of each batch: `batch_size` then counts over all ranks.
+
+        Where the ranks' loaders have unequal lengths, `uneven="drop"` ends all with the first, and "keep" lets each go
+        to its own end.
         """
         arguments = (dataset, batch_size, *options, *options.values())
         if batch_size is None:
@@ -158,7 +163,9 @@ class Loop:
 
         It does nothing after a stop, since the code has then trained on only a part of its epoch.
         """
-        if not (self._cursor.target or self.stopped):
+        if self._uneven_step:
+            self._uneven_step.note_save(metrics)
+        elif not (self._cursor.target or self.stopped or self._is_undoing):
             self._last_save.save(self._cursor.position.step, None, metrics)
 
     def ignore(self, *names: str) -> None:
@@ -197,9 +204,12 @@ class Loop:
                 if self._state.gradients.updates == updates and (rest is not None or visit.leg.source is not None):
                     yield from self._validate(source, rest)
                 self._wind_down.end_loops(in_epoch=cursor.in_epoch)
-        except GeneratorExit:
+        except (GeneratorExit, LeftByAnother) as leaving:
+            self._watcher.note_left()
             self._route.note_closed(visit.leg)
-            raise
+            if isinstance(leaving, GeneratorExit):
+                raise
+            return
         cursor.steps = None
         self._route.end(visit.leg, is_now=True)
 
@@ -210,9 +220,7 @@ class Loop:
         visit.leg.first_step = cursor.position.first_step
         if not cursor.position.step:
             self._watcher.cancel_step()
-        self._changes.warn(
-            self._state.data.note_facts(cursor.position, source.facts, is_same_code=cursor.knows_the_way)
-        )
+        self._data_check.begin_pass(cursor, source)
         left, items = source.count(start), None
         self._progress.expect(cursor, left, source.count(0))
         adapters = self._state.adapters.values()
@@ -236,21 +244,47 @@ class Loop:
                 item = next(items, None)
             self._resume.caught_up(True)
             if item is None:
+                self._end_pass(source, is_empty=not (of_steps or cursor.position.taken))
                 return None
             cursor.take_step(item[1])
             self._boundaries.begin_work()
-            left = left and left - 1
-            if self._watcher.skips(cursor.position.step):
-                self._route.advance_counts(1)
-                continue
-            self._watcher.begin_step(cursor.position.step, None if of_steps else item[0])
+            left = left - 1 if left else None  # A loader may be longer than it says.
+            self._data_check.note_batch(cursor.position, item[0], source.fetch)
+            is_skipped = self._watcher.skips(cursor.position.step)
+            if not is_skipped:
+                self._watcher.begin_step(cursor.position.step, None if of_steps else item[0], source.fetch)
             held = [one.copy_of_state() for one in drawn_first]
-            yield item[0]
+            if is_skipped or source.is_uneven:
+                yield from self._unusual_step(item[0], is_skipped=is_skipped, is_uneven=source.is_uneven)
+            else:
+                yield item[0]
             if cursor.steps is not visit.opened and not self.stopped:
                 raise GPUSafeError(
                     "loop.steps() and loop.batches() cannot be used within a step, and an iterator cannot go on once "
                     "a later one has begun. Use a DataLoader there, or another `with me.resumable(...)`."
                 )
+
+    def _unusual_step(self, item: Any, *, is_skipped: bool, is_uneven: bool) -> Iterator[Any]:
+        """Handles a step that is passed over for its NaN, or that some ranks have no batch for."""
+        with contextlib.ExitStack() as stack:
+            if is_uneven:
+                self._uneven_step = stack.enter_context(uneven_step(self._saver.peers, self.save))
+                stack.callback(setattr, self, "_uneven_step", None)
+            if is_skipped and (undoing := self._watcher.undoing(self.step)):
+                stack.enter_context(undoing)
+                stack.enter_context(self._wind_down.without_updates())
+                stack.callback(setattr, self, "_is_undoing", False)
+                self._is_undoing = True
+            if item is not NO_BATCH and is_skipped and not self._is_undoing:
+                self._route.advance_counts(1)
+            elif item is not NO_BATCH:
+                yield item
+
+    def _end_pass(self, source: Source, *, is_empty: bool) -> None:
+        if is_empty:
+            self._data_check.note_empty_pass(may_spin=self._wind_down.is_within_a_while())
+        elif not source.can_resize and self._assignment.job.options.most_elastic_workers:
+            self._fit.keep_soon()  # A gang that has to shrink within the next epoch goes back to its start.
 
     def _validate(self, source: Source, rest: Iterator[Any] | None) -> Iterator[Any]:
         """After a stop, yields all of a pass that trains nothing. One that tries to ends there, without its update."""
@@ -261,7 +295,7 @@ class Loop:
         with self._wind_down.without_updates():
             for item, _ in source.load(0, lambda _: None) if rest is None else rest:
                 self._channel.report(None, None, {})  # This is no stall.
-                yield item
+                yield from () if item is NO_BATCH else (item,)
                 if gradients.updates > updates:
                     return
 
@@ -318,7 +352,7 @@ class Loop:
             if cursor.target and cursor.knows_the_way:
                 return  # The code had left this epoch by `break`, and the position lies after it.
             if not cursor.target:
-                self._changes.warn()
+                self._changes.say()
             self._boundaries.handle_should_stop(left_early=cursor.was_left)
             if self.stopped:
                 break
@@ -334,6 +368,8 @@ class Loop:
     ) -> Visit:
         self._boundaries.handle_should_stop(left_early=self._cursor.was_left)
         self._route.is_judging = not self.stopped
+        if not self._cursor.has_begun:
+            self._state.settings.note_set_up()
         visit = self._resume.open(line, arguments, is_used_up, self._wind_down, of_epochs=of_epochs)
         if not (visit.is_passed_over or self.stopped or self._progress.has_begun):
             self._channel.training_has_begun()
@@ -344,34 +380,38 @@ class Loop:
 
     def _leave(self) -> None:
         self._progress.report(self._cursor, at_once=True)
-        if not self._cursor.target:
+        if self._cursor.target:
+            self._resume.leave(is_stopped=self.stopped)
+            self._changes.say()
+            self._watcher.end()
+        else:
+            self._data_check.require_training(is_stopped=self.stopped)
             self._boundaries.leave()
-            return
-        self._resume.leave(is_stopped=self.stopped)
-        self._changes.warn()
-        self._watcher.end()
+        self._fit.end(self._cursor.position.step or self._cursor.position.epoch)
 
     # The start
 
     def _restore(self, frame: types.FrameType, stack: contextlib.ExitStack) -> Restorer | None:
         saver, fit_id = self._saver, self._fit.fit_id
-        now = Circumstances.now(saver, [saver.code, Path(frame.f_code.co_filename)], self._state.settings())
+        now = Circumstances.now(saver, [saver.code, Path(frame.f_code.co_filename)], self._state.settings)
         self._state.circumstances = now
         if offer := saver.known.offers.get(fit_id):
             restorer = stack.enter_context(contextlib.closing(Restorer(self._state, saver)))
             with self._channel.busy("start"):
-                restorer.begin(offer, fit_id)
-            self._changes = now.go_on_from(restorer.circumstances, restorer.position.step, saver)
+                restorer.open(offer, fit_id)
+                step, origin = restorer.position.step, saver.known.origin(offer)
+                self._changes = now.go_on_from(restorer.circumstances, step, saver, self._state.settings, origin)
+                restorer.begin()
             return restorer
         is_first = fit_id == 1 and self._assignment.attempt.number == 1 and is_key_folder(saver.folder)
         if (other := saver.known.unopened(0)) and ((is_chosen := other == saver.known.chosen) or is_first):
-            origin, remedy = (
+            source, remedy = (
                 ("that resume_from names", "choose another")
                 if is_chosen
                 else ("under this checkpoint_key", "use another key")
             )
             raise StorageError(
-                f"The checkpoint of step {other.step} {origin} was not saved by resumable(), so the loop cannot resume "
+                f"The checkpoint of step {other.step} {source} was not saved by resumable(), so the loop cannot resume "
                 "from it. Nothing was overwritten. Load me.latest_checkpoint() before the loop to start from its "
                 f"weights, or {remedy}."
             )

@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from ...checkpoints.format import Resize
+
 # A line of the function that holds the `with` block, and how many iterators were made there so far.
 Site = tuple[int, int]
 
@@ -28,6 +30,7 @@ class Position:
     # The code had left its last iterator in a way that an empty one would not repeat, as by `return`. So only a later
     # call goes on from here, and a retry does the last steps again.
     must_be_redone: bool = False
+    resize: Resize = "exact"  # Only an elastic gang notes anything else.
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -91,7 +94,9 @@ class Cursor:
         self.is_same_program = bool(target and program is not None and target.program == program)
         self.knows_the_way = bool(self.is_same_program and target and not target.ended_by)
         # It holds once the step under way is done.
-        self.position = replace(target or Position(), ended_by=None, must_be_redone=False, program=program)
+        self.position = replace(
+            target or Position(), ended_by=None, must_be_redone=False, resize="exact", program=program
+        )
         self.steps: Opened | None = None  # the iterator of steps that has not been seen to end
         self.epochs: Opened | None = None  # the iterator of epochs that has not been seen to end
         self._left_epochs = False

@@ -43,7 +43,7 @@ class Restorer:
         self._replay = contextlib.ExitStack()
         self._adapters_replay = self._replay.enter_context(contextlib.ExitStack())
 
-    def begin(self, offer: Offer, fit_id: int) -> None:
+    def open(self, offer: Offer, fit_id: int) -> None:
         self._saved, self._source = self._open(offer, fit_id), f"The checkpoint of step {offer.checkpoint.step}"
         self._replay.callback(delattr, self, "_saved")  # Its files stay mapped for as long as it lives.
         self.is_resized = self._saved.tree["world_size"] != self._saver.world_size
@@ -54,6 +54,8 @@ class Restorer:
         ranks = {"the number of ranks": self._saved.tree["world_size"]}
         known = {"facts": ranks, "arguments": dict(offer.checkpoint.parameters), "digests": {}}
         self.circumstances = Circumstances(**self._saved.tree.get("circumstances") or known)
+
+    def begin(self) -> None:
         self._refuse_misfit()
         if data := self._saved.tree.get("data"):  # The first layout had none.
             on_host = fill(data, ("data",), lambda *stub: SavedTensor(self._saved, *stub).new(torch.device("cpu")))
@@ -72,7 +74,9 @@ class Restorer:
             now = self._fingerprint_as_restored()
             # A load may be collective, so all ranks restore the same parts.
             if changed := self._saver.peers.reduce(now.changed_parts(self._restored), set.union):
-                self._restore(changed)
+                together = self._state.settings.names_of_optimizing_parts
+                self._restore(changed | together if changed & together else changed)
+            self._state.settings.apply_set_up()
 
     def fingerprint(self) -> Fingerprint:
         """Returns that of the state as it is now, and leaves the random state as it was restored."""
@@ -123,6 +127,7 @@ class Restorer:
                     f"{self._source} is from an older release, and lacks the state of "
                     f"{name.partition('.')[0]}'s optimizer."
                 )
+        self._state.settings.apply(names)
         return self._fingerprint_as_restored()
 
     def _fingerprint_as_restored(self) -> Fingerprint:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import StorageError
-from ..saving import Saver
+from ..fit import Fit
 from .data.sources import SourceAt
 from .interpreter import flow_of, offset_of
 from .last_save import LastSave
@@ -37,10 +37,10 @@ class Resume:
     """Without a restorer, and after the arrival, it only opens iterators."""
 
     def __init__(
-        self, restorer: Restorer | None, state: State, cursor: Cursor, route: Route, last_save: LastSave, saver: Saver
+        self, restorer: Restorer | None, state: State, cursor: Cursor, route: Route, last_save: LastSave, fit: Fit
     ) -> None:
         self._restorer, self._state, self._cursor, self._route = restorer, state, cursor, route
-        self._last_save, self._saver = last_save, saver
+        self._last_save, self._saver, self._fit_id = last_save, fit.saver, fit.fit_id
         self._replay: Replay | None = None  # Checkpoints before layout 3 have no route.
         self._passed_over: Counter[Any] = Counter()
         self._was_told_the_step = False
@@ -168,20 +168,22 @@ class Resume:
         """The code has left the block without coming to an iterator that goes on."""
         cursor, target = self._cursor, self._cursor.target
         assert target
-        is_lost = cursor.knows_the_way and not is_stopped
-        if is_lost:
+        if cursor.knows_the_way and not is_stopped:
             self._replay = None
         self.arrive(None)
-        where = f"the iterator in line {target.sites[-1][0]}" if target.sites else ""
-        text = f"The loop resumed at step {target.step}, but the code left the `with` block without coming to {where}."
-        if is_lost and cursor.has_begun:
+        # The restored step may have told the code that all is done.
+        has_decided = self._was_told_the_step and not cursor.has_begun
+        if not (cursor.has_begun or has_decided):
+            self._saver.known.note_only_read(self._fit_id)
+        if target.iterator and not (target.ended_by or is_stopped or has_decided):
+            where = f"the iterator in line {target.sites[-1][0]}" if target.sites else "its iterator"
             raise StorageError(
-                f"{text} So the rest of the training was skipped. The way there must not depend on the state that "
-                "resumable() was given, since that is restored first.",
-                retryable=True,
+                f"The loop resumed at step {target.step}, but the code left the `with` block without coming to "
+                f"{where}. So the rest of the training was skipped. The way there must not depend on the state that "
+                "resumable() was given, since that is restored first. After an edit that has removed an iterator, "
+                "start afresh.",
+                retryable=cursor.knows_the_way,
             )
-        if is_lost and self._saver.rank == 0:
-            self._saver.channel.warn_once(text)
 
     def _pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:
         """The code cannot have come to one place more often than the position has iterators before it."""

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from ...checkpoints.loop_files import TENSOR, Reference, TreePath, map_leaves
 from .. import gpu_work
-from ..changes import Circumstances, settings_of
+from ..changes import Circumstances
 from ..modes import default_modes
 from ..random_state import get_random_state
+from ..settings import Settings
 from ..weights import Trained
 from .adapters import adapters_for
 from .adapters.base import Adapter, TensorAdapter
@@ -114,6 +114,10 @@ class State:
         self.optimizers: dict[str, Optimizer] = {
             name: adapter.part for name, adapter in self.adapters.items() if isinstance(adapter, OptimizerAdapter)
         }
+        kinds = OptimizerAdapter | ModuleAdapter
+        self.settings = Settings(
+            {name: one.part for name, one in self.adapters.items() if type(one) is Adapter or isinstance(one, kinds)}
+        )
         self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
         self.gradients, self.data, self.files = Gradients(self.optimizers), DataState(), ResultFiles()
         self.variables: Variables | None = None
@@ -146,11 +150,6 @@ class State:
         kept = {name: one for name, one in self.adapters.items() if not isinstance(one, LoaderAdapter)}
         holders = {name: one.part for name, one in kept.items() if isinstance(one, ModuleAdapter | TensorAdapter)}
         return Trained(holders, self.optimizers, lambda: {name: one.state() for name, one in kept.items()})
-
-    def settings(self) -> dict[str, Any]:
-        """Returns the settings of the optimizers and the schedulers."""
-        parts = {name: one.part for name, one in self.adapters.items() if isinstance(one.part, Optimizer | LRScheduler)}
-        return {key: value for name, part in parts.items() for key, value in settings_of(name, part).items()}
 
     def check_frozen(self) -> None:
         """Checks the frozen tensors, and waits for the GPUs to do so. One that has changed is saved from now on."""

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .base import Adapter, AttributesAdapter, LiveObjects, TensorAdapter, UnkeptAdapter, is_stateful
+from ....errors import StorageError
+from .base import Adapter, AttributesAdapter, LiveObjects, TensorAdapter, is_stateful
 from .loaders import LoaderAdapter, TorchdataAdapter
 from .modules import ModuleAdapter, Trainable, TrainableAdapter
 from .optimizers import MasterWeightsAdapter, OptimizerAdapter, PartitionedOptimizerAdapter
@@ -28,7 +29,7 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
     module = part.module if isinstance(part, Trainable) else part
     if isinstance(module, nn.Module):
         if any(hasattr(one, "ds_id") for one in module.parameters()):
-            return {name: UnkeptAdapter(name, module, "a model under DeepSpeed's ZeRO 3", _USE_DEEPSPEEDS_OWN)}
+            raise _cannot_keep(name, "a model under DeepSpeed's ZeRO 3", _USE_DEEPSPEEDS_OWN)
         kind = TrainableAdapter if isinstance(part, Trainable) else ModuleAdapter
         adapters: dict[str, Adapter] = {name: kind(name, module)}
         if _is(module, "deepspeed.runtime.engine", "DeepSpeedEngine"):
@@ -41,16 +42,14 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
         return adapt(name, part.optimizer) | _inner(name, {"scaler": part.scaler}, adapt)
     if _is(part, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"):
         if hasattr(part, "sub_group_size"):
-            return {name: UnkeptAdapter(name, part, "an optimizer of DeepSpeed's ZeRO 3", _USE_DEEPSPEEDS_OWN)}
+            raise _cannot_keep(name, "an optimizer of DeepSpeed's ZeRO 3", _USE_DEEPSPEEDS_OWN)
         scaler = getattr(part, "loss_scaler", None) or getattr(part, "loss_scale_config", part)
         scale = ["cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_iter"]
         masters = MasterWeightsAdapter(f"{name}.master_weights", part)
         return adapt(name, part.optimizer) | {masters.name: masters} | _attributes(f"{name}.loss_scale", scaler, scale)
     if _is(part, "torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"):
         if part._overlap_with_ddp:
-            return {
-                name: UnkeptAdapter(name, part, "an optimizer that steps within DDP", "Leave out overlap_with_ddp.")
-            }
+            raise _cannot_keep(name, "an optimizer that steps within DDP", "Leave out overlap_with_ddp.")
         return {name: PartitionedOptimizerAdapter(name, part, live_objects)}
     if isinstance(part, Optimizer):
         if not hasattr(part, "_optimizer_load_state_dict_pre_hooks") and hasattr(part, "optimizer"):
@@ -65,6 +64,10 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
         f"resumable({name}=...) is a {type(part).__name__}. Give a tensor, or an object with state_dict() "
         "and load_state_dict(). Leave anything else out: the loop keeps your variables by itself."
     )
+
+
+def _cannot_keep(name: str, what: str, remedy: str) -> StorageError:
+    return StorageError(f"resumable({name}=...) is {what}, whose state the loop cannot keep. {remedy}")
 
 
 def _inner(name: str, parts: Mapping[str, Any], adapt: Callable[[str, Any], dict[str, Adapter]]) -> dict[str, Adapter]:

@@ -130,20 +130,6 @@ class AttributesAdapter(Adapter):
             setattr(self.part, name, value)
 
 
-class UnkeptAdapter(Adapter):
-    """Stands for a part whose state the loop cannot reach. The training goes on, but cannot resume."""
-
-    def __init__(self, name: str, part: Any, what: str, remedy: str) -> None:
-        super().__init__(name, part)
-        self.problem = f"resumable({name}=...) is {what}, whose state the loop cannot keep. {remedy}"
-
-    def state(self) -> None:
-        return None
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "unkept", "problem": self.problem}
-
-
 def is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 

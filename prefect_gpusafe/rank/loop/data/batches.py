@@ -1,16 +1,19 @@
 """Splits an epoch into batches, and those among the ranks, so that a resume can begin at any batch."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from ...marking import mark_of, settled
+from ...marking import MARKED_VALUES, mark_of, settled
 from ...modes import default_modes
-from ...random_state import PrivateRandom, Seeds, derived_seed, random_state_kept, seed_all
+from ...random_state import PrivateRandom, SeededRequest, Seeds, derived_seed, random_state_kept
+from ...samples import Fetch
 
 _OWNED_OPTIONS = ("sampler", "batch_sampler", "generator", "in_order")
 
@@ -79,6 +82,14 @@ class Batches:
         self._collate = self._options.pop("collate_fn", None) or default_collate
         self.split = Split(batch_size, rank, world_size, bool(self._options.pop("drop_last", False)), most_ranks)
         self._is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+        self.fetch: Fetch | None = None  # that of the last batch
+
+    @property
+    def fetching(self) -> Any:
+        """Stands for a DataLoader that takes this rank's indices of a batch as its request."""
+        options = {"num_workers": 0, "worker_init_fn": None, "timeout": 0, "multiprocessing_context": None}
+        ours = {"dataset": _Fetcher(self._dataset, self._collate), "collate_fn": _as_it_is, "batch_sampler": None}
+        return None if self._is_stream else SimpleNamespace(**options | self._options | ours)
 
     def __len__(self) -> int:
         return self.split.count(len(self._dataset), 0)
@@ -91,12 +102,12 @@ class Batches:
         self,
         seed: object,
         start: int,
-        compare_stream: Callable[[object], None] = lambda mark: None,
+        compare_stream: Callable[[set[Any]], None] = lambda marks: None,
         caught_up: Callable[[bool], None] = lambda reads_ahead: None,
     ) -> Iterator[tuple[Any, int]]:
         """Yields this rank's part of each batch from `start` on.
 
-        For a stream, `compare_stream` is called once, with a mark of the first batch before it is split.
+        For a stream, `compare_stream` is called once, with marks of the first batch before it is split.
         """
         # With a generator of its own, the loader leaves the training's random state alone.
         generator = torch.Generator().manual_seed(derived_seed(seed))
@@ -107,11 +118,24 @@ class Batches:
         caught_up(False)
         count = len(self._dataset)
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
-        requests = (
-            (self.split.local_part(order[begin:end].tolist()), derived_seed((seed, begin, self.split.rank)), end)
-            for begin, end in self.split.bounds(count, start)
-        )
-        return iter(DataLoader(_Fetcher(self._dataset, self._collate), sampler=requests, **options))
+        fetching, unfetched = self.fetching, deque[tuple[Fetch, int]]()
+
+        def requests() -> Iterator[Any]:
+            """What a worker draws must not depend on which batches it has loaded before."""
+            for begin, end in self.split.bounds(count, start):
+                indices, of_batch = (
+                    self.split.local_part(order[begin:end].tolist()),
+                    derived_seed((seed, begin, self.split.rank)),
+                )
+                unfetched.append((Fetch(indices, of_batch if fetching.num_workers else None, fetching), end))
+                yield SeededRequest(indices, of_batch) if fetching.num_workers else indices
+
+        def with_ends(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+            for batch in batches:
+                self.fetch, end = unfetched.popleft()
+                yield batch, end
+
+        return with_ends(iter(DataLoader(fetching.dataset, sampler=requests(), **options)))
 
 
 class _Wrapper:
@@ -126,12 +150,9 @@ class _Wrapper:
 
 
 class _Fetcher(_Wrapper, torch.utils.data.Dataset[Any]):
-    def __getitem__(self, request: tuple[list[int], int, int]) -> tuple[Any, int]:
-        indices, seed, end = request
-        if get_worker_info():  # what a worker draws must not depend on which batches it has loaded before
-            seed_all(seed)
+    def __getitem__(self, indices: list[int]) -> Any:
         many = getattr(self._dataset, "__getitems__", None)
-        return self._collate(many(indices) if many else [self._dataset[index] for index in indices]), end
+        return self._collate(many(indices) if many else [self._dataset[index] for index in indices])
 
 
 class _Stream(_Wrapper, IterableDataset[Any]):
@@ -148,7 +169,7 @@ class _Stream(_Wrapper, IterableDataset[Any]):
             with random:
                 if not (batch := next(batches, None)):
                     return
-                mark = None if number else settled(mark_of(batch))
+                mark = None if number else _telling_marks(batch)
                 with random_state_kept():  # Ranks collate different samples, and must go on with the same stream.
                     collated = self._collate(self._split.local_part(batch))
             yield collated, len(batch), mark
@@ -166,14 +187,20 @@ class _Stream(_Wrapper, IterableDataset[Any]):
             ahead = ahead[size:]
 
 
+def _telling_marks(samples: list[Any]) -> set[Any]:
+    """Returns a mark for each field that differs among the samples. Their labels agree under any augmentation."""
+    fields = list(enumerate(zip(*(settled(mark_of(sample)) for sample in samples[:MARKED_VALUES]), strict=False)))
+    return {(index, marks) for index, marks in fields if len(set(marks)) > 1} or {tuple(fields)}
+
+
 def _after(
     start: int,
-    loader: Iterator[tuple[Any, int, object]],
-    compare_stream: Callable[[object], None],
+    loader: Iterator[tuple[Any, int, Any]],
+    compare_stream: Callable[[set[Any]], None],
     caught_up: Callable[[bool], None],
 ) -> Iterator[tuple[Any, int]]:
     taken, first = 0, next(loader, None)
-    compare_stream(first and first[2])
+    compare_stream(first[2] if first else {None})
     for batch, size, _ in itertools.chain([first] if first else [], loader):
         taken += size
         if taken > start:

@@ -22,7 +22,7 @@ from ..adapters.base import is_stateful
 MOST_PARTS = 256
 MOST_MEMBERS = 64  # A longer list holds data, and no parts.
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DATA = (str, bytes, range, torch.Tensor, np.ndarray, torch.nn.Module, type, types.ModuleType)
 
 
@@ -55,7 +55,7 @@ def _members(part: Any) -> Iterable[Any]:
 def _may_be_a_part(value: Any) -> bool:
     if isinstance(value, _DATA) or (isinstance(value, list | tuple | dict) and not value):
         return False
-    return isinstance(value, _GENERATORS) or any(
+    return isinstance(value, GENERATORS) or any(
         hasattr(type(value), name) for name in ("__iter__", "__next__", "__getitem__")
     )
 
@@ -92,7 +92,7 @@ def forget_loaded_states(parts: list[Any]) -> None:
 
 def carriers(parts: list[Any]) -> list[Any]:
     """Returns the parts that carry a state from one pass into the next."""
-    return [one for one in parts if isinstance(one, _GENERATORS) or (has_state_dict(one) and not begins_anew(one))]
+    return [one for one in parts if isinstance(one, GENERATORS) or (has_state_dict(one) and not begins_anew(one))]
 
 
 def state_of(part: Any) -> bytes:

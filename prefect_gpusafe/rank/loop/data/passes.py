@@ -9,6 +9,7 @@ A resume comes to its batch in the first of these ways that the loader allows, a
 
 import contextlib
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -18,16 +19,21 @@ from ....errors import GPUSafeError, plural
 from ...changes import facts_of
 from ...marking import mark_of, settled
 from ...random_state import Seeds
+from ...samples import Fetch, are_same_samples
 from ...saving import Saver
 from ..adapters.loaders import LoaderAdapter
 from ..state import State
 from . import parts
 from .reader import END, Reader, Rest, SharedOrder
 from .record import PassRecord, Place
+from .uneven import NO_BATCH, Surplus, Uneven
 
 ANCHOR_STEPS = 4
 ANCHOR_BYTES_PER_STEP = 64 << 10  # A loader with a larger state is asked for it less often.
-COUNTED_REST = 32  # The batches that a stream has left are counted up to this number.
+OTHER_SAMPLES = (
+    "so this epoch would repeat some samples and leave out others. The data must stay the same, and its order must "
+    "follow from seeds and the epoch: sort what comes from a set or a listing."
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class _Agreed:
     """What holds for all ranks' loaders."""
 
     shortest: int | None  # None if one of them has no length
-    in_all: int
+    longest: int
     share_an_order: bool
     can_skip: bool
     know_their_samples: bool  # The saved pass has counted the samples that it took.
@@ -43,7 +49,7 @@ class _Agreed:
     def combine(self, other: "_Agreed") -> "_Agreed":
         return _Agreed(
             None if self.shortest is None or other.shortest is None else min(self.shortest, other.shortest),
-            self.in_all + other.in_all,
+            max(self.longest, other.longest),
             self.share_an_order and other.share_an_order,
             self.can_skip and other.can_skip,
             self.know_their_samples and other.know_their_samples,
@@ -53,11 +59,14 @@ class _Agreed:
 class Pass:
     """Making one is collective, and so is `load`."""
 
-    def __init__(self, loader: Iterable[Any], place: Place, epoch: int, state: State, saver: Saver) -> None:
+    def __init__(
+        self, loader: Iterable[Any], place: Place, epoch: int, uneven: Uneven, state: State, saver: Saver
+    ) -> None:
         """`epoch` is what the loader's `set_epoch` gets."""
         self._reader = reader = Reader(loader)
         self._place, self._epoch = place, epoch
         self._data, self._saver, self._peers = state.data, saver, saver.peers
+        self._state, self._surplus = state, Surplus(uneven, saver)
         part_ids = set(map(id, reader.parts))
         self._given = [
             one for one in state.adapters.values() if isinstance(one, LoaderAdapter) and id(one.part) in part_ids
@@ -74,20 +83,31 @@ class Pass:
         inner = next(filter(parts.is_torch_loader, reader.parts), None)
         self.facts = facts_of(inner) or ({} if reader.length is None else {"the loader's length": reader.length})
         self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
+        self.is_uneven = False  # Some ranks have no batch in this step.
+        self.fetching = reader.fetching
+        self.fetch: Fetch | None = None
 
     def count(self, start: int) -> int | None:
-        """Returns the batches that are left after `start` steps, if that is known."""
+        """Returns the steps that are left after `start`, if that is known."""
+        return self._count(start, self._agreed.longest if self._may_keep else self._agreed.shortest or 0)
+
+    @property
+    def _may_keep(self) -> bool:
+        return self._surplus.may_keep(trains=bool(self._state.optimizers) or self._data.has_trained)
+
+    def _count(self, start: int, length: int) -> int | None:
         saved, shortest = self._saved if start else None, self._agreed.shortest
         if saved and saved.has_ended and saved.length == shortest:
             return 0
         if saved and (rest := self._rest(saved)):
             return rest.order.split.count(rest.order.length, rest.taken_samples)
-        return None if shortest is None else max(0, shortest - (self._to_skip(saved) if saved else start))
+        return None if shortest is None else max(0, length - (self._to_skip(saved) if saved else start))
 
     def load(self, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
-        reader, left, threads = self._reader, self.count(start), threading.active_count()
+        reader, threads = self._reader, threading.active_count()
+        left = self._count(start, self._agreed.shortest or 0)  # Every rank has this many batches.
         self._caught_up = lambda: caught_up(reader.has_workers or threading.active_count() > threads)
-        if start and left == 0 and (not self._saved or self._saved.has_ended):
+        if start and self.count(start) == 0 and (not self._saved or self._saved.has_ended):
             return
         try:
             record, batches = self._begin(start)
@@ -95,17 +115,18 @@ class Pass:
             for steps in itertools.count(start + 1):
                 has_state = reader.stateful is not None and steps > start + 1
                 loader_state = reader.loader_state() if has_state and self._needs_anchor(record) else None
-                batch = END if left == 0 else next(batches, END)
+                batch = next(batches, END)
                 if steps == 1 and reader.undo_a_late_epoch():
-                    self._warn(
-                        "The loader had begun to read before loop.batches() got it: so its sampler's epoch is not "
-                        "set, and each epoch has the same order. Call sampler.set_epoch(epoch) before you make it."
+                    self._differs(
+                        "The loader had begun to read before loop.batches() got it, so its sampler's epoch is not "
+                        "set, and each epoch would have the same order. Call sampler.set_epoch(epoch) before that."
                     )
-                if not self._all_go_on(batch is not END, left, batches):
+                if not self._goes_on(record, batch is not END, left, batches):
                     break
                 self._note_batch(record, batch, loader_state, next(ends))
                 left = left and left - 1
-                yield batch, steps
+                self._surplus.note_step()
+                yield NO_BATCH if batch is END else batch, steps
             self._data.last_pass, record.has_ended = record, True
         finally:
             self._forget_loaded_states()
@@ -129,12 +150,14 @@ class Pass:
             record.is_split_anew, record.anchor = True, None
             return record, self._read_by_sampler(record, rest)
         if saved.ranks != ranks:
-            record = replace(record, taken=self._to_skip(saved), anchor=None, taken_samples=None, first_samples=[])
-            self._warn(
+            record = replace(
+                record, taken=self._to_skip(saved), anchor=None, taken_samples=None, first_samples=[], own_end=None
+            )
+            self._differs(
                 f"The gang went from {saved.ranks} ranks to {ranks} after {saved.taken:,} "
-                f"{plural('batch', saved.taken)} of an epoch: the loop cannot tell how this loader is split, so each "
-                f"rank skips its first {record.taken:,}. The samples of up to {saved.taken * saved.ranks:,} batches "
-                "may come twice in this epoch, and as many not at all. With a DistributedSampler, each would come once."
+                f"{plural('batch', saved.taken)} of an epoch, and the loop cannot tell how this loader is split. The "
+                f"samples of up to {saved.taken * saved.ranks:,} batches could come twice in this epoch, and as many "
+                f"not at all. Resume with {saved.ranks} ranks, or give the loader a DistributedSampler."
             )
             return record, self._read_unchecked(record)
         return record, self._read_by_sampler(record, None) if self._agreed.can_skip else self._read_to_anchor(record)
@@ -170,7 +193,7 @@ class Pass:
     def _read_by_sampler(self, record: PassRecord, rest: Rest | None) -> Iterator[Any]:
         batches = self._reader.read(record, skip=record.taken, rest=rest, on_skipped=self._caught_up)
         first = list(itertools.islice(batches, 1))
-        self._compare(set(record.first_samples) <= set(self._reader.first_samples))
+        self._compare(set(record.first_samples) <= set(self._reader.first_samples) or record.own_end is not None)
         return itertools.chain(first, batches)
 
     def _read_to_anchor(self, record: PassRecord) -> Iterator[Any]:
@@ -178,11 +201,11 @@ class Pass:
         if self._peers.all(record.loader_state is not None and reader.stateful is not None):
             batches, is_same, self._has_loaded_a_state = reader.read(record, from_anchor=True), False, True
             with contextlib.suppress(Exception):  # The state may not fit, as with another number of workers.
-                is_same = self._read_taken(batches, record, record.anchor or 0)
+                is_same = self._read_taken(batches, record, record.anchor or 0, exactly=True)
             if self._peers.all(is_same):
                 self._caught_up()
                 return batches
-            self._warn(
+            self._saver.channel.say_once(
                 "The loader's own state does not give the batches that it gave before: it may lack a shuffle buffer "
                 f"or random numbers. So the resume reads through the epoch's first {record.taken:,} batches."
             )
@@ -201,22 +224,22 @@ class Pass:
             return self._reader.read(record)
         return itertools.chain(first, batches)
 
-    def _read_taken(self, batches: Iterator[Any], record: PassRecord, begun_at: int) -> bool:
-        """Reads the batches that had been taken. Returns whether they are the same as then."""
-        is_same = True
-        for number in range(begun_at, record.taken):
+    def _read_taken(self, batches: Iterator[Any], record: PassRecord, begun_at: int, *, exactly: bool = False) -> bool:
+        """Reads the batches that had been taken. Returns whether they are the same samples as then."""
+        marks, anchor = list[Any](), record.anchor or 0
+        for number in range(begun_at, record.taken if record.own_end is None else record.own_end):
             if (batch := next(batches, END)) is END:
                 return False
-            is_same &= number != record.anchor or settled(mark_of(batch)) == settled(record.mark)
+            marks += [settled(mark_of(batch))] if anchor - ANCHOR_STEPS <= number <= anchor else ()
             self._saver.channel.report(None, None, {})  # This is no stall.
-        return is_same
+        if record.anchor is None or not marks:
+            return True
+        then, now = settled(record.mark), marks.pop()
+        return [*map(abs, then)] == [*map(abs, now)] if exactly else are_same_samples(then, now, marks)
 
     def _compare(self, is_same: bool) -> None:
-        if not self._peers.all(is_same):
-            self._warn(
-                "The loader gives other batches than before the restart: so this epoch may repeat some samples and "
-                "leave out others. Its data must stay the same, and its order must follow from seeds and the epoch."
-            )
+        if not self._peers.all(is_same) and self._data.is_checked:
+            self._differs(f"The loader gives other batches than before the restart, {OTHER_SAMPLES}")
 
     def _put_back_carriers(self, record: PassRecord) -> None:
         if len(record.carried) == len(self._reader.carriers):
@@ -249,7 +272,10 @@ class Pass:
         self, record: PassRecord, batch: Any, loader_state: bytes | None, taken_samples: int | None
     ) -> None:
         reader = self._reader
-        if self._needs_anchor(record) and (loader_state or not record.loader_state or record.anchor is None):
+        self.fetch = None if batch is END else reader.take_fetch()
+        if batch is END:
+            record.own_end = record.taken if record.own_end is None else record.own_end
+        elif self._needs_anchor(record) and (loader_state or not record.loader_state or record.anchor is None):
             record.anchor, record.mark, record.loader_state = record.taken, mark_of(batch), loader_state
         record.taken += 1
         is_counted = record.taken_samples is not None and reader.gives_each_batch(record.taken)
@@ -259,34 +285,29 @@ class Pass:
         self._data.last_pass = record
         self.can_resize = bool(self._agreed.can_skip and is_counted and self._order and self._order.outlasts_a_resize)
 
-    def _all_go_on(self, has_batch: bool, left: int | None, batches: Iterator[Any]) -> bool:
-        """Returns whether every rank has another batch. All ranks end a pass with the first whose loader ends."""
+    def _goes_on(self, record: PassRecord, has_batch: bool, left: int | None, batches: Iterator[Any]) -> bool:
+        """Returns whether there is another step. A length is only a promise that saves the ranks from asking."""
         peers, length = self._peers, self._reader.length
-        if left is None:
-            if peers.all(has_batch):
-                return True
-            rest = has_batch + sum(1 for _ in itertools.islice(batches, COUNTED_REST))
-            most, in_all = peers.reduce((rest, rest), lambda a, b: (max(a[0], b[0]), a[1] + b[1]))
-            self._warn_of_rest(in_all, "at least " if most > COUNTED_REST else "")
-            return False
         if left and not has_batch and peers.world_size > 1:
             raise GPUSafeError(
                 f"The loader's length is {length}, but it ended {left} {plural('batch', left)} before that. The other "
                 "ranks would wait for this one. Mend its __len__, or remove that."
             )
-        if left == 0:
-            self._warn_of_rest(self._agreed.in_all - (self._agreed.shortest or 0) * peers.world_size)
-            if length == self._agreed.shortest and next(batches, END) is not END:  # A loader has work to do at its end.
-                self._warn(f"A loader has more batches than its length says: loop.batches() takes only {length}.")
-        return has_batch
+        self._data.has_trained |= self._state.gradients.updates > 0
+        if left:
+            return has_batch
+        with_batch, was_uneven = peers.reduce(int(has_batch), operator.add), self.is_uneven
+        self.is_uneven = 0 < with_batch < peers.world_size
+        if not self.is_uneven:
+            return with_batch > 0
+        if peers.all(self._may_keep):
+            if not was_uneven:
+                self._surplus.require_no_collectives()
+            return True
+        is_counted = length is not None and length > record.taken
+        rest = itertools.chain([None], batches) if has_batch else 0
+        self._surplus.drop(record.taken, length - record.taken if length and is_counted else rest)
+        return False
 
-    def _warn_of_rest(self, rest: int, at_least: str = "") -> None:
-        if rest:
-            self._warn(
-                "The ranks' loaders have unequal numbers of batches: all end the epoch with the shortest, which leaves "
-                f"out {at_least}{rest:,} {plural('batch', rest)} over all ranks."
-            )
-
-    def _warn(self, text: str) -> None:
-        if self._saver.rank == 0:
-            self._saver.channel.warn_once(text)
+    def _differs(self, text: str) -> None:
+        self._saver.note_difference(self._saver.channel.step or 0, ("the batch",), text)

@@ -9,6 +9,7 @@ import copy
 import itertools
 import pickle
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from ....checkpoints.loop_files import CountedEpoch
 from ...modes import default_modes
 from ...random_state import (
     PrivateRandom,
+    SeededRequest,
     Seeds,
     derived_seed,
     gpu_random_state,
@@ -27,6 +29,7 @@ from ...random_state import (
     set_gpu_random_state,
     set_raw_state,
 )
+from ...samples import Fetch, indices_in
 from . import parts
 from .batches import Split
 from .record import PassRecord
@@ -35,6 +38,7 @@ _SAME_ORDER_AT_ANY_SIZE = ("DistributedSampler.__iter__", "StatefulDistributedSa
 _NO_REQUEST = object()
 
 END = object()  # It stands in the place of a batch when a pass has ended.
+MOST_AHEAD = 4096  # requests
 LOOK_AHEAD = 8  # A wrapper that has drawn more batches than this beyond those that it gave does not give one for each.
 
 _PLAIN_ITERATIONS = ("DataLoader.__iter__", "StatefulDataLoader.__iter__")
@@ -98,6 +102,7 @@ class Tap:
         self._sampler, self._has_workers = loader._index_sampler, loader.num_workers > 0
         self._thread = threading.current_thread()
         self.drawn = skip  # requests
+        self.unfetched: deque[tuple[Any, int]] = deque(maxlen=MOST_AHEAD)  # each request with its seed
         self.first_samples: list[int] = []  # the samples of the first request, or with `rest` all that were taken
 
     @contextlib.contextmanager
@@ -129,14 +134,15 @@ class Tap:
                 return
             self.drawn += 1
             seed = derived_seed((self._seeds.torch, self.drawn))
+            self.unfetched.append((request, seed))
             if is_ours and not self._has_workers:
                 seed_all(seed)
-            yield _Seeded(request, seed) if self._has_workers else request
+            yield SeededRequest(request, seed) if self._has_workers else request
 
     def _sampled_requests(self) -> Iterator[Any]:
         for number, request in enumerate(self._sampler):
             if number == 0:
-                self.first_samples = _indices_in(request)
+                self.first_samples = indices_in(request)
             if number >= self._skip:
                 yield request
             elif number == self._skip - 1:
@@ -144,7 +150,7 @@ class Tap:
 
     def _split_anew(self, order: SharedOrder, taken_samples: int) -> Iterator[Any]:
         samples = list(order.sampler)
-        self.first_samples = _indices_in(samples[:taken_samples])
+        self.first_samples = indices_in(samples[:taken_samples])
         self._on_skipped()
         for start, end in order.split.bounds(len(samples), taken_samples):
             yield order.split.local_part(samples[start:end])
@@ -173,26 +179,6 @@ class _StandIn:
         return getattr(self._sampler, name)
 
 
-class _Seeded:
-    """A worker unpickles a request just before it loads the batch, and is seeded by that."""
-
-    def __init__(self, request: Any, seed: int) -> None:
-        self._request, self._seed = request, seed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_and_give, (self._request, self._seed)
-
-
-def _seed_and_give(request: Any, seed: int) -> Any:
-    seed_all(seed)
-    return request
-
-
-def _indices_in(request: Any) -> list[int]:
-    members = request if isinstance(request, list | tuple) else [request]
-    return [int(one) for one in members if hasattr(one, "__index__") and getattr(one, "ndim", 0) == 0]
-
-
 class Reader:
     """The loader draws its random numbers from a private state, so they do not depend on what the training draws."""
 
@@ -205,6 +191,8 @@ class Reader:
         # The one DataLoader whose sampler decides all batches, if there is such a one.
         self.sampled: DataLoader[Any] | None = self._indexed[0] if len(self._indexed) == len(loaders) == 1 else None
         self.can_skip = self.sampled is not None and _can_skip(loader, self.sampled)
+        is_in_order = getattr(self.sampled, "in_order", True)
+        self.fetching = self.sampled if self.can_skip and is_in_order else None  # It can load any batch by itself.
         self.stateful = None if self.can_skip else _part_with_state(loader)
         self._is_stream = any(isinstance(one, IterableDataset) for one in self.parts)
         self.length = None if self._is_stream else _length(loader)  # That of a stream is only an estimate.
@@ -234,14 +222,14 @@ class Reader:
     def undo_a_late_epoch(self) -> bool:
         """Takes back `set_epoch` after the first batch, if a wrapper had begun to read before it.
 
-        The epoch would otherwise reach the next pass. Returns whether it took any back.
+        The epoch would otherwise reach the next pass. Returns whether that matters to the order.
         """
         began_here = any(tap.drawn for tap in self._taps) or self._is_stream or self.stateful is not None
         if began_here or not self._had_begun:
             return False
         for part, epoch in self._epochs_before:
             part.set_epoch(epoch)
-        return bool(self._epochs_before)
+        return any(getattr(part, "shuffle", True) for part, _ in self._epochs_before)
 
     def read(
         self,
@@ -274,6 +262,12 @@ class Reader:
             yield batch
             with random, _drawing_on_gpus(record, next(numbers)):
                 batch = next(iterator, END)
+
+    def take_fetch(self) -> Fetch | None:
+        """Returns how the next batch that has not been asked about was fetched, if that is known."""
+        if not (self.fetching and self._taps and self._taps[0].unfetched):
+            return None
+        return Fetch(*self._taps[0].unfetched.popleft(), self.fetching)
 
     def loader_state(self) -> bytes:
         """Returns the loader's own state. It is called between two batches."""

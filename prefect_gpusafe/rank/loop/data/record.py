@@ -40,6 +40,7 @@ class PassRecord:
     anchor: int | None = None  # how many came before it
     mark: BatchMark = field(default_factory=list)
     loader_state: bytes | None = None  # the loader's own state just before the anchor
+    own_end: int | None = None  # the number of this rank's batches, once it has none left and others do
     gpu_draw: tuple[int, list[bytes]] | None = None  # the first batch that drew on a GPU, and the state before it
 
 
@@ -74,19 +75,25 @@ class DataState:
     def __init__(self) -> None:
         self.last_pass: PassRecord | None = None
         self.layout_2 = _Layout2({})
+        self.first_batch: dict[str, Any] | None = None  # its place, its request and its mark, of the last pass
+        self.has_trained = False  # There has been a backward pass, in any attempt.
         self.was_restored = self.code_sets_epoch = False
+        self.is_checked = True  # A resume must give the batches that were to come.
         self._facts: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}  # each iterator's line and data
 
     def state(self) -> dict[str, Any]:
         last_pass = self.last_pass and vars(self.last_pass).copy()
         return {
             "last_pass": last_pass,
+            "first_batch": self.first_batch,
+            "has_trained": self.has_trained,
             "carried": list(self.layout_2.carried.items()),
             "facts": list(self._facts.items()),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.last_pass = saved["last_pass"] and PassRecord(**saved["last_pass"])
+        self.first_batch, self.has_trained = saved.get("first_batch"), saved.get("has_trained", False)
         self.layout_2, self.was_restored, self._facts = _Layout2(saved), True, dict(saved["facts"])
 
     def note_facts(self, at: Position, facts: dict[str, int], *, is_same_code: bool) -> dict[str, tuple[int, int]]:

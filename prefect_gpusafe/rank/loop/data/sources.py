@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from ...changes import BATCH_SIZE, DATASET_LENGTH
+from ...samples import Fetch
 from ...saving import Saver
 from ..gradients import parameters
 from ..position import Position
@@ -30,6 +31,18 @@ class Source(Protocol):
     def facts(self) -> dict[str, int]:
         """What a resume compares with the saved ones, by names that read well in a sentence."""
 
+    @property
+    def is_uneven(self) -> bool:
+        """Whether some ranks have got NO_BATCH as their last item."""
+
+    @property
+    def fetching(self) -> Any:
+        """The DataLoader, or its like, that can load any batch by itself. It is None if there is no such one."""
+
+    @property
+    def fetch(self) -> Fetch | None:
+        """How the last item was fetched."""
+
     def count(self, start: int) -> int | None:
         """Returns the items that are left, if that is known."""
 
@@ -48,7 +61,16 @@ class _SameAtAnySize:
     count: Callable[[int], int | None]
     load: Callable[[int, Callable[[bool], None]], Iterator[tuple[Any, int]]]
     facts: dict[str, int] = field(default_factory=dict)
-    can_resize = True
+    batches: Batches | None = None
+    can_resize, is_uneven = True, False
+
+    @property
+    def fetching(self) -> Any:
+        return None if self.batches is None else self.batches.fetching
+
+    @property
+    def fetch(self) -> Fetch | None:
+        return None if self.batches is None else self.batches.fetch
 
 
 def numbered_steps(count: int) -> Source:
@@ -71,28 +93,35 @@ def batches_of_dataset(
         operator.index(options.pop("seed", 0)),
         options.pop("shuffle", True),
     )
+    options.pop("uneven", None)  # Every rank has a part of each batch.
     batches = Batches(dataset, size, shuffle, saver.rank, saver.world_size, options, most_ranks)
 
-    def compare_stream(mark: object) -> None:
-        """`mark` is that of the stream's first batch, before each rank takes its part."""
-        if not saver.peers.reduce({mark}, set.intersection) and saver.rank == 0:
-            saver.channel.warn_once(
-                "The stream differs from rank to rank: with a batch_size, each rank keeps only its part of what it "
-                "reads, so most samples are dropped. Write loop.batches(DataLoader(stream, batch_size=...)) instead, "
-                "with the size for one rank."
+    def compare_stream(marks: set[Any]) -> None:
+        """`marks` are those of the stream's first batch, before each rank takes its part."""
+        if not saver.peers.reduce(marks, set.intersection):
+            saver.note_difference(
+                0,
+                ("the batch",),
+                "The stream differs from rank to rank. With a batch_size, each rank keeps only its part of what it "
+                "reads, so most samples would be dropped. Write loop.batches(DataLoader(stream, batch_size=...)) "
+                "instead, with the size for one rank.",
             )
 
     def load(at: Position, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
         if batches.count(start) == 0:
             return iter(())
         loaded = batches.load((seed, at.epoch, at.iterator), start, compare_stream, caught_up)
-        return weighted(loaded, start, batches.split, state, saver.channel.warn_once) if most_ranks else loaded
+        return weighted(loaded, start, batches.split, state, saver.channel.say_once) if most_ranks else loaded
 
     facts = {BATCH_SIZE: size} | ({} if batches.count(0) is None else {DATASET_LENGTH: len(dataset)})
-    return lambda at: _SameAtAnySize(batches.count, functools.partial(load, at), facts), batches
+    return lambda at: _SameAtAnySize(batches.count, functools.partial(load, at), facts, batches), batches
 
 
 def batches_of_loader(loader: Any, options: dict[str, Any], state: State, saver: Saver) -> SourceAt:
+    uneven: Any = options.pop("uneven", None)
+    uneven = uneven.strip().lower() if isinstance(uneven, str) else uneven
+    if uneven not in (None, "drop", "keep"):
+        raise ValueError(f'uneven={uneven!r} is not known. Write "drop" or "keep".')
     if options or not isinstance(loader, Iterable):
         what = f"has {next(iter(options))}=..." if options else f"was given a {type(loader).__name__}"
         raise TypeError(
@@ -103,28 +132,28 @@ def batches_of_loader(loader: Any, options: dict[str, Any], state: State, saver:
     def pass_at(at: Position) -> Pass:
         # Outside loop.epochs(), the passes that one line of the code makes are its epochs.
         epoch = at.epoch if len(at.iterator) > 1 or not at.sites else at.sites[-1][1] - 1
-        return Pass(loader, (at.epoch, at.iterator), epoch, state, saver)
+        return Pass(loader, (at.epoch, at.iterator), epoch, uneven, state, saver)
 
     return pass_at
 
 
 def weighted(
-    batches: Iterator[tuple[Any, int]], start: int, split: Split, state: State, warn: Callable[[str], None]
+    batches: Iterator[tuple[Any, int]], start: int, split: Split, state: State, say: Callable[[str], None]
 ) -> Iterator[tuple[Any, int]]:
     """While a batch is out, this rank's gradients are scaled by its share of it, before DDP averages them."""
     for batch, end in batches:
         with contextlib.ExitStack() as hooks:
             if (end - start) % split.world_size:
-                _scale_gradients(state, split.weight(end - start), hooks, warn)
+                _scale_gradients(state, split.weight(end - start), hooks, say)
             yield batch, end
         start = end
 
 
-def _scale_gradients(state: State, weight: float, hooks: contextlib.ExitStack, warn: Callable[[str], None]) -> None:
+def _scale_gradients(state: State, weight: float, hooks: contextlib.ExitStack, say: Callable[[str], None]) -> None:
     found = [one for optimizer in state.optimizers.values() for one in parameters(optimizer)]
     found += [one for one in state.live_objects().values() if isinstance(one, torch.nn.Parameter)]
     if any(map(is_dtensor, found)):
-        warn(
+        say(
             "A batch does not divide evenly among the ranks: with a sharded model, the weights then depend a little "
             "on the gang's size. Choose a batch_size that every size divides, and drop_last=True."
         )

@@ -1,0 +1,50 @@
+"""Keeps what torchmetrics' objects have summed up on each rank. Their state_dict leaves that out."""
+
+import operator
+import pickle
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from .fit import FrameworkFit
+
+
+def save(owners: Iterable[Any]) -> bytes | None:
+    states = {name: (one.update_count, one.metric_state) for name, one in _metrics(owners).items() if one.update_count}
+    return pickle.dumps(tree_map_only(torch.Tensor, lambda one: one.detach().cpu(), states)) if states else None
+
+
+def restore(owners: Iterable[Any], of_ranks: Sequence[bytes | None], fit: FrameworkFit, step: int) -> None:
+    """With fewer ranks than before, each also takes over the sums of some that are gone."""
+    ours = [pickle.loads(one) for one in of_ranks[fit.saver.rank :: fit.saver.world_size] if one]
+    for name, metric in _metrics(owners).items():
+        for index, (updates, state) in enumerate(one[name] for one in ours if name in one):
+            if state.keys() != metric.metric_state.keys():
+                continue  # The code has put another metric under this name.
+            state = tree_map_only(torch.Tensor, operator.methodcaller("to", metric.device), state)
+            if not index:
+                for key, value in state.items():
+                    setattr(metric, key, value)
+                metric._update_count, metric._computed = updates, None
+                continue
+            try:
+                metric.merge_state(state)
+            except RuntimeError as error:
+                fit.saver.note_difference(step, (name,), f"The sums of {name} cannot go on with fewer ranks: {error}")
+
+
+def _metrics(owners: Iterable[Any]) -> dict[str, Any]:
+    """Finds them in the owners' attributes, and in the modules among those."""
+    kind = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    found: dict[int, tuple[str, Any]] = {}
+    for owner in owners if kind else ():
+        held = {"": owner} if isinstance(owner, nn.Module) else getattr(owner, "__dict__", {})
+        for attribute, module in held.items():
+            for name, one in module.named_modules(prefix=attribute) if isinstance(module, nn.Module) else ():
+                if kind and isinstance(one, kind):
+                    found.setdefault(id(one), (f"{type(owner).__name__}.{name}", one))
+    return dict(found.values())

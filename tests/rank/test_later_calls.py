@@ -1,0 +1,151 @@
+"""A later call under a key goes on with the code's own settings, and each fit with its own checkpoints."""
+
+import math
+
+import pytest
+import torch
+from in_process import next_attempt
+from local import train
+from torch import nn
+from wrong import SCHEDULES, towards
+
+from prefect_gpusafe import GPUSafeError, RankError, StorageError
+
+
+@pytest.fixture
+def call(tmp_path):
+    """Calls a function under one key, as another flow run each time."""
+    calls = []
+
+    def run(function, **kwargs):
+        calls.append(kwargs)
+        me = next_attempt(tmp_path / "keys" / "nightly", call=str(len(calls)), arguments=kwargs)
+        result = function(**kwargs, me=me)
+        me._saver.known.judge_reuse()
+        return result
+
+    return run
+
+
+def test_a_finished_training_is_given_again_only_to_the_same_call(call):
+    weight, _ = call(towards, goal=1)
+    assert call(towards, goal=1) == (weight, [])
+    with pytest.raises(StorageError, match=r"differs in argument goal.*another checkpoint_key.*more steps.*warm start"):
+        call(towards, goal=5)
+    assert call(towards, goal=5, steps=60)[0] == pytest.approx(5)
+
+
+def test_a_new_rate_wins_over_the_restore(call):
+    weight, _ = call(towards, goal=1, steps=3)
+    assert call(towards, goal=5, lr=0.0, steps=6) == (weight, [0, 0, 0])
+    assert call(towards, goal=5, lr=0.25, steps=7)[1] == [0.25]
+
+
+@pytest.mark.parametrize("lr", [0.5, 0.1])
+@pytest.mark.parametrize("schedule", sorted(SCHEDULES.keys() - {"of 20 steps"}))
+def test_a_longer_schedule_goes_on_at_the_rates_that_a_new_run_would_have(call, tmp_path, schedule, lr):
+    call(towards, goal=1, schedule=schedule)
+    _, rates = call(towards, goal=1, schedule=schedule, steps=30, lr=lr)
+    _, afresh = towards(1, lr, 30, schedule, next_attempt(tmp_path / "new"))
+    assert rates == pytest.approx(afresh[20:])
+
+
+def test_a_schedule_that_has_run_out_and_does_not_follow_the_steps_is_refused(call):
+    call(towards, goal=1, schedule="of 20 steps")
+    with pytest.raises(StorageError, match="would train at a rate of 0"):
+        call(towards, goal=1, schedule="of 20 steps", steps=30)
+
+
+@pytest.mark.slow
+def test_a_second_phase_starts_afresh_once_the_first_has_trained_further(tmp_path):
+    calls = [
+        train("wrong:two_phases", kwargs={"first_steps": steps}, folder=tmp_path / "keys" / "a") for steps in (10, 20)
+    ]
+    assert [one.result for one in calls] == [20, 30]
+
+
+@pytest.mark.parametrize("skips", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_each_fold_resumes_from_its_own_checkpoint_whether_or_not_the_code_skips_the_finished_ones(tmp_path, skips):
+    assert train("wrong:folds", tmp_path, skips, retries=1, preload=None).result == [1, 2, 3]
+    assert sorted(file.name for file in tmp_path.glob("step-2-*")) == ["step-2-3-3", "step-2-3-4"]
+
+
+def test_an_edit_that_removes_the_iterator_is_an_error_unless_the_training_had_ended(tmp_path):
+    def with_steps(me):
+        with me.resumable(weight=torch.zeros(())) as loop:
+            for _ in loop.steps(4):
+                pass
+
+    def without(me):
+        with me.resumable(weight=torch.zeros(())):
+            pass
+
+    with pytest.raises(SystemExit):
+        with_steps(next_attempt(tmp_path, interrupt=3))
+    with pytest.raises(StorageError, match="without coming to"):
+        without(next_attempt(tmp_path))
+    with_steps(next_attempt(tmp_path))
+    without(next_attempt(tmp_path))
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_training_without_a_batch_fails(tmp_path, rows):
+    model = nn.Linear(1, 1)
+
+    def fit():
+        optimizer = torch.optim.SGD(model.parameters())
+        with next_attempt(tmp_path / "training").resumable(model=model, optimizer=optimizer) as loop:
+            for _ in loop.epochs(2):
+                for x in loop.batches([torch.ones(1)] * rows):
+                    model(x).backward()
+                    optimizer.step()
+        return loop.step
+
+    if rows:
+        assert fit() == 2
+    else:
+        with pytest.raises(GPUSafeError, match="has made no step"):
+            fit()
+
+
+def test_a_loader_that_is_longer_than_it_says_loses_no_batch(tmp_path):
+    class Modest(list):
+        def __len__(self):
+            return 2
+
+    with next_attempt(tmp_path).resumable(weight=torch.zeros(())) as loop:
+        seen = []
+        for batch in loop.batches(Modest(range(5))):
+            seen.append(batch)
+    assert seen == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda model, state: model[1].running_mean.fill_(math.nan), "model.1.running_mean"),
+        (lambda model, state: state["exp_avg_sq"].fill_(math.nan), "the exp_avg_sq of optimizer"),
+        (lambda model, state: model.bounds.data[1].fill_(math.inf), "model.bounds"),
+        (lambda model, state: model[1].running_var.fill_(math.inf), None),
+        (lambda model, state: None, None),
+    ],
+)
+def test_buffers_and_the_optimizer_are_checked_and_built_in_infinities_may_stay(tmp_path, spoil, named):
+    me, model = next_attempt(tmp_path), nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model.bounds = nn.Parameter(torch.tensor([-math.inf, 0, math.inf]))
+    model.register_buffer("unset", torch.tensor(math.nan))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def fit():
+        with me.resumable(model=model, optimizer=optimizer) as loop:
+            for _ in loop.steps(1):
+                model(torch.randn(4, 2)).sum().backward()
+                optimizer.step()
+                spoil(model, optimizer.state[model[0].weight])
+
+    if named:
+        with pytest.raises(RankError, match=f"first in {named}"):
+            fit()
+    else:
+        fit()
+    assert (me.latest_checkpoint() is None) == bool(named)
