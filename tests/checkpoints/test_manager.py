@@ -14,7 +14,7 @@ from saved import FakeRun
 
 from prefect_gpusafe import Checkpoint, StorageError
 from prefect_gpusafe.checkpoints.catalog import newest_first, prunable
-from prefect_gpusafe.checkpoints.retention import live_leases, surplus
+from prefect_gpusafe.checkpoints.retention import Lease, live_leases, surplus
 
 
 @pytest.fixture
@@ -220,3 +220,12 @@ def test_retention_keeps_what_a_resume_needs_unless_nothing_is_to_be_kept():
     newest, resumable, oldest = checkpoints = [stored_at(age, {}, serves_a_retry=age > 0) for age in range(3)]
     assert surplus(checkpoints, 1, None) == [oldest]
     assert surplus(checkpoints, 0, None) == [newest, resumable, oldest]
+
+
+def test_a_key_has_one_lease_which_a_later_try_of_the_same_flow_run_takes_over_at_once(tmp_path):
+    folder = str(tmp_path / "keys" / "nightly")
+    first, sibling, other, rerun = (Lease(folder, one) for one in [("a", 1), ("a", 1), ("b", 1), ("a", 2)])
+    assert [one.acquire() for one in (first, sibling, other, rerun, other)] == [True, False, False, True, False]
+    first.release(), rerun.release()
+    assert other.acquire()
+    other.release()

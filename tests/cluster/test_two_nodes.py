@@ -127,6 +127,16 @@ class TestThroughRayClient:
     def test_what_git_ignores_and_dotenv_stay_behind(self, client):
         assert set(train("listing.py:work").result) - {"__pycache__"} == {".gitignore", "lib", "listing.py", "needy.py"}
 
+    def test_what_a_task_writes_into_rays_copy_of_the_project_is_kept_in_the_storage(self, client, tmp_path):
+        @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
+        def night():
+            gpu_task("wrong:writes_beside_its_code", gpus_per_worker=0, preload=[])("of-a-rank.pt")
+            task(lambda: __import__("wrong").writes_beside_its_code("of-a-task.pt")).submit().result()
+
+        with temporary_settings({PREFECT_API_URL: client.api}):
+            night()
+        assert sorted(file.name for file in tmp_path.glob("*/*/working-files/*")) == ["of-a-rank.pt", "of-a-task.pt"]
+
     def test_nodes_never_run_other_code_than_the_flow_sees(self, client):
         (client.private / "project" / "listing.py").write_text("def work(): return 'edited'")
         assert "differs from the flow's copy" in str(train("listing:work").error)

@@ -43,3 +43,10 @@ def test_data_in_another_order_fails_and_would_otherwise_give_another_model(tmp_
 @each_framework
 def test_a_fit_without_a_batch_fails(tmp_path, fit):
     assert "has made no step" in str(train(f"framework_data:{fit}", tmp_path, ["empty stream"], **FITS[fit]).error)
+
+
+@pytest.mark.long
+def test_a_resume_from_the_trainers_own_checkpoint_finds_its_best_model_or_fails(tmp_path):
+    target = "framework_cases:trainer_from_its_own_checkpoint"
+    assert train(target, tmp_path / "kept", True).result == 4
+    assert "The best model so far, checkpoint-4, is gone" in str(train(target, tmp_path / "lost", False).error)

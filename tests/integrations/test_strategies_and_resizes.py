@@ -11,7 +11,7 @@ import torch
 from framework_cases import SAMPLES
 from hypothesis import given
 from hypothesis import strategies as st
-from local import train, train_on_gpus, with_room_to_grow
+from local import preempted_and_smaller, train, train_on_gpus, with_room_to_grow
 from processes import OUTSIDE, needs_outside
 from sim import Machine, needs_sim
 
@@ -105,18 +105,6 @@ def test_a_trainer_that_saves_nothing_itself_ends_with_a_checkpoint_of_its_end(t
 def test_a_checkpoint_of_lightning_has_only_the_metrics_of_its_own_weights(tmp_path):
     ran = train("framework_cases:lightning_validating_now_and_then", tmp_path, **LIGHTNING)
     assert [(stored.step, "val" in stored.metrics) for stored in ran.kept] == [(36, False), (24, True), (12, False)]
-
-
-def preempted_and_smaller(before, after):
-    """The options for a gang that has less room after its first attempt."""
-    cluster = LocalCluster(cpus=before)
-
-    def shrink(event, controller):
-        if isinstance(event, events.AttemptEnded):
-            cluster.alive = LocalCluster(cpus=after).alive
-            controller.release()
-
-    return {"workers": (after, before), "cluster": cluster, "sink": shrink}
 
 
 def resized(function, before, after, *, at=None, **kwargs):

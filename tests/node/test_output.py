@@ -40,6 +40,7 @@ def logged(data, secrets=()):
     ("data", "lines"),
     [
         (b"\x1b[31mred\x1b[0m\n", ["red"]),
+        (b"a\x1b]52;c;eA==\x07b\n", [r"a\x1b]52;c;eA==\x07b"]),
         (b"windows\r\n", ["windows"]),
         (b"\n  \n", []),
         (

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from prefect import flow
 from prefect.cache_policies import INPUTS
-from processes import eventually
+from processes import SUPPORT, eventually, python
 from typer.testing import CliRunner
 
 from flows import read, train
@@ -98,3 +98,28 @@ def test_a_cached_result_serves_only_its_own_key_and_a_chosen_checkpoint_must_be
     [chosen] = list_checkpoints(tmp_path / "storage", key="b")
     assert "has not opened the checkpoint" in str(train("wrong:ignores_its_checkpoint", resume_from=chosen).error)
     assert train("wrong:adds", tmp_path, "a", 4, resume_from=chosen).result == 2
+
+
+def test_a_retry_of_the_flow_gets_its_own_finished_model_although_an_argument_has_changed(cpus, tmp_path):
+    task, states = gpu_task("wrong:adds", gpus_per_worker=0, preload=[], checkpoint_key="nightly"), []
+
+    @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path / "storage"), retries=1)
+    def night():
+        states.append(task(tmp_path, f"temporary-{len(states)}", 2, return_state=True).name)
+        assert len(states) == 2, "The first try fails after the training."
+
+    (tmp_path / "go").touch()
+    night()
+    assert states == ["Completed", "Cached"]
+
+
+@pytest.mark.long
+def test_on_one_machine_a_relative_path_is_the_projects_own_although_ray_ships_a_copy(api, project, tmp_path):
+    project("writer.py", "def write(): open('model.pt', 'w').write('model')")
+    code = """if True:
+        import flows, prefect_gpusafe
+        runner = prefect_gpusafe.GPUSafeTaskRunner(init_kwargs={"runtime_env": {"working_dir": "."}})
+        flows.train("writer:write", runner=runner).result
+    """
+    python("-c", code, env={"PYTHONPATH": str(SUPPORT)}, cwd=tmp_path)
+    assert (tmp_path / "model.pt").read_text() == "model"

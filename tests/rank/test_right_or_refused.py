@@ -4,12 +4,13 @@ import math
 import signal
 
 import pytest
-from local import rehearse, train
+from local import preempted_and_smaller, rehearse, train
+from sim import Machine, needs_sim
 
-from prefect_gpusafe import RankError, StorageError
+from prefect_gpusafe import DeviceError, RankError, StorageError
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.requests import Requests
-from prefect_gpusafe.protocol.messages import Reports
+from prefect_gpusafe.protocol.messages import Reports, Saved
 
 long = pytest.mark.long
 FORKED = {"preload": None, "retries": 1}
@@ -133,3 +134,28 @@ def test_a_rehearsal_counts_updates_so_that_accumulation_hides_nothing(is_sorted
     rehearsal, _ = rehearse("wrong:order_follows_a_set", 8, is_sorted)
     assert rehearsal.same == is_sorted, rehearsal
     assert rehearsal.restarts == 3 or not is_sorted
+
+
+@pytest.mark.parametrize("on_difference", ["fail", pytest.param("continue", marks=long)])
+def test_a_gang_that_shrinks_within_an_epoch_of_its_own_split_goes_back_to_that_epochs_start(on_difference):
+    ran = train("wrong:on_its_own_split", on_difference=on_difference, preload=None, **preempted_and_smaller(2, 1))
+    assert [(event.before, event.after) for event in ran.of_kind(events.Resized)] == [(2, 1)]
+    assert ran.result == [[1] * 12] * 2 or on_difference == "continue"
+    assert ("starts from the checkpoint of step 6" in ran.logs) == (on_difference == "fail")
+
+
+@needs_sim
+def test_auto_does_not_take_a_broken_driver_for_a_machine_without_gpus(tmp_path):
+    with Machine(tmp_path, 1).environment() as machine:
+        machine.set("nvml_init_error=18")
+        error = train("wrong:ignores_its_checkpoint", gpus_per_worker="auto").error
+        assert train("wrong:ignores_its_checkpoint", gpus_per_worker=0).result
+    assert isinstance(error, DeviceError)
+    assert "version mismatch" in str(error)
+
+
+@long
+def test_a_long_run_keeps_only_its_newest_timed_saves(tmp_path):
+    ran = train("loops:count", tmp_path, 300, save_every_seconds=0.2)
+    assert len(ran.of_kind(Saved)) > 12
+    assert [stored.first.is_timed for stored in ran.kept] == [False] + [True] * 8

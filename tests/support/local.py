@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
 from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller.controller import Controller
+from prefect_gpusafe.controller.events import AttemptEnded
 from prefect_gpusafe.controller.policy import may_retry
 from prefect_gpusafe.controller.rehearsal import Director
 from prefect_gpusafe.controller.requests import Requests
@@ -146,3 +147,15 @@ def with_room_to_grow(before, after):
             cluster.alive = [small, large]
 
     return {"workers": (before, after), "cluster": cluster, "sink": add_a_node}
+
+
+def preempted_and_smaller(before, after):
+    """The options for a gang that has less room after its first attempt."""
+    cluster = LocalCluster(cpus=before)
+
+    def shrink(event, controller):
+        if isinstance(event, AttemptEnded):
+            cluster.alive = LocalCluster(cpus=after).alive
+            controller.release()
+
+    return {"workers": (after, before), "cluster": cluster, "sink": shrink}

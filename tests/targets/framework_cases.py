@@ -244,3 +244,34 @@ def lightning_tuned(folder, steps):
 def lightning_validating_now_and_then(folder):
     fit = lightning_trainer(folder, max_epochs=3, limit_val_batches=1, check_val_every_n_epoch=2)
     fitted(fit, regressor(Disturbance(folder)), held_out=DataLoader(range(4), 4))
+
+
+def trainer_from_its_own_checkpoint(folder, keeps_the_best):
+    """Another machine has trained 8 steps, whose best is the fourth. Returns the weight that is loaded at the end."""
+    import shutil
+
+    import transformers
+
+    from prefect_gpusafe.integrations.huggingface import GPUSafeCallback
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = nn.Parameter(torch.zeros(1))
+
+        def forward(self, x, labels):
+            return {"loss": -self.w.sum() if self.training else (self.w.sum() - 4).square()}
+
+    def fit(output, steps, *callbacks):
+        options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
+        options |= {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "load_best_model_at_end": True}
+        arguments = transformers.TrainingArguments(f"{folder}/{output}", max_steps=steps, disable_tqdm=True, **options)
+        rows = [{"x": 0.0, "labels": 0.0}] * 100
+        return transformers.Trainer(Model(), arguments, None, rows, rows[:1], callbacks=list(callbacks))
+
+    fit("there", 8).train()
+    shutil.move(f"{folder}/there", f"{folder}/copied")
+    if not keeps_the_best:
+        shutil.rmtree(f"{folder}/copied/checkpoint-4")
+    (later := fit("here", 12, GPUSafeCallback())).train(f"{folder}/copied/checkpoint-8")
+    return later.model.w.item()

@@ -236,3 +236,17 @@ def order_follows_a_set(accumulate, is_sorted):
             if loop.step % accumulate == 0:
                 optimizer.step()
                 optimizer.zero_grad()
+
+
+def on_its_own_split():
+    """The first attempt is preempted within its second epoch. Returns how often each sample was seen in each epoch."""
+    me, seen = current_rank(), torch.zeros(2, 12)
+    with me.resumable(seen=seen) as loop:
+        for epoch in loop.epochs(2):
+            for row in loop.batches(list(range(me.rank, 12, me.world_size))):
+                seen[epoch, gather(row)] += 1
+                if (loop.step, me.attempt) == (9, 1):
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    while not me._channel._actions:
+                        time.sleep(0.005)
+    return seen.tolist()
