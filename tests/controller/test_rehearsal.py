@@ -65,7 +65,7 @@ def test_with_a_noisy_kernel_correct_code_is_the_same_and_a_fault_is_still_found
 @pytest.mark.long
 def test_noise_that_is_too_large_is_said_and_is_no_difference(tmp_path):
     with_noise, _ = of(tmp_path, noise=3)
-    assert with_noise.same
+    assert (with_noise.same, with_noise.differences) == (False, [])
     assert "the noise is too large to judge" in with_noise.doubts[0]
 
 

@@ -89,7 +89,9 @@ def in_turn(plan):
 
 def slow_but_sound(seconds, folder):
     me = current_rank()
-    time.sleep(seconds)  # preparing
+    prepared = time.monotonic() + seconds
+    while time.monotonic() < prepared:  # Before the first report, work on the CPU is progress.
+        pass
     me.report({}, step=1)
     if me.rank == 0:
         with open(Path(folder, "download"), "wb", buffering=0) as file:
