@@ -39,7 +39,11 @@ test-fast: install
 build/outside: | install
 	$(BIN)/pip install --quiet --no-deps --target $@ bitsandbytes deepspeed torchao einops hjson ninja py-cpuinfo
 
-test-long: simgpu build/outside
+# Programs that only the long tests need: another Python, Kubernetes' API server, and AMD's runtime.
+build/conda:
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge python=3.11 kubernetes-server etcd hip-runtime-amd=6.3.3
+
+test-long: simgpu build/outside build/conda
 	tests/loopback $(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not gpu' --ignore $(PROGRAMS) $(ARGS)
 	tests/loopback $(BIN)/pytest --numprocesses auto --maxschedchunk 1 -m long $(PROGRAMS)
 

@@ -14,6 +14,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..common.host import memory_file
 from .format import Part
 
 SLOTS = (0, 1, 2)
@@ -63,7 +64,7 @@ class NodeMemory:
         """The files start empty, and their memory is freed when the last process that has them open ends."""
 
         def new_files(name: str, count: int) -> tuple[str, ...]:
-            return tuple(f"/proc/{os.getpid()}/fd/{os.memfd_create(f'gpusafe-{name}')}" for _ in range(count))
+            return tuple(f"/proc/{os.getpid()}/fd/{memory_file(f'gpusafe-{name}')}" for _ in range(count))
 
         (scratch / "pins").mkdir()
         shared, *per_rank = new_files("tensors", 1 + ranks)

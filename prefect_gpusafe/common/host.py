@@ -1,6 +1,7 @@
 """What a process takes from its machine: a private temporary folder, folders that it knows, and free memory."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import tempfile
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+MFD_CLOEXEC = 1
 
 SCRATCH_VARIABLE = "PREFECT_GPUSAFE_SCRATCH"
 
@@ -38,6 +41,14 @@ class KnownFolder:
     @property
     def is_here(self) -> bool:
         return os.path.isdir(self.path) and self == self.at(self.path)
+
+
+def memory_file(name: str) -> int:
+    """Returns the descriptor of a new file in memory. Conda's Pythons lack `os.memfd_create`, so it asks libc."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def available_memory() -> int:

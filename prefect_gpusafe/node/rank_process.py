@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..checkpoints.snapshots import NodeMemory
+from ..common.host import memory_file
 from ..common.metrics import Report
 from ..common.redaction import Redactor
 from ..common.timeouts import TIMEOUTS
@@ -101,7 +102,7 @@ class RankProcess:
         (out, self._stdout), (err, self._stderr) = os.pipe(), os.pipe()
         self._streams = {out: Stream(self._log), err: Stream(self._log)}
         self._signals, signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._stack = os.memfd_create("stack")
+        self._stack = memory_file("stack")
         self.descriptors = [self._signals, out, err, ours.fileno()]  # the descriptors that are still open for reading
         self._environment = torchrun_environment(setup, start, info)
         if setup.job.target.has_folder:

@@ -21,6 +21,8 @@ ISOLATED = "LOOPBACK_ISOLATED" in os.environ
 SUPPORT = ROOT / "tests" / "support"
 OUTSIDE = ROOT / "build" / "outside"  # `make test-long` installs some packages there, apart from all other tests.
 needs_outside = pytest.mark.skipif(not OUTSIDE.exists(), reason="needs the packages that `make test-long` installs")
+CONDA = ROOT / "build" / "conda"
+needs_conda = pytest.mark.skipif(not CONDA.exists(), reason="needs the programs that `make test-long` installs")
 
 
 def eventually(condition, seconds=60):
