@@ -3,6 +3,7 @@
 It also holds the options, credentials among them, with which this process opens the storages that blocks describe.
 """
 
+import contextlib
 import errno
 import functools
 import json
@@ -209,10 +210,24 @@ def write(url: str, content: bytes) -> None:
         draft.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content)
         sync(draft)
-        sync(draft.replace(url).parent)
+        sync(_renamed(draft, url).parent)
     else:
         filesystem, path = _locate_for_writing(url)
         filesystem.pipe_file(path, content, **_checked(filesystem))
+
+
+def _renamed(draft: Path, url: str) -> Path:
+    try:
+        return draft.replace(url)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV):
+            raise
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise StorageError(
+            f"{draft.parent} is on a mount that cannot rename a file, so no checkpoint could become whole there. If it "
+            "is a bucket, give its URL as the storage, such as s3://BUCKET/checkpoints."
+        ) from error
 
 
 @with_retries

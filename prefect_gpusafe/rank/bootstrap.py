@@ -33,6 +33,7 @@ from .channel import Channel
 from .distributed import join_group, patch_ddp, patch_fsdp, require_gpu_build, verify_device
 from .importing import after_import, enter_working_folder, import_target, no_flow_may_start, run_as_main, show_logging
 from .rehearsing import seed_process
+from .rendezvous import allow_other_ports, store_address
 from .saving import Saver
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
@@ -56,6 +57,7 @@ def main(handover: Handover) -> NoReturn:
     channel = _connect(handover)
     context.launched = context.Rank(Saver(assignment, channel))
     rank = assignment.info.rank
+    allow_other_ports(store_address(), assignment.info.world_size)
     match assignment.job.target:
         case FunctionTarget() as function:
             channel.take_sigterm()

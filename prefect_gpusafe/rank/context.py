@@ -1,5 +1,7 @@
 """What the user's code sees of its rank, under a launcher or in a plain Python run."""
 
+import functools
+import hashlib
 import os
 import secrets
 import sys
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Checkpoint
-from ..common.host import process_scratch
+from ..common.host import SCRATCH_VARIABLE, process_scratch
 from ..common.metrics import Reduction
 from ..protocol.assignment import Assignment, Attempt, Job, RankInfo
 from ..task.targets import ScriptTarget
@@ -152,7 +154,8 @@ def current_rank() -> Rank:
         model = DistributedDataParallel(Net().to(me.device))
     """
     if not launched:
-        return _standalone()
+        is_torchruns = os.environ.get("TORCHELASTIC_ERROR_FILE") and SCRATCH_VARIABLE not in os.environ
+        return _under_torchrun() if is_torchruns else _standalone()
     launched._channel.take_sigterm()
     return launched
 
@@ -162,7 +165,17 @@ def saver_of(me: Rank) -> Saver:
     return me._saver
 
 
-def _standalone() -> Rank:
+@functools.cache
+def _under_torchrun() -> Rank:
+    """The ranks of a node agree on a folder and a token without talking, since not all may come here."""
+    of_attempt = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.parent
+    if not of_attempt.name.startswith("attempt_"):  # Torchrun keeps no logs.
+        return _standalone()
+    (folder := of_attempt / "checkpoints").mkdir(exist_ok=True)
+    return _standalone(str(folder), hashlib.sha256(os.fsencode(folder)).hexdigest()[:12])
+
+
+def _standalone(folder: str | None = None, token: str | None = None) -> Rank:
     # A new one for every call, so that one unit test does not resume from another's checkpoints.
     import torch
     import torch.distributed as dist
@@ -184,6 +197,6 @@ def _standalone() -> Rank:
         world_size=number("WORLD_SIZE", 1),
         gpus=((local_rank, ""),) if on_gpu else (),
     )
-    folder, token = tempfile.mkdtemp(dir=process_scratch()), secrets.token_hex(6)
+    folder, token = folder or tempfile.mkdtemp(dir=process_scratch()), token or secrets.token_hex(6)
     job = Job(target=ScriptTarget(file=sys.argv[0]), call_id=token, checkpoint_folder=folder)
     return Rank(Saver(Assignment(job, Attempt(token=token), info, Path(folder)), Channel(info.rank, None)))

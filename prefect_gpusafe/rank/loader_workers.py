@@ -1,34 +1,71 @@
 """Keeps a DataLoader's workers alive through a SIGTERM to all processes, so that the rank can finish its step and save.
 
-Torch lets a worker die of a SIGTERM that does not come from its parent, and then raises an error in the rank.
+Torch lets a worker die of a SIGTERM that does not come from its parent, and then raises an error in the rank. Here a
+worker has a handler that does nothing. A blocked or ignored signal would stay so in its children, such as a decoder.
 """
 
-import multiprocessing
 import os
 import signal
 import threading
+from multiprocessing import forkserver, popen_fork
 from typing import Any
 
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import signal_handling, worker
 from torch.utils.data._utils.worker import _worker_loop
+
+# A handler cannot tell who has sent a signal, so `terminate` sends this one too. Any other process ignores it.
+END_WORKER = signal.SIGURG
 
 
 def protect_workers() -> None:
+    terminate, start_server = popen_fork.Popen.terminate, forkserver.ForkServer.ensure_running
+
+    def terminate_workers_too(process: Any) -> None:
+        process._send_signal(END_WORKER)
+        terminate(process)
+
+    def start_protected_server(server: Any) -> None:
+        """Workers leave when their fork server dies, and would each import torch anew."""
+        server.set_forkserver_preload(list(dict.fromkeys([*server._preload_modules, f"{__package__}.fork_server"])))
+        start_server(server)
+
     worker._worker_loop = _protected_worker_loop
+    popen_fork.Popen.terminate = terminate_workers_too  # type: ignore[method-assign, assignment]
+    forkserver.ForkServer.ensure_running = start_protected_server  # type: ignore[method-assign, assignment]
+
+
+def outlast_sigterm() -> None:
+    """It holds for this process alone."""
+
+    def restore_default() -> None:
+        if signal.getsignal(signal.SIGTERM) is _do_nothing:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.signal(signal.SIGTERM, _do_nothing)
+    signal.siginterrupt(signal.SIGTERM, False)
+    os.register_at_fork(after_in_child=restore_default)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 def _protected_worker_loop(*args: Any, **kwargs: Any) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=_end_on_sigterm_from_parent, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, END_WORKER})
+    signal.signal(END_WORKER, lambda *_: os._exit(0))  # A library's older thread may get it.
+    threading.Thread(target=_end_when_asked, daemon=True).start()
+    set_torchs_handlers = vars(signal_handling)["_set_worker_signal_handlers"]
+
+    def set_handlers() -> None:
+        set_torchs_handlers()
+        outlast_sigterm()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+    vars(signal_handling)["_set_worker_signal_handlers"] = set_handlers
     _worker_loop(*args, **kwargs)
 
 
-def _end_on_sigterm_from_parent() -> None:
-    """Lets a SIGTERM from the parent end this worker.
-
-    That is how a loader ends a worker that does not leave by itself.
-    """
-    parent = multiprocessing.parent_process()
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != (parent and parent.pid):
-        pass
+def _end_when_asked() -> None:
+    """That is how a loader ends a worker that does not leave by itself, even one that is within a library's call."""
+    signal.sigwait({END_WORKER})
     os._exit(0)

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from .channel import Channel
+from .rendezvous import store_address
 
 T = TypeVar("T")
 
@@ -95,7 +96,6 @@ class Peers:
     def _store(self) -> Any:
         import torch.distributed as dist
 
-        address, timeout = os.environ["MASTER_ADDR"], timedelta(seconds=self._timeout_seconds)
-        client = dist.TCPStore(address, int(os.environ["MASTER_PORT"]), timeout=timeout)
+        client = dist.TCPStore(*store_address(), timeout=timedelta(seconds=self._timeout_seconds))
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps its store
         return dist.PrefixStore(f"gpusafe/{restart}/{next(_numbers)}", client)
