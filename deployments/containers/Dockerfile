@@ -10,6 +10,9 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY prefect_gpusafe /src/prefect_gpusafe
 RUN pip install --no-cache-dir "/src[demo,s3]" && rm -rf /src
 
+# GKE mounts its driver there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
 RUN useradd --create-home --uid 1000 trainer && install --directory --owner trainer /app /data
 USER 1000
 WORKDIR /app

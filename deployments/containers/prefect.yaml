@@ -51,6 +51,7 @@ deployments:
       job_variables:
         image: "{{ $IMAGE }}"
         gpus: 2
+        tolerations: [{ key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }]
         cpus: 8
         memory: 64Gi # It includes the shared memory, and the snapshots.
         shared_memory: 16Gi

@@ -10,10 +10,16 @@ spec:
       num-cpus: "0" # No task competes with the head.
     template:
       spec:
-        securityContext: &security { fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch }
+        securityContext: &security
+          runAsNonRoot: true
+          runAsUser: 1000
+          fsGroup: 1000
+          fsGroupChangePolicy: OnRootMismatch
+          seccompProfile: { type: RuntimeDefault }
         containers:
           - name: ray-head
             image: $IMAGE
+            securityContext: &unprivileged { allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
             env:
               - { name: RAY_AUTH_MODE, value: token }
             envFrom: &secrets
@@ -35,11 +41,16 @@ spec:
           # A pod that is evicted drains first. That must outlast a task's grace_seconds and the upload of its last save.
           terminationGracePeriodSeconds: 150
           securityContext: *security
+          tolerations:
+            - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
           containers:
             - name: ray-worker
               image: $IMAGE
+              securityContext: *unprivileged
               env:
                 - { name: RAY_AUTH_MODE, value: token }
+                # KubeRay's init container waits for the head. It gets this list, and not envFrom.
+                - { name: RAY_AUTH_TOKEN, valueFrom: { secretKeyRef: { name: gpusafe, key: RAY_AUTH_TOKEN } } }
                 - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120" }
               envFrom: *secrets
               resources:

@@ -16,11 +16,12 @@ import pytest
 import ray
 import yaml
 from docker.models.containers import _create_container_args
+from kube import api_server
 from packaging.version import Version
 from prefect.client.orchestration import get_client
 from prefect_docker.worker import DockerWorker
 from prefect_kubernetes.worker import KubernetesWorker
-from processes import BIN, ROOT, TARGETS, background, eventually, python
+from processes import BIN, ROOT, TARGETS, background, eventually, needs_conda, python
 
 from flows import request
 from prefect_gpusafe import list_checkpoints
@@ -114,7 +115,9 @@ def volumes_of(pod):
 
 
 def variables_of(pod):
-    return {variable["name"]: variable["value"] for variable in pod["containers"][0]["env"]}
+    return {
+        variable["name"]: variable.get("value") or variable["valueFrom"] for variable in pod["containers"][0]["env"]
+    }
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("kubernetes", 2), ("kuberay", 0)])
@@ -141,8 +144,29 @@ def test_the_ray_cluster_fits_the_job_that_joins_it(jobs):
         assert volumes_of(pod)["/data"] == volumes_of(job)["/data"]
         assert pod["containers"][0]["envFrom"] == job["containers"][0]["envFrom"]
         assert variables_of(pod)["RAY_AUTH_MODE"] == variables_of(job)["RAY_AUTH_MODE"]
+    assert variables_of(worker)["RAY_AUTH_TOKEN"]["secretKeyRef"]["name"] == "gpusafe", "for the init container"
     draining = float(variables_of(worker)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
     assert TaskOptions().grace_seconds < draining < worker["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.long
+@needs_conda
+def test_a_real_api_server_accepts_the_jobs_and_their_pods_at_the_restricted_level(jobs, tmp_path):
+    cluster = yaml.safe_load((SHIPPED / "raycluster.yaml").read_text())["spec"]
+    manifests = [jobs[name].job_manifest for name in ("kubernetes", "kuberay")]
+    groups = cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
+    pods = [one["spec"]["template"]["spec"] for one in manifests] + [group["template"]["spec"] for group in groups]
+    with api_server(tmp_path) as client:
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        client.post("/api/v1/namespaces", json={"metadata": {"name": "strict", "labels": labels}}).raise_for_status()
+
+        def create(pod):
+            return client.post("/api/v1/namespaces/strict/pods", json={"metadata": {"generateName": "p-"}, "spec": pod})
+
+        answers = [client.post("/apis/batch/v1/namespaces/default/jobs", json=one) for one in manifests]
+        assert [answer.text for answer in (*answers, *map(create, pods)) if answer.is_error] == []
+        assert "violates PodSecurity" in create(pods[0] | {"securityContext": {}}).text
+    assert [bool(pod.get("tolerations")) for pod in pods] == [True, False, False, True]
 
 
 def test_the_dockerfile_copies_what_exists_and_installs_extras_that_do():
