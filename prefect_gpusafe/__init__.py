@@ -6,6 +6,7 @@ The exports load on first use, so that a rank pays for neither Prefect nor Ray.
 import importlib
 from typing import TYPE_CHECKING
 
+from .common import amd_mask
 from .errors import DeviceError, GPUSafeError, PayloadError, PlacementError, RankError, StorageError
 
 if TYPE_CHECKING:
@@ -73,7 +74,13 @@ _MODULES = {
 def _load(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name], __name__), name)
+    try:
+        return getattr(importlib.import_module(_MODULES[name], __name__), name)
+    except AttributeError as error:  # Python would drop it, and say only that the name cannot be imported.
+        raise ImportError(f"{name} cannot be loaded, since importing a dependency has failed: {error}") from error
+
+
+amd_mask.spell_out_for_ray()
 
 
 if not TYPE_CHECKING:  # A type checker would otherwise let any name be imported.

@@ -19,6 +19,7 @@ import ray
 
 from ..common.timeouts import TIMEOUTS
 from ..controller.waiter import Waiter
+from ..devices.gpu import hides_all_gpus
 from ..errors import DeviceError, GPUSafeError, PlacementError
 from . import ray_private
 from .project import Project, ship
@@ -214,6 +215,7 @@ def _not_about_threads(record: logging.LogRecord) -> bool:
 def _init(address: str, options: dict[str, Any], stack: contextlib.ExitStack) -> None:
     logging.getLogger("ray._private.worker").addFilter(_not_about_threads)
     stack.enter_context(ray_private.outliving_the_raylet())
+    stack.enter_context(ray_private.no_crash_handler())
     stack.callback(ray_private.shutdown)
     for tries_left in (2, 1, 0):
         try:
@@ -240,6 +242,8 @@ def _embed(options: dict[str, Any], flow_folders: Sequence[str], stack: contextl
     stack.enter_context(ray_private.loopback_only(dashboard=bool(options.get("include_dashboard"))))
     if "_temp_dir" not in options:
         options |= _short_temporary_folder(stack)
+    if hides_all_gpus(os.environ):  # Ray would count the entry as a GPU.
+        options.setdefault("num_gpus", 0)
     _init("local", {"include_dashboard": False} | options, stack)
     return Connection("local", True, project)
 

@@ -1,6 +1,7 @@
 """Every use of something that Ray does not promise, each with its reason. docs/architecture.md names their tests."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -18,7 +19,7 @@ import ray
 @contextlib.contextmanager
 def loopback_only(dashboard: bool) -> Iterator[None]:
     """Keeps an embedded Ray on loopback, off the network and out of the home folder, for as long as it lives."""
-    from ray._private import node, ray_constants
+    from ray._private import node, ray_constants, services
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     tokens = AuthenticationTokenLoader.instance()
@@ -38,6 +39,9 @@ def loopback_only(dashboard: bool) -> Iterator[None]:
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # Under `uv run`, the workers would otherwise run in a temporary copy of the project.
         stack.enter_context(mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        # Prefect stops a flow by signalling its process group, and the ranks need Ray for their last save.
+        in_own_session = functools.partial(services.ConsolePopen, start_new_session=True)
+        stack.enter_context(mock.patch.object(services, "ConsolePopen", in_own_session))
         if not dashboard:  # even when it is switched off, it asks the cloud metadata addresses where it is
             stack.enter_context(mock.patch.object(node.Node, "start_api_server", return_value=None))
         yield
@@ -55,6 +59,13 @@ def outliving_the_raylet() -> Iterator[None]:
         yield
     finally:
         _put_variable("RAY_RAYLET_PID", before)
+
+
+def no_crash_handler() -> contextlib.AbstractContextManager[object]:
+    """Ray takes SIGTERM for a crash, and aborts its driver 3 seconds later, while the ranks are still saving."""
+    from ray._private import ray_constants
+
+    return mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
 
 
 def _put_variable(name: str, value: str | None) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from .. import __version__
 from ..controller.resources import Host
 from ..devices import vendor_here
-from ..devices.gpu import Gpu, with_masks
+from ..devices.amd import Amd
+from ..devices.gpu import NEEDS_AMDSMI, Gpu, Vendor, with_masks
 from . import ray_private
 
 MOST_GPUS = 64
@@ -54,6 +55,8 @@ def survey(host: Host, idle: bool) -> Survey:
         findings.append("Torch is a CPU build, and cannot use the GPUs. Install a CUDA or ROCm build.")
     if (trouble := vendor.trouble(torch.get("cuda"))) and trouble not in "".join(findings):
         findings.append(trouble)
+    if not host.gpus and (uncounted := _uncounted(vendor)):
+        findings.append(uncounted)
     masks = with_masks({}, inherited)
     version = torch.get("__version__")
     return Survey(
@@ -62,7 +65,14 @@ def survey(host: Host, idle: bool) -> Survey:
 
 
 def driver_trouble() -> str | None:
-    return vendor_here(ray_private.node_environment()).trouble()
+    """Returns why Ray has found no GPU on this node, if it should have."""
+    vendor = vendor_here(ray_private.node_environment())
+    return vendor.trouble() or _uncounted(vendor)
+
+
+def _uncounted(vendor: Vendor) -> str | None:
+    is_meant_for_amd = isinstance(vendor, Amd) and _torch_build().get("hip")
+    return NEEDS_AMDSMI if is_meant_for_amd and not importlib.util.find_spec("amdsmi") else None
 
 
 def _torch_build() -> dict[str, Any]:

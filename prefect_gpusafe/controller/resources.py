@@ -3,8 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..devices.gpu import NEEDS_AMDSMI
 from ..errors import plural
 
+_NO_GPU = f'To train on CPU, pass gpus_per_worker=0 or "auto". {NEEDS_AMDSMI}'
 _SLACK = 1e-6
 
 
@@ -135,7 +137,7 @@ def why_not(request: ResourceRequest, hosts: Sequence[Host]) -> str:
         if asked > (have := sum(host.resources.get(name, 0) for host in hosts)) + _SLACK:
             unit = plural(name, asked) if name in ("GPU", "CPU") else f"of {name!r}"
             remedy = {
-                "GPU": "Lower workers or add nodes." if have else 'To train on CPU, pass gpus_per_worker=0 or "auto".',
+                "GPU": "Lower workers or add nodes." if have else _NO_GPU,
                 "CPU": "Lower workers or cpus_per_worker, which may be a fraction.",
             }.get(name, "Ask for less, or add nodes that declare it.")
             apart = " Ranks of one task never share a GPU." if name == "GPU" and request.gpus < 1 else ""

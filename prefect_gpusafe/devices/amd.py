@@ -1,7 +1,7 @@
 """AMD GPUs, whose three mask variables act one after another.
 
 ROCR_VISIBLE_DEVICES filters the machine's cards. HIP_VISIBLE_DEVICES then indexes into what is left, and
-CUDA_VISIBLE_DEVICES stands in for it where it is unset or empty. Ray reads and sets only HIP's.
+CUDA_VISIBLE_DEVICES stands in for it where it is unset. Ray reads and sets only HIP's.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ def match_slots(declared: int, inherited: Environment, cards: Sequence[Sequence[
     """`cards` holds the UUID and the name of each card that ROCR's mask leaves, in its order."""
     rocr, hip, cuda = (inherited.get(f"{name}_VISIBLE_DEVICES") for name in ("ROCR", "HIP", "CUDA"))
     ids = [entry.strip() for entry in rocr.split(",")] if rocr else list(map(str, range(len(cards))))
-    allowed = _indices(hip or cuda, [uuid for uuid, _ in cards])
+    allowed = _indices(cuda if hip is None else hip, [uuid for uuid, _ in cards])
     gpus = []
     for slot in range(declared):
         # Without a HIP mask, Ray's slot is the index itself, and a CUDA mask can only forbid it.
@@ -39,17 +39,17 @@ def match_slots(declared: int, inherited: Environment, cards: Sequence[Sequence[
 
 
 def _indices(mask: str | None, uuids: Sequence[str]) -> list[int]:
-    """A list ends at its first entry that names no new card."""
-    if not mask:
+    """A list ends at its first entry that is not exactly a card's number or UUID. Repeats are passed over."""
+    if mask is None:
         return list(range(len(uuids)))
     # Torch shows the 16 characters of ROCm's own UUID as the bytes of a standard one.
     known = {uuid.replace("-", "")[3:]: index for index, uuid in enumerate(uuids)}
-    found: list[int] = []
-    for entry in map(str.strip, mask.split(",")):
-        index = int(entry) if entry.isdecimal() else known.get(entry.removeprefix("GPU-").encode().hex())
-        if index is None or index >= len(uuids) or index in found:
+    numbers, found = {str(index): index for index in range(len(uuids))}, list[int]()
+    for entry in mask.split(","):
+        index = numbers.get(entry, known.get(entry.removeprefix("GPU-").encode().hex()))
+        if index is None:
             break
-        found.append(index)
+        found += [index] * (index not in found)
     return found
 
 

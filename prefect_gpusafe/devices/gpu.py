@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from ..errors import plural
 
 Environment = Mapping[str, str]
 
+NEEDS_AMDSMI = 'Ray counts AMD cards only with the amdsmi package: pip install "prefect-gpusafe[amd]".'
 MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}  # To HIP, an empty mask is no mask.
 
@@ -85,6 +87,12 @@ def with_masks(env: Environment, masks: Environment) -> dict[str, str]:
     """Returns the environment with these mask variables and no others."""
     kept = {name: value for name, value in env.items() if name not in MASK_VARIABLES}
     return kept | {name: value for name, value in masks.items() if name in MASK_VARIABLES}
+
+
+def hides_all_gpus(env: Environment) -> bool:
+    """A mask ends at its first entry that can name no device, such as -1. AMD's own mask wins over CUDA's."""
+    mask = env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES"))
+    return mask is not None and not re.match(r"\s*(\+?\d|GPU-|MIG-)", mask)
 
 
 def undeclared(declared: int, seen: int, masks: Environment) -> Fault:

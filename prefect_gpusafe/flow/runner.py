@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, Self, cast
 from uuid import uuid4
 
+import ray  # noqa: F401  # prefect-ray imports it lazily, which would hide the cause of a failure.
 from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext

@@ -92,10 +92,11 @@ def set_up_thread(gpu: int | None) -> None:
     if gpu is not None:
         torch = sys.modules["torch"]
         torch.cuda.set_device(gpu)
-        if torch.version.cuda:
-            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(
-                ctypes.byref(ctypes.c_int(RELAXED_CAPTURE_MODE))
-            )
+        mode = ctypes.byref(ctypes.c_int(RELAXED_CAPTURE_MODE))
+        if torch.version.hip:  # Torch brings its own copy of HIP, which a look-up through its library finds.
+            ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode(mode)
+        elif torch.version.cuda:
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
 
 
 def is_capturing() -> bool:

@@ -237,3 +237,13 @@ def diverge_late(die_at):
             large.data[1001] += me.rank * (step >= 6)  # A write through .data changes no version.
             if step == die_at:
                 os.kill(os.getpid(), signal.SIGKILL)
+
+
+def slow_to_save(folder, seconds):
+    me = current_rank()
+    while not me.should_stop():
+        Path(folder, "step").touch()
+        time.sleep(0.02)
+    with me.save_checkpoint(1) as checkpoint:
+        time.sleep(seconds)
+        (checkpoint / "state").write_text("state")
