@@ -132,6 +132,7 @@ def with_loop(steps, plan, flow_pid, journal):
         faults.maybe_inject(loop.step, in_save=True)
 
     with me.resumable(model=training.model, optimizer=training.optimizer, counted=counted) as loop:
+        loop.ignore("faults")  # Each attempt has its own.
         staging.Staging.__init__ = copy_with_fault
         if counted != loop.step:
             faults.note("torn")

@@ -90,6 +90,7 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
 @pytest.mark.long
 def test_a_resume_that_differs_and_weights_that_are_not_finite_are_events(server, tmp_path):
     options = {"runner": GPUSafeTaskRunner(init_kwargs={"num_gpus": 0}), "retries": 1, "preload": None}
+    options["on_difference"] = "continue"
     train("rehearsed:train", tmp_path, "own generator", kwargs={"kill_at": 5, "nan_at": [11]}, **options)
 
     def payloads(name):

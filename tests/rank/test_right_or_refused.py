@@ -147,7 +147,7 @@ def test_a_gang_that_shrinks_within_an_epoch_of_its_own_split_goes_back_to_that_
 @needs_sim
 def test_auto_does_not_take_a_broken_driver_for_a_machine_without_gpus(tmp_path):
     with Machine(tmp_path, 1).environment() as machine:
-        machine.set("nvml_init_error=18")
+        machine.set("all.nvml_init_error=18")
         error = train("wrong:ignores_its_checkpoint", gpus_per_worker="auto").error
         assert train("wrong:ignores_its_checkpoint", gpus_per_worker=0).result
     assert isinstance(error, DeviceError)
