@@ -18,7 +18,7 @@ from ..rank.random_state import PrivateRandom, Seeds
 from ..rank.samples import Fetch
 from .fit import FrameworkFit
 from .hooks import replaced, tapped
-from .loading import Carried, FirstBatch, Requests, draws_while_loading, fetch_of
+from .loading import Carried, FirstBatch, Requests, draws_while_loading, fetch_of, seed_if_persistent
 
 
 class TrainerData:
@@ -40,7 +40,7 @@ class TrainerData:
         hooks.enter_context(replaced(trainer, "_run_epoch", self._run))
         if type(trainer).get_resumed_dataloader is Trainer.get_resumed_dataloader:
             hooks.enter_context(replaced(trainer, "get_resumed_dataloader", self._skip))
-        hooks.enter_context(tapped(trainer, "get_eval_dataloader", lambda loader: Requests.of(loader, hooks, rank)))
+        hooks.enter_context(tapped(trainer, "get_eval_dataloader", lambda one: seed_if_persistent(one, hooks, rank)))
 
     def next_fetch(self) -> Fetch | None:
         return self._fetches.popleft() if self._fetches else None

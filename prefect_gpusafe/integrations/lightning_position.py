@@ -18,7 +18,7 @@ from . import lightning_state, metric_states
 from .fit import FrameworkFit
 from .hooks import hooked, tapped
 from .lightning_state import generators_of, loaders_of, stateful_loaders
-from .loading import Carried, FirstBatch, Requests, fetch_of
+from .loading import Carried, FirstBatch, Requests, fetch_of, seed_if_persistent
 
 
 class FitPosition:
@@ -192,8 +192,7 @@ class FitPosition:
 
     def _note_validation_loaders(self) -> None:
         for loader in getattr(self._epoch_loop.val_loop._combined_loader, "flattened", ()):
-            if getattr(loader, "persistent_workers", False):
-                Requests.of(loader, self._hooks, self._rank)
+            seed_if_persistent(loader, self._hooks, self._rank)
 
     def _note_batch(self, batch: Any) -> None:
         self._loaded_batch = [batch] if self._trainer.training else []

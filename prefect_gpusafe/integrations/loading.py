@@ -103,6 +103,12 @@ class Requests:
         self.fetches[number] = Fetch(request, seed, self._loader)
 
 
+def seed_if_persistent(loader: Any, hooks: contextlib.ExitStack, rank: int) -> None:
+    """A validation's persistent workers would draw from the training's random state once in each process."""
+    if getattr(loader, "persistent_workers", False):
+        Requests.of(loader, hooks, rank)
+
+
 def fetch_of(requests: Requests | None, number: int) -> Fetch | None:
     """Returns how the batch of that number in its pass was loaded, if that is known."""
     return None if requests is None else requests.fetches.pop(number, None)

@@ -324,3 +324,24 @@ def test_a_stream_that_differs_by_rank_is_refused_if_it_comes_with_a_batch_size(
         assert "Write loop.batches(DataLoader(stream, batch_size=...))" in str(ran.error)
     else:
         assert ran.result == 4
+
+
+def test_a_stream_whose_state_only_its_own_loader_can_ask_for_is_read_through(attempt):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(6))
+
+        def state_dict(self, samples_yielded):
+            return {"place": samples_yielded}
+
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
+    def program(me):
+        seen = []
+        with me.resumable() as loop:
+            for batch in loop.batches(DataLoader(Stream())):
+                seen += batch.tolist()
+        return seen
+
+    assert interrupted_at(4, attempt, program) == list(range(6))

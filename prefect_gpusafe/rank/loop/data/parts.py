@@ -4,6 +4,7 @@ A loader is any iterable of batches. Its *parts* are the loaders, samplers and d
 """
 
 import gc
+import inspect
 import io
 import pickle
 import random
@@ -70,7 +71,14 @@ def is_torch_loader(part: Any) -> bool:
 
 
 def has_state_dict(part: Any) -> bool:
-    return is_stateful(part) and not isinstance(part, _DATA) and getattr(part, "use_stateful_dataloader", True)
+    """Some streams have a `state_dict` that only their own loader can call, since it takes the loader's counts."""
+    if not (is_stateful(part) and not isinstance(part, _DATA) and getattr(part, "use_stateful_dataloader", True)):
+        return False
+    try:
+        inspect.signature(part.state_dict).bind()
+    except TypeError:
+        return False
+    return True
 
 
 def begins_anew(part: Any) -> bool:
