@@ -44,10 +44,13 @@ class KeyFolder(RuleBasedStateMachine):
             self.end("a" if name == "b" else "b")
             try:
                 self.runs[name] = FakeRun(self.folder, keep_last=1)
+                self.runs[name].begin()
             except StorageError:
                 assert not self.good
+                self.end(name)
                 shutil.rmtree(self.folder)
                 self.runs[name] = FakeRun(self.folder, keep_last=1)
+                self.runs[name].begin()
             self.sees[name] = set(self.good)
             assert [Path(one.uri) for one in [self.runs[name].attempt.resume] if one] == self.good[-1:]
         return self.runs[name]

@@ -222,8 +222,8 @@ def sharded_by_rank(saves):
     dist.barrier()
 
 
-def with_variables(kill_at=None, ignored=()):
-    """Its second loader draws on the GPU. Returns its variables, and the waits for the GPU of one snapshot."""
+def with_variables(kill_at=None):
+    """Its second loader draws on the GPU. Returns its variables, and the waits for the GPU in each step."""
     me = current_rank()
     snapshot_every_step()
     torch.manual_seed(0)
@@ -236,7 +236,7 @@ def with_variables(kill_at=None, ignored=()):
             yield row + torch.rand(4, device=me.device)
 
     with me.resumable(model=model, optimizer=optimizer) as loop:
-        loop.ignore("counts", *ignored)
+        loop.ignore("counts")
         for epoch in loop.epochs(2):
             batches = loop.batches(noisy() if epoch else list(data.to(me.device)))
             for _ in range(8):
@@ -248,7 +248,8 @@ def with_variables(kill_at=None, ignored=()):
                 total, losses = total + loss.detach(), [*losses, loss.detach()]
                 if loop.step == kill_at and me.attempt == 1:
                     os.kill(os.getpid(), signal.SIGKILL)
-    return (average.tolist(), total.item(), torch.stack(losses).tolist()), counts.get(6, {}).get("synchronizations")
+    waits = [one.get("synchronizations") for one in counts.values()]
+    return (average.tolist(), total.item(), torch.stack(losses).tolist()), waits
 
 
 def generator_sets(draws):
