@@ -45,16 +45,29 @@ class Circumstances:
         return cls(facts, arguments, digests, settings.values)
 
     def go_on_from(
-        self, saved: "Circumstances", step: int, saver: Saver, settings: Settings, origin: Origin
+        self,
+        saved: "Circumstances",
+        step: int,
+        saver: Saver,
+        settings: Settings,
+        origin: Origin,
+        schedules: Settings | None = None,
     ) -> "Changes":
-        """Within one task run and with the same code, a setting can differ only by chance, so the saved one stays."""
+        """Within one task run and with the same code, a setting can differ only by chance, so the saved one stays.
+
+        `schedules` are those that a loop keeps as variables.
+        """
         facts, arguments = changed(saved.facts, self.facts), changed(saved.arguments, self.arguments)
         digests = changed(saved.digests, self.digests)
         is_edited = bool(arguments or digests or origin == "another call" or any(_CODE in name for name in facts))
-        new_settings = settings.go_on_from(saved.settings, win=is_edited or RANKS in facts or origin != "this run")
+        win, schedules = is_edited or RANKS in facts or origin != "this run", schedules or Settings({})
+        new_settings = settings.go_on_from(saved.settings, win=win)
+        schedules.go_on_from(saved.settings, win=win)
         phrases = _describe({f"the argument {name}": pair for name, pair in arguments.items()})
         phrases += [f"the {name} has another value" for name in digests] + _describe(new_settings)
-        changes = Changes(saver, step, origin, is_edited or bool(new_settings), settings.highest_rate, phrases)
+        highest_rate = max(settings.highest_rate, schedules.highest_rate)
+        changes = Changes(saver, step, origin, is_edited or bool(new_settings), highest_rate, phrases)
+        changes.other_optimizers = schedules.optimizers
         changes.is_resized = RANKS in facts
         changes.note(facts)
         return changes
@@ -69,6 +82,7 @@ class Changes:
     highest_rate: float = 0  # that the code has made an optimizer with
     phrases: list[str] | None = None  # None once they have been said
     is_resized: bool = False
+    other_optimizers: list[Any] = field(default_factory=list)  # those under a scheduler that is only a variable
 
     def note(self, facts: Mapping[str, tuple[Any, Any]]) -> None:
         """Adds the old and the new value of each. A later run may well have other data, and a retry must not."""

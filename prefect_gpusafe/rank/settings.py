@@ -73,6 +73,34 @@ class Settings:
                     parameter.requires_grad = new == "1"
         self._before_set_up = self._of_groups()
 
+    @classmethod
+    def of_schedules(cls, variables: Mapping[str, Any], given: Collection[Any]) -> "Settings":
+        """Takes each new scheduler among the variables that alone sets its optimizer's rate, with that optimizer."""
+        given_ids = {id(_unwrapped(one)) for one in given}
+        found = {id(one): one for one in (*map(_unwrapped, given), *variables.values()) if _is_scheduler(one)}
+        inner = {id(part) for one in found.values() for part in getattr(one, "_schedulers", ())}
+        counts = Counter(id(one.optimizer) for key, one in found.items() if key not in inner)
+        parts: dict[str, Any] = {}
+        for name, one in variables.items():
+            is_alone = id(one) in found and id(one) not in inner | given_ids and counts[id(one.optimizer)] == 1
+            if is_alone and getattr(one, "last_epoch", None) == 0:
+                parts |= {f"the optimizer under {name}": one.optimizer, f"the variable {name}": one}
+                given_ids.add(id(one))  # Another name may have it too.
+        return cls(parts)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return [self._parts[name] for name in self._optimizers]
+
+    def apply_to_schedules(self) -> None:
+        """It follows the restore of the variables, which has brought back the rates and the schedulers' counts."""
+        for name in self._optimizers if self._win else ():
+            groups, schedulers = dict(self._holders(name)), self._schedulers[name]
+            if self._can_fast_forward(schedulers, groups):
+                if self._has_a_new_schedule(name):
+                    self._fast_forward(schedulers[0], groups)
+                _follow_new_functions(self._parts[schedulers[0]])
+
     def note_set_up(self) -> None:
         """Notes what the block has set in an optimizer before its first iterator."""
         for name, value in self._of_groups().items():
@@ -92,9 +120,7 @@ class Settings:
         """A new rate takes the place of the old one in the schedule, so a decay so far still counts."""
         groups, schedulers = dict(self._holders(name)), self._schedulers[name]
         changes = {owner: self._changed(owner, restored=group) for owner, group in groups.items()}
-        is_changed = any(key.endswith("lr") for changed in changes.values() for key in changed)
-        is_changed |= any(self._changed(owner) for one in schedulers for owner, _ in self._holders(one))
-        if is_changed and self._can_fast_forward(schedulers, groups):
+        if self._has_a_new_schedule(name) and self._can_fast_forward(schedulers, groups):
             self._fast_forward(schedulers[0], groups)
             return
         for owner, group in groups.items():
@@ -107,6 +133,11 @@ class Settings:
         for scheduler in schedulers:
             self._set_untrained(scheduler)
             _follow_new_functions(self._parts[scheduler])
+
+    def _has_a_new_schedule(self, name: str) -> bool:
+        of_groups = (key for owner, group in self._holders(name) for key in self._changed(owner, restored=group))
+        of_schedulers = (owner for one in self._schedulers[name] for owner, _ in self._holders(one))
+        return any(key.endswith("lr") for key in of_groups) or any(map(self._changed, of_schedulers))
 
     def _can_fast_forward(self, schedulers: list[str], groups: Mapping[str, Any]) -> bool:
         is_alone = len(schedulers) == 1 and not isinstance(self._parts[schedulers[0]], ReduceLROnPlateau)
@@ -177,6 +208,10 @@ def _follow_new_functions(scheduler: Any) -> None:
         ):
             if float(group["lr"]) == float(last):
                 _set(group, "lr", base * function(scheduler.last_epoch))
+
+
+def _is_scheduler(value: Any) -> bool:
+    return issubclass(type(value), LRScheduler) and hasattr(getattr(value, "optimizer", None), "param_groups")
 
 
 def _unwrapped(part: Any) -> Any:

@@ -179,7 +179,8 @@ class Watcher:
         return until is not None and (until[0] != self._fit.fit_id or self._step < until[1])
 
     def _has_no_rate(self) -> bool:
-        rates = [group.get("lr") for one in self._trained.optimizers.values() for group in one.param_groups]
+        optimizers = [*self._trained.optimizers.values(), *self._changes.other_optimizers]
+        rates = [group.get("lr") for one in optimizers for group in one.param_groups]
         least = NO_RATE * self._changes.highest_rate
         return bool(rates) and all(rate is not None and float(rate) < least for rate in rates)
 

@@ -41,19 +41,24 @@ def test_a_new_rate_wins_over_the_restore(call):
     assert call(towards, goal=5, lr=0.25, steps=7)[1] == [0.25]
 
 
+each_way_to_keep_them = pytest.mark.parametrize("given", [("optimizer", "scheduler"), ("optimizer",), ()], ids=str)
+
+
+@each_way_to_keep_them
 @pytest.mark.parametrize("lr", [0.5, 0.1])
 @pytest.mark.parametrize("schedule", sorted(SCHEDULES.keys() - {"of 20 steps"}))
-def test_a_longer_schedule_goes_on_at_the_rates_that_a_new_run_would_have(call, tmp_path, schedule, lr):
-    call(towards, goal=1, schedule=schedule)
-    _, rates = call(towards, goal=1, schedule=schedule, steps=30, lr=lr)
+def test_a_longer_schedule_goes_on_at_the_rates_that_a_new_run_would_have(call, tmp_path, schedule, lr, given):
+    call(towards, goal=1, schedule=schedule, given=given)
+    _, rates = call(towards, goal=1, schedule=schedule, steps=30, lr=lr, given=given)
     _, afresh = towards(1, lr, 30, schedule, next_attempt(tmp_path / "new"))
     assert rates == pytest.approx(afresh[20:])
 
 
-def test_a_schedule_that_has_run_out_and_does_not_follow_the_steps_is_refused(call):
-    call(towards, goal=1, schedule="of 20 steps")
+@each_way_to_keep_them
+def test_a_schedule_that_has_run_out_and_does_not_follow_the_steps_is_refused(call, given):
+    call(towards, goal=1, schedule="of 20 steps", given=given)
     with pytest.raises(StorageError, match="would train at a rate of 0"):
-        call(towards, goal=1, schedule="of 20 steps", steps=30)
+        call(towards, goal=1, schedule="of 20 steps", steps=30, given=given)
 
 
 @pytest.mark.slow
@@ -149,3 +154,24 @@ def test_buffers_and_the_optimizer_are_checked_and_built_in_infinities_may_stay(
     else:
         fit()
     assert (me.latest_checkpoint() is None) == bool(named)
+
+
+@each_way_to_keep_them
+def test_the_parts_of_a_sequence_of_schedulers_are_not_taken_for_the_whole(call, tmp_path, given):
+    def warms_up(lr, steps, me):
+        weight, rates = nn.Parameter(torch.zeros(())), []
+        optimizer = torch.optim.SGD([weight], lr=lr)
+        warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, 1, 3)
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps - 3)
+        scheduler = torch.optim.lr_scheduler.SequentialLR(optimizer, [warmup, decay], [3])
+        parts = {name: {"optimizer": optimizer, "scheduler": scheduler}[name] for name in given}
+        with me.resumable(weight=weight, **parts) as loop:
+            loop.ignore("rates")
+            for _ in loop.steps(steps):
+                rates.append(optimizer.param_groups[0]["lr"])
+                optimizer.step()
+                scheduler.step()
+        return rates
+
+    call(warms_up, lr=0.5, steps=8)
+    assert call(warms_up, lr=0.1, steps=12) == pytest.approx(warms_up(0.1, 12, next_attempt(tmp_path / "new"))[8:])

@@ -21,19 +21,21 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def towards(goal, lr=0.5, steps=20, schedule=None, me=None):
+def towards(goal, lr=0.5, steps=20, schedule=None, me=None, given=("optimizer", "scheduler")):
     """Moves a weight towards the goal. Returns it, and the rate of each step that this call has made."""
     weight, rates = nn.Parameter(torch.zeros(())), []
     optimizer = torch.optim.SGD([weight], lr=lr)
     schedulers = {"scheduler": SCHEDULES[schedule](optimizer, steps)} if schedule else {}
-    with (me or current_rank()).resumable(weight=weight, optimizer=optimizer, **schedulers) as loop:
+    scheduler = schedulers.get("scheduler")
+    parts = {name: one for name, one in (schedulers | {"optimizer": optimizer}).items() if name in given}
+    with (me or current_rank()).resumable(weight=weight, **parts) as loop:
         loop.ignore("rates")
         for _ in loop.steps(steps):
             optimizer.zero_grad()
             ((weight - goal).square() / 2).backward()
             rates.append(optimizer.param_groups[0]["lr"])
             optimizer.step()
-            for scheduler in schedulers.values():
+            if scheduler:
                 scheduler.step()
     return weight.item(), rates
 

@@ -306,6 +306,16 @@ def is_generator(code: CodeType) -> bool:
 # Frames
 
 
+def variables_in(frame: FrameType) -> dict[str, Any]:
+    """Returns a frame's own variables, and the attributes of its `self`."""
+    require_support()
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    found = {name: read_variable(frame, name) for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
+    return found | {f"self.{name}": one for name, one in getattr(found.get("self"), "__dict__", {}).items()}
+
+
 def read_variable(frame: FrameType, name: str) -> Any:
     """Unlike `f_locals` before Python 3.13, this keeps no other variable alive, and leaves `locals()` alone."""
     code, names = frame.f_code, flow_of(frame.f_code).fast_names

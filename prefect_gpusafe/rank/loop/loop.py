@@ -17,6 +17,7 @@ from ...errors import GPUSafeError, StorageError
 from ..changes import Changes, Circumstances
 from ..fit import Fit
 from ..saving import Saver
+from ..settings import Settings
 from ..watching import Watcher
 from .adapters.loaders import TorchdataAdapter
 from .boundaries import Boundaries
@@ -25,6 +26,7 @@ from .data.checking import DataCheck
 from .data.sources import Source, SourceAt, batches_of_dataset, batches_of_loader, numbered_steps
 from .data.stand_in import LoopLoader
 from .data.uneven import NO_BATCH, LeftByAnother, Uneven, UnevenStep, uneven_step
+from .interpreter import variables_in
 from .last_save import LastSave
 from .position import Cursor, Position, Relation
 from .progress import ProgressReporter
@@ -69,7 +71,9 @@ class Loop:
         self._saver, self._channel = fit.saver, fit.saver.channel
         self._watcher = Watcher(fit, state.trained())
         self._changes = Changes(self._saver)  # They are said at the first iterator, whose data may have changed too.
+        state.schedules = Settings.of_schedules(variables_in(frame), [one.part for one in state.adapters.values()])
         restorer = self._restore(frame, stack)
+        state.settings.values |= state.schedules.values | state.settings.values
         self._cursor = self._new_cursor(frame, restorer.position if restorer else None)
         self._keeper = stack.enter_context(
             contextlib.closing(
@@ -400,7 +404,9 @@ class Loop:
             with self._channel.busy("start"):
                 restorer.open(offer, fit_id)
                 step, origin = restorer.position.step, saver.known.origin(offer)
-                self._changes = now.go_on_from(restorer.circumstances, step, saver, self._state.settings, origin)
+                self._changes = now.go_on_from(
+                    restorer.circumstances, step, saver, self._state.settings, origin, self._state.schedules
+                )
                 restorer.begin()
             return restorer
         is_first = fit_id == 1 and self._assignment.attempt.number == 1 and is_key_folder(saver.folder)

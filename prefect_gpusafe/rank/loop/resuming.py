@@ -148,6 +148,7 @@ class Resume:
             if not (replay and leg and after_reading):
                 if replay:
                     replay.arrive(leg, saved)
+                    self._state.schedules.apply_to_schedules()
                 self._last_save.note_restored(restorer.fingerprint(), target)
                 restorer.close()
                 return
@@ -163,6 +164,7 @@ class Resume:
         if waiting:
             with contextlib.closing(waiting[1]):
                 waiting[0](reads_ahead)
+                self._state.schedules.apply_to_schedules()
 
     def leave(self, *, is_stopped: bool) -> None:
         """The code has left the block without coming to an iterator that goes on."""

@@ -118,6 +118,7 @@ class State:
         self.settings = Settings(
             {name: one.part for name, one in self.adapters.items() if type(one) is Adapter or isinstance(one, kinds)}
         )
+        self.schedules = Settings({})  # those of the schedulers that are only variables
         self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
         self.gradients, self.data, self.files = Gradients(self.optimizers), DataState(), ResultFiles()
         self.variables: Variables | None = None
