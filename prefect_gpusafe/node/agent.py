@@ -183,6 +183,7 @@ class Agent:
             env["ACCELERATE_USE_CPU"] = "true"
         env = with_masks(_network_defaults(address) | env | launch.env, mask)
         secrets = (*launch.secrets, *named_as_secrets(launch.env), *inherited_secrets(env))
+        secrets += tuple(env[name] for name in ("RAY_AUTH_TOKEN", "PREFECT_API_KEY") if env.get(name))  # of any length
         folder, is_a_copy = self._working_folder(launch)
         setup = Setup(launch.job, self._name, tempfile.mkdtemp(prefix="gpusafe-"), TIMEOUTS, secrets, is_a_copy)
         self._launcher = LauncherLink(setup, env, folder)
