@@ -170,10 +170,10 @@ class AttemptMonitor:
                 self._measures_noise |= not self._failed_check
                 self._failed_check = self._failed_check or RankError(event.text)
             case messages.Worked(rank) if not (self.progress.reported or rank in dict(waits(self._ranks))):
-                self.progress.worked(now)  # A rank that waits in a collective spins.
+                self.progress.moved(now)  # Before the first report, work counts. A rank in a collective only spins.
             case messages.NodeLoad(gpus=gpus) if not (self.progress.reported or waits(self._ranks)):
                 if any((reading.utilization or 0) >= BUSY_GPU_PERCENT for reading in gpus.values()):
-                    self.progress.worked(now)
+                    self.progress.moved(now)
             case messages.NodeLost():
                 self._lost = self._lost or event
         return self._commands(now)

@@ -109,11 +109,6 @@ class Progress:
         self.moved_at = self._excused_until = now
         self._io_bytes = 0
 
-    def worked(self, now: float) -> None:
-        """Until the first report, a busy CPU or GPU is all that shows progress."""
-        if not self.reported:
-            self.moved(now)
-
     def stalled(self, now: float, limit: float, longest_io: float) -> bool:
         """Reading and writing files puts a stall off, but after the first report for at most `longest_io`."""
         if now < self._excused_until + limit:

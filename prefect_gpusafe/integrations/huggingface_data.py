@@ -46,9 +46,8 @@ class TrainerData:
         return self._fetches.popleft() if self._fetches else None
 
     def save(self, *, is_within_epoch: bool) -> dict[str, Any]:
-        now = self._carried.save([self._loader])
         if not is_within_epoch:
-            return {"carried": now}
+            return {"carried": self._carried.save([self._loader])}
         must_read = self._requests is not None and draws_while_loading(self._loader)
         return {"carried": self._at_epoch, "first": self._first.save(), "must_read": must_read}
 
