@@ -7,7 +7,7 @@ FAST := tests/test_*.py $(addprefix tests/,checkpoints controller node rank flow
 # The generated programs take as long as all other long tests, so they are spread over the cores.
 PROGRAMS := tests/rank/test_loop_programs.py
 
-.PHONY: install simgpu demo demo-simulated test test-fast test-long test-oldest test-pythons test-gpu benchmark chaos lint
+.PHONY: install simgpu demo demo-simulated test test-fast test-long test-oldest test-newest test-pythons test-gpu benchmark chaos lint
 
 install: $(VENV)/installed
 
@@ -49,6 +49,10 @@ test-long: simgpu build/outside build/conda
 
 test-oldest:
 	$(MAKE) test VENV=build/oldest CONSTRAINTS=tests/oldest.txt
+
+# Prefect and Ray do not run on a later Python yet. Pip's own constraints are set aside, so that nothing is held back.
+test-newest:
+	PIP_CONSTRAINT=/dev/null $(MAKE) test VENV=build/newest PYTHON=python3.14
 
 # The loop reads the interpreter's frames and bytecode, which differ in each release.
 test-pythons:

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 
-import s3fs
 from figures import show, table
 from launchers import bare, gpusafe, in_a_flow, ray_train, torchrun, trial
 from prefect import task
@@ -80,6 +79,8 @@ def heavy_import(options):
 @contextlib.contextmanager
 def slow_s3():
     """moto, which takes half a second over each request."""
+    import s3fs  # The parts for a GPU run without it.
+
     code = """if True:
         import time, werkzeug.serving as serving, moto.moto_server.werkzeug_app as moto
         app = moto.DomainDispatcherApplication(moto.create_backend_app)

@@ -22,9 +22,9 @@ automations:
         message: Its heartbeats stopped.
 
   # A worker reports one crash twice. A run that was scheduled at the first report would be crashed again by the second.
-  # So one automation notes that the run is to come back, and the next schedules it a minute later.
+  # So two automations note that the run is to come back, and the last schedules it a minute later.
   - name: gpusafe-note-crashed-runs
-    description: Names a run AwaitingRerun if it crashed while running, at most three times.
+    description: Names a run AwaitingRerun if it crashed while running, in one of its first three starts.
     trigger:
       type: event
       posture: Reactive
@@ -38,12 +38,28 @@ automations:
       for_each: [prefect.resource.id]
       threshold: 1
       within: 2592000 # 30 days, the longest run that is covered
-    actions:
+    actions: &await-rerun
       - type: change-flow-run-state
         state: CRASHED
         name: AwaitingRerun
         force: true
         message: It crashed, and is scheduled again in a minute.
+
+  - name: gpusafe-note-allowed-reruns
+    description: Does so in a later start too, unless the run has crashed three times since its training advanced.
+    trigger:
+      type: event
+      posture: Reactive
+      match:
+        prefect.resource.id: prefect.flow-run.*
+      match_related:
+        prefect.resource.id: prefect.tag.gpusafe
+      after: [prefect-gpusafe.rerun.allowed] # The run counts its own crashes.
+      expect: [prefect.flow-run.Crashed]
+      for_each: [prefect.resource.id]
+      threshold: 1
+      within: 2592000
+    actions: *await-rerun
 
   - name: gpusafe-schedule-noted-runs
     description: Schedules a run that is AwaitingRerun, unless someone has dealt with it meanwhile.

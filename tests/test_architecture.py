@@ -83,3 +83,28 @@ def test_each_process_loads_only_what_it_needs(module, unwanted):
 def test_every_export_resolves():
     names = [name for name in prefect_gpusafe.__all__ if name != "FOLDER"]
     assert [getattr(prefect_gpusafe, name).__name__ for name in names] == names
+
+
+def private_names(file, *, on_self):
+    """The private attributes that a file uses on `self` or defines, or else those that it uses on other objects."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute) and (getattr(node.value, "id", None) == "self") == on_self:
+            name = node.attr
+        elif isinstance(node, ast.FunctionDef) and on_self:
+            name = node.name
+        else:
+            continue
+        if name.startswith("_") and not name.endswith("__"):
+            yield name
+
+
+def test_the_ranks_leave_torchs_private_names_to_one_file():
+    of_python = {"_asdict", "_replace", "_make", "_fields", "_getframe", "_current_frames", "_is_immortal"}
+    of_python |= {"_run_exitfuncs", "_exit", "_send_signal", "_preload_modules"}
+    of_torchdata = {"rank.loop.adapters.loaders"}
+    files = {module: file for module, file in FILES.items() if part_of(module) == "rank" and module not in of_torchdata}
+    ours = {name for file in files.values() for name in private_names(file, on_self=True)} - {"_modules"}
+    used = {(module, name) for module, file in files.items() for name in private_names(file, on_self=False)}
+    assert {(module, name) for module, name in used if name not in ours | of_python} == set()
+    imports = {(module, name) for module in FILES for name in imported_by(module)}
+    assert {(module, name) for module, name in imports if name.startswith("torch.") and "._" in name} == set()

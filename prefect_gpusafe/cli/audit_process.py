@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
+from ..common import torch_private
 from ..devices.cuda_state import cuda_has_started
 from ..errors import PayloadError
 from ..task.targets import INTERNAL_FILES, FunctionTarget, Target
@@ -49,18 +50,16 @@ def watch_torch() -> None:
     cuda: Any = torch.cuda
 
     def count() -> int:  # torch's own falls back to CUDA where NVML is absent, as on a CPU machine
-        return max(0, int(cuda._device_count_amdsmi() if torch.version.hip else cuda._device_count_nvml()))
+        return max(0, int(torch_private.count_amd_gpus() if torch.version.hip else torch_private.count_nvidia_gpus()))
 
     def is_available() -> bool:
         by_nvml = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1"
         return count() > 0 if by_nvml else interceptor("torch.cuda.is_available()")()
 
     cuda.device_count, cuda.is_available = count, is_available
-    cuda._lazy_init, cuda.set_device = (
-        interceptor("the first use of a CUDA device"),
-        interceptor("torch.cuda.set_device()"),
-    )
-    torch._C._cuda_getDeviceCount = interceptor("torch._C._cuda_getDeviceCount()")
+    cuda.set_device = interceptor("torch.cuda.set_device()")
+    torch_private.START_CUDA.apply(lambda _: interceptor("the first use of a CUDA device"))
+    torch_private.replace_count_through_cuda(interceptor)
     if not torch.backends.cuda.is_built():  # a CUDA build asks torch.cuda
         torch.accelerator.is_available = is_available
 

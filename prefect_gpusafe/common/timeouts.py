@@ -65,6 +65,7 @@ class Timeouts:
 
     # Prefect
     artifacts_catch_up: float = 15
+    artifacts_queue: float = 600  # for the last update to get its turn, under the budget or the API's limit
     close_when_stopped: float = 3  # for pruning and the artifacts to end, after a cancellation
     stop_tasks: float = 15  # for ordinary tasks to end
     after_sigterm: float = 24  # for GPU tasks to save. Prefect kills a cancelled deployment run after 30.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from ..checkpoints import rank_output, resume_plan, storage
 from ..checkpoints.manager import CheckpointManager
 from ..common.host import KnownFolder
+from ..common.torch_private import COMPILER
 from ..protocol.assignment import SCRIPT_FOLDER, Job, Launch, RankOptions
 from ..protocol.step_marks import RehearsalPlan
 from ..task.options import TaskOptions
@@ -98,5 +99,4 @@ class Training:
             return self.options.preload
         if not (self.job.target.can_fork and (self.options.most_workers > 1 or self.retries)):
             return ()
-        dynamo = "torch._dynamo"  # every optimizer imports it, which takes seconds
-        return (dynamo, "prefect.main", "prefect_gpusafe.flow.tasks") if self.imports_prefect else (dynamo,)
+        return (COMPILER, "prefect.main", "prefect_gpusafe.flow.tasks") if self.imports_prefect else (COMPILER,)

@@ -85,8 +85,7 @@ def crash_abandoned_task_runs() -> None:
     started = datetime.fromtimestamp(psutil.Process().create_time(), UTC)
     unfinished = filters.TaskRunFilter(
         flow_run_id=filters.TaskRunFilterFlowRunId(any_=[run.id]),
-        # Prefect 3.6.18 has no default for the name.
-        state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=_UNFINISHED), name=None),
+        state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=_UNFINISHED)),
         subflow_runs=filters.TaskRunFilterSubFlowRuns(exists_=False),  # Those follow their subflows, which go on.
     )
     found: list[TaskRun] = []

@@ -50,6 +50,7 @@ from .futures import Handle
 from .identity import Identity, identify
 from .notifications import EventSink
 from .ordinary import logs_are_backed_up
+from .reruns import AdvanceSink
 from .settings import vanishing_storage
 from .showing import showing
 
@@ -169,6 +170,7 @@ class Run:
         log = LogSink(logger, logs_are_backed_up, training.logs_command("--rank", 0))
         inspector = Inspector(self._status(training.run_id), self._requests)
         sinks: list[Sink] = [log, ResumeLogSink(logger), artifacts, notifications, self._handle.metrics, inspector]
+        sinks.append(AdvanceSink(checkpoints.kept))
         cluster = config.cluster(options)
         controller = Controller(training, cluster, checkpoints, sinks, self._requests, config.faulty_places, usage)
         self._shown.enter_context(showing(inspector, config.connection))

@@ -37,6 +37,7 @@ from .call import Call
 from .earlier_runs import crash_abandoned_task_runs
 from .engine import STOPPED_EARLY, Engine
 from .futures import Handle
+from .reruns import allow_rerun_after_few_crashes
 from .run import Run, RunnerConfig, cancelling, rehearse
 from .settings import Settings, Storage, choose_storage, given_storage, is_block, resolve_storage, slug_of, unless_blank
 
@@ -94,7 +95,7 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             self._unfinished = futures.Unfinished()
             self._longest_grace = 0.0
             self._deadline = math.inf
-            self._tidy_up = functools.cache(crash_abandoned_task_runs)  # It runs once, when the flow run is known.
+            self._tidy_up = functools.cache(_take_over_flow_run)  # It runs once, when the flow run is known.
             self._stack = stack.pop_all()
         return self
 
@@ -227,6 +228,11 @@ class GPUSafeTaskRunner(RayTaskRunner[Any]):
             return Cancelled(message=_FLOW_ENDED) if cancellation.is_set() else work()
 
         return self._pool.submit(contextvars.copy_context().run, when_ready)
+
+
+def _take_over_flow_run() -> None:
+    allow_rerun_after_few_crashes()
+    crash_abandoned_task_runs()
 
 
 @contextlib.contextmanager

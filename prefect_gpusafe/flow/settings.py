@@ -135,6 +135,7 @@ class Settings(PrefectBaseSettings):
     storage: str | None = Field(default=None, description="The folder, URL or block slug for checkpoints.")
     wait_for_nodes: bool = Field(default=False, description="Wait for a cluster that is too small to grow.")
     storage_outlives_container: bool = Field(default=False, description="The flow's container is kept for its retries.")
+    requests_per_minute: int | None = Field(default=None, ge=10, description="The most that a flow's artifacts take.")
 
     def __init__(self) -> None:
         try:

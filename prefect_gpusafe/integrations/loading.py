@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..common.torch_private import MAKE_ITERATOR, iterator_maker_of
 from ..rank.loop.data import parts
 from ..rank.loop.data.passes import OTHER_SAMPLES
 from ..rank.marking import mark_of, settled
@@ -46,13 +47,13 @@ class Requests:
     def of(cls, loader: Any, hooks: contextlib.ExitStack, rank: int, *, seeds: bool = False) -> "Requests | None":
         """Hooks into the loader, if its iterator is torch's own. Persistent workers are always seeded."""
         loader = getattr(loader, "base_dataloader", loader)  # Accelerate wraps it.
-        if getattr(type(loader), "_get_iterator", None) is not DataLoader._get_iterator:
+        if getattr(type(loader), MAKE_ITERATOR, None) is not iterator_maker_of(DataLoader):
             return None
-        if not isinstance(requests := vars(loader).get("_get_iterator"), cls):
+        if not isinstance(requests := vars(loader).get(MAKE_ITERATOR), cls):
             requests = cls(loader, rank, seeds=seeds or loader.persistent_workers)
             if requests.is_stream and not loader.persistent_workers:
                 return None
-            hooks.enter_context(replaced(loader, "_get_iterator", requests))
+            hooks.enter_context(replaced(loader, MAKE_ITERATOR, requests))
         return requests
 
     def __call__(self) -> Any:
@@ -62,10 +63,13 @@ class Requests:
             torch.Generator().manual_seed(torch.initial_seed()) if loader.persistent_workers else loader.generator
         )
         with replaced(loader, self._name, self), replaced(loader, "generator", generator):
-            return DataLoader._get_iterator(loader)
+            return iterator_maker_of(DataLoader)(loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (DataLoader._get_iterator, self._loader)  # A model's hyperparameters may hold it.
+        return functools.partial, (
+            iterator_maker_of(DataLoader),
+            self._loader,
+        )  # A model's hyperparameters may hold it.
 
     def __len__(self) -> int:
         return len(self._sampler)

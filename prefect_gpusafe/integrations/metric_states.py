@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from ..common import torch_private
 from .fit import FrameworkFit
 
 
 def save(owners: Iterable[Any]) -> bytes | None:
     states = {name: (one.update_count, one.metric_state) for name, one in _metrics(owners).items() if one.update_count}
-    return pickle.dumps(tree_map_only(torch.Tensor, lambda one: one.detach().cpu(), states)) if states else None
+    return (
+        pickle.dumps(torch_private.map_only(torch.Tensor, lambda one: one.detach().cpu(), states)) if states else None
+    )
 
 
 def restore(owners: Iterable[Any], of_ranks: Sequence[bytes | None], fit: FrameworkFit, step: int) -> None:
@@ -25,7 +27,7 @@ def restore(owners: Iterable[Any], of_ranks: Sequence[bytes | None], fit: Framew
         for index, (updates, state) in enumerate(one[name] for one in ours if name in one):
             if state.keys() != metric.metric_state.keys():
                 continue  # The code has put another metric under this name.
-            state = tree_map_only(torch.Tensor, operator.methodcaller("to", metric.device), state)
+            state = torch_private.map_only(torch.Tensor, operator.methodcaller("to", metric.device), state)
             if not index:
                 for key, value in state.items():
                     setattr(metric, key, value)

@@ -3,6 +3,7 @@
 It has one thread, since it forks. It speaks only when polled, so a slow listener never holds up a rank.
 """
 
+import atexit
 import functools
 import gc
 import importlib
@@ -297,6 +298,7 @@ class Launcher:
             return pid
         gc.freeze()
         gc.enable()
+        atexit.register(_thaw_for_triton)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL if new_rank else signal.SIG_IGN)  # a last save needs the others
         signal.set_wakeup_fd(-1)
@@ -305,6 +307,12 @@ class Launcher:
         for rank in self._ranks:
             rank.close(keep_stack=rank is new_rank)
         raise Forked(work)
+
+
+def _thaw_for_triton() -> None:
+    """Its bindings would report every frozen object as a leak. Without them, a frozen process exits far sooner."""
+    if "triton._C.libtriton" in sys.modules:
+        gc.unfreeze()
 
 
 def main(agent: Wire) -> None:

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..common import torch_private
 from ..common.redaction import secrets_in
 from ..common.timeouts import TIMEOUTS, Timeouts
 from ..errors import GPUSafeError, PayloadError
@@ -28,10 +29,26 @@ from ..protocol.messages import Began, CheckFailed, Raised, Returned, Starting
 from ..protocol.wire import Wire
 from ..task import payload
 from ..task.targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
-from . import context, gpu_work
+from . import context, gpu_work, importing
 from .channel import Channel
-from .distributed import join_group, patch_ddp, patch_fsdp, require_gpu_build, verify_device
-from .importing import after_import, enter_working_folder, import_target, no_flow_may_start, run_as_main, show_logging
+from .distributed import (
+    give_each_group_its_own_keys,
+    join_group,
+    patch_ddp,
+    patch_fsdp,
+    require_gpu_build,
+    set_default_timeouts,
+    verify_device,
+)
+from .importing import (
+    after_import,
+    enter_working_folder,
+    import_target,
+    no_flow_may_start,
+    patch_after_import,
+    run_as_main,
+    show_logging,
+)
 from .rehearsing import seed_process
 from .rendezvous import allow_other_ports, store_address
 from .saving import Saver
@@ -56,6 +73,7 @@ def main(handover: Handover) -> NoReturn:
     gpu_work.granted = tuple(ordinal for ordinal, _ in assignment.info.gpus)
     channel = _connect(handover)
     context.launched = context.Rank(Saver(assignment, channel))
+    importing.warn = channel.warn_once
     rank = assignment.info.rank
     allow_other_ports(store_address(), assignment.info.world_size)
     match assignment.job.target:
@@ -108,6 +126,9 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
         require_gpu_build()
         verify_device(info, attempt.gpu_share, select=True)
     channel.send(Starting(info.rank, "group"))
+    timeout = job.options.collective_timeout_seconds
+    patch_after_import("torch", lambda: set_default_timeouts(timeout), "Subgroups keep torch's own timeout.")
+    patch_after_import("torch", give_each_group_its_own_keys, "A second default process group may hang.")
     join_group(job.options, info)
     channel.send(Starting(info.rank, "import"))
 
@@ -146,7 +167,7 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
     def when_torch_is_imported() -> None:
         guarded(require_gpu_build)
         prove = functools.partial(verify_device, assignment.info, assignment.attempt.gpu_share, select=False)
-        sys.modules["torch"].cuda._lazy_call(lambda: guarded(prove))  # the one hook into the start of CUDA
+        guarded(lambda: torch_private.when_cuda_starts(lambda: guarded(prove)))
 
     if assignment.info.gpus:
         after_import("torch", when_torch_is_imported)
@@ -163,9 +184,9 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
 def _begin(assignment: Assignment, channel: Channel) -> None:
     info = assignment.info
     if info.world_size > 1:
-        after_import("torch", functools.partial(patch_ddp, channel.stopwatch))
-        after_import("torch.distributed.fsdp", functools.partial(patch_fsdp, channel.stopwatch))
-    after_import("torch", _protect_loader_workers)
+        patch_after_import("torch", lambda: patch_ddp(channel.stopwatch), "DDP may round otherwise after a resume.")
+        patch_after_import("torch.distributed.fsdp", lambda: patch_fsdp(channel.stopwatch), "FSDP's waits go untimed.")
+    patch_after_import("torch", _protect_loader_workers, "A loader's workers may die before the last save.")
     if (offer := assignment.attempt.offered.get(0)) and not offer.is_own:
         after_import("torch", _notice_training)
     channel.send(Began(info.rank))

@@ -11,16 +11,11 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
+from ..common import torch_private
 from ..errors import DeviceError
 from ..protocol.assignment import RankInfo, RankOptions
 from .gpu_work import Span
 from .stopwatch import Stopwatch
-
-# The methods of torch in which a rank can wait for a collective. On a GPU, `unshard` only queues one.
-_FSDP_WAITS = (
-    ("_fsdp_param_group", "FSDPParamGroup", ("unshard", "wait_for_unshard", "post_backward")),
-    ("_fsdp_state", "FSDPState", ("_root_post_backward_final_callback",)),
-)
 
 
 def require_gpu_build() -> None:
@@ -66,10 +61,7 @@ def join_group(options: RankOptions, info: RankInfo) -> None:
     import torch
     import torch.distributed as dist
 
-    _give_each_group_its_own_keys()
     timeout = timedelta(seconds=options.collective_timeout_seconds)
-    # What a subgroup or a device mesh gets, unless it is given a timeout. NCCL's own is 10 minutes.
-    vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if options.backend:
         backend = options.backend.replace("auto", "nccl" if info.gpus else "gloo")
         # A group that is bound to a device connects at once, but refuses tensors on any other.
@@ -77,27 +69,36 @@ def join_group(options: RankOptions, info: RankInfo) -> None:
         dist.init_process_group(backend, timeout=timeout, device_id=device)
 
 
-def _give_each_group_its_own_keys() -> None:
+def set_default_timeouts(seconds: float) -> None:
+    """A subgroup or a device mesh gets them, unless it is given a timeout. NCCL's own is 10 minutes."""
+    for patch in torch_private.DEFAULT_TIMEOUTS:
+        patch.apply(lambda _: timedelta(seconds=seconds))
+
+
+def give_each_group_its_own_keys() -> None:
     """The store outlives a destroyed group, so the next one would read the addresses of the last."""
     import torch.distributed as dist
 
-    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
-    from_environment, numbers = handlers["env"], itertools.count()
+    numbers = itertools.count()
 
-    def rendezvous(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
+    def rendezvous(from_environment: Any, url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
         for store, rank, world_size in from_environment(url, **options):
             yield dist.PrefixStore(f"group-{next(numbers)}", store), rank, world_size
 
-    handlers["env"] = rendezvous
+    torch_private.RENDEZVOUS_HANDLERS.apply(lambda known: known | {"env": functools.partial(rendezvous, known["env"])})
 
 
 def patch_ddp(stopwatch: Stopwatch) -> None:
     parallel = sys.modules["torch"].nn.parallel.DistributedDataParallel
-    construct, make_reducer = parallel.__init__, parallel._ddp_init_helper
+    construct = parallel.__init__
 
-    @functools.wraps(make_reducer)
     def make_reducer_in_backward_order(
-        self: Any, parameters: list[Any], sparse: list[bool], names: dict[int, str], static_graph: bool
+        self: Any,
+        make_reducer: Any,
+        parameters: list[Any],
+        sparse: list[bool],
+        names: dict[int, str],
+        static_graph: bool,
     ) -> None:
         """The fixed layout follows this list. Buckets are reduced in order, so the last layers must come first.
 
@@ -112,12 +113,12 @@ def patch_ddp(stopwatch: Stopwatch) -> None:
     def construct_and_watch(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
         if hasattr(self, "reducer") and _needs_fixed_layout(self, self.static_graph):
-            self.reducer._push_all_rebuilt_params()
-            self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
+            torch_private.fix_bucket_layout(self)
         if (first := next((one for one in self.parameters() if one.requires_grad), None)) is not None:
             first.register_post_accumulate_grad_hook(functools.partial(time_ddp_gradients, stopwatch))
 
-    parallel.__init__, parallel._ddp_init_helper = construct_and_watch, make_reducer_in_backward_order
+    torch_private.MAKE_REDUCER.apply(functools.partial(functools.partialmethod, make_reducer_in_backward_order))
+    parallel.__init__ = construct_and_watch
 
 
 def _needs_fixed_layout(ddp: Any, static_graph: bool) -> bool:
@@ -133,23 +134,23 @@ def time_ddp_gradients(stopwatch: Stopwatch, parameter: Any) -> None:
     """Times the rest of a backward pass. It is a hook for the first parameter, whose gradient is as a rule the last."""
     if not _can_time(on_gpu=parameter.is_cuda):
         return
-    engine = sys.modules["torch"].autograd.Variable._execution_engine
+    later = torch_private.after_this_backward_pass
     end = functools.partial(stopwatch.add, "backward", Span(on_gpu=parameter.is_cuda))
-    engine.queue_callback(lambda: engine.queue_callback(end))  # It is queued twice, to come after DDP's own callback.
+    later(lambda: later(end))  # It is queued twice, to come after DDP's own callback.
 
 
 def patch_fsdp(stopwatch: Stopwatch) -> None:
-    """FSDP2 waits in each layer, in both passes. A method that a release of torch lacks goes untimed."""
+    """FSDP2 waits in each layer, in both passes. On a GPU, `unshard` only queues a collective."""
     is_timing = False
 
-    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
-        ends_pass = method.__name__ == "_root_post_backward_final_callback"
+    def timed(patch: torch_private.Patch, method: Callable[..., Any]) -> Callable[..., Any]:
+        ends_pass = patch is torch_private.FSDP_END_OF_PASS
 
         @functools.wraps(method)
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal is_timing
-            on_gpu = (self._device if ends_pass else self.device).type == "cuda"
-            if is_timing or (on_gpu and method.__name__ == "unshard") or not _can_time(on_gpu=on_gpu):
+            on_gpu = (torch_private.device_of_fsdp_state(self) if ends_pass else self.device).type == "cuda"
+            if is_timing or (on_gpu and patch is torch_private.FSDP_UNSHARD) or not _can_time(on_gpu=on_gpu):
                 return method(self, *args, **kwargs)
             is_timing, span = True, Span(on_gpu=on_gpu)
             try:
@@ -161,10 +162,8 @@ def patch_fsdp(stopwatch: Stopwatch) -> None:
 
         return call
 
-    for module, class_name, names in _FSDP_WAITS:
-        owner = getattr(sys.modules.get(f"torch.distributed.fsdp._fully_shard.{module}"), class_name, None)
-        for name in filter(functools.partial(hasattr, owner), names):
-            setattr(owner, name, timed(getattr(owner, name)))
+    for patch in (torch_private.FSDP_UNSHARD, *torch_private.FSDP_WAITS, torch_private.FSDP_END_OF_PASS):
+        patch.apply(functools.partial(timed, patch))
 
 
 def _can_time(*, on_gpu: bool) -> bool:

@@ -1,7 +1,7 @@
 """The work that a rank has queued on its GPUs, which may lag far behind the host: waiting for it, and timing it.
 
-That includes its collectives, about which torch has only private ways to ask. Nothing here imports torch or starts
-CUDA, since a script must be free to do both in its own time.
+That includes its collectives. Nothing here imports torch or starts CUDA, since a script must be free to do both in its
+own time.
 """
 
 import contextlib
@@ -11,9 +11,10 @@ import json
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..common import torch_private
 from ..protocol.messages import Collectives
 
 PENDING_SPANS = 1024  # At most this many spans wait for the GPU. The host is never that many steps ahead.
@@ -23,7 +24,8 @@ RELAXED_CAPTURE_MODE = 2
 granted: tuple[int, ...] = ()  # The ordinals of this rank's GPUs, which the bootstrap sets.
 
 LAST_COLLECTIVES = 12
-_UNAVAILABLE = (KeyError, AttributeError, RuntimeError)  # no group yet or any more, or a backend that cannot tell
+# There is no group yet or any more, torch is still being imported, or this backend or build cannot tell.
+_UNAVAILABLE = (KeyError, AttributeError, RuntimeError, torch_private.Moved)
 
 
 def local_gpus() -> list[int]:
@@ -40,7 +42,7 @@ def local_gpus() -> list[int]:
 
 def _gpus_in_use() -> list[int]:
     """Any call for another GPU would make a context there, which takes its memory."""
-    return [gpu for gpu in local_gpus() if sys.modules["torch"]._C._cuda_hasPrimaryContext(gpu)]
+    return [gpu for gpu in local_gpus() if torch_private.has_context(gpu)]
 
 
 def first_gpu() -> int | None:
@@ -94,7 +96,7 @@ def set_up_thread(gpu: int | None) -> None:
         torch.cuda.set_device(gpu)
         mode = ctypes.byref(ctypes.c_int(RELAXED_CAPTURE_MODE))
         if torch.version.hip:  # Torch brings its own copy of HIP, which a look-up through its library finds.
-            ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode(mode)
+            ctypes.CDLL(torch_private.native_library()).hipThreadExchangeStreamCaptureMode(mode)
         elif torch.version.cuda:
             ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
 
@@ -153,11 +155,13 @@ class PendingSpans:
 
 def count_collectives() -> dict[str, Collectives] | None:
     """Counts the collectives of every group. It asks the GPU nothing, so it answers while that hangs."""
-    counts, backends = {}, _backends()
-    status = _recorded("_dump_nccl_trace_json", entries=False).get("pg_status", {}) if backends else {}
+    counts, backends = {}, []
+    with contextlib.suppress(*_UNAVAILABLE):
+        backends = torch_private.backends()
+    status = _recorded(torch_private.dump_nccl_recorder, entries=False).get("pg_status", {}) if backends else {}
     for name, backend in backends:
         with contextlib.suppress(*_UNAVAILABLE):
-            kind, launched = backend.name(), backend._get_sequence_number_for_group()
+            kind, launched = backend.name(), torch_private.collectives_launched(backend)
             of_group = status.get(str(backend.uid), {}) if kind == "nccl" else {}
             reached = (max(0, int(of_group.get(f"last_{verb}_collective", 0))) for verb in ("started", "completed"))
             counts[f"{kind} {name}"] = Collectives(launched, *reached)
@@ -166,15 +170,10 @@ def count_collectives() -> dict[str, Collectives] | None:
 
 def failed_groups() -> list[str]:
     """Returns the names of the NCCL groups in which the watchdog has seen a timeout or an error."""
-    return [name for name, backend in _backends() if backend.name() == "nccl" and backend.get_error().value]
-
-
-def _backends() -> list[tuple[str, Any]]:
-    """Lists each backend of each group, with the group's name."""
-    with contextlib.suppress(*_UNAVAILABLE):
-        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_names.items())
-        return [(name, group._get_backend(device)) for group, name in groups for device in group._device_types]
-    return []
+    backends = []
+    with contextlib.suppress(RuntimeError):  # A group is being destroyed.
+        backends = torch_private.backends()
+    return [name for name, backend in backends if backend.name() == "nccl" and backend.get_error().value]
 
 
 def flight_record() -> str:
@@ -182,13 +181,13 @@ def flight_record() -> str:
     lines = [
         f"  group {entry['process_group'][0]}, number {entry['collective_seq_id']}: {entry['profiling_name']} of "
         f"{str(entry['input_sizes'])[:80]}, {'done' if entry['retired'] else entry['state']}"
-        for dump in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+        for dump in (torch_private.dump_general_recorder, torch_private.dump_nccl_recorder)
         for entry in _recorded(dump, entries=True).get("entries", [])[-LAST_COLLECTIVES:]
     ]
     return "\n".join(["The flight recorder's last collectives:", *lines]) if lines else ""
 
 
-def _recorded(dump: str, *, entries: bool) -> dict[str, Any]:
+def _recorded(dump: Callable[..., str], *, entries: bool) -> dict[str, Any]:
     with contextlib.suppress(*_UNAVAILABLE):
-        return dict(json.loads(getattr(sys.modules["torch"]._C._distributed_c10d, dump)(entries, False)))
+        return dict(json.loads(dump(entries, False))) if "torch.distributed" in sys.modules else {}
     return {}

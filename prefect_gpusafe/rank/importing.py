@@ -13,17 +13,21 @@ import runpy
 import sys
 import sysconfig
 import types
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..checkpoints import Checkpoint
+from ..common import torch_private
 from ..errors import PayloadError
 from ..protocol.assignment import Job
 from ..task.targets import ScriptTarget, Target, missing_guard, with_folder
 
 Surrounding = Callable[[], contextlib.AbstractContextManager[None]]
+
+warn: Callable[[str], None] = warnings.warn  # A rank's own process sends it to the task's log instead.
 
 _NOT_USERS = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), f"{Path(__file__).parents[1]}/")
 _STARTERS = (
@@ -47,6 +51,18 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
         callback()
     else:
         around_import([name], calling_back)
+
+
+def patch_after_import(name: str, patch: Callable[[], object], harm: str) -> None:
+    """The result is right without such a patch, so a release of torch that has moved its target only gets a warning."""
+
+    def try_patch() -> None:
+        try:
+            patch()
+        except torch_private.Moved as moved:
+            warn(f"{harm} {moved}")
+
+    after_import(name, try_patch)
 
 
 def around_import(names: Collection[str], surrounding: Surrounding) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..common import torch_private
 from ..common.host import process_scratch
 from ..protocol.messages import Event, Profile, Profiled, TraceWritten
 from ..task.targets import INTERNAL_FILES
@@ -52,7 +53,7 @@ class Profiler:
         else:
             self._wanted = command
             # The training's thread may be going through other hooks, so these are never changed.
-            if not (is_in_fit or self._follows_optimizers or optimizers._global_optimizer_post_hooks):
+            if not (is_in_fit or self._follows_optimizers or torch_private.has_global_step_hooks()):
                 self._follows_optimizers = True
                 optimizers.register_optimizer_step_post_hook(self._after_optimizer_step)
 
@@ -86,7 +87,7 @@ class Profiler:
     def _start(self, command: Profile) -> None:
         torch = sys.modules["torch"]
         try:
-            if torch.autograd._profiler_enabled():
+            if torch_private.is_profiling():
                 raise RuntimeError("the training runs a profiler of its own, and torch allows only one")
             kinds = torch.profiler.ProfilerActivity
             on_gpu = torch.cuda.is_initialized() and kinds.CUDA in torch.profiler.supported_activities()

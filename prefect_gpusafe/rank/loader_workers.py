@@ -4,17 +4,20 @@ Torch lets a worker die of a SIGTERM that does not come from its parent, and the
 worker has a handler that does nothing. A blocked or ignored signal would stay so in its children, such as a decoder.
 """
 
+import functools
 import os
 import signal
 import threading
+from collections.abc import Callable
 from multiprocessing import forkserver, popen_fork
 from typing import Any
 
-from torch.utils.data._utils import signal_handling, worker
-from torch.utils.data._utils.worker import _worker_loop
+from ..common import torch_private
 
 # A handler cannot tell who has sent a signal, so `terminate` sends this one too. Any other process ignores it.
 END_WORKER = signal.SIGURG
+
+_torchs_worker_loop = torch_private.WORKER_LOOP.find()  # A spawned worker imports this module anew.
 
 
 def protect_workers() -> None:
@@ -29,7 +32,8 @@ def protect_workers() -> None:
         server.set_forkserver_preload(list(dict.fromkeys([*server._preload_modules, f"{__package__}.fork_server"])))
         start_server(server)
 
-    worker._worker_loop = _protected_worker_loop
+    torch_private.WORKER_HANDLERS.apply(lambda original: original)  # Each worker replaces it for itself.
+    torch_private.WORKER_LOOP.apply(lambda _: _protected_worker_loop)
     popen_fork.Popen.terminate = terminate_workers_too  # type: ignore[method-assign, assignment]
     forkserver.ForkServer.ensure_running = start_protected_server  # type: ignore[method-assign, assignment]
 
@@ -54,15 +58,14 @@ def _protected_worker_loop(*args: Any, **kwargs: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, END_WORKER})
     signal.signal(END_WORKER, lambda *_: os._exit(0))  # A library's older thread may get it.
     threading.Thread(target=_end_when_asked, daemon=True).start()
-    set_torchs_handlers = vars(signal_handling)["_set_worker_signal_handlers"]
 
-    def set_handlers() -> None:
+    def set_handlers(set_torchs_handlers: Callable[[], None]) -> None:
         set_torchs_handlers()
         outlast_sigterm()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
-    vars(signal_handling)["_set_worker_signal_handlers"] = set_handlers
-    _worker_loop(*args, **kwargs)
+    torch_private.WORKER_HANDLERS.apply(lambda original: functools.partial(set_handlers, original))
+    _torchs_worker_loop(*args, **kwargs)
 
 
 def _end_when_asked() -> None:

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from ..common import torch_private
 
 
 @contextlib.contextmanager
@@ -16,11 +17,11 @@ def default_modes() -> Iterator[None]:
     It also serves as a decorator. Calls into the user's objects belong outside it, since they may rely on a mode.
     """
     with contextlib.ExitStack() as stack:
-        for _ in range(torch._C._len_torch_function_stack()):  # torch.set_default_device() is one of these modes.
-            stack.callback(torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack())
-        if torch._C._len_torch_dispatch_stack():
-            stack.enter_context(_disable_current_modes())
-        if torch._C._get_default_device() != "cpu":  # torch.set_default_tensor_type() changes it without a mode.
+        for _ in range(torch_private.count_function_modes()):  # torch.set_default_device() is one of these modes.
+            stack.callback(torch_private.push_function_mode, torch_private.pop_function_mode())
+        if torch_private.count_dispatch_modes():
+            stack.enter_context(torch_private.without_dispatch_modes())
+        if torch_private.default_device() != "cpu":  # torch.set_default_tensor_type() changes it without a mode.
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(without_autograd())
         yield

@@ -7,11 +7,11 @@ import functools
 import itertools
 import multiprocessing.spawn
 import os
-import sys
 from typing import Any, NamedTuple
 from unittest import mock
 
-from .importing import after_import
+from ..common import torch_private
+from .importing import patch_after_import
 
 
 class Address(NamedTuple):
@@ -33,11 +33,8 @@ def allow_other_ports(launcher: Address, gang_size: int | None) -> None:
     _of_launcher, pid, numbers = launcher, os.getpid(), itertools.count()
     prepare = multiprocessing.spawn.get_preparation_data
 
-    def patch_torch() -> None:
+    def with_other_ports(create: Any) -> Any:
         import torch.distributed as dist
-
-        module: Any = sys.modules["torch.distributed.rendezvous"]
-        create = module._create_c10d_store
 
         @functools.wraps(create)
         def create_store(host: str, port: int, rank: int, world_size: int, *more: Any, **options: Any) -> Any:
@@ -50,9 +47,10 @@ def allow_other_ports(launcher: Address, gang_size: int | None) -> None:
             with mock.patch.dict(os.environ, TORCHELASTIC_USE_AGENT_STORE="False"):
                 return create(host, port, rank, world_size, *more, **options)
 
-        module._create_c10d_store = create_store
+        return create_store
 
-    after_import("torch", patch_torch)
+    harm = "A process group on another MASTER_PORT would hang."
+    patch_after_import("torch", lambda: torch_private.CREATE_STORE.apply(with_other_ports), harm)
     multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {__name__: _InTheChild(launcher)}
 
 

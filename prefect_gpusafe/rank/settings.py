@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from ..common import torch_private
 from ..errors import StorageError
 
 MOST_ITEMS = 64
@@ -78,7 +79,7 @@ class Settings:
         """Takes each new scheduler among the variables that alone sets its optimizer's rate, with that optimizer."""
         given_ids = {id(_unwrapped(one)) for one in given}
         found = {id(one): one for one in (*map(_unwrapped, given), *variables.values()) if _is_scheduler(one)}
-        inner = {id(part) for one in found.values() for part in getattr(one, "_schedulers", ())}
+        inner = {id(part) for one in found.values() for part in torch_private.inner_schedulers(one)}
         counts = Counter(id(one.optimizer) for key, one in found.items() if key not in inner)
         parts: dict[str, Any] = {}
         for name, one in variables.items():
@@ -221,7 +222,7 @@ def _unwrapped(part: Any) -> Any:
 
 def _attributes(name: str, part: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     yield name, getattr(part, "__dict__", {})
-    for index, inner in enumerate(getattr(part, "_schedulers", ()) if isinstance(part, LRScheduler) else ()):
+    for index, inner in enumerate(torch_private.inner_schedulers(part) if isinstance(part, LRScheduler) else ()):
         yield from _attributes(f"{name}'s part {index}", inner)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..common import torch_private
 from . import gpu_work
 from .loop.checksums import checksums
 from .loop.tensors import dense_parts
@@ -49,8 +50,8 @@ class Trained:
             for root, holder in self.holders.items()
             if isinstance(holder, nn.Module)
             for prefix, module in holder.named_modules(prefix=root)
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            for name, buffer in torch_private.buffers_of(module).items()
+            if buffer is not None and name not in torch_private.transient_buffers_of(module)
         }
 
     def optimizer_states(self) -> dict[str, torch.Tensor]:
@@ -66,7 +67,8 @@ class Trained:
     def has_hidden_random_state(self) -> bool:
         """cuDNN keeps the state of an RNN's dropout where no restore reaches it."""
         modules = (one for holder in self.holders.values() if isinstance(holder, nn.Module) for one in holder.modules())
-        return any(isinstance(one, nn.RNNBase) and one.dropout and one._flat_weights[0].is_cuda for one in modules)  # type: ignore[union-attr]
+        with_dropout = (module for module in modules if isinstance(module, nn.RNNBase) and module.dropout)
+        return any(torch_private.weights_of_rnn(module)[0].is_cuda for module in with_dropout)
 
     @default_modes()
     def checksums(self) -> set[tuple[int, ...]]:

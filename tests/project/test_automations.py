@@ -4,11 +4,13 @@ import http.server
 import json
 import os
 import threading
+from datetime import UTC, datetime
 
 import psutil
 import pytest
 import yaml
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -17,6 +19,7 @@ from processes import BIN, ROOT, background, eventually, python, unused_port
 
 from flows import Server, read, request, train
 from prefect_gpusafe import GPUSafeTaskRunner, list_checkpoints
+from prefect_gpusafe.flow import reruns
 
 
 @pytest.fixture(scope="module")
@@ -191,3 +194,46 @@ def test_a_run_that_goes_silent_is_crashed_and_then_run_again_at_most_three_time
     enter(witness, "PENDING", "RUNNING", "CRASHED")
     eventually(lambda: state(witness) == "AwaitingRetry")  # By then the fourth crash has been seen.
     assert (state(run), request("GET", f"flow_runs/{run}")["run_count"]) == ("Crashed", 4)
+
+
+def test_each_crash_of_a_running_flow_counts_once_until_its_training_advances():
+    kinds = "RUNNING SCHEDULED RUNNING CRASHED CRASHED SCHEDULED PENDING CRASHED RUNNING CRASHED RUNNING"
+    moments = [datetime(2030, 1, 1, hour, tzinfo=UTC) for hour in range(11)]
+    states = [State(type=kind, timestamp=moment) for kind, moment in zip(kinds.split(), moments, strict=True)]
+    assert [reruns.crashes_since(states[::-1], moment) for moment in (None, moments[8], moments[10])] == [2, 1, 0]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(480)
+def test_evictions_use_up_no_rerun_and_a_later_checkpoint_starts_the_count_anew(automations, monkeypatch, tmp_path):
+    flow_id = request("POST", "flows/", name="evicted")["id"]
+    deployment = request("POST", "deployments/", name="evicted", flow_id=flow_id, tags=["gpusafe"])["id"]
+    run, witness = (request("POST", f"deployments/{deployment}/create_flow_run")["id"] for _ in range(2))
+    monkeypatch.setenv("PREFECT__FLOW_RUN_ID", run)
+
+    def enter(run_id, *kinds):
+        for kind in kinds:
+            request("POST", f"flow_runs/{run_id}/set_state", state={"type": kind}, force=kind == "SCHEDULED")
+
+    def state(run_id):
+        return request("GET", f"flow_runs/{run_id}")["state_name"]
+
+    def start_and_crash(work=reruns.allow_rerun_after_few_crashes):
+        enter(run, "PENDING", "RUNNING")
+        work()
+        EventsWorker.drain_all()
+        enter(run, "CRASHED")
+
+    def save():
+        train("loops:count", tmp_path, 2, runner=GPUSafeTaskRunner(init_kwargs={"num_gpus": 0}))
+        eventually(lambda: reruns.ADVANCED_AT in request("GET", f"flow_runs/{run}")["labels"])
+
+    for _ in range(4):
+        enter(run, "PENDING", "RUNNING", "SCHEDULED")
+    for work in ([], [], [], [save], [], []):
+        start_and_crash(*work)
+        eventually(lambda: state(run) == "AwaitingRetry")
+    start_and_crash()
+    enter(witness, "PENDING", "RUNNING", "CRASHED")
+    eventually(lambda: state(witness) == "AwaitingRetry")
+    assert (state(run), request("GET", f"flow_runs/{run}")["run_count"]) == ("Crashed", 11)

@@ -9,7 +9,6 @@ import shutil
 import tempfile
 import tomllib
 import uuid
-from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +16,6 @@ import ray
 import yaml
 from docker.models.containers import _create_container_args
 from kube import api_server
-from packaging.version import Version
 from prefect.client.orchestration import get_client
 from prefect_docker.worker import DockerWorker
 from prefect_kubernetes.worker import KubernetesWorker
@@ -213,10 +211,6 @@ def container(cpus, project, tmp_path):
     return create
 
 
-@pytest.mark.skipif(
-    Version(version("prefect")) < Version("3.8.1"),
-    reason="after SIGTERM, this Prefect's command exits without waiting for its flow",
-)
 @pytest.mark.timeout(400)
 def test_an_evicted_flow_saves_and_its_retry_in_a_new_process_says_that_the_checkpoints_are_gone(container, tmp_path):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as storage:

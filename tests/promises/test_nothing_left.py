@@ -5,12 +5,10 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 
 import psutil
 import pytest
 import ray
-from packaging.version import Version
 from prefect import flow
 from processes import TARGETS, background, eventually, marked, node_process
 
@@ -82,10 +80,7 @@ def test_when_the_flow_process_is_stopped_a_standing_cluster_is_left_clean(numbe
         run_id = (tmp_path / "run").read_text().strip()
         run = task_runs(run_id, 1)["stay"]
         assert (run["state_type"], run["run_count"]) == ("CANCELLED", 1)
-        state = read("flow_runs", flow_runs={"id": {"any_": [run_id]}})[0]["state_type"]
-        # Older releases of Prefect die of SIGTERM before they set any flow's state.
-        died_first = Version(version("prefect")) < Version("3.8.4") and process.returncode == -signal.SIGTERM
-        assert state == "CRASHED" or (died_first and state == "RUNNING")
+        assert read("flow_runs", flow_runs={"id": {"any_": [run_id]}})[0]["state_type"] == "CRASHED"
 
 
 @pytest.mark.long

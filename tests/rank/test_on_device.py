@@ -106,3 +106,7 @@ def test_usage_counts_only_the_time_in_which_the_gpu_waits():
     starved = train("on_device:ahead_of_the_gpu", kwargs={"load_seconds": 0.2, "kernel_seconds": 0}).result
     assert overlapped[0] < starved[0] - 0.6
     assert overlapped[1] < 4, "The saves wait for 6.4 s of queued kernels."
+
+
+def test_a_loss_that_is_read_a_step_later_through_an_event_survives_a_kill():
+    assert calm_and_killed("on_device:read_each_loss_a_step_later", 4) == (35, 35)

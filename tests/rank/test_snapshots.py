@@ -1,6 +1,7 @@
 """What a snapshot costs, that a torn one never counts, and that snapshots never stop in silence."""
 
 import concurrent.futures
+import itertools
 import os
 import statistics
 import time
@@ -22,7 +23,7 @@ from prefect_gpusafe.checkpoints.opening import files_of_node
 from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
 from prefect_gpusafe.rank import peers
 from prefect_gpusafe.rank.loop.checksums import COLUMNS, checksums, pieces_of
-from prefect_gpusafe.rank.loop.staging import allocate
+from prefect_gpusafe.rank.loop.staging import allocate, stripes
 
 MIB = 1 << 20
 
@@ -44,6 +45,7 @@ def test_a_snapshot_hardly_synchronizes_and_moves_a_share_of_what_has_changed(ma
         assert found["save"]["synchronizations"] <= 8
         assert found["report"]["synchronizations"] == 0
         assert found["held"] < (8 + 3 * 4 + 2) * MIB, "What never changes is held once."
+        assert found["registered"] < 0.6 * found["held"], "Each rank registers only its own stripes."
     reported = [metrics for event in ran.of_kind(Reports) for _, _, metrics in event.items if metrics]
     assert reported == [{"first": ran.result[0]["first"], "text": "a"}] * 2
 
@@ -252,3 +254,14 @@ def test_variables_on_a_gpu_resume_exactly_from_a_snapshot_and_add_no_wait(machi
 def test_reading_a_batch_sets_a_gpus_generator_only_if_the_loader_draws_from_it(machine):
     assert train_on_gpus("snapshots:generator_sets", False).result == 0
     assert train_on_gpus("snapshots:generator_sets", True).result > 0
+
+
+@given(st.integers(1, 8), st.lists(st.integers(0, 1 << 24), min_size=1, max_size=4))
+def test_the_stripes_of_a_nodes_ranks_cover_its_memory_once_however_it_grows(ranks, pages):
+    sizes = [0, *sorted(4096 * count for count in pages)]
+    of_ranks = [
+        [run for grown in itertools.pairwise(sizes) for run in stripes(rank, ranks, *grown)] for rank in range(ranks)
+    ]
+    runs = sorted(itertools.chain(*of_ranks))
+    assert [0] + [end for _, end in runs] == [start for start, _ in runs] + [sizes[-1]]
+    assert max(sum(end - start for start, end in own) for own in of_ranks) <= 1.13 * sizes[-1] / ranks + (64 << 10)

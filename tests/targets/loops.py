@@ -142,7 +142,8 @@ def kill_within_snapshot(plan, loop):
 
     def spoil_and_copy(self, transfers):
         for transfer in transfers:
-            transfer.arena.view(transfer.offset, self.pieces[transfer.key][transfer.piece].size).fill_(255)
+            for _, run in transfer.arena.runs(transfer.offset, self.pieces[transfer.key][transfer.piece].size):
+                run.fill_(255)
         strike(plan, self.step, "snapshot")
         return copy(self, transfers)
 
@@ -247,3 +248,21 @@ def slow_to_save(folder, seconds):
     with me.save_checkpoint(1) as checkpoint:
         time.sleep(seconds)
         (checkpoint / "state").write_text("state")
+
+
+def learn_slowly(folder):
+    """It waits in each step while the folder has the file "slow", and leaves the digest of its weights there."""
+    me, model = current_rank(), build("ddp")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        Path(folder, "restored").write_text(str(loop.step))
+        for step in loop.steps(400):
+            model(torch.randn(8, 16)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            Path(folder, "step.new").write_text(str(step))
+            Path(folder, "step.new").replace(Path(folder, "step"))
+            time.sleep(0.2 * Path(folder, "slow").exists())
+            if step % 20 == 0:
+                loop.save()
+    Path(folder, "weights").write_text(digest(*model.parameters()))

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
 from prefect_gpusafe import current_rank
+from prefect_gpusafe.rank import distributed
 
 SECOND = 10**9  # in the cycles of torch.cuda._sleep on the simulated driver
 
@@ -231,8 +232,7 @@ def three_ranks(die_at=None, static_graph=False, fixed_layout=True):
     """Returns the weights, and the sizes of the parameters in the bucket that is reduced first."""
     me = current_rank()
     if not fixed_layout:
-        for name in ("__init__", "_ddp_init_helper"):
-            setattr(DistributedDataParallel, name, getattr(DistributedDataParallel, name).__wrapped__)
+        distributed._needs_fixed_layout = lambda *_: False
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3)).to(me.device)
     model = DistributedDataParallel(model, bucket_cap_mb=0.01, static_graph=static_graph)
@@ -277,3 +277,22 @@ def ahead_of_the_gpu(load_seconds, kernel_seconds):
     me._channel.stopwatch.catch_up()
     spent = me._channel.stopwatch.read()
     return spent.data, spent.saving
+
+
+def read_each_loss_a_step_later(die_at=None):
+    """Each step leaves a copy under way, with its event and its stream, for the next step to wait for."""
+    me, pending, total = current_rank(), None, 0.0
+    weight = torch.zeros((), device=me.device)
+    with me.resumable(weight=weight) as loop:
+        for step in loop.steps(6):
+            if pending:
+                on_host, copied, stream = pending
+                copied.synchronize()
+                stream.synchronize()
+                total += on_host.item()
+            torch.cuda._sleep(SECOND // 20)
+            weight += step
+            stream = torch.cuda.current_stream()
+            pending = weight.to("cpu", non_blocking=True), stream.record_event(), stream
+            save_then_die(loop, die_at)
+    return total

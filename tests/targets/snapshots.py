@@ -39,7 +39,7 @@ def costs(tensors):
         optimizer.step()
         optimizer.zero_grad()
 
-    with me.resumable(model=model, optimizer=optimizer, frozen=frozen) as loop:
+    with counting() as registered, me.resumable(model=model, optimizer=optimizer, frozen=frozen) as loop:
         loop.ignore("found")
         steps = loop.steps(100)
         for counted in [None] * 8 + ["snapshot", "save", None]:
@@ -54,7 +54,7 @@ def costs(tensors):
         with counting() as found["report"]:
             me.report({"first": model[0][0], "text": "a"})
         found["first"] = model[0][0].item()
-    return gather(found | {"held": held_memory()})
+    return gather(found | {"held": held_memory(), "registered": registered["pinned_bytes"]})
 
 
 def device_memory_for_a_strided_tensor():

@@ -3,6 +3,7 @@
 import contextvars
 import hashlib
 import logging
+import math
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, cast
 from uuid import UUID
 
+import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import TaskRunContext
@@ -20,10 +22,12 @@ from ...checkpoints.markers import StoredCheckpoint
 from ...common.timeouts import TIMEOUTS
 from ...controller.usage.monitor import UsageMonitor
 from ...protocol.messages import Event, Saved
+from .budget import current_budget
 from .markup import block
 from .pages import ArtifactState, usage_page
 
 UPDATE_SECONDS = 2
+TURN_SECONDS = 0.2
 SLOWEST_SECONDS = 15  # a long run needs fewer updates, and the API may share its machine
 
 
@@ -49,7 +53,9 @@ class ArtifactSink:
         self._keys: dict[str, str] = {}  # of the artifacts that are not named after the task
         self._published: dict[str, tuple[UUID, Any]] = {}
         self._closing, self._is_urgent = threading.Event(), threading.Event()
-        self._give_up_at = float("inf")
+        self._give_up_at = self._queue_until = math.inf
+        self._budget = current_budget()
+        self._sent_at: dict[str, float] = {}
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._serve,), name="gpusafe-artifacts", daemon=True
         )
@@ -64,12 +70,13 @@ class ArtifactSink:
     def close(self, seconds: float | None) -> None:
         """Waits for a last update, which is tried again for a while if the API is down."""
         self._give_up_at = time.monotonic() + (seconds or TIMEOUTS.artifacts_catch_up)
+        self._queue_until = time.monotonic() + (seconds or TIMEOUTS.artifacts_queue)
         self._closing.set()
         self._is_urgent.set()
         self._thread.join(min(TIMEOUTS.announce_wait, self._give_up_at - time.monotonic()))
         if self._thread.is_alive():
-            left = max(0, self._give_up_at - time.monotonic())
-            self._logger.info("Waiting up to %.0f s for the Prefect API to take the last artifacts.", left)
+            self._logger.info("Waiting for the Prefect API to take the last artifacts.")
+        while self._thread.is_alive() and (left := self._give_up_at - time.monotonic()) > 0:
             self._thread.join(left)
         if self._thread.is_alive():
             self._logger.warning("The Prefect API does not answer, so the artifacts may lack their last update.")
@@ -87,14 +94,18 @@ class ArtifactSink:
             self._is_urgent.clear()
             closing = self._closing.is_set()
             try:
-                for kind, content in self._render().items():
-                    self._publish(kind, content)
+                pages = self._render()
+                for kind in sorted(pages, key=lambda kind: self._sent_at.get(kind, 0)):
+                    self._publish(kind, pages[kind], is_last=closing)
             except Exception as error:
+                status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 503
+                if isinstance(error, httpx.HTTPStatusError) and status == 429:
+                    self._budget.pause_after(error.response)
+                    continue
                 if not warned:
                     self._logger.warning("Artifacts cannot be written for now, and training goes on: %r", error)
                 warned = True
-                status = getattr(getattr(error, "response", None), "status_code", 503)
-                if closing and status < 500 and status != 429:  # refused, and not merely away
+                if closing and status < 500:  # refused, and not merely away
                     return
                 time.sleep(UPDATE_SECONDS)
             else:
@@ -111,9 +122,23 @@ class ArtifactSink:
         usage = usage_page(self._usage)
         return pages | {"usage": (usage, "How it went, what it cost, and what slowed it")} if usage else pages
 
-    def _publish(self, kind: str, content: tuple[Any, str]) -> None:
-        data, description = content
-        if kind not in self._published:
+    def _has_turn(self, *, is_routine: bool) -> bool:
+        """A routine update that the budget refuses is left out. Any other waits, which does not use up its time."""
+        while not (has_turn := self._budget.take(now := time.monotonic(), is_routine=is_routine)):
+            if is_routine or now > self._give_up_at:
+                break
+            if self._closing.is_set():
+                self._give_up_at = min(now + TIMEOUTS.artifacts_catch_up, self._queue_until)
+            time.sleep(TURN_SECONDS)
+        return has_turn
+
+    def _publish(self, kind: str, content: tuple[Any, str], *, is_last: bool) -> None:
+        (data, description), known = content, self._published.get(kind)
+        is_evidence = not known and kind in ("checkpoints", "key")  # A later run looks for these.
+        if (known and known[1] == content) or not self._has_turn(is_routine=not (is_last or is_evidence)):
+            return
+        self._sent_at[kind] = time.monotonic()
+        if not known:
             artifact = ArtifactCreate(
                 key=self._keys.get(kind, f"{self._slug}-{kind}"),
                 type="progress" if kind == "progress" else "markdown",
@@ -123,6 +148,6 @@ class ArtifactSink:
                 flow_run_id=self._run.flow_run_id,
             )
             self._published[kind] = self._client.create_artifact(artifact).id, content
-        elif (known := self._published[kind])[1] != content:
+        else:
             self._client.update_artifact(known[0], ArtifactUpdate(data=data, description=description))
             self._published[kind] = known[0], content

@@ -20,6 +20,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import TensorWeakRef, WeakTensorKeyDictionary
 
+from ...common import torch_private
+from ...common.torch_private import version_of
 from ...errors import StorageError
 from .tensors import local_shard
 
@@ -45,7 +47,7 @@ def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _untraced(function: Callable[..., None]) -> Callable[..., None]:
     """Keeps torch.compile out of a hook. Until something has imported the compiler, that would take seconds."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+    return torch.compiler.disable(function) if torch_private.COMPILER in sys.modules else function
 
 
 class _Seen:
@@ -53,12 +55,12 @@ class _Seen:
 
     def __init__(self, of: Iterable[torch.Tensor]) -> None:
         gradients = ((id(one), one.grad) for one in of)
-        self._marks = {key: (TensorWeakRef(one), one._version) for key, one in gradients if one is not None}
+        self._marks = {key: (TensorWeakRef(one), version_of(one)) for key, one in gradients if one is not None}
 
     def still_holds(self, parameter: torch.Tensor) -> bool:
         """Returns whether the parameter has the very gradient that it had then, unchanged."""
         mark, gradient = self._marks.get(id(parameter)), parameter.grad
-        return gradient is not None and mark is not None and mark[0]() is gradient and mark[1] == gradient._version
+        return gradient is not None and mark is not None and mark[0]() is gradient and mark[1] == version_of(gradient)
 
 
 def stand_in(parameter: torch.Tensor) -> torch.Tensor:
@@ -67,12 +69,12 @@ def stand_in(parameter: torch.Tensor) -> torch.Tensor:
     They add nothing to a sum, and they show a `zero_()` even if that goes through `.data`.
     """
     gradient = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()).neg_()
-    _stand_in_versions[gradient] = gradient._version
+    _stand_in_versions[gradient] = version_of(gradient)
     return gradient
 
 
 def _has_stand_in(parameter: torch.Tensor) -> bool:
-    return parameter.grad is not None and _stand_in_versions.get(parameter.grad) == parameter.grad._version
+    return parameter.grad is not None and _stand_in_versions.get(parameter.grad) == version_of(parameter.grad)
 
 
 class _StandIns:
@@ -183,7 +185,7 @@ class Gradients:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        backward = torch.autograd.backward
+        backward = torch_private.BACKWARD.find()
         before, after = _untraced(self._before_backward), _untraced(self._after_backward)
 
         @functools.wraps(backward)
@@ -193,12 +195,12 @@ class Gradients:
             after()
 
         # Tensor.backward() calls this function, and torch has no hook for the start of a backward pass.
-        torch.autograd.backward = watched_backward
+        undo = torch_private.BACKWARD.apply(lambda _: watched_backward)
         try:
             with register_optimizer_step_post_hook(_untraced(self._note_step)):
                 yield
         finally:
-            torch.autograd.backward = backward
+            undo()
 
     @property
     def are_watched(self) -> bool:

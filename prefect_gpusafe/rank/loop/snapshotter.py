@@ -108,7 +108,8 @@ class Snapshotter:
     @functools.cached_property
     def _arenas(self) -> dict[bool, Arena]:
         """The rank's two arenas, by whether the node's ranks share the arena."""
-        return {True: Arena(self.memory.shared), False: Arena(self.memory.local[self._info.local_rank])}
+        rank, ranks = self._info.local_rank, self._info.local_world_size
+        return {True: Arena(self.memory.shared, rank, ranks), False: Arena(self.memory.local[rank])}
 
     def _run(
         self, job: PendingSnapshot, staging: Staging, header: Header, must_count: bool, gpu: int | None
@@ -228,14 +229,11 @@ class Snapshotter:
         return self._reserve(ends, True, gpu, is_storing=is_storing)
 
     def _transfers(self, staging: Staging, new: list[Entry]) -> Iterator[Transfer]:
-        """Yields this rank's copies. Each piece of a shared tensor goes to the local rank that has the least so far."""
-        loads = [0] * self._info.local_world_size
         for entry in new:
+            arena = self._arenas[entry.shared]
             for index, piece in enumerate(staging.pieces[entry.key]):
-                owner = loads.index(min(loads)) if entry.shared else self._info.local_rank
-                loads[owner] += piece.size if entry.shared else 0
-                if owner == self._info.local_rank:
-                    yield Transfer(entry.key, index, self._arenas[entry.shared], entry.offset + piece.start)
+                if any(arena.runs(entry.offset + piece.start, piece.size)):
+                    yield Transfer(entry.key, index, arena, entry.offset + piece.start)
 
     def _header_file(self, slot: int) -> str:
         return self.memory.files(slot, self._info.local_rank).header

@@ -7,6 +7,7 @@ host. So a piece counts only if the very bytes that reached the host are those o
 An `Arena` is one file of that memory, as this rank maps it.
 """
 
+import bisect
 import ctypes
 import functools
 import hashlib
@@ -37,14 +38,19 @@ _MADV_POPULATE_WRITE = 23
 
 CLONED_BYTES = 4 << 20  # The clones may take this much on the GPUs in all, and as much on the host.
 SMALLEST_PIECE = 64 << 10
-PIECES_PER_RANK = 16
+PIECES_PER_RANK, STRIPES_PER_RANK = 16, 8
 
 
 class Arena:
-    """One file of the snapshot memory. All that it could ever hold is mapped at once, so it grows without moving."""
+    """One file of the snapshot memory. All that it could ever hold is mapped at once, so it grows without moving.
+
+    The ranks that share it each write and register only their own stripes. Registering takes about 0.1 s a GB, and
+    amdgpu charges it to each process, against about the size of the node's memory.
+    """
 
     @default_modes()
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, writer: int = 0, writers: int = 1) -> None:
+        self._writer, self._writers = writer, writers
         self._descriptor = os.open(path, os.O_RDWR)
         span = psutil.virtual_memory().total
         # Python's own mmap refuses a length beyond the end of the file.
@@ -53,13 +59,9 @@ class Arena:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         _libc.madvise(self._address, span, mmap.MADV_DONTFORK)  # Each data loader's start would copy its page tables.
         self._bytes = torch.frombuffer((ctypes.c_uint8 * span).from_address(self._address), dtype=torch.uint8)
-        self._segment_ends: list[int] = []
+        self._segments: list[tuple[int, int]] = []  # the start and the end of each registration, in order
+        self.size = 0  # Up to here, this rank's stripes are ready for copies.
         self.is_registered = True  # CUDA has registered every segment that it was asked to.
-
-    @property
-    def size(self) -> int:
-        """The number of bytes that are ready for copies."""
-        return self._segment_ends[-1] if self._segment_ends else 0
 
     def size_for(self, end: int) -> int:
         """Returns the size to reserve.
@@ -77,29 +79,40 @@ class Arena:
 
     def reserve(self, size: int, gpu: int | None) -> None:
         """Touches every page, which takes many times as long as a copy into it. It does not hold the GIL."""
-        while (start := self.size) < size:
-            length = min(size - start, SEGMENT)
+        for start, end in stripes(self._writer, self._writers, self.size, size):
+            length = end - start
             os.posix_fallocate(self._descriptor, start, length)  # It gives an error now, and not SIGBUS later.
             _libc.madvise(self._address + start, length, _MADV_POPULATE_WRITE)  # Before Linux 5.14 it does nothing.
             if gpu is not None:
                 with torch.cuda.device(gpu):
                     failed = int(torch.cuda.cudart().cudaHostRegister(self._address + start, length, PORTABLE))
                 self.is_registered &= not failed
-            self._segment_ends.append(start + length)
+            self._segments.append((start, end))
+        self.size = max(self.size, size)
 
     def runs(self, offset: int, size: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Yields these bytes in runs, each with its slice.
+        """Yields those of these bytes that are this rank's to write, in runs, each with its slice.
 
         A run ends where a registration does, since one copy cannot span two.
         """
-        start = offset
-        for segment_end in self._segment_ends:
-            if (end := min(segment_end, offset + size)) > start:
-                yield slice(start - offset, end - offset), self._bytes[start:end]
-                start = end
+        first = bisect.bisect_right(self._segments, offset, key=lambda segment: segment[1])
+        for index in range(first, bisect.bisect_left(self._segments, (offset + size,))):
+            start, end = max(offset, self._segments[index][0]), min(offset + size, self._segments[index][1])
+            yield slice(start - offset, end - offset), self._bytes[start:end]
 
-    def view(self, offset: int, size: int) -> torch.Tensor:
-        return self._bytes[offset : offset + size]
+
+def stripes(writer: int, writers: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Yields one writer's stripes of a range. They grow with their offset, so any state is shared out evenly. Pure."""
+    offset = 0
+    while offset < end:
+        width = SEGMENT if writers == 1 else _power_of_two(offset // (STRIPES_PER_RANK * writers), SEGMENT)
+        if (first := max(start, offset + writer * width)) < (last := min(end, offset + (writer + 1) * width)):
+            yield first, last
+        offset += writers * width
+
+
+def _power_of_two(wanted: int, most: int) -> int:
+    return max(SMALLEST_PIECE, min(most, 1 << max(0, wanted.bit_length() - 1)))
 
 
 def allocate(sizes: Sequence[int], taken: Iterable[tuple[int, int]]) -> list[int]:
@@ -128,7 +141,7 @@ def _round_up(value: int, unit: int) -> int:
 
 
 class Transfer(NamedTuple):
-    """One piece that this rank copies."""
+    """One piece of which this rank copies all or a part."""
 
     key: str
     piece: int  # its index among those of its tensor
@@ -137,9 +150,8 @@ class Transfer(NamedTuple):
 
 
 def piece_size_for(total_bytes: int, local_ranks: int) -> int:
-    """Small enough that a node's ranks get even shares, and the buffer on the GPU stays small beside the state."""
-    wanted = total_bytes // (PIECES_PER_RANK * local_ranks)
-    return max(SMALLEST_PIECE, min(LARGEST_PIECE, 1 << max(0, wanted.bit_length() - 1)))
+    """Small enough that few pieces span two ranks' stripes, and the buffer on the GPU stays small beside the state."""
+    return _power_of_two(total_bytes // (PIECES_PER_RANK * local_ranks), LARGEST_PIECE)
 
 
 class _Readback:
@@ -238,11 +250,10 @@ class Staging:
                 after_all.append((device.index, every))
         for transfer in by_device[torch.device("cpu")]:
             piece = self.pieces[transfer.key][transfer.piece]
-            destination = transfer.arena.view(transfer.offset, piece.size)
             if (data := piece.in_place()) is None:
-                piece.copy_to(destination)
-            else:
-                copy_into(destination, data)
+                data = piece.copy_to(torch.empty(piece.size, dtype=torch.uint8))
+            for run, destination in transfer.arena.runs(transfer.offset, piece.size):
+                copy_into(destination, data[run])
         return after_early, after_all
 
     def wait_for_torn(self) -> set[str]:

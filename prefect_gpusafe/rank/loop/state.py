@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ...checkpoints.loop_files import TENSOR, Reference, TreePath, map_leaves
+from ...common import torch_private
 from .. import gpu_work
 from ..changes import Circumstances
 from ..modes import default_modes
@@ -87,7 +88,7 @@ class Captured:
             def persistent_id(self, one: Any) -> int | None:
                 if not isinstance(one, torch.TypedStorage | torch.UntypedStorage):
                     return None
-                storage = getattr(one, "_untyped_storage", one)
+                storage = torch_private.untyped(one) if isinstance(one, torch.TypedStorage) else one
                 self.storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
                 return len(self.storages)
 
@@ -131,10 +132,11 @@ class State:
         covered = [one for loader in loaders for one in loader.covered()]
         for root in (one.part for one in self.adapters.values() if isinstance(one, ModuleAdapter)):
             for module in root.modules():
-                buffers = (
-                    one for name, one in module._buffers.items() if name not in module._non_persistent_buffers_set
-                )
-                covered += [one for one in (module, *module._parameters.values(), *buffers) if one is not None]
+                transient = torch_private.transient_buffers_of(module)
+                buffers = (one for name, one in torch_private.buffers_of(module).items() if name not in transient)
+                covered += [
+                    one for one in (module, *torch_private.parameters_of(module).values(), *buffers) if one is not None
+                ]
         return parts, covered, optimized
 
     def live_objects(self) -> dict[tuple[Any, ...], Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...checkpoints.loop_files import TENSOR, SavedRank, TreePath, rebuild
+from ...common import torch_private
 from .. import gpu_work
 from ..modes import default_modes
 
@@ -19,7 +20,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def local_shard(tensor: Any) -> torch.Tensor:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+    return torch_private.shard_of(tensor) if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
 
 
 def shard_offset(tensor: Any) -> tuple[int, ...]:
@@ -43,7 +44,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def plain_view(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a view of a dense tensor, without its subclass and its graph."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_private.without_subclasses():
         return tensor.detach()
 
 

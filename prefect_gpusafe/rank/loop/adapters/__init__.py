@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ....common import torch_private
 from ....errors import StorageError
 from .base import Adapter, AttributesAdapter, LiveObjects, TensorAdapter, is_stateful
 from .loaders import LoaderAdapter, TorchdataAdapter
@@ -48,14 +49,14 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
         masters = MasterWeightsAdapter(f"{name}.master_weights", part)
         return adapt(name, part.optimizer) | {masters.name: masters} | _attributes(f"{name}.loss_scale", scaler, scale)
     if _is(part, "torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"):
-        if part._overlap_with_ddp:
+        if torch_private.steps_within_ddp(part):
             raise _cannot_keep(name, "an optimizer that steps within DDP", "Leave out overlap_with_ddp.")
         return {name: PartitionedOptimizerAdapter(name, part, live_objects)}
     if isinstance(part, Optimizer):
-        if not hasattr(part, "_optimizer_load_state_dict_pre_hooks") and hasattr(part, "optimizer"):
+        if not torch_private.was_constructed(part) and hasattr(part, "optimizer"):
             return adapt(name, part.optimizer)  # It only wraps one, as Fabric's does.
         return {name: OptimizerAdapter(name, part, live_objects)}
-    if _is(part, "torchdata.stateful_dataloader", "StatefulDataLoader") and "_iterator" in vars(part):
+    if _is(part, "torchdata.stateful_dataloader", "StatefulDataLoader") and torch_private.ITERATOR in vars(part):
         return {name: TorchdataAdapter(name, part)}
     if is_stateful(part):
         is_loader = isinstance(part, Iterable) and not isinstance(part, Mapping)

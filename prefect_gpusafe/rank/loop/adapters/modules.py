@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from ....checkpoints.loop_files import TreePath
+from ....common import torch_private
 from ...modes import default_modes
 from ..checksums import checksums
 from ..tensors import SavedTensor, dense_parts, is_dtensor
 from .base import Adapter, SavedPart, set_requires_grad, shape_of, tensor_misfits
-
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,11 @@ class ModuleAdapter(Adapter):
         return dict(zip(plain_keys(self.part, list(state)), state.values(), strict=True))
 
     def _modules(self) -> list[nn.Module]:
-        return [one for one in self.part.modules() if not any(_is_wrapper(one, name) for name in one._modules)]
+        return [
+            one
+            for one in self.part.modules()
+            if not any(_is_wrapper(one, name) for name in torch_private.children_of(one))
+        ]
 
     def _buffer_shapes(self) -> dict[str, tuple[int, ...] | None]:
         buffers = dict(self.part.named_buffers(remove_duplicate=False))
@@ -125,7 +128,7 @@ class ModuleAdapter(Adapter):
         for key in keys:
             prefix, _, name = key.rpartition(".")
             owner, value = owners[f"{prefix}.*".lstrip(".")], saved.state[key]
-            live = owner._buffers.get(name)
+            live = torch_private.buffers_of(owner).get(name)
             if isinstance(value, SavedTensor) and not (value.is_lazy or value.fits(live) or nn.parameter.is_lazy(live)):
                 owner.register_buffer(name, value.new(None if live is None else live.device))
 
@@ -199,20 +202,20 @@ def plain_keys(module: nn.Module, keys: list[str]) -> list[str]:
         owner: Any = module
         kept = []
         for name in key.split("."):
-            while owner is not None and name not in owner._modules and (hidden := _wrapped_by(owner)):
+            while owner is not None and name not in torch_private.children_of(owner) and (hidden := _wrapped_by(owner)):
                 owner = hidden  # This wrapper leaves its prefix out by itself.
             if not (owner is not None and _is_wrapper(owner, name)):
                 kept.append(name)
-            owner = owner._modules.get(name) if owner is not None else None
+            owner = torch_private.children_of(owner).get(name) if owner is not None else None
         plain.append(".".join(kept))
     return plain
 
 
 def _is_wrapper(module: nn.Module, child: str) -> bool:
-    return child in _WRAPPED or (
+    return child in torch_private.WRAPPED_CHILDREN or (
         child == "module" and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
     )
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    return next((child for name, child in module._modules.items() if _is_wrapper(module, name)), None)
+    return next((child for name, child in torch_private.children_of(module).items() if _is_wrapper(module, name)), None)

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ....common import torch_private
 from ...modes import default_modes
 from ..adapters.base import is_stateful
 
@@ -41,8 +41,8 @@ def parts_of(loader: Any) -> list[Any]:
 def _members(part: Any) -> Iterable[Any]:
     if isinstance(part, types.GeneratorType):
         return list(part.gi_frame.f_locals.values()) if part.gi_frame else ()
-    if isinstance(part, _BaseDataLoaderIter):
-        return [part._index_sampler]
+    if torch_private.is_loader_iterator(part):
+        return [torch_private.requests_of(part)]
     if isinstance(part, list | tuple | dict):
         return () if len(part) > MOST_MEMBERS else part.values() if isinstance(part, dict) else part
     if _package(part) == "itertools" or type(part) in (zip, map, filter, enumerate):
@@ -50,7 +50,9 @@ def _members(part: Any) -> Iterable[Any]:
     if _package(part) == "datasets":  # Its inner iterables belong to one pass.
         return ()
     is_loader = isinstance(part, DataLoader)
-    return [one for name, one in getattr(part, "__dict__", {}).items() if not (is_loader and name == "_iterator")]
+    return [
+        one for name, one in getattr(part, "__dict__", {}).items() if not (is_loader and name == torch_private.ITERATOR)
+    ]
 
 
 def _may_be_a_part(value: Any) -> bool:

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ....checkpoints.loop_files import CountedEpoch
+from ....common import torch_private
 from ...modes import default_modes
 from ...random_state import (
     PrivateRandom,
@@ -99,7 +99,7 @@ class Tap:
         self._seeds, self._skip, self._rest, self._on_skipped = seeds, skip, rest, on_skipped
         self._has_persistent_workers = loader.persistent_workers
         # It must not hold the loader, which holds it. Workers that are ended by the garbage collector take 5 s.
-        self._sampler, self._has_workers = loader._index_sampler, loader.num_workers > 0
+        self._sampler, self._has_workers = torch_private.requests_of(loader), loader.num_workers > 0
         self._thread = threading.current_thread()
         self.drawn = skip  # requests
         self.unfetched: deque[tuple[Any, int]] = deque(maxlen=MOST_AHEAD)  # each request with its seed
@@ -110,8 +110,8 @@ class Tap:
         """A DataLoader forbids a new sampler, hence `vars`. It draws from its generator only when its workers start."""
         attributes = vars(loader)
         if attributes.get("_initial_iter_for_state_dict"):  # Asked for its state, torchdata has begun the pass already.
-            attributes |= {"_iterator": None, "_initial_iter_for_state_dict": False}
-        name, generator = "batch_sampler" if loader._auto_collation else "sampler", attributes["generator"]
+            attributes |= {torch_private.ITERATOR: None, "_initial_iter_for_state_dict": False}
+        name, generator = "batch_sampler" if torch_private.collates(loader) else "sampler", attributes["generator"]
         _give_to_persistent_workers(loader, stand_in := _StandIn(self._sampler, self._requests()))
         attributes |= {name: stand_in, "generator": None}
         try:
@@ -157,8 +157,8 @@ class Tap:
 
 
 def _give_to_persistent_workers(loader: DataLoader[Any], sampler: Any) -> None:
-    if loader._iterator is not None:
-        loader._iterator._index_sampler = sampler
+    if (iterator := torch_private.iterator_of(loader)) is not None:
+        torch_private.give_requests(iterator, sampler)
 
 
 class _StandIn:
@@ -200,7 +200,8 @@ class Reader:
         self._random: PrivateRandom | None = None
         self._epochs_before: list[tuple[Any, int]] = []  # the parts whose epoch was changed, each with its earlier one
         self._had_begun = any(
-            isinstance(one, _BaseDataLoaderIter) and (one._num_workers or one._num_yielded) for one in self.parts
+            torch_private.workers_of(iterator) or torch_private.batches_yielded(iterator)
+            for iterator in filter(torch_private.is_loader_iterator, self.parts)
         )
 
     @property

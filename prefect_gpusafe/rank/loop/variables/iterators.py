@@ -11,6 +11,7 @@ import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from ....common import torch_private
 from .. import interpreter
 from ..interpreter import EMPTY
 from .kinds import Kind, Members, View
@@ -43,8 +44,8 @@ def is_waiting(iterator: Any) -> bool:
 
 def place_of(iterator: Any) -> Hashable:
     """Returns something that changes when any iterator moves on."""
-    if hasattr(iterator, "_num_yielded"):  # a DataLoader's
-        return iterator._num_yielded  # type: ignore[no-any-return]
+    if torch_private.is_loader_iterator(iterator):
+        return int(torch_private.batches_yielded(iterator))
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
         return frame and (frame.f_lasti, *map(_mark, GENERATOR.all_members(frame).values()))
@@ -62,18 +63,19 @@ def _mark(value: Any) -> Hashable:
 
 def owners_of(iterator: Any) -> list[Any]:
     """Returns what an iterator reads: a DataLoader's dataset and samplers, or a generator's first argument."""
-    if hasattr(iterator, "_num_yielded"):
-        return [iterator._dataset, iterator._index_sampler, getattr(iterator._index_sampler, "sampler", None)]
+    if torch_private.is_loader_iterator(iterator):
+        requests = torch_private.requests_of(iterator)
+        return [torch_private.dataset_of(iterator), requests, getattr(requests, "sampler", None)]
     if isinstance(iterator, types.GeneratorType) and iterator.gi_frame and iterator.gi_code.co_argcount:
         return [interpreter.read_variable(iterator.gi_frame, iterator.gi_code.co_varnames[0])]
     return []
 
 
 def has_ended(iterator: Any) -> bool:
-    if hasattr(iterator, "_num_yielded"):
+    if torch_private.is_loader_iterator(iterator):
         with contextlib.suppress(TypeError):  # A stream has no length.
-            return bool(iterator._num_yielded >= len(iterator))
-        return bool(iterator._shutdown if iterator._num_workers else iterator._dataset_fetcher.ended)
+            return bool(torch_private.batches_yielded(iterator) >= len(iterator))
+        return torch_private.stream_has_ended(iterator)
     return isinstance(iterator, types.GeneratorType) and iterator.gi_frame is None
 
 

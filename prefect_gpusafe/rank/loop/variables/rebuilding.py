@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ....checkpoints.loop_files import find_class
+from ....common import torch_private
 from ....errors import StorageError
 from ..clocks import Clocks
 from ..interpreter import EMPTY
@@ -22,6 +23,12 @@ from .recording import AS_BEFORE, BUILT, CLOCK, NODE, PICKLE, RUN, SECRET, SET_U
 from .scopes import SCOPE, SOURCE
 from .values import Pickled, Run, is_same, is_value, name_of
 from .walking import Baseline, Node, Origin, Path, Walk, version_of
+
+# What a step leaves for the next one to wait for. All work that it stood for is done by the time of a resume.
+_MADE_ANEW: dict[tuple[str, str], Callable[[], Any]] = {
+    name_of(torch.cuda.Stream): torch.cuda.Stream,
+    name_of(torch.cuda.Event): lambda: torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)),
+}
 
 
 @dataclass(frozen=True)
@@ -134,6 +141,8 @@ class Rebuilder:
             self._fill(entry, twin.value, twin.origin)
             if twin.kind is not kinds.HANDLE:
                 self._write(twin, entry)
+        elif "first" not in entry and entry["class"] in _MADE_ANEW:
+            self._objects[index] = _MADE_ANEW[entry["class"]]()
         elif ("first" in entry and not (kind is kinds.TENSOR and "tensor" in entry)) or not kind.can_be_made:
             self._objects[index] = EMPTY
             if entry["needed"] and kind not in (kinds.HANDLE, iterators.READER) and _has_content(entry, kind):
@@ -356,4 +365,4 @@ def _is_view(value: Any) -> bool:
     """Writing to a view would change what it is a view of, such as the dataset."""
     if isinstance(value, np.ndarray):
         return value.base is not None
-    return isinstance(value, torch.Tensor) and value._base is not None
+    return isinstance(value, torch.Tensor) and torch_private.base_of(value) is not None

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ....common import torch_private
 from ...modes import default_modes
 from ..checksums import checksums
 from ..tensors import dense_parts, is_dense
@@ -93,7 +94,7 @@ def _is_as(member: Any, was: Any) -> bool:
 
 def version_of(tensor: torch.Tensor) -> Hashable:
     """It misses a write through `.data`, which only the checksums show."""
-    versions = [0 if one.is_inference() else one._version for one in (tensor, *dense_parts(tensor))]
+    versions = [0 if one.is_inference() else torch_private.version_of(one) for one in (tensor, *dense_parts(tensor))]
     return *versions, *((one.data_ptr(), one.shape) for one in dense_parts(tensor))
 
 

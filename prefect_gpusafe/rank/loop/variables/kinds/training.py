@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from .....common import torch_private
+from .....common.torch_private import BUFFERS, CHILDREN, HOOK_TABLES, ITERATOR, PARAMETERS
 from ....random_state import random_state_kept
 from ...data import parts
 from ...interpreter import EMPTY
@@ -15,8 +17,7 @@ from ...tensors import is_dense, is_dtensor
 from ..values import SMALL_BYTES, Pickled
 from .base import Attributes, Kind, Members, View, set_item
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_HOOK_TABLES = {"_forward_pre_hooks": "register_forward_pre_hook", "_forward_hooks": "register_forward_hook"}
+_MODULE_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
 _HOOKING = ("torch.", "deepspeed.", "accelerate.", "transformers.", "peft.", "prefect_gpusafe.")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
@@ -34,30 +35,30 @@ class Modules(Attributes):
         for table in _MODULE_TABLES:
             for name, one in attributes[table].items():
                 found[table, name] = one
-        for table in _HOOK_TABLES:
+        for table in HOOK_TABLES:
             for number, key in enumerate(_own_hooks(attributes[table]) if attributes[table] else ()):
                 found[table, number] = attributes[table][key]
         return found
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
-        hooks = {table: _own_hooks(vars(value).get(table, {})) for table in _HOOK_TABLES}
+        hooks = {table: _own_hooks(vars(value).get(table, {})) for table in HOOK_TABLES}
         for (table, name), one in ((key, one) for key, one in members.items() if isinstance(key, tuple)):
             if table not in hooks:
                 set_item(vars(value)[table], name, one)
             elif name < len(hooks[table]):
                 set_item(vars(value)[table], hooks[table][name], one)
             elif one is not EMPTY:
-                getattr(value, _HOOK_TABLES[table])(one)
+                getattr(value, HOOK_TABLES[table])(one)
 
     @staticmethod
     def is_managed(module: Any, key: Any, view: View) -> bool:
         """Whether `resumable` keeps this entry, or FSDP swaps it. Either way it is not the code that changes it."""
-        if not isinstance(key, tuple) or key[0] not in ("_parameters", "_buffers"):
+        if not isinstance(key, tuple) or key[0] not in (PARAMETERS, BUFFERS):
             return False
-        if key[0] == "_buffers":
-            return id(module) in view.given and key[1] not in module._non_persistent_buffers_set
-        return id(module) in view.given or is_dtensor(module._parameters.get(key[1]))
+        if key[0] == BUFFERS:
+            return id(module) in view.given and key[1] not in torch_private.transient_buffers_of(module)
+        return id(module) in view.given or is_dtensor(torch_private.parameters_of(module).get(key[1]))
 
 
 def _own_hooks(table: Mapping[int, Any]) -> list[int]:
@@ -87,15 +88,15 @@ class Loaders(Attributes):
         found = super().members(value, view)
         found.pop(".next_iter_state", None)  # Torchdata puts a restored state there.
         if view.is_new:
-            return found | {"._iterator": None, "has_workers": vars(value).get("_iterator") is not None}
-        return found | {"has_workers": value.persistent_workers and value._iterator is not None}
+            return found | {f".{ITERATOR}": None, "has_workers": vars(value).get(ITERATOR) is not None}
+        return found | {"has_workers": value.persistent_workers and torch_private.iterator_of(value) is not None}
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
-        if members.get("has_workers") and value.persistent_workers and value._iterator is None:
+        if members.get("has_workers") and value.persistent_workers and torch_private.iterator_of(value) is None:
             carriers = [(one, parts.state_of(one)) for one in parts.carriers(parts.parts_of(value))]
             with random_state_kept():
-                value._iterator = value._get_iterator()
+                torch_private.start_workers(value)
             for carrier, state in carriers:
                 parts.set_state(carrier, state)
 
