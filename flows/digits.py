@@ -4,9 +4,11 @@ import os
 import signal
 from pathlib import Path
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
+from partitions import written_whole
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
@@ -29,17 +31,24 @@ def network() -> nn.Module:
     )
 
 
+def read(partitions: list[Path]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The images and the labels."""
+    table = pq.read_table(partitions)
+    images = torch.tensor(table["pixels"].to_pylist()).view(-1, 1, 8, 8)
+    return images, torch.tensor(table["label"].to_pylist())
+
+
 def train(
-    data: dict[str, np.ndarray],
+    partitions: list[Path],
     epochs: int = 15,
     lr: float = 3e-3,
     start_from: Path | Checkpoint | None = None,
     crash_at_epoch: int | None = None,
-    validation: dict[str, np.ndarray] | None = None,
+    validation: list[Path] | None = None,
 ) -> Checkpoint | None:
     """Runs once on each rank, and returns the last checkpoint. `start_from` holds earlier weights."""
     me = current_rank()
-    dataset = TensorDataset(torch.tensor(data["images"]), torch.tensor(data["labels"]))
+    dataset = TensorDataset(*read(partitions))
     torch.manual_seed(0)
     model = network().to(me.device)
     if start_from:  # a warm start takes only the weights, and a resume then replaces them
@@ -76,23 +85,20 @@ def train(
 
 
 @torch.no_grad()
-def loss_on(data: dict[str, np.ndarray], model: nn.Module, device: torch.device) -> torch.Tensor:
-    images, labels = (torch.tensor(data[name], device=device) for name in ("images", "labels"))
+def loss_on(partitions: list[Path], model: nn.Module, device: torch.device) -> torch.Tensor:
+    images, labels = (tensor.to(device) for tensor in read(partitions))
     return nn.functional.cross_entropy(model(images), labels)
 
 
 def weights_of(source: Path | Checkpoint) -> dict[str, torch.Tensor]:
-    """From a loop's checkpoint, or from a file such as the promoted model, which a checkpoint may hold too."""
-    if isinstance(source, Checkpoint) and not (source.path / "state.pt").exists():
-        return source.state_dict("model")
-    file = source.path / "state.pt" if isinstance(source, Checkpoint) else source
-    return torch.load(file, map_location="cpu")["model"]
+    """From a loop's checkpoint, or from a file such as the promoted model."""
+    return source.state_dict("model") if isinstance(source, Checkpoint) else torch.load(source)["model"]
 
 
-def evaluate(data: dict[str, np.ndarray], candidate: Checkpoint, current: Path | None) -> dict[str, float]:
+def evaluate(held_out: list[Path], candidate: Checkpoint, current: Path | None) -> dict[str, float]:
     """The accuracy of the new model, and of the current one if there is one."""
     device = current_rank().device
-    images, labels = (torch.tensor(data[name], device=device) for name in ("images", "labels"))
+    images, labels = (tensor.to(device) for tensor in read(held_out))
     sources = {"new": candidate} | ({"current": current} if current else {})
     scores = {}
     for name, source in sources.items():
@@ -101,3 +107,17 @@ def evaluate(data: dict[str, np.ndarray], candidate: Checkpoint, current: Path |
         with torch.no_grad():
             scores[name] = (model(images).argmax(1) == labels).float().mean().item()
     return scores
+
+
+@torch.no_grad()
+def score(partitions: list[Path], weights: Path | Checkpoint, predictions: Path) -> None:
+    """Writes one file for each partition that has none yet. So a kill loses no row, and repeats none."""
+    me = current_rank()
+    model = network().to(me.device).eval()
+    model.load_state_dict(weights_of(weights))
+    for partition in partitions[me.rank :: me.world_size]:
+        if not (predictions / partition.name).exists():
+            digits = model(read([partition])[0].to(me.device)).argmax(1).tolist()
+            with written_whole(predictions / partition.name) as draft:
+                pq.write_table(pa.table({"id": pq.read_table(partition)["id"], "digit": digits}), draft)
+        me.report()  # This is no stall.

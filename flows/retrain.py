@@ -1,83 +1,107 @@
-"""Retrains a classifier of handwritten digits, and promotes it unless it is worse than the current one.
+"""One night of retraining a classifier of handwritten digits: prepare, train, evaluate, score, promote and prune.
 
-The data is the copy in scikit-learn of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
-C. Kaynak (UCI Machine Learning Repository, 1998, CC BY 4.0).
+A flow run that is killed at any point can simply run again. Each stage either finds its work done or repeats it to the
+same effect, since the night's inputs are fixed once, in a folder that is named after the flow run.
 
 The flow's process imports neither torch nor digits.py. The ranks do, once their GPUs are fixed.
 """
 
 import argparse
-import uuid
+import filecmp
+import json
+import shutil
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import ray
+from partitions import deliver, written_whole
 from prefect import flow, task
 from prefect.artifacts import create_table_artifact
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
-from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, gpu_task, list_checkpoints
+from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, gpu_task, list_checkpoints, prune_checkpoints
 
-Data = dict[str, np.ndarray]
-
-train = gpu_task(
-    "digits:train",
-    name="train-digits",
-    gpus_per_worker="auto",
-    cpus_per_worker=0.5,
-    retries=2,
-    keep_checkpoints=2,
-    placement_timeout_seconds=3600,
-)
-evaluate = gpu_task("digits:evaluate", gpus_per_worker="auto", retries=1, placement_timeout_seconds=3600)
+ON_GPUS = {"gpus_per_worker": "auto", "cpus_per_worker": 0.5, "retries": 2, "placement_timeout_seconds": 3600}
+train = gpu_task("digits:train", name="train-digits", keep_checkpoints=2, **ON_GPUS)
+evaluate = gpu_task("digits:evaluate", **ON_GPUS)
+score = gpu_task("digits:score", **ON_GPUS)
 
 
-@task
-def prepare() -> tuple[Data, Data]:
-    """The training set and the held-out set. The split is fixed, so that models of different nights compare."""
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
-
-    digits = load_digits()
-    images = (digits.images[:, None] / 16).astype(np.float32)
-    parts = train_test_split(np.arange(len(images)), test_size=0.2, stratify=digits.target, random_state=0)
-    training, held_out = ({"images": images[part], "labels": digits.target[part]} for part in parts)
-    return training, held_out
-
-
-def best_earlier_checkpoint() -> Checkpoint | None:
-    """Leaves out this run's own, so that a retry of the flow makes the same call, and resumes it."""
-    own = list_checkpoints(flow_run_id=flow_run.id)
-    earlier = [one for one in list_checkpoints(task=train.name) if one not in own and "loss" in one.metrics]
-    return min(earlier, key=lambda one: one.metrics["loss"], default=None)
+def folder_of_night(models: Path) -> Path:
+    return models / "nights" / flow_run.id
 
 
 @task(retries=2, retry_delay_seconds=5)
-def promote(candidate: Checkpoint, scores: dict[str, float], current: Path) -> bool:
+def prepare(models: Path, data: Path, best: Checkpoint | None = None) -> list[Path]:
+    """Fixes the night's inputs, and returns its partitions. A rerun gets the same, whatever has happened since."""
+    night = folder_of_night(models)
+    if not (listing := night / "partitions.json").exists():
+        if (models / "digits.pt").exists():
+            with written_whole(night / "promoted.pt") as draft:
+                shutil.copyfile(models / "digits.pt", draft)
+        if best:
+            save_weights(best, night / "best.pt")
+        with written_whole(listing) as draft:
+            draft.write_text(json.dumps(sorted(file.name for file in data.glob("part-*.parquet"))))
+    return [data / name for name in json.loads(listing.read_text())]
+
+
+def save_weights(checkpoint: Checkpoint, file: Path) -> None:
     import torch
 
-    better = scores["new"] >= scores.get("current", 0)
-    if better:
-        # A reader sees the old file or the new one, and never half of one.
-        current.parent.mkdir(parents=True, exist_ok=True)
-        draft = current.with_name(f".{uuid.uuid4()}.pt")
-        torch.save({"model": candidate.state_dict("model")}, draft)
-        draft.replace(current)
-    verdicts = {"new": "promoted" if better else "rejected", "current": "replaced" if better else "kept"}
+    with written_whole(file) as draft:
+        torch.save({"model": checkpoint.state_dict("model")}, draft)
+
+
+def if_there(file: Path) -> Path | None:
+    return file if file.exists() else None
+
+
+def best_earlier_checkpoint() -> Checkpoint | None:
+    earlier = [one for one in list_checkpoints(task=train.name) if one.flow_run_id != flow_run.id]
+    return min((one for one in earlier if "loss" in one.metrics), key=lambda one: one.metrics["loss"], default=None)
+
+
+@task(retries=2, retry_delay_seconds=5)
+def promote(candidate: Checkpoint, scores: dict[str, float], models: Path) -> bool:
+    """Returns whether the candidate is the promoted model now. It replaces only the model that it was compared with."""
+    night, current = folder_of_night(models), models / "digits.pt"
+
+    def is_current(file: Path) -> bool:
+        return file.exists() and current.exists() and filecmp.cmp(file, current, shallow=False)
+
+    if scores["new"] >= scores.get("current", 0) and (is_current(night / "promoted.pt") or not current.exists()):
+        if not (night / "new.pt").exists():
+            save_weights(candidate, night / "new.pt")
+        with written_whole(current) as draft:
+            shutil.copyfile(night / "new.pt", draft)
+    promoted = is_current(night / "new.pt")
+    verdicts = {"new": "promoted" if promoted else "rejected", "current": "replaced" if promoted else "kept"}
     rows = [{"model": name, "accuracy": f"{score:.2%}", "verdict": verdicts[name]} for name, score in scores.items()]
     create_table_artifact(rows, key="digits-comparison", description="Accuracy on the held-out digits")
-    return better
+    return promoted
+
+
+@task(retries=2, retry_delay_seconds=5)
+def prune(models: Path, nights: int) -> None:
+    """The promoted model is a file of its own, so it does not depend on any checkpoint."""
+    prune_checkpoints(task=train.name, keep_runs=nights)
+    listings = sorted(models.glob("nights/*/partitions.json"), key=lambda file: file.stat().st_mtime)
+    for listing in listings[:-nights]:
+        if listing.parent != folder_of_night(models):
+            shutil.rmtree(listing.parent)
 
 
 @flow(task_runner=GPUSafeTaskRunner(), log_prints=True)
 def retrain(
     epochs: int = 15,
     lr: float = 3e-3,
-    start_from: Literal["scratch", "promoted", "best"] = "scratch",
+    start_from: Literal["scratch", "promoted", "best"] = "promoted",
     crash_at_epoch: int | None = None,
     models: Path | None = None,
+    data: Path | None = None,
+    keep_nights: int = 3,
 ) -> float:
     """Returns the new model's held-out accuracy.
 
@@ -87,22 +111,27 @@ def retrain(
         start_from: Begin from the weights of the promoted model or of earlier runs' best checkpoint, if any.
         crash_at_epoch: Kill one rank at this epoch, once, to show the resume.
         models: The folder of the promoted model, which all nodes must see. By default, in Prefect's home.
+        data: A folder with held-out.parquet and part-*.parquet. By default, the demo delivers a partition each night.
+        keep_nights: The checkpoints of so many nights stay.
     """
-    current = (models or get_current_settings().home / "models").expanduser().absolute() / "digits.pt"
-    previous = current if current.exists() else None
-    weights = best_earlier_checkpoint() if start_from == "best" else previous if start_from == "promoted" else None
-    workers = 1 if ray.cluster_resources().get("GPU") == 1 else 2
+    models = (models or get_current_settings().home / "models").expanduser().absolute()
+    night, workers = folder_of_night(models), 1 if ray.cluster_resources().get("GPU") == 1 else 2
+    data = data.expanduser().absolute() if data else deliver(models / "data", flow_run.id)
 
-    training, held_out = prepare()
+    partitions = prepare.submit(models, data, best_earlier_checkpoint() if start_from == "best" else None).result()
+    previous, weights = if_there(night / "promoted.pt"), if_there(night / f"{start_from}.pt")
     candidate = train.with_options(workers=workers).submit(
-        training, epochs=epochs, lr=lr, start_from=weights, crash_at_epoch=crash_at_epoch
+        partitions, epochs=epochs, lr=lr, start_from=weights, crash_at_epoch=crash_at_epoch
     )
-    scores = evaluate.submit(held_out, candidate, previous)
-    promoted = promote.submit(candidate, scores, current).result()
+    scores = evaluate.submit([data / "held-out.parquet"], candidate, previous).result()
+    better = candidate if scores["new"] >= scores.get("current", 0) else previous
+    score.with_options(workers=workers).submit(partitions, better, models / "predictions").result()
+    promoted = promote.submit(candidate, scores, models).result()
+    prune(models, max(1, keep_nights))
 
-    accuracy = scores.result()["new"]
-    print(f"Held-out accuracy: {accuracy:.2%}. " + (f"Promoted to {current}." if promoted else "Not promoted."))
-    return accuracy
+    verdict = f"Promoted to {models / 'digits.pt'}." if promoted else "Not promoted."
+    print(f"Held-out accuracy: {scores['new']:.2%}. {verdict}")
+    return scores["new"]
 
 
 if __name__ == "__main__":
@@ -112,4 +141,5 @@ if __name__ == "__main__":
     parser.add_argument("--start-from", choices=["scratch", "promoted", "best"])
     parser.add_argument("--crash-at-epoch", type=int, help="kill one rank once, to show the resume")
     parser.add_argument("--models", type=Path, help="the folder of the promoted model")
+    parser.add_argument("--data", type=Path, help="the folder of the Parquet files")
     retrain(**vars(parser.parse_args()))

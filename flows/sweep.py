@@ -11,10 +11,11 @@ import optuna
 import ray
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
+from partitions import deliver
 from prefect import flow
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
-from retrain import Data, evaluate, prepare, promote
+from retrain import evaluate, folder_of_night, if_there, prepare, promote
 
 from prefect_gpusafe import Checkpoint, GPUFuture, GPUSafeTaskRunner, gpu_task, list_checkpoints
 
@@ -34,7 +35,7 @@ def open_study(journal: Path) -> optuna.Study:
     return study
 
 
-def submit(trial: optuna.Trial, training: Data, validation: Data, epochs: int) -> GPUFuture[Checkpoint]:
+def submit(trial: optuna.Trial, training: list[Path], validation: list[Path], epochs: int) -> GPUFuture[Checkpoint]:
     """The key lets a retry of the flow resume this trial, and finds its checkpoint at the end."""
     share = 0.25 if ray.cluster_resources().get("GPU") else 0
     task = train.with_options(gpus_per_worker=share, checkpoint_key=key_of(trial.number))
@@ -67,11 +68,6 @@ def follow(study: optuna.Study, trial: optuna.Trial, future: GPUFuture[Checkpoin
     return True
 
 
-def split(data: Data) -> tuple[Data, Data]:
-    """Trials are compared on a part of the training set, so that the held-out set stays unseen."""
-    return {name: one[200:] for name, one in data.items()}, {name: one[:200] for name, one in data.items()}
-
-
 @flow(task_runner=GPUSafeTaskRunner(), retries=1, log_prints=True)
 def sweep(trials: int = 12, epochs: int = 15, at_once: int = 4, models: Path | None = None) -> Checkpoint:
     """Returns the best trial's checkpoint.
@@ -84,8 +80,8 @@ def sweep(trials: int = 12, epochs: int = 15, at_once: int = 4, models: Path | N
     """
     folder = (models or get_current_settings().home / "models").expanduser().absolute()
     study = open_study(folder / "studies" / f"{flow_run.id}.log")
-    data, held_out = prepare()
-    training, validation = split(data)
+    partitions = prepare(folder, data := deliver(folder / "data", flow_run.id))
+    training, validation = partitions[:-2], partitions[-2:]  # The held-out set stays unseen.
 
     # Optuna has no public way to get a running trial back, so its id is read from the frozen one.
     unfinished = [optuna.Trial(study, one._trial_id) for one in study.get_trials(states=[TrialState.RUNNING])]
@@ -102,9 +98,9 @@ def sweep(trials: int = 12, epochs: int = 15, at_once: int = 4, models: Path | N
         for future in running.values():
             future.wait()
 
-    best, current = list_checkpoints(key=key_of(study.best_trial.number))[0], folder / "digits.pt"
-    scores = evaluate.submit(held_out, best, current if current.exists() else None)
-    promoted = promote.submit(best, scores, current).result()
+    best = list_checkpoints(key=key_of(study.best_trial.number))[0]
+    scores = evaluate.submit([data / "held-out.parquet"], best, if_there(folder_of_night(folder) / "promoted.pt"))
+    promoted = promote.submit(best, scores, folder).result()
     print(f"The best learning rate is {best.parameters['lr']:.2g}. " + ("Promoted." if promoted else "Not promoted."))
     return best
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .cli.auditing import audit
     from .controller.rehearsal import Rehearsal
     from .controller.usage.monitor import Usage
-    from .flow.earlier_runs import list_checkpoints
+    from .flow.earlier_runs import list_checkpoints, prune_checkpoints
     from .flow.futures import GPUFuture
     from .flow.runner import GPUSafeTaskRunner
     from .flow.scripts import ScriptResult
@@ -48,6 +48,7 @@ __all__ = [
     "gpu_script",
     "gpu_task",
     "list_checkpoints",
+    "prune_checkpoints",
     "trainable",
 ]
 
@@ -67,6 +68,7 @@ _MODULES = {
     "gpu_script": ".flow.tasks",
     "gpu_task": ".flow.tasks",
     "list_checkpoints": ".flow.earlier_runs",
+    "prune_checkpoints": ".flow.earlier_runs",
     "trainable": ".rank.loop.adapters.modules",
 }
 

@@ -3,11 +3,9 @@
 import functools
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from prefect_gpusafe import PayloadError
-from prefect_gpusafe.task import payload
 from prefect_gpusafe.task.targets import FunctionTarget, ScriptTarget
 
 
@@ -58,8 +56,3 @@ def test_a_package_is_located_without_being_imported_and_as_a_script_by_its_main
     init, main = project("shy_package/__init__.py", "1 / 0"), project("shy_package/__main__.py")
     assert FunctionTarget("fit", module="shy_package").locate() == init
     assert ScriptTarget(module="shy_package").locate() == main
-
-
-def test_different_arrays_name_different_folders():
-    arrays = [np.zeros(4), np.ones(4), np.zeros((2, 2)), np.zeros(4, np.int64), np.arange(8.0)[::2]]
-    assert len(set(map(payload.fingerprint, arrays))) == len(arrays)

@@ -7,7 +7,9 @@ import logging
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 from uuid import UUID
 
 from ..errors import StorageError
@@ -17,6 +19,7 @@ from .markers import StoredCheckpoint, scan
 from .retention import live_leases, surplus
 
 _UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_CALL = rf"(-[0-9a-f]{{16}}-\d+|-{_UUID})"  # what follows the task's name in a call's folder
 
 logger = logging.getLogger("prefect.gpusafe")
 
@@ -48,7 +51,67 @@ def _selection(task: str | None, flow_run_id: str | UUID | None, key: str | None
     runs = _UUID if task else f"{_UUID}|keys"
     if flow_run_id:
         runs = f"(?={re.escape(str(flow_run_id).strip().lower())}(/|$))({runs})"
-    return runs, rf"{slug(task)}(-[0-9a-f]{{16}}-\d+|-{_UUID})?" if task else ".*"
+    return runs, f"{slug(task)}{_CALL}?" if task else ".*"
+
+
+class Pruned(NamedTuple):
+    checkpoints: list[StoredCheckpoint]
+    outputs: list[str]  # the folders with the output of task runs
+    in_use: list[str]  # the folders that were left alone
+
+
+def prune(
+    root: str,
+    selection: tuple[str | None, UUID | None, str | None],
+    *,
+    keep: int | None,
+    keep_runs: int | None,
+    keep_best: tuple[str, str] | None,
+    days: float | None,
+    dry_run: bool,
+) -> Pruned:
+    """The selection is a task, a flow run and a key, as for `find_folders`."""
+    found, is_named = find_folders(root, *selection), selection[2] is not None
+    if is_named and keep_runs is not None:
+        raise StorageError("Checkpoints under a key belong to no flow run. Say how many of them to keep instead.")
+    in_use = list(filter(live_leases, found))
+    outdated = set() if keep_runs is None else _of_older_runs(found, keep_runs)
+    unwanted = []
+    for folder in (folder for folder in found if folder not in in_use):
+        if folder in outdated:
+            unwanted += [stored for stored in _complete(folder) if stored.created < time.time() - (days or 0) * 86400]
+        elif keep is not None or keep_runs is None:
+            unwanted += prunable(folder, keep or 0, days or 0, keep_best, is_named=is_named)
+    outputs = prunable_output(root, selection, days or 0, unwanted)
+    if not dry_run:
+        delete(unwanted)
+        if is_named and not (in_use or keep):
+            note_pruned(found[0])
+        for output in outputs:
+            rank_output.delete(output)
+    return Pruned(unwanted, outputs, in_use)
+
+
+def _of_older_runs(folders: Sequence[str], keep_runs: int) -> set[str]:
+    """Returns the calls' folders beyond each task's newest flow runs. A run counts only with a good checkpoint."""
+    by_task: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for folder in (folder for folder in folders if not is_key_folder(folder)):
+        run, _, call = folder.rpartition("/")
+        by_task[re.sub(f"{_CALL}$", "", call)][run].append(folder)
+    older: set[str] = set()
+    for runs in by_task.values():
+        saved = sorted(((newest_first(calls), calls) for calls in runs.values()), key=_newest_time, reverse=True)
+        kept = 0
+        for checkpoints, calls in saved:
+            if kept >= keep_runs:
+                older.update(calls)
+            elif any(not damage.full(stored) for stored in checkpoints):
+                kept += 1
+    return older
+
+
+def _newest_time(run: tuple[list[StoredCheckpoint], list[str]]) -> float:
+    return run[0][0].created if run[0] else 0
 
 
 def prunable_output(

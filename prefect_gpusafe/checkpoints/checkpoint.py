@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ class Checkpoint:
         uri: Its folder in the storage.
         metrics: Those that were given to the save.
         parameters: The arguments of the call that saved it, if they are numbers, booleans or short text.
+        created: When it was saved, or None where that is unknown.
+        flow_run_id: That of the flow run that saved it, or None.
 
     Example:
         model.load_state_dict(checkpoint.state_dict("model"))
@@ -31,13 +34,11 @@ class Checkpoint:
     uri: str
     metrics: dict[str, Value] = field(default_factory=dict, compare=False)
     parameters: dict[str, Value] = field(default_factory=dict, compare=False, repr=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without parameters it pickles as in older releases, whose folder names are digests of such pickles."""
-        return {name: value for name, value in vars(self).items() if name != "parameters" or value}
+    created: datetime | None = field(default=None, compare=False, repr=False)
+    flow_run_id: str | None = field(default=None, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"parameters": {}} | state)
+        vars(self).update({"parameters": {}, "created": None, "flow_run_id": None} | state)
 
     @property
     def path(self) -> Path:
@@ -68,4 +69,5 @@ class Checkpoint:
 
 
 def reference_to(stored: StoredCheckpoint) -> Checkpoint:
-    return Checkpoint(stored.step, stored.uri, stored.metrics, stored.markers[0].part.parameters)
+    part, created = stored.markers[0].part, datetime.fromtimestamp(stored.created, UTC)
+    return Checkpoint(stored.step, stored.uri, stored.metrics, part.parameters, created, part.flow_run_id)

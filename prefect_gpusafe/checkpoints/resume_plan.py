@@ -78,7 +78,9 @@ def plan_resume(
             plan.usable.append(stored)
         if wanted:
             checkpoint = (
-                reference_to(stored) if stored else Checkpoint(part.step, part.uri, part.metrics, part.parameters)
+                reference_to(stored)
+                if stored
+                else Checkpoint(part.step, part.uri, part.metrics, part.parameters, None, part.flow_run_id)
             )
             plan.offers[part.fit_id] = Offer(checkpoint, part, in_memory)
     return plan

@@ -112,6 +112,7 @@ def checkpoints(
     flow_run: Annotated[UUID | None, typer.Option(help="Only those of this flow run.")] = None,
     key: Annotated[str | None, typer.Option(help="Only those under this checkpoint_key.")] = None,
     keep: Annotated[int | None, typer.Option(min=0, help="Prune all but this many of each call or key.")] = None,
+    keep_runs: Annotated[int | None, typer.Option(min=0, help="Prune all but each task's newest flow runs.")] = None,
     older_than: Annotated[float | None, typer.Option(min=0, metavar="DAYS", help="Prune only older ones.")] = None,
     keep_best: Annotated[str | None, typer.Option(metavar="METRIC:min|max", help="Spare each call's best.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be pruned.")] = False,
@@ -123,31 +124,23 @@ def checkpoints(
         raise typer.BadParameter("It is empty. To prune the settings' storage, leave it out.", param_hint="--storage")
     if keep_best is not None and not (metric and mode in ("min", "max")):
         raise typer.BadParameter("Write it as loss:min or accuracy:max.", param_hint="--keep-best")
-    if (action == "prune") != (keep is not None or older_than is not None):
-        raise typer.BadParameter("prune needs --keep or --older-than, and list takes neither.")
-    from ..checkpoints import catalog, rank_output
+    if (action == "prune") != ((keep, keep_runs, older_than) != (None, None, None)):
+        raise typer.BadParameter("prune needs --keep, --keep-runs or --older-than, and list takes none of them.")
+    from ..checkpoints import catalog
     from ..flow.settings import choose_storage
     from . import storage_commands
 
     root = choose_storage(storage)
-    folders = catalog.find_folders(root, task, flow_run, key)
     if action == "list":
+        folders = catalog.find_folders(root, task, flow_run, key)
         storage_commands.show_checkpoints(catalog.newest_first(folders), root, as_json, "Found")
         return
     best = (metric, mode) if keep_best else None
-    folders = list(filter(storage_commands.is_idle, folders))
-    unwanted = [
-        one
-        for folder in folders
-        for one in catalog.prunable(folder, keep or 0, older_than or 0, best, is_named=key is not None)
-    ]
-    outputs = catalog.prunable_output(root, (task, flow_run, key), older_than or 0, unwanted)
-    if not dry_run:
-        catalog.delete(unwanted)
-        if key is not None and folders and not keep:
-            catalog.note_pruned(folders[0])
-        for output in outputs:
-            rank_output.delete(output)
+    unwanted, outputs, in_use = catalog.prune(
+        root, (task, flow_run, key), keep=keep, keep_runs=keep_runs, keep_best=best, days=older_than, dry_run=dry_run
+    )
+    for folder in in_use:
+        print(printable(f"Leaving {folder} alone, as a run is using it."), file=sys.stderr)
     verb = "Would prune" if dry_run else "Pruned"
     storage_commands.show_checkpoints(unwanted, root, as_json, verb)
     if outputs and not as_json:

@@ -10,16 +10,9 @@ from rich.table import Column, Table
 
 from ..checkpoints import rank_output
 from ..checkpoints.markers import StoredCheckpoint
-from ..checkpoints.retention import live_leases
 from ..common.metrics import format_metrics
 from ..common.text import printable
 from ..errors import GPUSafeError, StorageError, plural
-
-
-def is_idle(folder: str) -> bool:
-    if is_in_use := bool(live_leases(folder)):
-        print(printable(f"Leaving {folder} alone, as a run is using it."), file=sys.stderr)
-    return not is_in_use
 
 
 def show_checkpoints(found: Sequence[StoredCheckpoint], root: str, as_json: bool, verb: str) -> None:

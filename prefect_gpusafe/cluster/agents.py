@@ -1,6 +1,7 @@
 """A gang's agents as Ray actors: the actor, the controller's handle on it, and the reservation that holds them."""
 
 import contextlib
+import json
 import math
 import re
 import time
@@ -20,7 +21,7 @@ from ..controller.waiter import Waiter
 from ..devices.gpu import Gpu
 from ..errors import PayloadError, PlacementError, RankError
 from ..node.agent import Agent
-from ..protocol.assignment import Launch
+from ..protocol.assignment import RAY_VARIABLE, Launch
 from ..protocol.messages import Command, Draining, Event, NodeLost
 from . import ray_private
 from .connection import LINK
@@ -55,7 +56,10 @@ class AgentActor(Agent):
         env = super()._environment()
         if "OMP_NUM_THREADS" not in psutil.Process().environ():  # Ray sets it from the agent's own 0 CPUs
             env.pop("OMP_NUM_THREADS", None)
-        return env
+        context = ray.get_runtime_context()
+        # The crash handler would abort a rank that has joined Ray, 3 seconds into its last save.
+        joining = {RAY_VARIABLE: json.dumps([context.gcs_address, dict(context.runtime_env)])}
+        return env | joining | {"RAY_ADDRESS": context.gcs_address, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 
     def _working_folder(self, launch: Launch) -> tuple[str | None, bool]:
         if "working_dir" not in ray.get_runtime_context().runtime_env:

@@ -183,6 +183,8 @@ def connect(
         runtime = ray.get_runtime_context()
         project = Project(Path.cwd() if "working_dir" in runtime.runtime_env else None)
         in_task = not ray.util.client.ray.is_connected() and runtime.worker.mode == ray.WORKER_MODE
+        if not in_task and (address := address or (configured() or "").strip()):
+            _require_same_cluster(address, runtime.gcs_address)
         yield Connection(None, in_task and EMBEDDED_VARIABLE in os.environ, project, in_task)
         return
     try:
@@ -206,6 +208,23 @@ def connect(
             if not owner.users:
                 _owner = None
                 owner.close()
+
+
+def _require_same_cluster(address: str, joined: str) -> None:
+    """A client's port is another than the cluster's own, so two addresses with ray:// pass for the same."""
+    if address in ("auto", "local", joined):
+        return
+    asked, found = (urlsplit(one if "://" in one else f"//{one}") for one in (address, joined))
+    is_client = ray.util.client.ray.is_connected()
+    with contextlib.suppress(OSError):
+        hosts = {socket.gethostbyname(url.hostname or "") for url in (asked, found)}
+        is_here = "127.0.0.1" in hosts and ray.util.get_node_ip_address() in hosts
+        if (asked.scheme == "ray" and is_client) or ((len(hosts) == 1 or is_here) and asked.port == found.port):
+            return
+    raise PlacementError(
+        f"This process has called ray.init() itself, and is connected to {joined}, so it cannot join {address!r}. "
+        "Remove that call, or give it the same address."
+    )
 
 
 def _not_about_threads(record: logging.LogRecord) -> bool:

@@ -1,11 +1,14 @@
 """Finds secrets, and takes them out of text on its node, before the text is cut or sent anywhere."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
@@ -13,6 +16,7 @@ from urllib.parse import quote, unquote
 T = TypeVar("T")
 
 METRIC_CHARACTERS = 300
+SHARED_FILE = "secrets"  # in a node's private scratch folder
 SHORTEST_SECRET = 8  # A shorter value is more likely a switch or an ordinary word.
 SEARCHED_DEPTH, SEARCHED_ITEMS, SEARCHED_CHARACTERS = 6, 10_000, 10_000  # Beyond these, an argument holds data.
 WELL_KNOWN_CREDENTIALS = (
@@ -89,6 +93,7 @@ def _texts(value: Any, name: str, depth: int) -> Iterator[tuple[str, str]]:
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
         self._forms: list[str] = []
+        self._shared_bytes = 0
         self.add(secrets)
 
     def add(self, secrets: Iterable[str]) -> None:
@@ -109,6 +114,22 @@ class Redactor:
             text = f"{text[:half]} [{len(text) - 2 * half:,} characters dropped] {text[-half:]}"
         return text.encode(errors="backslashreplace").decode()
 
+    def within(self, value: Any) -> Any:
+        """Returns plain data without secrets in its texts."""
+        if type(value) is dict:
+            return {self.within(key): self.within(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self.within, value))
+        return self(value, limit=sys.maxsize) if isinstance(value, str) and self.finds_a_secret(value) else value
+
+    def add_shared(self, scratch: Path) -> None:
+        """Learns the secrets that the node's ranks have revealed. They share each before they can print it."""
+        with contextlib.suppress(FileNotFoundError):
+            if (file := scratch / SHARED_FILE).stat().st_size > self._shared_bytes:
+                *lines, _ = file.read_bytes()[self._shared_bytes :].split(b"\n")
+                self._shared_bytes += sum(len(line) + 1 for line in lines)
+                self.add(map(json.loads, lines))
+
     def finds_a_secret(self, text: str) -> bool:
         return any(form in text for form in self._forms)
 
@@ -117,3 +138,15 @@ class Redactor:
             self(name, limit): self(value, limit) if isinstance(value, str) else value
             for name, value in metrics.items()
         }
+
+
+def share_secret(value: Any, redact: Redactor, scratch: Path) -> None:
+    """Has a rank and its node hide a block's secret, which may be a nest of settings, or the JSON of one."""
+    texts = [value] if isinstance(value, str) and len(value) >= SHORTEST_SECRET // 2 else []
+    with contextlib.suppress(TypeError, ValueError):
+        value = json.loads(value)
+    texts += [text for _, text in _texts(value, "", SEARCHED_DEPTH) if len(text) >= SHORTEST_SECRET]
+    if new := [text for text in texts if redact(text) != "***"]:
+        redact.add(new)
+        with open(scratch / SHARED_FILE, "a") as file:
+            file.write("".join(f"{json.dumps(text)}\n" for text in new))

@@ -259,6 +259,7 @@ class Controller:
             nan=replace(self._history.nan.plan, checks=options.on_nan != "ignore"),
             redo=self._redone.plan(checkpoints.token, {} if self._training.rehearsal else checkpoints.offered),
             rehearsal=self._training.rehearsal() if self._training.rehearsal else None,
+            prefect_context=self._training.prefect_context(),
         )
         self._launched, fit_id = attempt.number, next(iter(checkpoints.offered), 0)
         self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments), fit_id))
@@ -269,7 +270,8 @@ class Controller:
             TIMEOUTS,
             options.collective_timeout_seconds,
         )
-        outcome = gang.run(attempt, settings, self._relay, self._last_waiter())
+        with self._training.shards(gang.hosts_of_ranks) as shards:
+            outcome = gang.run(replace(attempt, shards=shards), settings, self._relay, self._last_waiter())
         for snapshot in () if outcome.succeeded else self._checkpoints.lacking(gang.snapshots):
             gang.keep_snapshot(snapshot)
             self._has_snapshot = True

@@ -55,6 +55,10 @@ class Gang:
     def has_lost_a_node(self) -> bool:
         return any(member.lost for member in self._members)
 
+    @property
+    def hosts_of_ranks(self) -> list[str]:
+        return [member.node.host.id for member in self._members for _ in member.ranks]
+
     def close(self) -> None:
         self.reservation.release([member.node.host.id for member in self._members if member.lost])
 

@@ -23,7 +23,7 @@ LINE_CHARACTERS = 400  # a longer line counts as several
 BURST_LINES, LINES_PER_SECOND = 1000, 10
 BURST_ERRORS, ERRORS_PER_SECOND = 200, 1
 LAST_LINES, LAST_LINES_OF_RANK = 200, 20
-NOTICE_SECONDS = 60
+NOTICE_SECONDS = BAR_SECONDS = 60
 
 Line = tuple[int, str]  # a logging level, and the text
 
@@ -34,6 +34,7 @@ class OutputLimit:
         self._lines, self._errors = Bucket(BURST_LINES, LINES_PER_SECOND), Bucket(BURST_ERRORS, ERRORS_PER_SECOND)
         self._last: defaultdict[int, deque[str | None]] = defaultdict(lambda: deque(maxlen=LAST_LINES_OF_RANK))
         self._dropped, self._notice_due = 0, 0.0
+        self._bars = Bucket(1, 1 / BAR_SECONDS)
 
     def add(self, rank: int, text: str, now: float, *, backed_up: bool = False) -> list[Line]:
         """Returns what to log now. While the log is `backed_up`, only errors get through."""
@@ -47,6 +48,9 @@ class OutputLimit:
             self._notice_due = now + NOTICE_SECONDS
             lines.append(self._notice())
         return lines
+
+    def takes_a_bar(self, now: float) -> bool:
+        return self._bars.take(1, now)
 
     def end_attempt(self) -> list[Line]:
         """Returns one record for each rank, with those of its last lines that were dropped."""
@@ -67,7 +71,7 @@ class OutputLimit:
 
 
 def _level_of(line: str) -> int:
-    found = _LEVEL.search(line, 0, 120)
+    found = None if line.startswith(("INFO:", "DEBUG:")) else _LEVEL.search(line, 0, 120)
     return logging.getLevelNamesMapping()[(found[1] or found[2]).upper()] if found else logging.INFO
 
 
@@ -85,7 +89,7 @@ class LogSink:
     def __call__(self, event: Event) -> None:
         log = self._logger
         match event:
-            case messages.Output(rank, text):
+            case messages.Output(rank, text, is_bar) if not is_bar or self._output.takes_a_bar(time.monotonic()):
                 for level, line in self._output.add(rank, text, time.monotonic(), backed_up=self._backed_up()):
                     log.log(level, "%s", line)
             case events.AttemptEnded():

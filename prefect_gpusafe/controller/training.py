@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from ..checkpoints import rank_output, resume_plan, storage
@@ -33,10 +34,14 @@ class Training:
     retries: int = 0
     secrets: tuple[str, ...] = field(default=(), repr=False)  # those within the arguments
     imports_prefect: bool = False  # the target's file does
-    borrows_cpus: bool = False  # It uses the CPUs of an ordinary task that waits for it.
+    borrows_cpus: bool = False  # It reserves none: an ordinary task holds some for it, or a dataset needs them.
     rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
     output: KeptOutput | None = None
     project: KnownFolder | None = None  # the folder that Ray has shipped a copy of
+    env: dict[str, str] = field(default_factory=dict, repr=False)  # The task's own `env` wins over it.
+    prefect_context: Callable[[], str] = str
+    # It takes the id of each rank's node, and holds the shards of the datasets among the arguments for one attempt.
+    shards: Callable[[Sequence[str]], AbstractContextManager[Sequence[Sequence[bytes]]]] = lambda _: nullcontext(())
 
     @property
     def run_id(self) -> str:
@@ -79,7 +84,7 @@ class Training:
         # For a single rank, torchrun sets no limit either.
         alone = options.workers == 1 and options.cpus_per_worker is None
         threads = None if alone else max(1, int(options.cpus_per_worker or 1))
-        env = options.plain_env() | secrets | storage.CREDENTIALS.as_environment()
+        env = self.env | options.plain_env() | secrets | storage.CREDENTIALS.as_environment()
         hidden = *secrets.values(), *self.secrets, *storage.CREDENTIALS.secrets()
         return Launch(job, os.getcwd(), threads, env, hidden, self.project)
 

@@ -1,8 +1,8 @@
 """Finds what earlier flow runs, and earlier tries of this one, have left in the storage and in Prefect's API."""
 
 import logging
-from datetime import UTC, datetime
-from typing import cast
+from datetime import UTC, datetime, timedelta
+from typing import Literal, cast
 from uuid import UUID
 
 import httpx
@@ -13,10 +13,11 @@ from prefect.client.schemas.objects import FlowRun, StateType, TaskRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.states import Crashed
 
-from ..checkpoints.catalog import find_folders, newest_first
+from ..checkpoints.catalog import find_folders, newest_first, prune
 from ..checkpoints.checkpoint import Checkpoint, reference_to
 from ..checkpoints.format import is_key_folder, slug
 from ..errors import StorageError
+from ..task.options import TaskOptions
 from .artifacts.publisher import key_artifact
 from .settings import Storage, choose_storage
 
@@ -45,6 +46,52 @@ def list_checkpoints(
     """
     folders = find_folders(choose_storage(storage), task, flow_run_id, key)
     return [reference_to(stored) for stored in newest_first(folders)]
+
+
+def prune_checkpoints(
+    storage: Storage | None = None,
+    *,
+    task: str | None = None,
+    key: str | None = None,
+    keep: int | None = None,
+    keep_runs: int | None = None,
+    keep_best: tuple[str, Literal["min", "max"]] | None = None,
+    older_than: timedelta | float | None = None,
+    dry_run: bool = False,
+) -> list[Checkpoint]:
+    """Deletes checkpoints that no run is using, with their ranks' output, and returns them.
+
+    Args:
+        storage, task, key: As for `list_checkpoints`.
+        keep: So many of each call or key stay.
+        keep_runs: Each task's newest flow runs stay, and all of the others goes. Keys are not touched by it.
+        keep_best: A metric and "min" or "max". With `keep` or `older_than`, each call's best stays too.
+        older_than: Only older ones go. A number counts days.
+        dry_run: Deletes nothing, and returns what would go.
+
+    Example:
+        prune_checkpoints(task="train", keep_runs=3)
+    """
+    days = older_than / timedelta(days=1) if isinstance(older_than, timedelta) else older_than
+    limits = {"keep": keep, "keep_runs": keep_runs, "older_than": days}
+    if all(value is None for value in limits.values()):
+        raise ValueError("prune_checkpoints() needs keep, keep_runs or older_than.")
+    for name, value in limits.items():
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {value}.")
+    if isinstance(storage, str) and not storage.strip():
+        raise ValueError("The storage is empty, as an unset variable would be. To prune the flow's, leave it out.")
+    best = TaskOptions(keep_best=keep_best).keep_best
+    pruned = prune(
+        choose_storage(storage),
+        (task, None, key),
+        keep=keep,
+        keep_runs=keep_runs,
+        keep_best=best,
+        days=days,
+        dry_run=dry_run,
+    )
+    return [reference_to(stored) for stored in pruned.checkpoints]
 
 
 def had_checkpoints(task_name: str, folder: str) -> bool:

@@ -23,10 +23,10 @@ from prefect.context import FlowRunContext, TaskRunContext
 from ..checkpoints import Checkpoint, resume_plan, storage
 from ..checkpoints.format import key_folder, slug
 from ..checkpoints.markers import scan
-from ..common.redaction import named_as_secrets
+from ..cluster import datasets
+from ..common.torch_private import untyped
 from ..errors import StorageError
 from ..task import payload
-from ..task.options import TaskOptions
 from ..task.payload import Arguments
 from ..task.targets import is_flow_module
 from .call import Call
@@ -59,8 +59,6 @@ class Identity:
 def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Callable[[str], None]) -> Identity:
     """Task run ids do not survive a flow retry, and a count alone would swap calls that come in another order."""
     options, (args, kwargs) = call.options, arguments
-    former_call = name, str(call.target), _former_identity(options), args, sorted(kwargs.items())
-    pickled = payload.fingerprint(former_call, call.target.flow_module)
     keyed = options.checkpoint_key and _key_folder(root, options.checkpoint_key)
     positional, named = list(map(digest, args)), {key: digest(value) for key, value in kwargs.items()}
     by_value = digest((name, str(call.target), options.identity(), positional, named))
@@ -78,13 +76,11 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     run_folder = f"{root}/{flow.flow_run.id}"
     if flow.detached:  # This is a Ray worker, where no count of the flow's calls is kept.
         return Identity(keyed or f"{run_folder}/{slug(name)}-{task.task_run.id}", str(task.task_run.id), parts)
-    current, former = (_next_folder(flow, f"{slug(name)}-{one[:16]}") for one in (by_value, pickled))
+    current = _next_folder(flow, f"{slug(name)}-{by_value[:16]}")
     call_id = f"{flow.flow_run.id}/{current}"
     if keyed:
         return Identity(keyed, call_id, parts)
     existing = storage.names(run_folder)
-    if current not in existing and former in existing and not options.resume_from:
-        current = former
     if flow.flow_run.run_count > 1 and current not in existing:
         unclaimed = [one for one in existing if _is_unclaimed_call(one, name, flow)]
         folders = [f"{run_folder}/{one}" for one in sorted(unclaimed)[:COMPARED_CALLS]]
@@ -106,16 +102,6 @@ def _key_folder(root: str, key: str) -> str:
             f"Spaces around a checkpoint_key do not count, but {padded} has checkpoints. Rename that to {folder}."
         )
     return folder
-
-
-def _former_identity(options: TaskOptions) -> str:
-    """Returns the options as an older release identified them.
-
-    With `payload.fingerprint`, that gives the folder name under which it saved the same call.
-    """
-    plain = options.plain_env()
-    hidden = named_as_secrets(plain)
-    return repr((options.workers, sorted(item for item in plain.items() if item[1] not in hidden)))
 
 
 def _next_folder(flow: FlowRunContext, stem: str) -> str:
@@ -182,6 +168,8 @@ class _Digester:
             return _hash("buffer", [pickle.PickleBuffer(value).raw()])
         if isinstance(value, type | types.FunctionType):
             return _hash("name", [_without_memo((_module_of(value), value.__qualname__))])
+        if payload.is_dataset(value):
+            return _hash("dataset", [self.digest(datasets.describe(value, lambda part: _Digester().digest(part)))])
         if isinstance(value, Checkpoint):
             return _hash("checkpoint", [_without_memo((value.step, value.uri))])
         return _hash("object", [self.digest(_array_content(value) or _reduced(value))])
@@ -221,7 +209,9 @@ def _array_content(value: Any) -> tuple[Any, ...] | None:
         flat = numpy.ascontiguousarray(value, value.dtype.newbyteorder("=")).reshape(-1)
         return "array", flat.dtype.str, value.shape, pickle.PickleBuffer(flat.view(numpy.uint8))
     if torch and isinstance(value, torch.UntypedStorage | torch.TypedStorage):
-        return "storage", torch.empty(0, dtype=torch.uint8).set_(getattr(value, "_untyped_storage", value))
+        return "storage", torch.empty(0, dtype=torch.uint8).set_(
+            untyped(value) if isinstance(value, torch.TypedStorage) else value
+        )
     if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and _is_dense(value, torch):
         flat = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).reshape(-1)
         return "tensor", str(value.dtype), tuple(value.shape), value.requires_grad, flat.view(torch.uint8).numpy()

@@ -19,12 +19,14 @@ from typing import Any, TypeVar, cast
 from uuid import uuid4
 
 from prefect import Task
+from prefect.client.schemas.objects import TaskRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import MissingContextError, TerminationSignal
 from prefect.logging import get_logger, get_run_logger
 
 from ..checkpoints import resume_plan
 from ..checkpoints.manager import CheckpointManager
+from ..cluster import datasets
 from ..cluster.cluster import PlacementConfig, RayCluster
 from ..cluster.connection import Connection
 from ..cluster.project import import_paths, user_modules
@@ -38,7 +40,7 @@ from ..controller.sinks import LogSink, RehearsalLogSink, ResumeLogSink
 from ..controller.training import KeptOutput, Training
 from ..controller.usage.monitor import summary
 from ..controller.waiter import SLICE_SECONDS
-from ..errors import StorageError
+from ..errors import RankError, StorageError
 from ..protocol.assignment import Job
 from ..task import payload
 from ..task.options import TaskOptions
@@ -46,6 +48,8 @@ from ..task.payload import Arguments
 from .artifacts.publisher import ArtifactSink
 from .call import Call
 from .earlier_runs import had_checkpoints
+from .failure_log import FailureLog
+from .for_ranks import prefect_context, prefect_secrets, prefect_variables
 from .futures import Handle
 from .identity import Identity, identify
 from .notifications import EventSink
@@ -89,7 +93,7 @@ class Run:
         self._requests = Requests((cancellation,), handle.finish)
         self._identity: Identity | None = None
         self._session: _Session | None = None
-        self._shown = contextlib.ExitStack()
+        self._shown, self._failures = contextlib.ExitStack(), FailureLog()
         self.was_cut_short = False  # The result came from ranks that had been asked to finish.
         self.has_reused = False  # It is that of a training which had finished before.
 
@@ -137,11 +141,17 @@ class Run:
     def _run_controller(self, arguments: Arguments) -> tuple[bytes, CheckpointManager]:
         self._call.check(arguments, nodes_share_files=self._config.connection.embedded)
         session = self._session = self._session or self._open_session(arguments)
-        return session.controller.run(), session.checkpoints
+        try:
+            return session.controller.run(), session.checkpoints
+        except RankError as error:
+            is_final = not error.retryable or _task_run().run_count > self._task.retries
+            self._failures.show(error, session.logger, is_final=is_final)
+            raise
 
     def _open_session(self, arguments: Arguments) -> _Session:
         name, options, config = self._task.name, self._call.options, self._config
         logger = cast("logging.LoggerAdapter[logging.Logger]", get_run_logger())
+        training = training_for(self._call, arguments, config.connection, run_id=str(_task_run().id))
         identity = self._identity = self._identity or identify(
             name, self._call, arguments, config.storage, logger.warning
         )
@@ -152,7 +162,7 @@ class Run:
             raise StorageError(problem)
         if problem and not is_deployed:
             logger.warning("%s", problem)
-        training = self._training(arguments, identity, problem if is_deployed else None)
+        training = self._in_task_run(training, identity, problem if is_deployed else None)
         goes_back = options.checkpoint_key and options.resume_from  # It needs none of the key's checkpoints.
         checkpoints = CheckpointManager(
             identity.folder,
@@ -182,18 +192,27 @@ class Run:
             return GangStatus(run_id, self._task.name)
         return GangStatus(run_id, self._task.name, context.flow.name, context.flow_run.name, str(context.flow_run.id))
 
-    def _training(self, arguments: Arguments, identity: Identity, storage_problem: str | None) -> Training:
-        run = cast(TaskRunContext, TaskRunContext.get()).task_run
-        training = training_for(self._call, arguments, self._config.connection, run_id=str(run.id))
+    def _in_task_run(self, training: Training, identity: Identity, storage_problem: str | None) -> Training:
+        run = _task_run()
         flow_run_id = str(run.flow_run_id) if run.flow_run_id else None
         job = replace(training.job, flow_run_id=flow_run_id, call=identity.parts, call_id=identity.call_id)
         job = replace(job, turn=self._call.turn, storage_problem=storage_problem)
         output = KeptOutput(self._config.storage, self._config.storage_name)
-        return replace(training, job=job, retries=self._task.retries, output=output)
+        training = replace(training, env=prefect_variables(), secrets=(*training.secrets, *prefect_secrets()))
+        return replace(training, job=job, retries=self._task.retries, output=output, prefect_context=prefect_context)
 
 
-def training_for(call: Call, arguments: Arguments, connection: Connection, *, run_id: str) -> Training:
+def _task_run() -> TaskRun:
+    return cast(TaskRunContext, TaskRunContext.get()).task_run
+
+
+def training_for(
+    call: Call, arguments: Arguments, connection: Connection, *, run_id: str, is_rehearsal: bool = False
+) -> Training:
     options, source, target = call.options, call.source, call.target
+    found = payload.check_arguments(arguments, target.flow_module)
+    cpus = options.cpus_per_worker
+    leaves_cpus = bool(found) and (cpus is None or datasets.leaves_no_cpu(cpus * options.most_workers))
     if target.file and source.file:
         as_written = source.file == Path(target.file).absolute() and connection.project.root is None
         target = target if as_written else replace(target, file=connection.project.on_node(source.file))
@@ -214,7 +233,8 @@ def training_for(call: Call, arguments: Arguments, connection: Connection, *, ru
         pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
         secrets=call.secrets(arguments),
         imports_prefect=source.imports_prefect,
-        borrows_cpus=connection.in_ray_task,
+        borrows_cpus=connection.in_ray_task or leaves_cpus,
+        shards=functools.partial(datasets.shards_of, found, in_order=is_rehearsal),
         project=connection.project.original(options.runtime_env),
     )
 
@@ -245,7 +265,7 @@ def rehearse(
 ) -> Rehearsal:
     call.check(arguments, nodes_share_files=config.connection.embedded)
     run_id, requests, logger = str(uuid4()), Requests((cancellation,)), _logger()
-    training = training_for(call, arguments, config.connection, run_id=run_id)
+    training = training_for(call, arguments, config.connection, run_id=run_id, is_rehearsal=True)
     folder, sinks = f"{config.storage}/rehearsal-{run_id}", [RehearsalLogSink(logger)]
     director = Director(training, lambda: config.cluster(call.options), folder, sinks, requests, steps)
     rehearsal = in_controller_thread(director.rehearse, requests, cancellation)

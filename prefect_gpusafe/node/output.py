@@ -69,12 +69,15 @@ class Log:
         lines, self._all_lines = self._all_lines, []
         return "".join(lines)
 
+    def take_bar(self, now: float, *, final: bool = False) -> str:
+        if not (self._bar and (final or now >= self._bar_due)):
+            return ""
+        bar, self._bar, self._bar_due = self._bar, "", now + BAR_SECONDS
+        return bar
+
     def take(self, now: float, *, final: bool = False) -> list[str]:
         self._bucket.refill(now)
         lines, self._lines = self._lines, []
-        if self._bar and (final or now >= self._bar_due):
-            lines.append(self._bar)
-            self._bar, self._bar_due = "", now + BAR_SECONDS
         if self._dropped and (final or now >= self._notice_due):
             lines.append(f"WARNING: {self._dropped:,} lines of output came too fast, and were dropped.")
             if final and self._tail:

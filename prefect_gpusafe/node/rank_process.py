@@ -175,12 +175,15 @@ class RankProcess:
                 if not (data := os.read(descriptor, 1 << 16)):
                     raise EOFError
                 self.bytes_read += len(data)
+                self._redact.add_shared(self._assignment.scratch)
                 self._streams[descriptor].feed(data)
                 self._keep_output()
             else:
                 self._read_signals()  # first, so that no result overtakes the SIGTERM that came before it
                 if descriptor != self._signals:
-                    for event in self._wire.receive():
+                    events = self._wire.receive()
+                    self._redact.add_shared(self._assignment.scratch)
+                    for event in events:
                         self._handle(event)
         except EOFError:
             self.descriptors.remove(descriptor)
@@ -217,6 +220,8 @@ class RankProcess:
     def take(self, *, final: bool = False) -> list[Event]:
         """Returns the events that may wait for a poll, and may be dropped: output, reports and the heartbeat."""
         events: list[Event] = [Output(self.rank, line) for line in self._log.take(time.monotonic(), final=final)]
+        if bar := self._log.take_bar(time.monotonic(), final=final):
+            events.append(Output(self.rank, bar, is_bar=True))
         if self._reports:
             items: list[Report] = [(step, total, self._redact.metrics(one)) for step, total, one in self._reports]
             events.append(Reports(self.rank, items, self._reported - len(items)))

@@ -5,6 +5,7 @@ An `Assignment` puts the three together.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from .step_marks import NanPlan, RedoPlan, RehearsalPlan
 ARGUMENTS_FILE = "arguments"
 RESULT_FILE = "result"  # The rank's number is appended.
 
+
+RAY_VARIABLE = "PREFECT_GPUSAFE_RAY"  # It tells a rank the address and the runtime_env of the flow's Ray.
 
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
 SCRIPT_FOLDER = "files"
@@ -107,6 +110,8 @@ class Attempt:
     nan: NanPlan = field(default_factory=NanPlan)
     redo: RedoPlan = field(default_factory=RedoPlan)
     rehearsal: RehearsalPlan | None = None
+    prefect_context: str = field(default="", repr=False)  # JSON, which is empty outside a task run
+    shards: Sequence[Sequence[bytes]] = field(default=(), repr=False)  # of each of Ray Data's datasets, by rank
 
 
 @dataclass(frozen=True)

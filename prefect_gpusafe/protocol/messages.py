@@ -222,6 +222,7 @@ class Began(RankEvent):
 @dataclass(frozen=True)
 class Output(RankEvent):
     text: str
+    is_bar: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ..common import torch_private
@@ -29,7 +28,7 @@ from ..protocol.messages import Began, CheckFailed, Raised, Returned, Starting
 from ..protocol.wire import Wire
 from ..task import payload
 from ..task.targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
-from . import context, gpu_work, importing
+from . import context, gpu_work, importing, with_prefect, with_ray
 from .channel import Channel
 from .distributed import (
     give_each_group_its_own_keys,
@@ -74,6 +73,8 @@ def main(handover: Handover) -> NoReturn:
     channel = _connect(handover)
     context.launched = context.Rank(Saver(assignment, channel))
     importing.warn = channel.warn_once
+    with_prefect.provide_context(context.saver_of(context.launched))
+    with_ray.join_on_init(list(map(os.path.abspath, assignment.job.import_paths)))
     rank = assignment.info.rank
     allow_other_ports(store_address(), assignment.info.world_size)
     match assignment.job.target:
@@ -139,10 +140,13 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
     _attach_integration(job)
     with _naming_missing_modules(), no_flow_may_start(target):
         module = sys.modules[payload.TARGET_MODULE] = import_target(job)
-        args, kwargs = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
+        args, kwargs = _read_arguments(assignment)
     function = target.find_function(module)
     if inspect.isfunction(function):  # a decorator may take other arguments than what it wraps
         target.check_call(inspect.signature(function, follow_wrapped=False), args, kwargs)
+    with contextlib.suppress(TypeError, ValueError):
+        (call := inspect.signature(function).bind(*args, **kwargs)).apply_defaults()
+        with_prefect.parameters.update(call.arguments)
 
     _begin(assignment, channel)
     with _finishing_work(job):
@@ -175,7 +179,7 @@ def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) 
     target = enter_working_folder(target, assignment.job.cwd)
     _check_source(target, assignment.job.source_digest)
     _attach_integration(assignment.job)
-    arguments, _ = _read_arguments(assignment.scratch / ARGUMENTS_FILE)
+    arguments, _ = _read_arguments(assignment)
     _begin(assignment, channel)
     with _naming_missing_modules(), _finishing_work(assignment.job):
         run_as_main(target, (*arguments, *assignment.attempt.more_arguments))
@@ -320,10 +324,10 @@ def _check_source(target: Target, digest: str | None) -> None:
         )
 
 
-def _read_arguments(file: Path) -> Any:
-    with open(file, "rb") as packed:
+def _read_arguments(assignment: Assignment) -> Any:
+    with open(assignment.scratch / ARGUMENTS_FILE, "rb") as packed:
         try:
-            arguments = pickle.load(packed)
+            arguments = payload.read_arguments(packed, functools.partial(with_ray.open_shard, assignment))
         except (AttributeError, pickle.UnpicklingError) as error:
             raise PayloadError(
                 "The arguments cannot be unpickled. Install the same packages as beside the flow, and define their "

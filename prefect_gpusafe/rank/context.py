@@ -33,6 +33,7 @@ class Rank:
         rank, local_rank, node_rank, world_size, local_world_size, num_nodes: As under torchrun.
         attempt: The number of this launch of the ranks, from 1.
         task_run_id, flow_run_id: Prefect's ids, the same in every attempt. None outside a task or a flow.
+        training_id: The same for as long as the checkpoints are, also through flow retries and under one key.
     """
 
     def __init__(self, saver: Saver) -> None:
@@ -45,6 +46,7 @@ class Rank:
         self.world_size = saver.world_size
         self.attempt = saver.assignment.attempt.number
         self.task_run_id, self.flow_run_id = job.task_run_id, job.flow_run_id
+        self.training_id = hashlib.sha256(os.fsencode(saver.folder)).hexdigest()[:32]
         self._reports = Reporter(saver.channel, saver.readbacks)
         self._gpus, self._saver, self._channel = info.gpus, saver, saver.channel
 

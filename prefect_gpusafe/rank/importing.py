@@ -143,16 +143,9 @@ def import_target(job: Job) -> Any:
 
 def show_logging() -> None:
     """Lets INFO records out without a root handler, which would turn the user's basicConfig off."""
-    root = logging.getLogger()
-
-    def undo_prefects_setup() -> None:
-        root.handlers = [one for one in root.handlers if not type(one).__module__.startswith("prefect.")]
-        root.setLevel(logging.INFO)
-
     logging.lastResort = logging.StreamHandler()
     logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
-    root.setLevel(logging.INFO)
-    after_import("prefect.main", undo_prefects_setup)
+    logging.getLogger().setLevel(logging.INFO)
 
 
 def enter_working_folder(target: ScriptTarget, cwd: str | None) -> ScriptTarget:

@@ -13,6 +13,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -150,7 +151,7 @@ class Saver:
 
     def note_saved(self, part: Part) -> Callable[[], None]:
         """Makes it the latest checkpoint. Returns what undoes that."""
-        checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.parameters)
+        checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.parameters, datetime.now(UTC), part.flow_run_id)
         return self.known.add(part.fit_id, checkpoint, self.commits.wait_until_done)
 
     def next_part(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, fit_id: int) -> Part:

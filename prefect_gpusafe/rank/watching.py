@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import RankError, StorageError
 from ..protocol.messages import Marked, NotFinite, StepAgrees
 from ..protocol.step_marks import MARKED_STEPS, StepMark
-from . import gpu_work
+from . import gpu_work, with_ray
 from .changes import Changes
 from .fit import Fit
 from .marking import StepMarker
@@ -199,7 +199,8 @@ class Watcher:
     def _mark(self, step: int, *, is_update: bool = True) -> None:
         """It waits for the GPU only in a rehearsal, and for the few steps that a resume does again."""
         fetch, self._fetch, marks = self._fetch, None, list[StepMark]()
-        is_redone = not self._changes.is_deliberate and self._redoing.has_first_run((self._fit.fit_id, step))
+        may_repeat = not (self._changes.is_deliberate or with_ray.passes)
+        is_redone = may_repeat and self._redoing.has_first_run((self._fit.fit_id, step))
         facts = {"request": fetch and fetch.digest, "seed": fetch and fetch.seed}
 
         def send(mark: StepMark) -> None:

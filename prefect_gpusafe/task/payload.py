@@ -1,7 +1,6 @@
 """Arguments and results as opaque bytes: packed at one end, and opened only at the other."""
 
 import contextlib
-import hashlib
 import io
 import operator
 import pickle
@@ -9,7 +8,7 @@ import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import cloudpickle
 
@@ -30,15 +29,24 @@ def pack_arguments(arguments: Arguments, flow_module: str | None = None) -> byte
     return buffer.getvalue()
 
 
-def fingerprint(value: object, flow_module: str | None = None) -> str:
-    """Returns a digest of the value's pickle, which names older folders.
-
-    It refuses what `pack_arguments` would refuse.
-    """
-    digest = hashlib.sha256()
+def check_arguments(arguments: Arguments, flow_module: str | None = None) -> list[Any]:
+    """Refuses what `pack_arguments` would refuse. Returns Ray Data's datasets among them, which travel apart."""
     with _explained("The arguments"):
-        _Canonical(_Limited(digest.update, "The arguments"), flow_module).dump(value)
-    return digest.hexdigest()
+        (pickler := _ByReference(_Limited(len, "The arguments"), flow_module)).dump(arguments)
+    return pickler.datasets
+
+
+def is_dataset(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("ray.data"), "Dataset", ()))
+
+
+def read_arguments(file: IO[bytes], open_shard: Callable[[int], Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return open_shard if found is shard_of_dataset else found
+
+    return Unpickler(file).load()
 
 
 def write_result(result: object, file: IO[bytes], module: types.ModuleType, in_flow: str | None, writers: int) -> None:
@@ -115,6 +123,11 @@ def _is_importable_name(name: str) -> bool:
     return all(map(str.isidentifier, name.split(".")))
 
 
+def shard_of_dataset(number: int) -> NoReturn:
+    """Stands in the pickle for a dataset. `read_arguments` puts another function in its place."""
+    raise PayloadError(f"Only a rank has a shard of dataset {number}.")
+
+
 def _in_module(module: str, name: str) -> Any:
     return operator.attrgetter(name)(sys.modules[module])
 
@@ -136,10 +149,14 @@ class _Result(cloudpickle.Pickler):  # type: ignore[misc]
 class _ByReference(pickle.Pickler):
     def __init__(self, sink: _Limited, flow_module: str | None) -> None:
         super().__init__(sink, protocol=5)
-        self._sink, self._flow_module = sink, flow_module
+        self._flow_module = flow_module
+        self.datasets: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         _refuse_gpu_memory(value)
+        if is_dataset(value):
+            self.datasets.append(value)
+            return shard_of_dataset, (len(self.datasets) - 1,)
         if isinstance(value, type | types.FunctionType):
             module, name = value.__module__, value.__qualname__
             if module == self._flow_module and "<" not in name:
@@ -152,22 +169,3 @@ class _ByReference(pickle.Pickler):
             if module not in sys.modules:  # it came whole in a result, and pickle would import its module
                 return pkgutil.resolve_name, (f"{module}:{name}",)
         return NotImplemented
-
-
-class _Canonical(_ByReference):
-    """Leaves out what differs between equal values: interning, set order, addresses, read-only flags."""
-
-    def persistent_id(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is str:
-            return value.encode(errors="surrogatepass")
-        if kind is set or kind is frozenset:
-            return "".join(sorted(fingerprint(item, self._flow_module) for item in value)).encode()
-        if kind.__module__ == "torch.storage" and hasattr(value, "untyped"):
-            torch = sys.modules["torch"]
-            _refuse_gpu_memory(raw := getattr(value, "_untyped_storage", value))
-            value = pickle.PickleBuffer(torch.empty(0, dtype=torch.uint8).set_(raw).numpy())
-        if isinstance(value, pickle.PickleBuffer):
-            self._sink.write(value)
-            return b"buffer"
-        return None

@@ -86,13 +86,10 @@ def test_a_retry_in_a_second_fit_redoes_nothing_of_the_first(first_fit_steps):
     assert (seconds["redone"], seconds["training"]) == (pytest.approx(10), pytest.approx(140))
 
 
-@pytest.mark.parametrize(
-    ("seconds", "said"), [(8, "Nothing slowed it much."), (90, "What slowed it: start took 100%.")]
-)
-def test_the_start_is_named_only_if_it_is_long_by_the_clock(seconds, said):
+def test_a_short_task_names_its_start_as_the_cost():
     ended = Began(0), Returned(0), events.AttemptEnded("succeeded")
-    monitor, _ = follow((0, events.Reserved(1, 8)), *((seconds, event) for event in ended))
-    assert summary(monitor)[-1] == said
+    monitor, _ = follow((0, events.Reserved(1, 8)), *((8, event) for event in ended))
+    assert summary(monitor)[-1] == "What slowed it: start-up took 100%."
 
 
 def test_a_run_that_fails_with_no_checkpoint_has_kept_nothing():

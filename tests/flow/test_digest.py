@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 from prefect_gpusafe import Checkpoint
 from prefect_gpusafe.flow.identity import digest
-from prefect_gpusafe.task.payload import fingerprint
 
 
 def reloaded(value):
@@ -79,7 +78,7 @@ def test_equal_values_share_a_digest_and_no_others_do():
 
 @pytest.mark.parametrize("index", [0, 1, 9, 13, 14])
 def test_their_pickles_differ(index):
-    assert len(set(map(fingerprint, EQUAL[index]))) > 1
+    assert len(set(map(pickle.dumps, EQUAL[index]))) > 1
 
 
 def test_a_model_and_a_value_that_holds_itself_have_digests():

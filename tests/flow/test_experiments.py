@@ -63,7 +63,7 @@ class TestOnCpu:
         [example] = re.findall(r"```python\n(# tracked.py\n.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
         kill = "\n            if (step, me.attempt) == (12, 1): os.kill(os.getpid(), 9)"
         example = "import os\n" + example.replace("in loop.steps(steps):", f"in loop.steps(steps):{kill}")
-        project("tracked.py", example if by_id else example.replace("me.task_run_id", "str(me.attempt)"))
+        project("tracked.py", example if by_id else example.replace("me.training_id", "str(me.attempt)"))
         env = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db", "MLFLOW_DISABLE_TELEMETRY": "true"}
         ran = train("tracked:train", 20, retries=1, env=env)
         assert (len(ran.errors), ran.result.step) == (1, 20)

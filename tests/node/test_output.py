@@ -33,7 +33,7 @@ def test_lines_do_not_depend_on_how_the_output_was_cut(pieces, data):
 def logged(data, secrets=()):
     log = Log(Redactor(secrets), 0)
     Stream(log).feed(data)
-    return log.take(0, final=True)
+    return [*log.take(0, final=True), *filter(None, [log.take_bar(0, final=True)])]
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     [run] = eventually(lambda: [run for run in read("flow_runs", **filters) if run["parameters"]["epochs"] == 3], 120)
     assert run["auto_scheduled"]
     ends_as(run["id"], "COMPLETED")
-    runs = task_runs(run["id"], 4)
+    runs = task_runs(run["id"], 6)
     assert set(artifacts_of(runs["train-digits"]["id"])) == {
         "progress",
         "devices",

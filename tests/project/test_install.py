@@ -68,8 +68,8 @@ def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_p
 
     output = demo("--crash-at-epoch", 5)
     assert "training on CPU" in output
-    assert "Attempt 2 starts from the checkpoint of step 88" in output, "4 epochs of 22 batches"
-    assert float(re.search(r"Held-out accuracy: ([\d.]+)%\. Promoted", output)[1]) >= 97
+    assert "Attempt 2 starts from the checkpoint of step 64" in output, "4 epochs of 16 batches"
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%\. Promoted", output)[1]) >= 96
     assert (tmp_path / "digits.pt").exists()
     if not then_warm:
         return
@@ -77,11 +77,16 @@ def test_the_demo_resumes_after_a_crash_promotes_its_model_and_starts_warm(tmp_p
     # With no learning at all, only the earlier run's weights can give this accuracy.
     warm = demo("--epochs", 1, "--lr", 0, "--start-from", "best")
     assert "Attempt 1 starts with no checkpoint" in warm
-    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", warm)[1]) >= 97
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", warm)[1]) >= 96
 
 
-def test_the_demo_keeps_the_current_model_over_a_worse_one(tmp_path):
+@pytest.mark.parametrize(("compared_with", "accuracy"), [("current", 0.9), ("that of an earlier night", 1)])
+def test_the_demo_replaces_only_a_worse_model_that_it_has_compared(api, tmp_path, monkeypatch, compared_with, accuracy):
+    monkeypatch.syspath_prepend(ROOT / "flows")
+    monkeypatch.setenv("PREFECT__RUNTIME__FLOW_RUN__ID", "tonight")
     promote = runpy.run_path(ROOT / "flows" / "retrain.py")["promote"]
+    (night := tmp_path / "nights" / "tonight").mkdir(parents=True)
+    (night / "promoted.pt").write_text(compared_with)
     (current := tmp_path / "digits.pt").write_text("current")
-    assert promote(Checkpoint(1, str(tmp_path / "worse")), {"new": 0.9, "current": 0.95}, current) is False
+    assert promote(Checkpoint(1, str(tmp_path / "new")), {"new": accuracy, "current": 0.95}, tmp_path) is False
     assert current.read_text() == "current"

@@ -37,7 +37,7 @@ def test_a_result_that_prefect_pickled_loads_whole(release, name):
     assert (repr(loaded), {name: getattr(loaded, name) for name in vars(expected)}) == (repr(expected), vars(expected))
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", [release for release in RELEASES if release != "3ed3ae5"])
 def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(machine, tmp_path, release):
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
     def retried():

@@ -4,6 +4,7 @@ These are the assumptions of the simulated device. Each question has one answer 
 decides every race.
 """
 
+import ctypes
 import json
 import mmap
 import os
@@ -105,7 +106,7 @@ def events_around_a_pause(gpu_is_busy):
 
 
 def shared_memory(size):
-    os.ftruncate(file := os.memfd_create("question"), size)
+    os.ftruncate(file := ctypes.CDLL(None).memfd_create(b"question", 0), size)
     return torch.frombuffer(mmap.mmap(file, size), dtype=torch.uint8)
 
 

@@ -30,7 +30,6 @@ class Ledger:
         self.on_gpu = self.has_loop = False
         self._resumes_by_itself = resumes_by_itself
         self._ranks, self._weight, self._time = 0, 0.0, 0.0
-        self._greatest_weight = 0.0
         self._part = self._overhead = "start"  # the second is what time outside the training counts as
         self._began: set[int] = set()
         self._returned: set[int] = set()
@@ -45,9 +44,6 @@ class Ledger:
     def running(self) -> bool:
         return self._part == "training"
 
-    def wall_seconds(self, part: str) -> float:
-        return self.seconds[part] / self._greatest_weight if self._greatest_weight else 0
-
     def record(self, event: Event, now: float) -> None:
         if isinstance(event, messages.Saved) and self._returned and not self.running:  # the nodes were still storing
             self.seconds["saving"] += self._weight * (now - self._time)
@@ -57,7 +53,6 @@ class Ledger:
         match event:
             case events.Reserved(ranks, gpus):
                 self._ranks, self._weight, self.on_gpu = ranks, gpus or ranks, bool(gpus)
-                self._greatest_weight = max(self._greatest_weight, self._weight)
             case events.Released():
                 self._weight = 0
             case events.Launching(_, offered, fit_id=fit_id):

@@ -26,7 +26,6 @@ PART_NAMES = {
     "recovery": "recovery",
 }
 NOTABLE_SHARE = 0.1
-USUAL_START_SECONDS = 60  # Every task takes a while to start, which is no fault of a short one.
 
 
 @dataclass(frozen=True)
@@ -192,13 +191,10 @@ def _slowness(monitor: UsageMonitor, total: float) -> str:
         f"rank {slow.rank} was {slow.percent}% slower than the others" + (slow.cause and f", as {slow.cause}")
         for slow in list(monitor.slow.values())[:4]
     ]
-    beyond_remedy = (
-        ("training",) if monitor.ledger.wall_seconds("start") > USUAL_START_SECONDS else ("training", "start")
-    )
     reasons += [
-        f"{PART_NAMES[part]} took {seconds[part] / total:.0%}"
+        f"{'start-up' if part == 'start' else PART_NAMES[part]} took {seconds[part] / total:.0%}"
         for part in sorted(seconds, key=seconds.__getitem__, reverse=True)
-        if part not in beyond_remedy and seconds[part] > NOTABLE_SHARE * total
+        if part != "training" and seconds[part] > NOTABLE_SHARE * total
     ]
     if means and (mean := sum(means) / len(means)) < 50:
         reasons.append(f"the GPUs were only {mean:.0f}% busy")

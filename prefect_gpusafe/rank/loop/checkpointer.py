@@ -324,6 +324,8 @@ class Checkpointer:
     def _warn_of_risk(self) -> None:
         planned = self._schedule.interval if self._snapshotter else self._save_every
         at_risk = time.monotonic() - self._kept_at
+        if self._state.data.reads_a_shard:
+            return  # Nothing better is sound, so nobody could act.
         if self._steps_at_risk < RISK_FACTOR or at_risk < max(TIMEOUTS.work_at_risk, RISK_FACTOR * planned):
             return
         if self._state.gradients.are_pending:

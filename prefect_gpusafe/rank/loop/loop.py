@@ -84,9 +84,7 @@ class Loop:
         self._checkpointer = Checkpointer(state, fit, self._watcher, restorer.pace if restorer else {})
         self._last_save = LastSave(state, fit, self._checkpointer)
         self._wind_down = WindDown(self._keeper, stack)
-        safety = Safety(
-            self._route, state.gradients, self._checkpointer.pace, self._saver, self._wind_down.is_within_a_loop
-        )
+        safety = Safety(self._route, state, self._checkpointer.pace, self._saver, self._wind_down.is_within_a_loop)
         self._resume = Resume(restorer, state, self._cursor, self._route, self._last_save, fit)
         self._data_check = DataCheck(state, self._saver, self._changes)
         self._uneven_step: UnevenStep | None = None

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 
 from ..saving import Saver
-from .gradients import Gradients
 from .schedule import Pace
+from .state import State
 from .variables.leaves import differing, digests_of
 from .variables.route import Route, refusal
 
@@ -14,10 +14,11 @@ class Safety:
     """All ranks call each method together, except those that only note something."""
 
     def __init__(
-        self, route: Route, gradients: Gradients, pace: Pace, saver: Saver, is_within_a_loop: Callable[[], bool]
+        self, route: Route, state: State, pace: Pace, saver: Saver, is_within_a_loop: Callable[[], bool]
     ) -> None:
         """`is_within_a_loop` says whether the code may come back to this iterator, for another pass."""
-        self._route, self._gradients, self._saver = route, gradients, saver
+        self._route, self._gradients, self._saver = route, state.gradients, saver
+        self._data = state.data
         self._pace, self._is_within_a_loop = pace, is_within_a_loop
         self._is_elastic = bool(saver.assignment.job.options.most_elastic_workers)
         self._is_first = self._is_last = False
@@ -41,6 +42,12 @@ class Safety:
 
     def is_safe(self, *, is_to_finish: bool) -> bool:
         if self.is_unsafe_to_the_end:
+            return False
+        if self._data.reads_a_shard:
+            self._unsafe = self._route.current
+            self._saver.channel.say_once(
+                "A resume goes back to the start of its pass: Ray Data's order does not repeat."
+            )
             return False
         if is_to_finish and self._is_first and self._is_within_a_loop():
             return False  # The code after a pass may need a step to have run.

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ....errors import GPUSafeError, plural
+from ... import with_ray
 from ...changes import facts_of
 from ...marking import mark_of, settled
 from ...random_state import Seeds
@@ -110,12 +111,12 @@ class Pass:
         if start and self.count(start) == 0 and (not self._saved or self._saved.has_ended):
             return
         try:
-            record, batches = self._begin(start)
+            record, batches = self._noting_shards(self._begin, start)
             ends = self._ends(record)
             for steps in itertools.count(start + 1):
                 has_state = reader.stateful is not None and steps > start + 1
                 loader_state = reader.loader_state() if has_state and self._needs_anchor(record) else None
-                batch = next(batches, END)
+                batch = self._noting_shards(next, batches, END)
                 if steps == 1 and reader.undo_a_late_epoch():
                     self._differs(
                         "The loader had begun to read before loop.batches() got it, so its sampler's epoch is not "
@@ -129,7 +130,17 @@ class Pass:
                 yield NO_BATCH if batch is END else batch, steps
             self._data.last_pass, record.has_ended = record, True
         finally:
+            self._data.reads_a_shard = False
             self._forget_loaded_states()
+
+    def _noting_shards(self, read: Callable[..., Any], *args: Any) -> Any:
+        """A shard of Ray Data's may be behind any wrapper, so it shows only when it is read."""
+        passes_before, with_ray.is_read_by_loop = with_ray.passes, True
+        try:
+            return read(*args)
+        finally:
+            with_ray.is_read_by_loop = False
+            self._data.reads_a_shard |= with_ray.passes > passes_before
 
     # Beginning a pass, and taking one up
 

@@ -78,6 +78,7 @@ class DataState:
         self.first_batch: dict[str, Any] | None = None  # its place, its request and its mark, of the last pass
         self.has_trained = False  # There has been a backward pass, in any attempt.
         self.was_restored = self.code_sets_epoch = False
+        self.reads_a_shard = False  # The pass under way is over a shard of Ray Data's, and cannot be taken up again.
         self.is_checked = True  # A resume must give the batches that were to come.
         self._facts: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}  # each iterator's line and data
 
