@@ -13,6 +13,7 @@ from kept_work import WAYS, kills, loop_cost, snapshots, stream_agreement
 from launchers import QUIET_RAY
 from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
+from ray_data import ray_data
 from variables import variables
 
 from prefect_gpusafe import GPUSafeTaskRunner
@@ -32,6 +33,7 @@ PARTS = [
     loop_cost,
     snapshots,
     stream_agreement,
+    ray_data,
     variables,
     overhead,
     sampling,

@@ -184,8 +184,12 @@ FSDP_WAITS = tuple(
 )
 FSDP_END_OF_PASS = Patch(f"{_FSDP}._fsdp_state", "FSDPState._root_post_backward_final_callback")
 device_of_fsdp_state = _attribute("_device")
-dump_nccl_recorder = _function("torch._C", "_distributed_c10d._dump_nccl_trace_json")
-dump_general_recorder = _function("torch._C", "_distributed_c10d._dump_fr_trace_json")
+
+
+def flight_recorder(backend: str, with_entries: bool) -> str:
+    """Returns JSON. A release that has no recorder for that backend raises TypeError."""
+    dump = _find("torch._C", f"_distributed_c10d._dump_{'nccl' if backend == 'nccl' else 'fr'}_trace_json")
+    return dump(with_entries, False, *([] if backend in ("gloo", "nccl") else [backend]))  # type: ignore[no-any-return]
 
 
 def collectives_launched(backend: Any) -> int:

@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from ..errors import RankError
 from ..protocol.messages import Collectives, Exited, Raised
 
-_COLLATERAL = re.compile(
-    r"gloo/transport|Gloo connectFullMesh|Dist(Network|Store)Error|gloo::\w+Exception"
-    r"|ncclRemoteError|remote process exit|NCCL communicator was aborted|Watchdog caught collective"
-    r"|dump signal (due to a collective timeout|from another rank)|Connection closed by remote peer"
+_TIMED_OUT = re.compile(
+    r"Watchdog caught collective|dump signal (due to a collective timeout|from another rank)"
+    r"|\[TC\].* Operation timed out after|watchdog detected operation timeout|NCCL operation timed out"
 )
-_TIMED_OUT = re.compile(r"Watchdog caught collective|dump signal (due to a collective timeout|from another rank)")
-_WATCHDOG = re.compile(rf"{_TIMED_OUT.pattern}|watchdog (thread terminated with|got stuck)")
+_COLLATERAL = re.compile(
+    r"gloo/transport|Gloo connectFullMesh|Dist(Network|Store)Error|gloo::\w+Exception|Connection closed by remote peer"
+    rf"|ncclRemoteError|remote process exit|NCCL communicator was aborted|{_TIMED_OUT.pattern}"
+)
+_WATCHDOG = re.compile(rf"{_TIMED_OUT.pattern}|watchdog (thread terminated with|got stuck)|Aborting process on rank ")
 # Running out of memory and a failed assertion in a kernel are the code's doing.
 _DEVICE_FAULT = re.compile(
     r"(CUDA|HIP|[Cc]uda)( driver)? (error|failure):?(?!.*(out of memory|device-side assert|invalid device ordinal))"
@@ -32,7 +34,7 @@ _SIGNAL_HINTS = {
 }
 _OOM_HINT = "The kernel's OOM killer struck. Use less memory or fewer data loader workers, or a larger node."
 _HUNG_KERNEL_HINT = (
-    'Most likely a kernel hangs on one GPU: give the task env={"TORCH_NCCL_ENABLE_TIMING": 1} to learn on which. '
+    'Most likely a kernel hangs on one GPU: before torch 2.16, env={"TORCH_NCCL_ENABLE_TIMING": 1} tells on which. '
     "Otherwise the ranks called different collectives, or a link between their GPUs failed."
 )
 _HINTS = {

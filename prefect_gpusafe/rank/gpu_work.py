@@ -11,7 +11,7 @@ import json
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..common import torch_private
@@ -25,7 +25,7 @@ granted: tuple[int, ...] = ()  # The ordinals of this rank's GPUs, which the boo
 
 LAST_COLLECTIVES = 12
 # There is no group yet or any more, torch is still being imported, or this backend or build cannot tell.
-_UNAVAILABLE = (KeyError, AttributeError, RuntimeError, torch_private.Moved)
+_UNAVAILABLE = (KeyError, AttributeError, RuntimeError, TypeError, torch_private.Moved)
 
 
 def local_gpus() -> list[int]:
@@ -158,14 +158,27 @@ def count_collectives() -> dict[str, Collectives] | None:
     counts, backends = {}, []
     with contextlib.suppress(*_UNAVAILABLE):
         backends = torch_private.backends()
-    status = _recorded(torch_private.dump_nccl_recorder, entries=False).get("pg_status", {}) if backends else {}
+    statuses = {
+        kind: _recorded(kind, entries=False).get("pg_status", {})
+        for kind in {backend.name() for _, backend in backends if _is_nccl(backend)}
+    }
     for name, backend in backends:
         with contextlib.suppress(*_UNAVAILABLE):
             kind, launched = backend.name(), torch_private.collectives_launched(backend)
-            of_group = status.get(str(backend.uid), {}) if kind == "nccl" else {}
-            reached = (max(0, int(of_group.get(f"last_{verb}_collective", 0))) for verb in ("started", "completed"))
-            counts[f"{kind} {name}"] = Collectives(launched, *reached)
+            by_group = statuses.get(kind, {})
+            # Torch 2.16 does not say which status is a group's. The sum of all still shows that the GPU goes on.
+            own = [by_group.get(str(backend.uid), {})] if hasattr(backend, "uid") else by_group.values()
+            started, finished = (
+                sum(max(0, int(status.get(f"last_{verb}_collective", 0))) for status in own)
+                for verb in ("started", "completed")
+            )
+            counts[f"{kind} {name}"] = Collectives(launched, started, finished)
     return counts or None
+
+
+def _is_nccl(backend: Any) -> bool:
+    """From torch 2.16 on, its name is "nccl2"."""
+    return bool(backend.name().startswith("nccl"))
 
 
 def failed_groups() -> list[str]:
@@ -173,7 +186,7 @@ def failed_groups() -> list[str]:
     backends = []
     with contextlib.suppress(RuntimeError):  # A group is being destroyed.
         backends = torch_private.backends()
-    return [name for name, backend in backends if backend.name() == "nccl" and backend.get_error().value]
+    return [name for name, backend in backends if _is_nccl(backend) and backend.get_error().value]
 
 
 def flight_record() -> str:
@@ -181,13 +194,15 @@ def flight_record() -> str:
     lines = [
         f"  group {entry['process_group'][0]}, number {entry['collective_seq_id']}: {entry['profiling_name']} of "
         f"{str(entry['input_sizes'])[:80]}, {'done' if entry['retired'] else entry['state']}"
-        for dump in (torch_private.dump_general_recorder, torch_private.dump_nccl_recorder)
-        for entry in _recorded(dump, entries=True).get("entries", [])[-LAST_COLLECTIVES:]
+        for kind in ("gloo", "nccl", "nccl2")
+        for entry in _recorded(kind, entries=True).get("entries", [])[-LAST_COLLECTIVES:]
     ]
     return "\n".join(["The flight recorder's last collectives:", *lines]) if lines else ""
 
 
-def _recorded(dump: Callable[..., str], *, entries: bool) -> dict[str, Any]:
+def _recorded(kind: str, *, entries: bool) -> dict[str, Any]:
     with contextlib.suppress(*_UNAVAILABLE):
-        return dict(json.loads(dump(entries, False))) if "torch.distributed" in sys.modules else {}
+        return (
+            dict(json.loads(torch_private.flight_recorder(kind, entries))) if "torch.distributed" in sys.modules else {}
+        )
     return {}

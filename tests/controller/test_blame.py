@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sim import HAS_NCCL2
 
 from prefect_gpusafe.controller.blame import RankStatus, blame_failure, blame_stall
 from prefect_gpusafe.protocol.messages import Collectives, Exited, Raised
@@ -118,6 +119,16 @@ NCCL_VICTIMS = {
     ),
     "aborted": ("raised", "torch.distributed.DistBackendError: ", "NCCL communicator was aborted on rank "),
 }
+NCCL2_VICTIMS = {
+    "timeout in 2.16": ("aborted", "[rank0]:[E WorkNCCL.cpp:379] [TC][rank=0][name=0] ", "Operation timed out after "),
+    "its abort": (
+        "aborted",
+        "Aborting process on rank 0 due to ",
+        "timeout - timeout watchdog detected operation timeout",
+    ),
+}
+OF_THE_INSTALLED = NCCL2_VICTIMS if HAS_NCCL2 else NCCL_VICTIMS.copy()
+NCCL_VICTIMS |= NCCL2_VICTIMS
 NCCL_CAUSES = {
     "driver": ("aborted", "[rank1]:[F ProcessGroupNCCL.cpp] ", "ProcessGroupNCCL's watchdog got stuck for "),
     "usage": (
@@ -160,5 +171,5 @@ def test_those_texts_are_in_the_installed_torch():
     if not library.exists():
         pytest.skip("needs a CUDA build of torch")
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-        texts = {fixed for _, _, fixed in (NCCL_VICTIMS | NCCL_CAUSES).values()}
+        texts = {fixed for _, _, fixed in (OF_THE_INSTALLED | ({} if HAS_NCCL2 else NCCL_CAUSES)).values()}
         assert [text for text in texts if content.find(text.encode()) < 0] == []

@@ -57,7 +57,7 @@ EQUAL = [  # each group differs from every other
     [pd.Series(["a", "b"], dtype="category"), pd.Series(["a", "b", "a"], dtype="category")[:2]],
     [Checkpoint(1, "/a"), Checkpoint(1, "/a", {"loss": 1})],
     [Checkpoint(1, "/b")],
-    [Path("/data/a"), Path("/data") / "a"],
+    [Path("/data") / "a", reloaded(Path("/data") / "a")],
     [datetime.date(2020, 1, 1)],
     [re.compile("a")],
     [len],

@@ -15,7 +15,7 @@ import local
 import pynvml
 import pytest
 from processes import TARGETS, eventually, python
-from sim import REAL, SIMULATED, Machine
+from sim import HAS_NCCL2, REAL, SIMULATED, Machine
 from tables import rows
 
 from prefect_gpusafe import PayloadError, audit
@@ -52,7 +52,9 @@ def contexts():
 @gangs
 def test_each_fault_is_blamed_on_its_rank_and_the_next_attempt_finds_the_gpu_usable(driver, ranks):
     expected = {"die": "SIGKILL", "fail": "the real cause", "hang": "in hang", "spin_in_a_kernel": "No progress"}
-    expected |= {"spin_before_a_collective": "No progress", "use_up_memory": "Lower the batch size"}
+    expected |= {"use_up_memory": "Lower the batch size"} | (
+        {} if HAS_NCCL2 else {"spin_before_a_collective": "No progress"}
+    )
     if driver == "real":  # The simulated driver has no device-side asserts.
         expected |= {"index_past_the_end": "device-side assert"}
     before = contexts()

@@ -2,7 +2,7 @@
 
 import pytest
 from local import train_on_gpus as train
-from sim import Machine, needs_sim
+from sim import HAS_NCCL2, Machine, needs_sim
 
 from prefect_gpusafe import RankError
 
@@ -47,7 +47,7 @@ def test_a_rank_that_returns_and_then_dies_of_the_watchdog_is_no_success():
     assert end_with("a library's destructor fails").result == "a result"
 
 
-@pytest.mark.parametrize("timing", [False, True])
+@pytest.mark.parametrize("timing", [False] if HAS_NCCL2 else [False, True])
 def test_a_hung_kernel_that_the_watchdog_ends_is_called_that(timing):
     env = QUICK_WATCHDOG | {"TORCH_NCCL_ENABLE_TIMING": int(timing)}
     error = train("on_device:hung_kernel", workers=2, collective_timeout_seconds=6, env=env, preload=[]).error
@@ -70,6 +70,7 @@ def test_no_global_mode_reaches_the_loops_own_tensors(mode):
     assert calm[1] == 2 * sum(range(8))
 
 
+@pytest.mark.skipif(HAS_NCCL2, reason="this torch has no DDP for a model that spans GPUs")
 def test_ranks_with_two_gpus_each_train_with_ddp_and_resume_exactly():
     calm, killed = calm_and_killed("on_device:two_gpus_for_each_rank", die_at=4, workers=2, gpus_per_worker=2)
     assert killed == calm

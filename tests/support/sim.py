@@ -27,6 +27,8 @@ def _missing():
 
 needs_sim = pytest.mark.skipif(bool(_missing()), reason=_missing())
 
+# From this release on, torch has another NCCL backend, which takes one GPU and cannot tell that a collective has begun.
+HAS_NCCL2 = tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= (2, 16)
 
 # For a fixture that is parametrized with where its GPUs come from.
 REAL = pytest.param("real", marks=pytest.mark.gpu)

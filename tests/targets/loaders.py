@@ -124,13 +124,14 @@ def shuffled_stream(me):
     return stream(me, buffer_size=16)
 
 
+def plain_rows(batch):
+    return torch.tensor([[row["index"], 0.5] for row in batch])
+
+
 def stream_in_torchdata(me):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    def plain(batch):
-        return torch.tensor([[row["index"], 0.5] for row in batch])
-
-    loader = StatefulDataLoader(hub_stream(me), BATCH, collate_fn=plain, num_workers=1)
+    loader = StatefulDataLoader(hub_stream(me), BATCH, collate_fn=plain_rows, num_workers=1)
     return lambda: loader
 
 

@@ -39,7 +39,7 @@ def sigterm_to_the_loaders_too(protected):
     if not protected:
         from prefect_gpusafe.rank import loader_workers
 
-        loader_workers.worker._worker_loop = loader_workers._worker_loop
+        torch.utils.data._utils.worker._worker_loop = loader_workers._torchs_worker_loop
     with me.resumable(count=torch.zeros(())) as loop:
         restored = loop.step
         for _ in loop.batches(range(24), 2, num_workers=2):
