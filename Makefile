@@ -51,8 +51,9 @@ test-oldest:
 	$(MAKE) test VENV=build/oldest CONSTRAINTS=tests/oldest.txt
 
 # Prefect and Ray do not run on a later Python yet. Pip's own constraints are set aside, so that nothing is held back.
+# There each rank with loader workers starts a fork server, which imports torch, so some tests take much longer.
 test-newest:
-	PIP_CONSTRAINT=/dev/null $(MAKE) test VENV=build/newest PYTHON=python3.14
+	PIP_CONSTRAINT=/dev/null $(MAKE) test VENV=build/newest PYTHON=python3.14 ARGS='--timeout 900 $(ARGS)'
 
 # The loop reads the interpreter's frames and bytecode, which differ in each release.
 test-pythons:

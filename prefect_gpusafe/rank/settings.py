@@ -28,7 +28,14 @@ class Settings:
         self._parts = {name: _unwrapped(part) for name, part in parts.items()}
         self._optimizers = [name for name, part in self._parts.items() if hasattr(part, "param_groups")]
         self._schedulers = {name: self._schedulers_of(self._parts[name]) for name in self._optimizers}
-        self._as_made = {owner: _copy(holder) for name in self._parts for owner, holder in self._holders(name)}
+        optimizing = self.names_of_optimizing_parts
+        self._as_made = {  # Of any other part only the numbers are held, so that a restore can free its tensors.
+            owner: {
+                key: value for key, value in _copy(holder).items() if name in optimizing or _frozen(value) is not None
+            }
+            for name in self._parts
+            for owner, holder in self._holders(name)
+        }
         self.values = {_name(key, owner): one for owner, made in self._as_made.items() for key, one in _plain(made)}
         self.values |= {_name("trained parameters", name): _flags(part) for name, part in self._modules()}
         self._saved: Mapping[str, Any] = {}

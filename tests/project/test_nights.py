@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import uuid
 
@@ -46,11 +47,12 @@ STAGES = [["train", "within the training", "prune"], ["prepare", "evaluate", "en
 @pytest.mark.timeout(1800)
 def test_a_night_that_is_killed_at_any_stage_neither_trains_anew_nor_promotes_twice(cpus, project, tmp_path):
     project("killed.py", KILLED)
+    shutil.copytree(ROOT / "flows", tmp_path, dirs_exist_ok=True)
     models, storage, current = tmp_path / "models", tmp_path / "storage", tmp_path / "models" / "digits.pt"
     place = {"entrypoint": "killed.py:retrain", "path": str(tmp_path)}
     place["flow_id"] = request("POST", "flows/", name="retrain")["id"]
     deployment = request("POST", "deployments/", name=str(uuid.uuid4()), **place)["id"]
-    env = os.environ | {"PYTHONPATH": str(ROOT / "flows"), "PREFECT_GPUSAFE_STORAGE": str(storage)}
+    env = os.environ | {"PREFECT_GPUSAFE_STORAGE": str(storage)}
     env["PREFECT_GPUSAFE_ADDRESS"] = ray.get_runtime_context().gcs_address
 
     def run(run_id, stage):

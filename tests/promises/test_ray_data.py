@@ -45,7 +45,7 @@ class TestOnTwoCpus:
     @pytest.mark.long
     def test_a_rehearsal_finds_no_difference(self):
         task = gpu_task("nightly:learns_from_a_shard", workers=2, gpus_per_worker=0)
-        rehearsal = task.rehearse((ray.data.range(64),), steps=20)
+        rehearsal = task.rehearse((ray.data.range(640), None, 10), steps=20)
         assert rehearsal.same, rehearsal
 
     @pytest.mark.long

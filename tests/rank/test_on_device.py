@@ -81,7 +81,8 @@ def test_a_resume_restores_in_place_and_takes_no_more_device_memory_than_the_tra
     calm, killed = calm_and_killed("on_device:memory_and_addresses", die_at=3, workers=1 + sharded, sharded=sharded)
     (weights, peak, _), (resumed_weights, resumed_peak, stayed_in_place) = calm, killed
     assert resumed_weights == weights
-    assert resumed_peak <= peak
+    assert resumed_peak[0] <= peak[0]
+    assert resumed_peak[1] < peak[1] + (1 << 20), "Nothing holds on to the tensors that the restore has replaced."
     assert stayed_in_place
 
 

@@ -57,7 +57,7 @@ def which_ray():
     return ray.get_runtime_context().gcs_address, ray.get(ray.remote(doubled).remote(4)), has_kept_handler
 
 
-def counts_rows(shards, rows, kill_at=None, in_the_loop=True):
+def counts_rows(shards, rows, kill_at=None):
     """Returns how often each row of each dataset has counted in 2 epochs, and the step that it resumed from."""
     me, seen = current_rank(), torch.zeros(len(shards), rows)
     with me.resumable(seen=seen) as loop:
@@ -72,14 +72,14 @@ def counts_rows(shards, rows, kill_at=None, in_the_loop=True):
     return seen.tolist(), restored
 
 
-def learns_from_a_shard(shard, kill_at=None):
+def learns_from_a_shard(shard, kill_at=None, epochs=3):
     """Returns the devices of its batches, and its steps."""
     me, devices = current_rank(), set()
     torch.manual_seed(0)
     model = DistributedDataParallel(torch.nn.Linear(1, 1).to(me.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     with me.resumable(model=model, optimizer=optimizer) as loop:
-        for _ in loop.epochs(3):
+        for _ in loop.epochs(epochs):
             for batch in loop.batches(shard.iter_torch_batches(batch_size=4, dtypes=torch.float32)):
                 devices.add(batch["id"].device)
                 optimizer.zero_grad()

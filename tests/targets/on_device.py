@@ -164,7 +164,7 @@ class Average:
 
 
 def memory_and_addresses(sharded, die_at=None):
-    """Returns the weights, the peak of the device memory, and whether every tensor has stayed where it was."""
+    """Returns the weights, the device memory at its peak and at the end, and whether every tensor has stayed where it was."""
     me = current_rank()
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8))).to(me.device)
@@ -198,7 +198,7 @@ def memory_and_addresses(sharded, die_at=None):
                 for name in parts.keys() - {"total"}:
                     parts[name].update(model)
                 save_then_die(loop, die_at)
-    peak = torch.cuda.max_memory_allocated()
+    peak = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
     averages = [one for name in sorted(parts.keys() - {"total"}) for one in parts[name].weights]
     return [one.sum().item() for one in (*model.parameters(), *averages, parts["total"])], peak, addresses() == before
 

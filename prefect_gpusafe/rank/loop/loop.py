@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import linecache
+import math
 import operator
 import sys
 import types
@@ -306,10 +307,11 @@ class Loop:
         position, most = self._cursor.position, self._watcher.rehearsed_epoch_steps
         if not most or position.step - position.first_step < most:
             return False
+        shortened = math.inf if self._state.data.reads_a_shard else SHORTENED_EPOCHS  # It resumes only between passes.
         if self._cursor.in_epoch:
-            is_early = position.epoch < min(SHORTENED_EPOCHS, self._progress.epochs - 1)
+            is_early = position.epoch < min(shortened, self._progress.epochs - 1)
         else:
-            is_early = visit.opened.sites[-1][1] <= SHORTENED_EPOCHS and self._wind_down.is_within_a_loop()
+            is_early = visit.opened.sites[-1][1] <= shortened and self._wind_down.is_within_a_loop()
         return is_early and not self._saver.peers.any(self._state.gradients.are_pending)
 
     def _epochs(self, line: int, count: int) -> Generator[int]:
