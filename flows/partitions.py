@@ -21,7 +21,7 @@ PARTITIONS, ON_THE_FIRST_NIGHT = 12, 9
 def written_whole(file: Path) -> Iterator[Path]:
     """Yields a draft, which takes the file's place once it is on the disk."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{uuid.uuid4()}")
+    draft = file.with_name(f".{uuid.uuid4()}.draft")
     yield draft
     with draft.open("rb") as written:
         os.fsync(written.fileno())

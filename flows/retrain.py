@@ -120,9 +120,8 @@ def retrain(
 
     partitions = prepare.submit(models, data, best_earlier_checkpoint() if start_from == "best" else None).result()
     previous, weights = if_there(night / "promoted.pt"), if_there(night / f"{start_from}.pt")
-    candidate = train.with_options(workers=workers).submit(
-        partitions, epochs=epochs, lr=lr, start_from=weights, crash_at_epoch=crash_at_epoch
-    )
+    options = {"epochs": epochs, "lr": lr, "start_from": weights, "crash_at_epoch": crash_at_epoch}
+    candidate = train.with_options(workers=workers).submit(partitions, **options).result()
     scores = evaluate.submit([data / "held-out.parquet"], candidate, previous).result()
     better = candidate if scores["new"] >= scores.get("current", 0) else previous
     score.with_options(workers=workers).submit(partitions, better, models / "predictions").result()

@@ -11,12 +11,14 @@ from ..common.redaction import named_as_secrets, secrets_in
 _SHARED_SETTINGS = ("PREFECT_API_", "PREFECT_CLIENT_", "PREFECT_CLOUD_", "PREFECT_UI_URL", "PREFECT_LOGGING_LEVEL")
 
 
-def prefect_context() -> str:
+def prefect_context(storage: str) -> str:
     """A retry changes the task run, so each attempt asks anew."""
     task, flow = cast(TaskRunContext, TaskRunContext.get()), FlowRunContext.get()
     described = {"task": task.task.name, "task_run": task.task_run.model_dump(mode="json", exclude={"state"})}
-    flow_run = flow and flow.flow_run and flow.flow_run.model_dump(mode="json", exclude={"state"}, fallback=repr)
-    return json.dumps(described | {"flow": flow and flow.flow and flow.flow.name, "flow_run": flow_run})
+    flow_run = flow and flow.flow_run and flow.flow_run.model_dump(mode="json", exclude={"state"})
+    return json.dumps(
+        described | {"flow": flow and flow.flow and flow.flow.name, "flow_run": flow_run, "storage": storage}
+    )
 
 
 def prefect_secrets() -> list[str]:

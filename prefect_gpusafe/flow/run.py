@@ -199,7 +199,8 @@ class Run:
         job = replace(job, turn=self._call.turn, storage_problem=storage_problem)
         output = KeptOutput(self._config.storage, self._config.storage_name)
         training = replace(training, env=prefect_variables(), secrets=(*training.secrets, *prefect_secrets()))
-        return replace(training, job=job, retries=self._task.retries, output=output, prefect_context=prefect_context)
+        context = functools.partial(prefect_context, self._config.storage)
+        return replace(training, job=job, retries=self._task.retries, output=output, prefect_context=context)
 
 
 def _task_run() -> TaskRun:

@@ -56,7 +56,8 @@ def _contexts(described: str) -> dict[type, Any]:
     vars(contexts[TaskRunContext])["parameters"] = parameters
     if run["flow_run"]:
         flow_run, runner = FlowRun.model_validate(run["flow_run"]), ThreadPoolTaskRunner[Any]()
-        runner._started = True  # Entering it is refused while the target is imported.
+        # Entering it is refused while the target is imported. `list_checkpoints` takes the storage from it.
+        vars(runner).update(_started=True, storage=run["storage"])
         flow = prefect.main.Flow(_elsewhere, name=run["flow"], version=flow_run.flow_version)
         contexts[FlowRunContext] = FlowRunContext(
             flow=flow, flow_run=flow_run, parameters=flow_run.parameters, task_runner=runner, detached=True, **shared

@@ -91,6 +91,13 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
 
 
 @pytest.mark.long
+def test_an_event_of_a_rank_belongs_to_its_task_run(server):
+    ran = train("nightly:emits_an_event", runner=GPUSafeTaskRunner(init_kwargs={"num_gpus": 0}))
+    [event] = eventually(lambda: request("POST", "events/filter", filter={"event": {"name": ["trained"]}})["events"])
+    assert f"prefect.task-run.{ran.id}" in {related["prefect.resource.id"] for related in event["related"]}
+
+
+@pytest.mark.long
 def test_a_resume_that_differs_and_weights_that_are_not_finite_are_events(server, tmp_path):
     options = {"runner": GPUSafeTaskRunner(init_kwargs={"num_gpus": 0}), "retries": 1, "preload": None}
     options["on_difference"] = "continue"

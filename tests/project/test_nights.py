@@ -28,7 +28,7 @@ def die_after_a_save():
         time.sleep(0.05)
     die()
 
-stage = os.environ["STAGE"]
+stage = os.environ.get("STAGE")  # Ray's workers import this file too.
 if stage == "within the training":
     threading.Thread(target=die_after_a_save, daemon=True).start()
 elif stage == "end":

@@ -1,5 +1,6 @@
 """What a nightly pipeline does within a GPU task, beside training: it uses Prefect, Ray and Ray Data."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -23,6 +24,7 @@ def uses_prefect(number=3):
     from prefect import get_run_logger, runtime
     from prefect.artifacts import create_markdown_artifact
     from prefect.blocks.system import Secret
+    from prefect.events import emit_event
     from prefect.variables import Variable
 
     secret = Secret.load("of-the-night").get()
@@ -31,6 +33,8 @@ def uses_prefect(number=3):
     thread.join()
     if current_rank().attempt == 1:
         raise ValueError(f"the error has {secret}")
+    event = emit_event("trained", {"prefect.resource.id": "model"}, payload={"with": [secret]})
+    assert event.payload == {"with": ["***"]}
     create_markdown_artifact(f"the artifact has {secret}", key="from-a-rank")
     task, flow = runtime.task_run, runtime.flow_run
     facts = {"task": task.id, "flow": flow.id, "flow name": flow.flow_name, "try": task.run_count}
@@ -38,10 +42,22 @@ def uses_prefect(number=3):
 
 
 def logs_without_the_api():
+    import httpx
     from prefect import get_run_logger, runtime
+    from prefect.events import emit_event
+    from prefect.variables import Variable
 
     get_run_logger().info("no ERROR here")
+    emit_event("lost", {"prefect.resource.id": "model"})
+    with contextlib.suppress(httpx.ConnectError):
+        return Variable.get("rate")
     return runtime.task_run.id
+
+
+def emits_an_event():
+    from prefect.events import emit_event
+
+    emit_event("trained", {"prefect.resource.id": "model"})
 
 
 def doubled(number):
