@@ -82,6 +82,9 @@ def prune(
             unwanted += [stored for stored in _complete(folder) if stored.created < time.time() - (days or 0) * 86400]
         elif keep is not None or keep_runs is None:
             unwanted += prunable(folder, keep or 0, days or 0, keep_best, is_named=is_named)
+    if keep_runs is not None:  # The output of the runs that stay does too, also where they have no checkpoint.
+        newest = max((stored.created for stored in unwanted if stored.uri.rpartition("/")[0] in outdated), default=0)
+        days = max(days or 0, (time.time() - newest) / 86400)
     outputs = prunable_output(root, selection, days or 0, unwanted)
     if not dry_run:
         delete(unwanted)

@@ -209,9 +209,8 @@ def _array_content(value: Any) -> tuple[Any, ...] | None:
         flat = numpy.ascontiguousarray(value, value.dtype.newbyteorder("=")).reshape(-1)
         return "array", flat.dtype.str, value.shape, pickle.PickleBuffer(flat.view(numpy.uint8))
     if torch and isinstance(value, torch.UntypedStorage | torch.TypedStorage):
-        return "storage", torch.empty(0, dtype=torch.uint8).set_(
-            untyped(value) if isinstance(value, torch.TypedStorage) else value
-        )
+        raw = untyped(value) if isinstance(value, torch.TypedStorage) else value
+        return "storage", torch.empty(0, dtype=torch.uint8).set_(raw)
     if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and _is_dense(value, torch):
         flat = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).reshape(-1)
         return "tensor", str(value.dtype), tuple(value.shape), value.requires_grad, flat.view(torch.uint8).numpy()

@@ -5,6 +5,7 @@ while they are few, it leaves an event that allows one rerun. An eviction is no 
 """
 
 import contextvars
+import functools
 import itertools
 import logging
 import os
@@ -18,6 +19,7 @@ import httpx
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
+from prefect.exceptions import ObjectNotFound
 
 from ..checkpoints.format import Part
 from ..checkpoints.markers import StoredCheckpoint
@@ -25,6 +27,7 @@ from ..controller.events import Launching
 from ..protocol.messages import Event, Saved
 
 MOST_CRASHES = 3
+MOST_IN_ALL = 30  # A training that starts afresh in each rerun would seem to advance for ever.
 ADVANCED_AT = "prefect-gpusafe.advanced-at"  # a label of the flow run
 
 logger = logging.getLogger("prefect.gpusafe")
@@ -39,45 +42,40 @@ def crashes_since(states: Sequence[State[Any]], moment: datetime | None) -> int:
     )
 
 
-def allow_rerun_after_few_crashes() -> None:
+def allow_rerun_after_few_crashes(*, has_advanced: bool = False) -> None:
     if not (run_id := _deployed_run()):
         return
     try:
         with get_client(sync_client=True) as client:
-            advanced_at = client.read_flow_run(run_id).labels.get(ADVANCED_AT)
-            states = client.read_flow_run_states(run_id)
+            states, now = client.read_flow_run_states(run_id), datetime.now(UTC).isoformat()
+            label = now if has_advanced else client.read_flow_run(run_id).labels.get(ADVANCED_AT)
+            advanced_at = datetime.fromisoformat(str(label)) if label else None
+            if crashes_since(states, advanced_at) < MOST_CRASHES and crashes_since(states, None) < MOST_IN_ALL:
+                _allow_rerun(run_id)
+            if has_advanced:
+                client.update_flow_run_labels(run_id, {ADVANCED_AT: now})
+    except ObjectNotFound:  # This flow talks to another server than the deployment's.
+        pass
     except httpx.HTTPError as error:
         logger.warning("The flow run's crashes cannot be counted, so it may not be run again after one: %r", error)
-        return
-    if crashes_since(states, datetime.fromisoformat(str(advanced_at)) if advanced_at else None) < MOST_CRASHES:
-        _allow_rerun(run_id)
 
 
 class AdvanceSink:
     """Starts the count of crashes anew, at a task run's first checkpoint beyond the step that it was offered."""
 
     def __init__(self, kept: Callable[[], list[StoredCheckpoint]]) -> None:
-        self._kept, self._run_id, self._offered = kept, _deployed_run(), -1
+        self._kept, self._is_watching, self._offered = kept, bool(_deployed_run()), -1
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Launching) and event.offered:
             self._offered = max(self._offered, event.offered.step)
-        elif isinstance(event, Saved) and self._run_id and self._has_advanced(event.marker.part):
-            run_id, self._run_id = self._run_id, None
-            _allow_rerun(run_id)
-            in_context = contextvars.copy_context().run
-            threading.Thread(target=in_context, args=[_note_advance, run_id], name="gpusafe-label", daemon=True).start()
+        elif isinstance(event, Saved) and self._is_watching and self._has_advanced(event.marker.part):
+            self._is_watching = False
+            note = functools.partial(contextvars.copy_context().run, allow_rerun_after_few_crashes, has_advanced=True)
+            threading.Thread(target=note, name="gpusafe-reruns", daemon=True).start()
 
     def _has_advanced(self, part: Part) -> bool:
         return part.step > self._offered and any(whole.uri == part.uri for whole in self._kept())
-
-
-def _note_advance(run_id: UUID) -> None:
-    try:
-        with get_client(sync_client=True) as client:
-            client.update_flow_run_labels(run_id, {ADVANCED_AT: datetime.now(UTC).isoformat()})
-    except httpx.HTTPError:
-        logger.debug("The flow run's earlier crashes still count.", exc_info=True)
 
 
 def _allow_rerun(run_id: UUID) -> None:

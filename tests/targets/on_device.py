@@ -164,7 +164,7 @@ class Average:
 
 
 def memory_and_addresses(sharded, die_at=None):
-    """Returns the weights, the device memory at its peak and at the end, and whether every tensor has stayed where it was."""
+    """Returns the weights, the device memory at its peak and at the end, and whether no tensor has moved."""
     me = current_rank()
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8))).to(me.device)
