@@ -22,6 +22,7 @@ MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "task"], frozenset(
     "flow": {"checkpoints", "cluster", "controller", "devices", "protocol", "task", "prefect", "prefect_ray", "ray"},
     "cli": {"checkpoints", "cluster", "devices", "flow", "protocol", "task", "prefect", "ray"},
 }
+ON_REQUEST = {"rank.with_prefect": "prefect", "rank.with_ray": "ray"}  # only once the user's code has asked for it
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")
@@ -52,7 +53,7 @@ def test_imports_run_one_way():
         (module, imported)
         for module in FILES
         for imported in imported_by(module)
-        if part_of(imported) in watched - MAY_IMPORT[part_of(module)] - {part_of(module)}
+        if part_of(imported) in watched - MAY_IMPORT[part_of(module)] - {part_of(module), ON_REQUEST.get(module)}
     ]
     assert wrong == []
 
@@ -101,8 +102,8 @@ def private_names(file, *, on_self):
 def test_the_ranks_leave_torchs_private_names_to_one_file():
     of_python = {"_asdict", "_replace", "_make", "_fields", "_getframe", "_current_frames", "_is_immortal"}
     of_python |= {"_run_exitfuncs", "_exit", "_send_signal", "_preload_modules"}
-    of_torchdata = {"rank.loop.adapters.loaders"}
-    files = {module: file for module, file in FILES.items() if part_of(module) == "rank" and module not in of_torchdata}
+    of_others = {"rank.loop.adapters.loaders", *ON_REQUEST}  # torchdata, Prefect and Ray
+    files = {module: file for module, file in FILES.items() if part_of(module) == "rank" and module not in of_others}
     ours = {name for file in files.values() for name in private_names(file, on_self=True)} - {"_modules"}
     used = {(module, name) for module, file in files.items() for name in private_names(file, on_self=False)}
     assert {(module, name) for module, name in used if name not in ours | of_python} == set()

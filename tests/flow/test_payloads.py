@@ -59,9 +59,10 @@ def test_no_ray_worker_imports_a_function_target_or_unpickles_its_arguments(proj
 
 def test_a_file_whose_name_cannot_be_imported_finds_its_neighbours_and_a_task_decorator_is_looked_through(project):
     project("my scripts/helper_beside.py", "VALUE = 7")
-    body = "def main(): return helper_beside.VALUE, prefect.context.TaskRunContext.get()"
+    body = "def main(): return helper_beside.VALUE, str(prefect.context.TaskRunContext.get().task_run.id)"
     project("my scripts/train-v1.2.py", f"import helper_beside, prefect.context\n@prefect.task\n{body}")
-    assert train("my scripts/train-v1.2.py:main").result == (7, None)
+    ran = train("my scripts/train-v1.2.py:main")
+    assert ran.result == (7, ran.id), "It has made no task run of its own."
 
 
 def closure():

@@ -82,8 +82,7 @@ def test_all_kinds_of_output_reach_the_logs_and_a_progress_bar_does_not_flood_th
             assert levels[f"[rank {rank}] {text} {rank}"] == 20
         assert levels[f"[rank {rank}] WARNING:user:warned by {rank}"] == 30
         assert f"[rank {rank}] no newline" in levels
-        assert f"[rank {rank}] 100%|###| 5000/5000" in levels
-    assert sum("%|" in record["message"] for record in records) <= 6
+    assert sum("%|" in record["message"] for record in records) == 1
 
 
 @pytest.mark.slow
