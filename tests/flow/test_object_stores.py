@@ -202,6 +202,7 @@ def test_a_loop_goes_on_in_another_run_from_the_snapshot_that_a_failed_one_uploa
     assert result["counted"] == result["last"].state_dict("counted") == 30
 
 
+@pytest.mark.long
 def test_on_a_resume_each_node_downloads_only_what_its_ranks_read(moto):
     options = {"workers": 2, "workers_per_node": 1, "env": moto.options["env"]}
     options |= {"folder": f"{moto.options['runner'].storage}keys/sharded", "cluster": LocalCluster(nodes=2)}

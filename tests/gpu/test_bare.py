@@ -1,6 +1,6 @@
 """NCCL with several ranks on one GPU, over the local transport.
 
-`tests/gpu/run` runs these tests on a real GPU, and `make test` on a simulated one. NCCL joins ranks that share a GPU if
+`tests/gpu/run` runs these tests on a real GPU, and `make` on a simulated one. NCCL joins ranks that share a GPU if
 it takes them for different hosts.
 """
 
@@ -50,6 +50,7 @@ def contexts():
 
 
 @gangs
+@pytest.mark.long
 def test_each_fault_is_blamed_on_its_rank_and_the_next_attempt_finds_the_gpu_usable(driver, ranks):
     expected = {"die": "SIGKILL", "fail": "the real cause", "hang": "in hang", "spin_in_a_kernel": "No progress"}
     expected |= {"use_up_memory": "Lower the batch size"} | (
@@ -72,6 +73,7 @@ def test_each_fault_is_blamed_on_its_rank_and_the_next_attempt_finds_the_gpu_usa
 
 @gangs
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.long
 def test_a_loop_that_is_killed_and_preempted_ends_with_the_same_weights(driver, ranks, kind):
     calm = train("loops:learn", kwargs={"plan": (), "kind": kind}, ranks=ranks).result
     rough = train("loops:learn", [(3, "step", SIGKILL), (7, "step", SIGTERM)], kind, ranks=ranks, retries=1)
@@ -81,6 +83,7 @@ def test_a_loop_that_is_killed_and_preempted_ends_with_the_same_weights(driver, 
 
 
 @gangs
+@pytest.mark.long
 def test_what_a_snapshot_and_a_report_cost_and_that_subgroups_and_cpu_tensors_work(driver, ranks):
     ran = train("on_gpu:costs", ranks=ranks, backend="cpu:gloo,cuda:nccl", collective_timeout_seconds=777)
     print(json.dumps(ran.result, indent=1))
@@ -92,6 +95,7 @@ def test_a_cpu_tensor_in_a_group_with_only_nccl_gets_its_remedy(driver):
     assert 'backend="cpu:gloo,cuda:nccl"' in str(train("on_gpu:costs", ranks=2).error)
 
 
+@pytest.mark.long
 def test_a_preloaded_module_that_starts_cuda_is_noticed_and_the_ranks_start_afresh(driver):
     env = {"PYTHONPATH": os.pathsep.join(sys.path)}
     ran = train("on_gpu:reduce_and_resume", retries=1, preload="on_gpu", env=env)

@@ -32,6 +32,7 @@ def test_ranks_get_different_gpus_and_the_right_one_is_blamed(gpus):
     assert (len(set(killed.result["uuids"])), killed.errors[0].rank) == (2, 1)
 
 
+@pytest.mark.long
 def test_two_halves_share_a_gpu_and_an_ordinary_task_sees_none(gpus, tmp_path):
     half = gpu_task("jobs:meet", gpus_per_worker=0.5)
 
@@ -50,6 +51,7 @@ def test_two_halves_share_a_gpu_and_an_ordinary_task_sees_none(gpus, tmp_path):
     assert not seen
 
 
+@pytest.mark.long
 def test_a_gpu_that_another_process_has_filled_is_refused_by_name(gpus, tmp_path):
     code = """if True:
         import signal, torch
@@ -65,6 +67,7 @@ def test_a_gpu_that_another_process_has_filled_is_refused_by_name(gpus, tmp_path
     assert f"held by process {other.pid} (python" in str(error)
 
 
+@pytest.mark.long
 def test_a_script_makes_its_own_nccl_group(gpus, project):
     code = """
         import os, torch, torch.distributed as dist

@@ -33,6 +33,7 @@ def test_a_trainer_that_is_killed_and_preempted_ends_with_the_same_weights(tmp_p
     assert "loss" in [row["Metric"] for row in rows(ran.artifacts["metrics"])]
 
 
+@pytest.mark.long
 def test_accelerate_joins_the_ranks_on_cpu_and_resumes_from_an_adopted_folder(tmp_path):
     processes, weights, files = train(
         "with_huggingface:accelerate", tmp_path, workers=2, retries=1, preload="transformers.trainer"

@@ -64,6 +64,7 @@ def test_a_flows_file_may_start_ray_itself_but_no_other_address_is_ignored(proje
     assert "cannot join '127.0.0.1:9'" in python(project("mine.py", STARTS_RAY_ITSELF)).stdout
 
 
+@pytest.mark.long
 def test_the_training_id_lasts_as_long_as_the_checkpoints(tmp_path):
     task, seen = gpu_task("nightly:training_id", gpus_per_worker=0, preload=[]), []
 

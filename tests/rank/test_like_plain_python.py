@@ -19,6 +19,7 @@ def test_sigterm_ends_a_child_of_a_loaders_worker_and_the_loader_ends_a_stuck_wo
     assert train("platforms:ends_its_decoder_and_its_stuck_worker", context).result == (-15, 0)
 
 
+@pytest.mark.long
 def test_under_forkserver_sigterm_to_all_processes_still_gets_a_last_save():
     assert train("platforms:sigterm_under_forkserver").result == 16
 

@@ -21,6 +21,7 @@ def resumed(ran):
     return [row["Resumed from"].removeprefix("step ") for row in rows(ran.artifacts["attempts"])]
 
 
+@pytest.mark.long
 def test_killed_at_any_step_three_ranks_end_bit_for_bit_the_same():
     calm = train("loops:learn", kwargs={"plan": (), "kind": "ddp", "workers": 1}, workers=3, **OPTIMIZERS).result
     plan = [(2, "step", SIGKILL), (4, "epoch", SIGKILL), (6, "snapshot", SIGKILL), (7, "step", SIGTERM)]

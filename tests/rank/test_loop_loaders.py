@@ -263,6 +263,7 @@ def test_a_stateful_loader_beside_the_loops_steps_resumes_exactly(attempt, warne
 
 @needs_sim
 @pytest.mark.slow
+@pytest.mark.long
 def test_on_two_gpus_each_loader_is_killed_within_its_second_epoch_and_ends_the_same(tmp_path):
     kinds = ["with_workers", "torchdata", "stream", "prefetched_distributed", "prefetched_stream", *PREPARED]
     with Machine(tmp_path, 2).environment():

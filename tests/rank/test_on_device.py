@@ -48,6 +48,7 @@ def test_a_rank_that_returns_and_then_dies_of_the_watchdog_is_no_success():
 
 
 @pytest.mark.parametrize("timing", [False] if HAS_NCCL2 else [False, True])
+@pytest.mark.long
 def test_a_hung_kernel_that_the_watchdog_ends_is_called_that(timing):
     env = QUICK_WATCHDOG | {"TORCH_NCCL_ENABLE_TIMING": int(timing)}
     error = train("on_device:hung_kernel", workers=2, collective_timeout_seconds=6, env=env, preload=[]).error
@@ -77,6 +78,7 @@ def test_ranks_with_two_gpus_each_train_with_ddp_and_resume_exactly():
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.long
 def test_a_resume_restores_in_place_and_takes_no_more_device_memory_than_the_training(sharded):
     calm, killed = calm_and_killed("on_device:memory_and_addresses", die_at=3, workers=1 + sharded, sharded=sharded)
     (weights, peak, _), (resumed_weights, resumed_peak, stayed_in_place) = calm, killed
@@ -97,6 +99,7 @@ def test_three_ddp_ranks_resume_bit_for_bit_and_still_reduce_the_last_layer_firs
     assert calm[1][:2] == [3, 3 * 64]
 
 
+@pytest.mark.long
 def test_with_ddps_own_layout_they_do_not():
     calm, killed = calm_and_killed("on_device:three_ranks", die_at=4, workers=3, fixed_layout=False)
     assert killed[0] != calm[0]
