@@ -122,6 +122,7 @@ EACH_IN_BOTH_EPOCHS = Counter(2 * list(range(SAMPLES)))
     ("function", "options"),
     [("trainer", {}), pytest.param("lightning_fit", {"accumulate_grad_batches": 2}, marks=pytest.mark.long)],
 )
+@pytest.mark.long
 def test_a_gang_that_can_keep_its_global_batch_grows_at_once_to_the_same_weights(shorten, function, options):
     shorten(growth_check=0.2)
     ran, samples, step = resized(function, 1, 2, **options)

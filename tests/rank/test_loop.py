@@ -55,6 +55,7 @@ def test_without_the_optimizer_in_its_state_it_ends_otherwise():
     assert calm["weights"] != killed["weights"]
 
 
+@pytest.mark.long
 def test_fsdp_resumes_exactly_and_with_more_ranks_and_takes_each_sample_once(tmp_path):
     options = {"workers": 2, "preload": ["torch._dynamo", "torch.distributed.fsdp"], "retries": 2}
     calm = train("loops:learn", kwargs={"plan": (), "kind": "fsdp"}, **options).result

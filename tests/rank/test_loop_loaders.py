@@ -283,6 +283,7 @@ def samples_of(epoch, steps_by_rank, first_step=0):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_after_a_resize_each_sample_is_seen_once_or_the_call_fails(tmp_path):
     kinds = ["distributed", "torchdata", "prepared", "prefetched_distributed", "stream"]
     options = {"folder": tmp_path / "keys" / "resized", "preload": PRELOAD}

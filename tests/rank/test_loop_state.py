@@ -59,6 +59,7 @@ def assert_each_resumes(run, kinds, **options):
 
 @needs_sim
 @pytest.mark.slow
+@pytest.mark.long
 def test_with_device_tensors_each_kind_resumes_exactly_and_never_with_gradients_pending(tmp_path):
     kinds = [*OF_A_GANG, *(kind for kind in OF_ONE_RANK if kind != "observers"), "like_deepspeed"]
     with Machine(tmp_path, 2).environment():
