@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import ray
 from prefect import flow
+from ray_nodes import RayNodes
 
 from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
 
@@ -25,11 +26,15 @@ OF_A_RANK = {"kill_rank": 35, "exception": 15, "segfault": 8, "hang": 2, "hang_b
 PREEMPTIONS = {"sigterm": 16, "sigterm_under_asyncio": 8, "sigterm_and_failed_save": 6, "sigterm_to_the_node": 5}
 LOSSES = {"kill_launcher": 1, "kill_agent": 1, "kill_ray": 0.5}
 KINDS = OF_A_RANK | PREEMPTIONS | LOSSES
+# On two nodes, the end of a launcher takes all that its node held in memory.
+OF_A_NODE = {"kill_launcher": 1, "kill_launcher_within_a_transfer": 1}
+ON_TWO_NODES = OF_A_NODE | {"kill_rank": 1, "sigterm": 0.5}
+FAULTS_FOR_EACH_ON_TWO_NODES = 16  # A lost node takes many times as long as another fault.
 HARMS = ("wrong_weights", "torn_resumes", "wrong_blames", "leaked_processes", "leaked_gpus", "faults_not_injected")
 
 
-def make_plan(count, draw):
-    kinds = [*KINDS, *draw.choices(list(KINDS), list(KINDS.values()), k=count)][:count]
+def make_plan(count, draw, weights):
+    kinds = [*weights, *draw.choices(list(weights), list(weights.values()), k=count)][:count]
     draw.shuffle(kinds)
     # A hang within a save is borne ten times as long.
     odds = [0.05 if kind.startswith("hang") else 0.4 for kind in kinds]
@@ -42,7 +47,7 @@ def make_plan(count, draw):
 def is_right(fault, error):
     if fault["kind"] in OF_A_RANK:
         return getattr(error, "rank", None) == fault["rank"]
-    return error is None or (fault["kind"] in LOSSES and getattr(error, "rank", None) is None)
+    return error is None or (fault["kind"] in LOSSES | OF_A_NODE and getattr(error, "rank", None) is None)
 
 
 def leaks(folder):
@@ -93,6 +98,7 @@ def chaos(way, plan, folder):
         "faults": Counter(fault["kind"] for fault in injected.values()),
         "in_a_save": sum(fault["in_save"] for fault in injected.values()),
         "faults_not_injected": len(plan) - len(injected),
+        "most_steps_lost": max((int(text[5:]) for _, text in notes if text.startswith("lost=")), default=None),
         "torn_resumes": sum(text == "torn" for _, text in notes),
         "wrong_blames": len(wrong) + len(errors) - len(by_attempt),
     }
@@ -100,12 +106,16 @@ def chaos(way, plan, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000, help="half of them in each training")
+    parser.add_argument("--faults", type=int, default=1000, help="on one node, half of them in each training")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     draw, results = random.Random(options.seed), {}
     for way in ("with_loop", "by_hand"):
         with tempfile.TemporaryDirectory() as scratch:
-            results[way] = chaos(way, make_plan(options.faults // 2, draw), scratch)
+            results[way] = chaos(way, make_plan(options.faults // 2, draw, KINDS), scratch)
         print(json.dumps(results), flush=True)
+    plan = make_plan(max(len(ON_TWO_NODES), options.faults // FAULTS_FOR_EACH_ON_TWO_NODES), draw, ON_TWO_NODES)
+    with RayNodes(2) as nodes, GPUSafeTaskRunner(nodes.address), tempfile.TemporaryDirectory() as scratch:
+        results["on_two_nodes"] = chaos("with_loop", plan, scratch)
+    print(json.dumps(results), flush=True)
     sys.exit(any(figures[harm] for figures in results.values() for harm in HARMS))

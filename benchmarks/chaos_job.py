@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from prefect_gpusafe import current_rank
+from prefect_gpusafe.rank.links import Link
 from prefect_gpusafe.rank.loop import schedule, staging
 from prefect_gpusafe.rank.random_state import get_random_state, set_random_state
 
@@ -87,6 +88,17 @@ class Faults:
         os.kill(os.getppid(), signal.SIGKILL)
         self.hang()
 
+    def kill_launcher_within_a_transfer(self):
+        send = Link.send_bytes
+
+        def send_half(link, data):
+            if isinstance(data, memoryview):
+                send(link, data[: len(data) // 2])
+                self.kill_launcher()
+            send(link, data)
+
+        Link.send_bytes = send_half
+
     def kill_agent(self):
         self._kill_below_the_flow("ray::Agent")
 
@@ -136,12 +148,18 @@ def with_loop(steps, plan, flow_pid, journal):
         staging.Staging.__init__ = copy_with_fault
         if counted != loop.step:
             faults.note("torn")
+        reached = journal.with_name("reached")
+        if me.rank == 0 and me.attempt > 1 and reached.exists():
+            faults.note(f"lost={os.path.getsize(reached) - loop.step}")
         for _ in loop.epochs(steps // 25):
             for batch in loop.batches(training.data, 8):
                 me.report()
                 faults.maybe_inject(loop.step, in_save=False)
                 training.step(batch)
                 counted += 1
+                if me.rank == 0 and plan:
+                    reached.touch()
+                    os.truncate(reached, loop.step)  # No kill can tear a file's size.
     return training.digest()
 
 

@@ -1,18 +1,28 @@
 """What snapshots of device tensors cost, and how much work they keep. Each function is one part of the benchmark."""
 
 import concurrent.futures
+import contextlib
+import os
 import pickle
 import random
 import statistics
+import threading
 import time
+from collections import Counter
+from pathlib import Path
 
+import psutil
 import torch.distributed as dist
-from launchers import gpusafe, in_a_flow, torchrun, trial
+from launchers import QUIET_RAY, Trial, gpusafe, in_a_flow, ray_train, torchrun, trial
+from ray_nodes import RayNodes
 
-from prefect_gpusafe import gpu_task
+from prefect_gpusafe import GPUSafeTaskRunner, gpu_task
+from prefect_gpusafe.checkpoints.snapshots import read_header
+from prefect_gpusafe.rank import rendezvous
+from prefect_gpusafe.rank.links import Link
 from prefect_gpusafe.rank.peers import Peers
 
-KILL_SECONDS = 30
+KILL_SECONDS, LOSS_SECONDS = 30, 75
 
 
 def model(options):
@@ -35,24 +45,69 @@ def gpu_cost(options):
         print(f"  The host {host}: {rates['without_saving'] / rates['with_loop'] - 1:.2%}", flush=True)
 
 
+def first_kill(options):
+    """The most steps that a first kill could lose. Before any failure, the loop spends least on snapshots."""
+    config = model(options)
+    print("\nSteps that a first kill loses, when the host waits for each step")
+    for way, more in (("with_loop", {}), ("tiny_ddp", {"ranks": 3, "step_seconds": 0.25})):
+        with trial(gpusafe, way=way, waits=True, **config | more) as run:
+            run.launch_seconds()
+            time.sleep(12)
+            launcher, ended, lost = psutil.Process(run.last_rank()).ppid(), time.time() + 12, []
+            while time.time() < ended:
+                whole, (reached, at) = newest_snapshot(launcher, run.ranks), run.steps()
+                lost.append(reached - whole + min(1, (time.time() - at) / (config | more)["step_seconds"]))
+                time.sleep(0.03)
+        print(f"  {way:<10} {statistics.mean(lost):.1f} on average, and at most {max(lost):.1f}", flush=True)
+
+
+def newest_snapshot(launcher, ranks):
+    """Returns the step of the newest snapshot that is whole in that process's memory."""
+    steps = Counter()
+    for file in Path(f"/proc/{launcher}/fd").iterdir():
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):  # A header is being rewritten.
+            if "gpusafe-snapshot" in os.readlink(file) and (header := read_header(file)):
+                steps[header.part.step] += 1
+    return max((step for step, count in steps.items() if count >= ranks), default=0)
+
+
 def gpu_kills(options):
     """One round. A kill falls at a seeded moment in the first 20 s of every 30, the same for each way."""
-    config, step_seconds, wastes = model(options), options.step_seconds, {}
+    ways = [(gpusafe, "with_loop", None), *((torchrun, "with_async_save", every) for every in options.every)]
+    work_kept(options, model(options), ways, KILL_SECONDS, Trial.kill_a_rank, lambda: None)
+
+
+def lost_node(options):
+    """Each rank has a node, and one node is spare. A lost node is started again once the training goes on."""
+    with RayNodes(options.gpus + 1) as nodes, GPUSafeTaskRunner(nodes.address, QUIET_RAY):
+        free = []
+
+        def lose_a_node(run):
+            free.append(nodes.kill_node_of(run.last_rank()))
+            return time.time()
+
+        ways = [(gpusafe, "with_loop", None), *((ray_train, "saving", every) for every in options.every)]
+        config = model(options) | {"same": True}
+        work_kept(options, config, ways, LOSS_SECONDS, lose_a_node, lambda: nodes.add(free.pop()))
+
+
+def work_kept(options, config, ways, period, strike, mend):
+    step_seconds, wastes = options.step_seconds, {}
     print(
         f"\nShare of {options.seconds} s that ends as training progress, with {options.gpu_megabytes} MiB on each GPU"
     )
-    ways = [(gpusafe, "with_loop", None), *((torchrun, "with_async_save", every) for every in options.every)]
     for launcher, way, every in ways:
         draw, lost, restarts = random.Random(options.seed), [], []
-        moments = [start + draw.uniform(5, 20) for start in range(0, options.seconds, KILL_SECONDS)]
+        moments = [start + draw.uniform(5, 20) for start in range(0, options.seconds, period)]
         with trial(launcher, way=way, every=every, waits=False, **config) as run:
             run.launch_seconds()
             first, began = run.steps()
             for moment in moments:
                 time.sleep(max(0, began + moment - time.time()))
-                (reached, reached_at), killed = run.steps(), run.kill_a_rank()
+                (reached, reached_at), killed = run.steps(), strike(run)
                 restarts.append(run.first_step_after(killed) - step_seconds)
                 lost.append(reached + (killed - reached_at) / step_seconds + 1 - run.events("first")[-1]["step"])
+                mend()
             time.sleep(max(0, began + options.seconds - time.time()))
             last, ended = run.steps()
         wastes[every] = 1 - (last - first) * step_seconds / (ended - began)
@@ -70,20 +125,19 @@ def many_peers(options):
         set(range(2**63, 2**63 + 1296)),
     )
 
-    class Counted(Peers):
-        moved = 0
+    rendezvous._of_launcher = rendezvous.Address("127.0.0.1", store.port)
+    moved, send, receive = Counter(), Link.send, Link.receive
 
-        def _send(self, name, value):
-            self.moved += len(pickle.dumps(value))
-            super()._send(name, value)
+    def counted(value):
+        moved[threading.get_ident()] += len(pickle.dumps(value))
+        return value
 
-        def _receive(self, name):
-            self.moved += len(pickle.dumps(value := super()._receive(name)))
-            return value
+    Link.send, Link.receive = lambda link, value: send(link, counted(value)), lambda link: counted(receive(link))
 
     print("\nAgreeing on the common tensors of a snapshot")
     for ranks in (8, 64, 512):
-        group = [Counted(rank, ranks, 600) for rank in range(ranks)]
+        moved.clear()
+        group = [Peers(rank, ranks, 600) for rank in range(ranks)]
         for peer in group:
             peer._store = dist.PrefixStore(str(ranks), dist.TCPStore("127.0.0.1", store.port))
         with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
@@ -91,5 +145,5 @@ def many_peers(options):
             assert all(
                 common == digests for common in pool.map(lambda peer: peer.reduce(digests, set.intersection), group)
             )
-        seconds, most = time.perf_counter() - began, max(peer.moved for peer in group)
+        seconds, most = time.perf_counter() - began, max(moved.values())
         print(f"  {ranks:>3} ranks: at most {most / 1000:.0f} kB to and from a rank, {seconds:.2f} s in one process")

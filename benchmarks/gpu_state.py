@@ -1,6 +1,6 @@
 """A training with its state on a GPU and steps of a fixed length, under each way of saving.
 
-It runs unchanged on a real GPU. Each rank has a state of its own, as under FSDP, so each must copy all of it.
+It runs unchanged on a real GPU. Each rank has a state of its own, as under FSDP, unless all are to have the `same`.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ OPTIMIZER_SHARE = 0.05  # The optimizer takes this share of a step.
 class Training:
     def __init__(self, config):
         self._config, self._tally, self._last = config, Tally(config), None
-        size, rank = (config["megabytes"] << 18) // TENSORS, dist.get_rank()
+        size, rank = (config["megabytes"] << 18) // TENSORS, 0 if config.get("same") else dist.get_rank()
         self.model = torch.nn.ParameterList(torch.full([size], i + rank / 2, device="cuda") for i in range(TENSORS))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.125)
         self._gradient = torch.ones(size, device="cuda")
@@ -73,6 +74,40 @@ def with_loop(config):
         for step in loop.steps(10**6):
             if not training.step(step):
                 break
+
+
+def tiny_ddp(config):
+    """Only the fixed cost of a snapshot counts here."""
+    from prefect_gpusafe import current_rank
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
+    optimizer, tally = torch.optim.AdamW(model.parameters()), Tally(config)
+    with current_rank().resumable(model=model, optimizer=optimizer) as loop:
+        for step in loop.steps(10**6):
+            torch.cuda._sleep(int(config["step_seconds"] * config["cycles_per_second"]))
+            model(torch.ones(1, 64, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            dist.all_reduce(stop := torch.full([], float(os.path.exists(config["stop"])), device="cuda"))
+            tally.count(step, is_last=stop.item())
+            if stop:
+                break
+
+
+def under_ray_train(config):
+    """Rank 0 saves the state that all have, and Ray uploads it while the training goes on."""
+    from ray import train
+
+    training, step = Training(config), 0
+    if checkpoint := train.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            state, step = torch.load(f"{folder}/state.pt", "cpu")
+        training.model.load_state_dict(state)
+    while training.step(step := step + 1):
+        if step % config["every"] == 0:
+            if checkpoint := dist.get_rank() == 0 and train.Checkpoint(tempfile.mkdtemp(dir=config["folder"])):
+                torch.save((training.model.state_dict(), step), f"{checkpoint.path}/state.pt")
+            train.report({}, checkpoint or None, checkpoint_upload_mode=train.CheckpointUploadMode.ASYNC)
 
 
 def with_async_save(config):

@@ -84,9 +84,9 @@ def ray_train(config, ranks, calling):
     from ray.train.torch import TorchConfig, TorchTrainer
 
     trainer = TorchTrainer(
-        lambda config: __import__("workload").under_ray_train(config),
+        lambda config: __import__(config.get("module", "workload")).under_ray_train(config),
         train_loop_config=config,
-        torch_config=TorchConfig(backend="gloo"),
+        torch_config=TorchConfig(backend="nccl" if "module" in config else "gloo"),
         scaling_config=train.ScalingConfig(num_workers=ranks, use_gpu=True),
         run_config=train.RunConfig(
             storage_path=config["folder"],
@@ -118,8 +118,11 @@ class Trial:
         self.first_step_after(0)
         return self.first_step_after(self.called)
 
+    def last_rank(self):
+        return [event["pid"] for event in self.events("first") if event["rank"] == self.ranks - 1][-1]
+
     def kill_a_rank(self):
-        os.kill([event["pid"] for event in self.events("first") if event["rank"] == self.ranks - 1][-1], signal.SIGKILL)
+        os.kill(self.last_rank(), signal.SIGKILL)
         return time.time()
 
     def steps(self):

@@ -8,9 +8,10 @@ from pathlib import Path
 os.environ |= {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PYTHONPATH": str(Path(__file__).parent)}
 
 from costs import cold_start, growth, nodes, overhead, sampling
-from gpu_snapshots import gpu_cost, gpu_kills, many_peers
+from gpu_snapshots import first_kill, gpu_cost, gpu_kills, lost_node, many_peers
 from kept_work import WAYS, kills, loop_cost, snapshots, stream_agreement
 from launchers import QUIET_RAY
+from many_tensors import many_tensors
 from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
 from ray_data import ray_data
@@ -27,8 +28,10 @@ PARTS = [
     saves,
     ordinary,
     gpu_cost,
+    first_kill,
     gpu_kills,
     many_peers,
+    many_tensors,
     kills,
     loop_cost,
     snapshots,
@@ -39,7 +42,7 @@ PARTS = [
     sampling,
     growth,
 ]
-WITH_THEIR_OWN_RAY = [cold_start, nodes]
+WITH_THEIR_OWN_RAY = [cold_start, nodes, lost_node]
 PARTS += WITH_THEIR_OWN_RAY
 
 if __name__ == "__main__":

@@ -1,19 +1,20 @@
 """Writes one module of a loop's checkpoint as safetensors, a shard at a time. Importing this imports torch."""
 
+import functools
 import json
 import math
 import os
 import re
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 
 from ..errors import StorageError
 from . import storage
-from .loop_files import LoopCheckpoint, TreePath, is_stub
+from .loop_files import LoopCheckpoint, TreePath, is_stub, leaves
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OF_AN_EXPORT = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -35,7 +36,7 @@ def export(source: Path, name: str, destination: str | os.PathLike[str], max_sha
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as drafts:
         for file, shard in zip(files, shards, strict=True):
-            _write_shard(checkpoint, shard, Path(drafts, file), tied)
+            _write_shard(checkpoint, name, shard, Path(drafts, file), tied)
         if len(shards) > 1:
             places = {weight.name: file for file, shard in zip(files, shards, strict=True) for weight in shard}
             index = {"metadata": {"total_size": sum(weight.size for weight in weights)}, "weight_map": places}
@@ -118,10 +119,16 @@ def _split(weights: list[_Weight], max_shard_bytes: float) -> list[list[_Weight]
     return shards
 
 
-def _write_shard(checkpoint: LoopCheckpoint, shard: list[_Weight], file: Path, tied: dict[str, str]) -> None:
+def _write_shard(
+    checkpoint: LoopCheckpoint, module: str, shard: list[_Weight], file: Path, tied: dict[str, str]
+) -> None:
+    stubs: dict[Any, Any] = {}  # as in the module's tree, but each leads to a plain tensor
+    for weight in shard:
+        *above, last = weight.path[2:]
+        stub = {key: value for key, value in checkpoint.node(weight.path).items() if key != "class"}
+        functools.reduce(lambda node, step: node.setdefault(step, {}), above, stubs)[last] = stub
     with torch.device("cpu"):
-        stubs = [{key: value for key, value in checkpoint.node(one.path).items() if key != "class"} for one in shard]
-        tensors = {one.name: checkpoint.whole(stub, one.path) for one, stub in zip(shard, stubs, strict=True)}
+        tensors = {path[0]: one for path, one in leaves(checkpoint.whole(stubs, ("state", module))).items()}
     checkpoint.unmap()
     plain = {name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(plain, file, {alias: first for alias, first in tied.items() if first in plain} | {"format": "pt"})

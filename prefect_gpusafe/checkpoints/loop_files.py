@@ -8,10 +8,10 @@ import mmap
 import os
 import pkgutil
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -80,9 +80,10 @@ class SavedRank:
             raise StorageError(f"{stub[TENSOR]} is sharded otherwise than in the last attempt. Shard it the same way.")
         return self.checkpoint.region(path, offset, saved.new_empty(size))
 
-    def all_ranks(self) -> list["SavedRank"]:
+    def of_each_rank(self, *path: Any) -> Iterator["SavedRank"]:
+        """Yields what each rank has saved at this place in its tree, as its tree, with only the tensors of that."""
         assert self.checkpoint
-        return [self.checkpoint.of_rank(rank) for rank in range(self.checkpoint.world_size)]
+        return (self.checkpoint.branch(path, rank) for rank in range(self.checkpoint.world_size))
 
 
 def write_rank(
@@ -103,7 +104,7 @@ def write_rank(
 
 
 def write_snapshot(folder: Path, files: RankFiles, header: Header) -> None:
-    common = [entry.key for entry in header.entries if entry.shared]
+    common = [key for entry in header.entries if entry.shared for key in entry.shapes]
     write_rank(folder, header.part.rank, header.part.writers, header.tree, _snapshot_tensors(files, header), common)
 
 
@@ -122,26 +123,43 @@ def _snapshot_tensors(files: RankFiles, header: Header) -> dict[str, torch.Tenso
         if end := max((entry.offset + entry.size for entry in entries if entry.size), default=0):
             with open(file, "r+b") as opened:
                 memory = mmap.mmap(opened.fileno(), end)
-        tensors |= {entry.key: _view(memory, entry) for entry in entries}
+        tensors |= {key: view for entry in entries for key, view in _views(memory, entry)}
     return tensors
 
 
-def _view(memory: mmap.mmap | None, entry: Entry) -> torch.Tensor:
-    dtype = getattr(torch, entry.dtype)
-    if not entry.size:
-        return torch.empty(entry.shape, dtype=dtype, device="cpu")
-    count = entry.size // dtype.itemsize
-    return torch.frombuffer(memory, dtype=dtype, count=count, offset=entry.offset).view(entry.shape)
+def _views(memory: mmap.mmap | None, entry: Entry) -> Iterator[tuple[str, torch.Tensor]]:
+    dtype, offset = getattr(torch, entry.dtype), entry.offset
+    for key, shape in entry.shapes.items():
+        if count := math.prod(shape):
+            yield key, torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+        else:
+            yield key, torch.empty(shape, dtype=dtype, device="cpu")
+        offset += count * dtype.itemsize
+
+
+class _Shard(NamedTuple):
+    """One rank's share of a tensor, with a link to that of an earlier rank. Tensors that are sharded alike share it."""
+
+    rank: int
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+    key: str | None  # None where it is the same as rank 0's
+    before: "_Shard | None"
 
 
 class LoopCheckpoint:
-    """Reads a checkpoint, each file at most once and only when it is needed."""
+    """Reads a checkpoint's files when they are needed.
+
+    A rank's tree and its index of tensors grow with the tensors, so it holds them for few ranks: rank 0, and those
+    whose shards a block has been filled from.
+    """
 
     def __init__(self, local_file: Callable[[str], Path], allowed: safe_loading.Allowed | None = None) -> None:
         """Without `allowed`, it trusts the checkpoint with any class, as a resume must."""
         self._local_file, self._allowed = local_file, None if allowed is None else tuple(allowed)
-        self._loaded: dict[str, Any] = {}
-        self.world_size: int = self._tree(0)["world_size"]
+        self._mapped: dict[str, Any] = {}
+        self._first_tree = self._read_tree(0, "cpu")
+        self.world_size: int = self._first_tree["world_size"]
 
     @classmethod
     def in_folder(cls, folder: Path, allowed: safe_loading.Allowed | None = None) -> "LoopCheckpoint":
@@ -164,27 +182,33 @@ class LoopCheckpoint:
 
     def of_rank(self, rank: int, map_location: Any = "cpu") -> SavedRank:
         """`map_location` places the tensors that were pickled within other objects."""
-        return SavedRank(self._tree(rank, map_location), self._tensors(rank), self)
+        index = self._held(f"tensors-{rank}.pt")
+        tensors = {key: self._tensor(index, key) for key in (*index["tensors"], *index["shared"])}
+        return SavedRank(self._read_tree(rank, map_location), tensors, self)
+
+    def branch(self, path: TreePath, rank: int) -> SavedRank:
+        node = self.node(path, rank)
+        keys = [stub[TENSOR] for _, stub in _dense_stubs(node, path)]
+        index = self._index(rank) if keys else {}
+        return SavedRank(node, {key: self._tensor(index, key) for key in keys}, self)
 
     def region(self, path: TreePath, offset: tuple[int, ...], block: torch.Tensor) -> torch.Tensor:
         """Fills a block of the sharded tensor at this place in the ranks' trees, from the shards that overlap it."""
-        for rank in range(self.world_size):
-            stub = self.node(path, rank)
-            size = stub["size"] if "size" in stub else self._tensor(rank, stub[TENSOR]).shape
-            starts = [max(ours, theirs) for ours, theirs in zip(offset, stub["offset"], strict=True)]
-            ends = [min(a + n, b + m) for a, n, b, m in zip(offset, block.shape, stub["offset"], size, strict=True)]
-            if all(start < end for start, end in zip(starts, ends, strict=True)):
-                shard = self._tensor(rank, stub[TENSOR])
-                block[_slices(starts, ends, offset)] = shard[_slices(starts, ends, stub["offset"])]
+        shard = self._last_shards[path]
+        while shard:
+            if overlap := _overlap(offset, block.shape, shard.offset, shard.size):
+                key = shard.key or self.node(path)[TENSOR]
+                block[overlap[0]] = self._tensor(self._held(f"tensors-{shard.rank}.pt"), key)[overlap[1]]
+            shard = shard.before
         return block
 
     def description(self, name: str) -> dict[str, Any]:
         """Returns what the loop noted about a part. Raises if the checkpoint does not hold that part."""
-        if name not in (parts := self._tree(0)["state"]):
+        if name not in (parts := self._first_tree["state"]):
             raise KeyError(
                 f"The checkpoint has {', '.join(map(repr, parts))}, but no {name!r}.{suggestion(name, parts)}"
             )
-        description: dict[str, Any] = self._tree(0)["kinds"][name]
+        description: dict[str, Any] = self._first_tree["kinds"][name]
         if problem := description.get("problem"):
             raise StorageError(f"The checkpoint does not hold {name!r}: {problem}")
         return description
@@ -192,7 +216,7 @@ class LoopCheckpoint:
     def state_dict(self, name: str) -> Any:
         def of_rank(rank: int) -> Any:
             safe_loading.require_allowed(part := self.node(("state", name), rank), name)
-            return fill(part, ("state", name), functools.partial(self.whole, rank=rank))
+            return self.whole(part, ("state", name), rank)
 
         others = range(1, self.world_size) if self.description(name).get("partitioned") else ()
         state = of_rank(0)
@@ -202,19 +226,23 @@ class LoopCheckpoint:
 
     def node(self, path: TreePath, rank: int = 0) -> Any:
         """Returns what stands at this place in a rank's tree, with stubs for its tensors."""
-        return functools.reduce(lambda node, step: node[step], path, self._tree(rank))
+        return _at(self._tree(rank), path)
 
-    def whole(self, stub: dict[str, Any], path: TreePath, rank: int = 0) -> torch.Tensor:
-        """Returns a copy of the tensor, put together from its shards."""
-        if stub.get("lazy"):
-            return torch.nn.UninitializedBuffer()
-        if "parts" in stub:
-            parts = {name: self.whole(part, (*path, "parts", name), rank) for name, part in stub["parts"].items()}
-            return rebuild(stub, parts, stub["shape"])
-        saved = self._tensor(rank, stub[TENSOR])
-        if "offset" in stub:
-            saved = self.region(path, (0,) * len(stub["shape"]), saved.new_empty(stub["shape"]))
-        return rebuild(stub, saved if "offset" in stub else saved.clone(), tuple(saved.shape))
+    def whole(self, tree: Any, path: TreePath, rank: int = 0) -> Any:
+        """Returns a rank's tree from this place with copies of its tensors. It reads each rank's shards in one go."""
+        index, copies, sharded = self._index(rank), {}, []
+        for where, stub in _dense_stubs(tree, path):
+            saved = self._tensor(index, stub[TENSOR])
+            copies[where] = saved.new_empty(stub["shape"]) if "offset" in stub else saved.clone()
+            sharded += [where] if "offset" in stub else []
+        for other in range(self.world_size if sharded else 0):
+            others_tree, index = self._tree(other), self._index(other)
+            for where in sharded:
+                stub, copy = _at(others_tree, where), copies[where]
+                shard = self._tensor(index, stub[TENSOR])
+                if overlap := _overlap((0,) * copy.dim(), copy.shape, stub["offset"], shard.shape):
+                    copy[overlap[0]] = shard[overlap[1]]
+        return fill(tree, path, functools.partial(_built_from, copies))
 
     def origin(self, path: TreePath) -> tuple[tuple[int, str], int]:
         """Returns where a dense tensor's first element is stored, and the whole tensor's size in bytes.
@@ -222,39 +250,79 @@ class LoopCheckpoint:
         Tied tensors share that place.
         """
         stub = self.node(path)
-        first = self._tensor(0, stub[TENSOR])
-        keys = ((rank, self.node(path, rank)[TENSOR]) for rank in range(self.world_size if "offset" in stub else 1))
-        place = next((key for key in keys if self._tensor(*key).numel()), (0, stub[TENSOR]))
-        return place, math.prod(stub.get("shape", first.shape)) * first.itemsize
+        first = self._tensor(self._held("tensors-0.pt"), stub[TENSOR])
+        place, size = (0, stub[TENSOR]), math.prod(stub.get("shape", first.shape)) * first.itemsize
+        shard = self._last_shards[path] if size and not first.numel() else None
+        while shard:
+            place, shard = (shard.rank, shard.key or stub[TENSOR]), shard.before
+        return place, size
 
     def unmap(self) -> None:
         """Gives back the memory of what has been read from the tensors' files."""
-        self._loaded = {name: one for name, one in self._loaded.items() if name.startswith("state-")}
+        self._mapped = {}
 
-    def _tree(self, rank: int, map_location: Any = "cpu") -> dict[str, Any]:
-        name = f"state-{rank}.pt"
-        if map_location == "cpu" and name in self._loaded:
-            return self._loaded[name]  # type: ignore[no-any-return]
+    @functools.cached_property
+    def _last_shards(self) -> dict[TreePath, _Shard | None]:
+        """Says where the shards of each tensor lie, from one pass over the ranks' trees."""
+        keys = {path: stub[TENSOR] for path, stub in _dense_stubs(self._first_tree, ()) if "offset" in stub}
+        last: dict[TreePath, _Shard | None] = dict.fromkeys(keys)
+        for rank in range(self.world_size):
+            tree, alike = self._tree(rank), dict[tuple[Any, ...], _Shard]()
+            index = functools.cache(functools.partial(self._index, rank))  # The first layout has no sizes in its tree.
+            for path, stub in _dense_stubs(tree, ()):
+                if "offset" not in stub:
+                    continue
+                key, before = stub[TENSOR], last.get(path)
+                size = tuple(stub["size"] if "size" in stub else self._tensor(index(), key).shape)
+                facts = tuple(stub["offset"]), size, None if key == keys.get(path) else key
+                if math.prod(size):
+                    last[path] = alike.setdefault((id(before), *facts), _Shard(rank, *facts, before))
+        return last
+
+    def _tree(self, rank: int) -> dict[str, Any]:
+        return self._read_tree(rank, "cpu") if rank else self._first_tree
+
+    def _read_tree(self, rank: int, map_location: Any) -> dict[str, Any]:
+        file = self._local_file(f"state-{rank}.pt")
         if self._allowed is None:
-            tree = _migrated(torch.load(self._local_file(name), map_location, weights_only=False))
-        else:
-            tree = _migrated(safe_loading.load(self._local_file(name), self._allowed))
-        if map_location == "cpu":
-            self._loaded[name] = tree
-        return tree
+            return _migrated(torch.load(file, map_location, weights_only=False))
+        return _migrated(safe_loading.load(file, self._allowed))
 
-    def _tensors(self, rank: int) -> dict[str, torch.Tensor]:
-        index = self._mapped(f"tensors-{rank}.pt")
-        return {key: self._tensor(rank, key) for key in (*index["tensors"], *index["shared"])}
+    def _index(self, rank: int) -> Any:
+        return self._mapped.get(name := f"tensors-{rank}.pt") or self._map(name)
 
-    def _tensor(self, rank: int, key: str) -> torch.Tensor:
-        index = self._mapped(f"tensors-{rank}.pt")
-        return index["tensors"][key] if key in index["tensors"] else self._mapped(index["shared"][key])[key]  # type: ignore[no-any-return]
+    def _tensor(self, index: dict[str, Any], key: str) -> torch.Tensor:
+        return index["tensors"][key] if key in index["tensors"] else self._held(index["shared"][key])[key]  # type: ignore[no-any-return]
 
-    def _mapped(self, name: str) -> Any:
-        if name not in self._loaded:
-            self._loaded[name] = torch.load(self._local_file(name), "cpu", weights_only=True, mmap=True)
-        return self._loaded[name]
+    def _held(self, name: str) -> Any:
+        if name not in self._mapped:
+            self._mapped[name] = self._map(name)
+        return self._mapped[name]
+
+    def _map(self, name: str) -> Any:
+        return torch.load(self._local_file(name), "cpu", weights_only=True, mmap=True)
+
+
+def _built_from(copies: Mapping[TreePath, torch.Tensor], stub: dict[str, Any], path: TreePath) -> torch.Tensor:
+    if stub.get("lazy"):
+        return torch.nn.UninitializedBuffer()
+    if "parts" in stub:
+        parts = fill(stub["parts"], (*path, "parts"), functools.partial(_built_from, copies))
+        return rebuild(stub, parts, stub["shape"])
+    return rebuild(stub, copies[path], tuple(copies[path].shape))
+
+
+def _at(tree: Any, path: TreePath) -> Any:
+    return functools.reduce(lambda node, step: node[step], path, tree)
+
+
+def _dense_stubs(tree: Any, path: TreePath) -> Iterator[tuple[TreePath, dict[str, Any]]]:
+    """Yields the stubs that name a stored tensor, also those within a wrapper's, each with its place."""
+    for where, leaf in leaves(tree).items():
+        if is_stub(leaf) and "parts" in leaf:
+            yield from _dense_stubs(leaf["parts"], (*path, *where, "parts"))
+        elif is_stub(leaf) and leaf[TENSOR] is not None:
+            yield (*path, *where), leaf
 
 
 def _migrated(tree: dict[str, Any]) -> dict[str, Any]:
@@ -276,8 +344,18 @@ def rebuild(stub: dict[str, Any], content: Any, size: tuple[int, ...]) -> torch.
     return content  # type: ignore[no-any-return]
 
 
-def _slices(starts: list[int], ends: list[int], origin: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(start - zero, end - zero) for start, end, zero in zip(starts, ends, origin, strict=True))
+def _overlap(
+    offset: Sequence[int], size: Sequence[int], other_offset: Sequence[int], other_size: Sequence[int]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """Returns the slices of what two blocks have in common, within the first and within the other."""
+    ours, theirs = [], []
+    for first, length, other_first, other_length in zip(offset, size, other_offset, other_size, strict=True):
+        start, end = max(first, other_first), min(first + length, other_first + other_length)
+        if start >= end:
+            return None
+        ours.append(slice(start - first, end - first))
+        theirs.append(slice(start - other_first, end - other_first))
+    return tuple(ours), tuple(theirs)
 
 
 def is_stub(value: object) -> bool:

@@ -7,6 +7,7 @@ import re
 import secrets
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..common.timeouts import TIMEOUTS
@@ -41,17 +42,48 @@ def surplus(
     With `keep_best` alone, each fit keeps its newest and its newest resumable one. Its metric may be mistyped, so until
     a checkpoint has that, all with any metric stay. With neither option, only old timed saves go.
 
+    The fits within a loop count as one, as far as that loop has been saved beyond them.
+
     Nothing goes in favour of a checkpoint that fails `is_good`. That one stays, and does not count.
     """
+    series = _series_of_fits(newest_first)
     if last is None and keep_best is None:
         newest_first, last = [one for one in newest_first if one.first.is_timed], TIMED_SAVES
+    by_series: defaultdict[int, list[StoredCheckpoint]] = defaultdict(list)
+    for one in newest_first:
+        by_series[series[one.fit_id]].append(one)
     unwanted = []
-    for fit_id in {one.fit_id for one in newest_first}:
-        candidates = [one for one in newest_first if one.fit_id == fit_id]
-        unwanted += _surplus_of_fit(candidates, 1 if last is None else last, keep_best, is_good)
+    for key, candidates in by_series.items():
+        found = _surplus_of_fit(candidates.copy(), 1 if last is None else last, keep_best, is_good)
+        unwanted += found if key >= 0 else _sparing_ends(found, candidates)
     if keep_best and not any(has_metric(one, keep_best[0]) for one in newest_first):
         return [one for one in unwanted if not one.metrics]
     return unwanted
+
+
+def _series_of_fits(newest_first: Sequence[StoredCheckpoint]) -> dict[int, int]:
+    """Gives each fit its own id, or the negative one of the loop around it, if that would not come to it again.
+
+    A resume within an epoch runs the epoch's start again, so the last place before the loop's checkpoint is not past.
+    """
+    series: dict[int, int] = {}
+    last_place: dict[int, str | None] = {}  # by loop, from its newest checkpoint on
+    for one in newest_first:
+        loop, place = (one.first.label or {}).get("within") or (0, None)
+        if place and loop in last_place:
+            last_place[loop] = last_place[loop] or place
+        series.setdefault(one.fit_id, -loop if place and last_place.get(loop, place) != place else one.fit_id)
+        if one.serves_a_retry:
+            last_place.setdefault(one.fit_id, None)
+    return series
+
+
+def _sparing_ends(unwanted: list[StoredCheckpoint], candidates: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+    """A fit that keeps any checkpoint keeps its newest too, or it would seem unfinished."""
+    gone = {one.uri for one in unwanted}
+    newest = {one.fit_id: one.uri for one in reversed(candidates)}
+    spared = {newest[one.fit_id] for one in candidates if one.uri not in gone}
+    return [one for one in unwanted if one.uri not in spared]
 
 
 def _surplus_of_fit(

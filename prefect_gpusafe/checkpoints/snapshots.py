@@ -1,37 +1,42 @@
 """A node's snapshot memory, as its launcher, its ranks and its checkpoint service all see it.
 
 The tensors lie in one file for what all ranks have in common, and in one file for each rank. A snapshot is a header
-from each rank that says where, so two snapshots share the tensors that have not changed between them. The headers have
-three slots: for the newest snapshot, for the next, and for one that is on its way to the storage. A rank writes its
-header last, and a slot is whole when all its headers name one snapshot.
+from each rank that says where, so two snapshots share the tensors that have not changed between them. A rank writes its
+header last, into a free slot, and a slot is whole when all its headers name one snapshot.
+
+A slot may also hold *replicas*: the headers and the own tensors of the ranks of the node before this one.
 """
 
 import os
 import pickle
 import secrets
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.host import memory_file
 from .format import Part
 
-SLOTS = (0, 1, 2)
+# They are for the newest snapshot, the next, one on its way to the storage, and two whose replicas other nodes hold.
+SLOTS = range(5)
+RESCUED = "-rescued"  # It ends the name of a checkpoint that was stored with replicas.
 _LENGTH = struct.Struct("Q")  # It begins a header's file, and is 0 while there is no header.
+
+
+Shapes = dict[str, tuple[int, ...]]  # by the tensors' keys
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Says where one tensor lies in the snapshot memory."""
+    """Says where one tensor lies in the snapshot memory, or several small ones end to end."""
 
-    key: str
+    shapes: Shapes
     dtype: str
-    shape: tuple[int, ...]
     size: int  # in bytes
     offset: int
     shared: bool  # It lies in the node's file, and not in the rank's.
-    digest: int  # a hash of the key and the content
+    digest: int  # a hash of the keys and the content
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class NodeMemory:
     shared: str
     local: tuple[str, ...]  # by local rank
     header_files: tuple[tuple[str, ...], ...]  # by slot and local rank
+    replica_files: tuple[tuple[RankFiles, ...], ...]  # by slot and local rank
     pins: Path  # A file here keeps the ranks from overwriting a slot that is still being read.
 
     @classmethod
@@ -68,16 +74,26 @@ class NodeMemory:
 
         (scratch / "pins").mkdir()
         shared, *per_rank = new_files("tensors", 1 + ranks)
-        return cls(shared, tuple(per_rank), tuple(new_files("snapshot", ranks) for _ in SLOTS), scratch / "pins")
+        headers = tuple(new_files("snapshot", ranks) for _ in SLOTS)
+        replicas = tuple(tuple(RankFiles(*new_files("replica", 2), shared=shared) for _ in per_rank) for _ in SLOTS)  # type: ignore[misc]
+        return cls(shared, tuple(per_rank), headers, replicas, scratch / "pins")
 
     def files(self, slot: int, local_rank: int) -> RankFiles:
         return RankFiles(self.header_files[slot][local_rank], self.local[local_rank], self.shared)
 
     def headers(self, slot: int) -> list[Header]:
         """Returns the slot's headers by local rank, or none unless the slot is whole."""
-        headers = [header for header in map(read_header, self.header_files[slot]) if header]
-        whole = len(headers) == len(self.local) and len({one.part.uri for one in headers}) == 1
-        return headers if whole else []
+        return _of_one_snapshot(self.header_files[slot])
+
+    def replicas(self, slot: int) -> list[Header]:
+        """Returns none unless they are whole, and of the snapshot whose shared tensors this node holds there."""
+        replicas = _of_one_snapshot([files.header for files in self.replica_files[slot]])
+        return replicas if replicas and any(one.part.uri == replicas[0].part.uri for one in self.headers(slot)) else []
+
+    def erase(self, slot: int, local_rank: int) -> None:
+        replica = self.replica_files[slot][local_rank]
+        for file in (self.header_files[slot][local_rank], replica.header, replica.local):
+            os.truncate(file, 0)
 
     def find(self, uri: str | None, local_rank: int = 0) -> int | None:
         """Returns the slot in which this rank has its header of a snapshot that is known to be whole."""
@@ -96,6 +112,11 @@ class NodeMemory:
             pin.unlink(missing_ok=True)
 
 
+def _of_one_snapshot(files: Sequence[str]) -> list[Header]:
+    headers = [header for header in map(read_header, files) if header]
+    return headers if len(headers) == len(files) and len({one.part.uri for one in headers}) == 1 else []
+
+
 def read_header(file: str) -> Header | None:
     with open(file, "rb") as opened:
         [length] = _LENGTH.unpack(opened.read(_LENGTH.size).ljust(_LENGTH.size, b"\0"))
@@ -109,8 +130,3 @@ def write_header(file: str, header: Header) -> None:
         opened.write(_LENGTH.pack(0) + content)
         opened.flush()
         os.pwrite(opened.fileno(), _LENGTH.pack(len(content)), 0)
-
-
-def erase_header(file: str) -> None:
-    with open(file, "r+b") as opened:
-        opened.write(_LENGTH.pack(0))

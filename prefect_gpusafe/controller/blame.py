@@ -17,6 +17,7 @@ _TIMED_OUT = re.compile(
 )
 _COLLATERAL = re.compile(
     r"gloo/transport|Gloo connectFullMesh|Dist(Network|Store)Error|gloo::\w+Exception|Connection closed by remote peer"
+    r"|Another rank has not answered for"
     rf"|ncclRemoteError|remote process exit|NCCL communicator was aborted|{_TIMED_OUT.pattern}"
 )
 _WATCHDOG = re.compile(rf"{_TIMED_OUT.pattern}|watchdog (thread terminated with|got stuck)|Aborting process on rank ")

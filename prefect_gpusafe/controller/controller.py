@@ -5,11 +5,12 @@ import functools
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.manager import CheckpointManager
+from ..checkpoints.resume_plan import Offer
 from ..common.timeouts import TIMEOUTS
 from ..errors import DeviceError, PlacementError, RankError
 from ..protocol.assignment import Attempt
@@ -52,6 +53,7 @@ class Controller:
             options.max_preemptions, TIMEOUTS, options.most_workers - options.least_workers, options.on_nan
         )
         self._history = History()
+        self._furthest: dict[int, int] = {}  # by fit
         self._attempts = self._size = 0
         self._launched = 0  # the last attempt that came as far as that
         self._first_launch: float | None = None
@@ -75,13 +77,14 @@ class Controller:
         self._refuse_empty_retry()
         waiter = Waiter(self._is_unwanted, lambda reason: self._emit(events.Waiting(reason)))
         while True:
-            outcome, preemptions = self._attempt(waiter), self._history.preemptions
+            outcome = self._attempt(waiter)
             decision = self._decide(outcome)
             match decision.action:
                 case Finish():
                     return outcome.result
                 case Restart():
-                    counted = self._history.preemptions if self._history.preemptions > preemptions else None
+                    is_counted = outcome.interruption and outcome.interruption.is_preemption and not outcome.not_finite
+                    counted = self._history.preemptions if is_counted else None
                     self._emit(
                         events.Restarting(
                             decision.cause, counted, self._policy.max_preemptions, bool(outcome.not_finite)
@@ -136,6 +139,9 @@ class Controller:
         waiter.reason = "the last snapshot to reach the storage"
         try:
             problem: object = gang.finish_storing(waiter)
+            for snapshot in self._checkpoints.lacking(gang.rescuable):
+                gang.rescue(snapshot)
+                problem = gang.finish_storing(waiter)
         except Stopped:
             problem = "the time ran out"
         except ConnectionError:  # the nodes go on by themselves
@@ -176,6 +182,8 @@ class Controller:
             if outcome.error and not outcome.interruption and self._request.least:
                 gone = gang.has_lost_a_node or not gang.healthy(self._request.share, waiter)
                 outcome = replace(outcome, lost_capacity=gone)
+            elif outcome.advanced and gang.has_lost_a_node:
+                outcome = replace(outcome, lost_capacity=True)
         except Exception as error:
             gone = isinstance(self.state, states.Reserved) and self.state.gang.has_lost_a_node
             outcome = Outcome(error, lost_capacity=gone and bool(self._request.least))
@@ -261,6 +269,7 @@ class Controller:
             rehearsal=self._training.rehearsal() if self._training.rehearsal else None,
             prefect_context=self._training.prefect_context(),
         )
+        self._note_progress(checkpoints.offered)
         self._launched, fit_id = attempt.number, next(iter(checkpoints.offered), 0)
         self._emit(events.Launching(attempt.number, checkpoints.resume, bool(attempt.more_arguments), fit_id))
         settings = MonitorSettings(
@@ -272,6 +281,9 @@ class Controller:
         )
         with self._training.shards(gang.hosts_of_ranks) as shards:
             outcome = gang.run(replace(attempt, shards=shards), settings, self._relay, self._last_waiter())
+        if not outcome.succeeded:
+            offers = self._checkpoints.offers([*gang.snapshots, *gang.rescuable])
+            outcome = replace(outcome, advanced=self._note_progress(offers))
         for snapshot in () if outcome.succeeded else self._checkpoints.lacking(gang.snapshots):
             gang.keep_snapshot(snapshot)
             self._has_snapshot = True
@@ -282,6 +294,12 @@ class Controller:
         self._judge_success(outcome)
         result = gang.fetch_result(waiter, of_all=options.results == "all") if target.has_result else b""
         return replace(outcome, result=result)
+
+    def _note_progress(self, offers: Mapping[int, Offer]) -> bool:
+        """Returns whether a fit would now resume from further on than ever before."""
+        further = {fit: one.progress for fit, one in offers.items() if one.progress > self._furthest.get(fit, 0)}
+        self._furthest |= further
+        return bool(further)
 
     def _judge_success(self, outcome: Outcome) -> None:
         """Raises where all ranks have returned, but there is evidence against their result."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 from ..checkpoints import damage, storage
 from ..checkpoints.format import SMALL_BYTES, Part
 from ..checkpoints.markers import StoredCheckpoint
+from ..checkpoints.snapshots import RESCUED
 from ..common.timeouts import TIMEOUTS
 from ..devices.gpu import Gpu, arrange, mask_order
 from ..errors import GPUSafeError, RankError
@@ -37,6 +38,7 @@ class _Member:
     mask: str = ""
     lost: bool = False
     unkillable: bool = False  # a process of the last attempt is left
+    ended: messages.Ended | None = None  # It says what the node's memory holds, until the next attempt starts.
 
 
 class Gang:
@@ -45,7 +47,6 @@ class Gang:
         self._members = [_member(reservation, index) for index in range(len(reservation.nodes))]
         self._polls: dict[Reply[list[Event] | None], _Member] = {}
         self._storing = False
-        self.snapshots: list[Part] = []  # the snapshots that the last attempt left whole on all nodes
 
     @property
     def size(self) -> int:
@@ -54,6 +55,22 @@ class Gang:
     @property
     def has_lost_a_node(self) -> bool:
         return any(member.lost for member in self._members)
+
+    @property
+    def snapshots(self) -> list[Part]:
+        """The snapshots that the last attempt left whole on all nodes."""
+        held = (part for member in self._members if member.ended and not member.lost for part in member.ended.snapshots)
+        return whole_on_all(list(held), len(self._members))
+
+    @property
+    def rescuable(self) -> list[Part]:
+        """The snapshots that the surviving nodes can store with their replicas, under the names they would get."""
+        held: list[Part] = []
+        for before, member in self._neighbours():
+            if member.ended and not member.lost:
+                held += [*member.ended.snapshots, *(member.ended.replicas if before.lost else ())]
+        whole = whole_on_all(held, len(self._members)) if self.has_lost_a_node else []
+        return [replace(part, uri=part.uri + RESCUED) for part in whole]
 
     @property
     def hosts_of_ranks(self) -> list[str]:
@@ -113,6 +130,7 @@ class Gang:
         [store] = self._expect(messages.StoreOpen, 1, waiter)
 
         for member in self._members:
+            member.ended = None
             member.node.send(messages.Start(attempt, member.ranks, host, store.port))
         names = [member.node.host.name for member in self._members for _ in member.ranks]
         monitor = AttemptMonitor(names, settings, time.monotonic())
@@ -121,12 +139,8 @@ class Gang:
                 self._broadcast(*monitor.record(event, time.monotonic()))
             self._broadcast(*relay.commands(monitor, time.monotonic()))
 
-        in_memory: list[Part] = []
         for event in self._end(waiter, messages.End(monitor.wants_stacks, waits_for_snapshots=monitor.all_returned)):
             monitor.record(event, time.monotonic())
-            if isinstance(event, messages.Ended):
-                in_memory += event.snapshots
-        self.snapshots = whole_on_all(in_memory, len(self._members))
         return self._outcome(monitor, attempt)
 
     def _outcome(self, monitor: AttemptMonitor, attempt: Attempt) -> Outcome:
@@ -152,6 +166,12 @@ class Gang:
         self._broadcast(messages.KeepSnapshot(snapshot.uri))
         self._storing = True
 
+    def rescue(self, snapshot: Part) -> None:
+        for before, member in self._neighbours():
+            if not member.lost:
+                member.node.send(messages.Rescue(snapshot, with_replicas=before.lost))
+        self._storing = True
+
     def finish_storing(self, waiter: Waiter) -> GPUSafeError | None:
         """Waits until all snapshots that are to be kept are in the storage, or gives the reason why one is not."""
         events = list(self._end(waiter, messages.End())) if self._storing else []
@@ -160,6 +180,10 @@ class Gang:
     def fetch_result(self, waiter: Waiter, *, of_all: bool) -> bytes:
         replies = {member: member.node.fetch_result() for member in (self._members if of_all else self._members[:1])}
         return b"".join(self._answer(*reply, waiter.saying("the result")) for reply in replies.items())
+
+    def _neighbours(self) -> Iterator[tuple[_Member, _Member]]:
+        """Yields each node, after the one whose replicas it holds."""
+        return itertools.pairwise([self._members[-1], *self._members])
 
     def _address(self, member: _Member) -> str | None:
         """Returns the node's address, or None in a gang of one node, which stays on loopback."""
@@ -200,7 +224,7 @@ class Gang:
                 yield event
                 if isinstance(event, messages.Ended):
                     ending.remove(member)
-                    member.unkillable = event.unkillable
+                    member.ended, member.unkillable = event, event.unkillable
                     self._storing |= event.is_storing
 
     def _expect(self, kind: type[E], count: int, waiter: Waiter) -> Sequence[E]:

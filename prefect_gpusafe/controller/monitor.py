@@ -60,7 +60,8 @@ class Outcome:
     stacks: tuple[tuple[int, str], ...] = ()  # by rank
     suspects: frozenset[str] = frozenset()  # the ids of the hosts that were lost or preempted
     culprit: Culprit | None = None
-    lost_capacity: bool = False  # a node or a GPU is gone, and the gang could go on without it
+    lost_capacity: bool = False  # a node or a GPU is gone, and the gang could go on without it, or on another
+    advanced: bool = False  # The next attempt would resume from further on than any before it.
     stalled: bool = False
     disconnected: bool = False  # The connection to the cluster was lost.
     failed_resume: Checkpoint | None = None  # the ranks opened it, and failed before they got any further

@@ -94,11 +94,11 @@ def _giving_up(history: NanHistory, text: str) -> NanVerdict:
 class History:
     """What the policy remembers of a task run's earlier attempts. A place is a host, or one of its GPUs."""
 
-    preemptions: int = 0
+    preemptions: int = 0  # since the training last advanced
     avoid: frozenset[str] = frozenset()  # the hosts that were lost or preempted, which a new placement tries last
     failed_once: frozenset[str] = frozenset()  # the places of the culprits so far
     faulty: frozenset[str] = frozenset()  # the places that have had a culprit twice
-    losses: int = 0  # the losses of capacity or of the connection that used no retry
+    losses: int = 0  # the losses of capacity or of the connection that used no retry, since then too
     failed_resumes: tuple[str, ...] = ()  # the URI of one checkpoint, for each attempt in a row that failed on it
     nan: NanHistory = field(default_factory=NanHistory)
 
@@ -155,6 +155,8 @@ class Policy:
         error, interruption = outcome.error, outcome.interruption
         if outcome.succeeded:
             return Decision(Finish(), history, "succeeded")
+        if outcome.advanced:
+            history = replace(history, preemptions=0, losses=0)
         if outcome.not_finite:
             nan = judge(outcome.not_finite, self.on_nan, history.nan, outcome.newest)
             action = GiveUp(nan.error) if nan.error else Restart()

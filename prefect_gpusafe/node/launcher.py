@@ -23,7 +23,7 @@ import psutil
 
 from ..checkpoints.format import Part
 from ..checkpoints.opening import download_folder
-from ..checkpoints.snapshots import SLOTS, NodeMemory
+from ..checkpoints.snapshots import RESCUED, SLOTS, NodeMemory
 from ..common.host import SCRATCH_VARIABLE
 from ..common.redaction import Redactor
 from ..common.timeouts import TIMEOUTS, polling
@@ -204,6 +204,8 @@ class Launcher:
                 self._ranks.inspect(command)
             case messages.KeepSnapshot(uri) if self._memory:
                 self._keep_snapshot(self._memory, uri)
+            case messages.Rescue() if self._memory:
+                self._rescue(self._memory, command)
             case messages.End():
                 self._waits_for_snapshots = command.waits_for_snapshots
                 self._end(command.stacks)
@@ -239,6 +241,19 @@ class Launcher:
         for local_rank, header in enumerate(memory.headers(slot)):
             part, files = header.part, memory.files(slot, local_rank)
             self._service.submit(messages.CommitSnapshot(part.rank, part, memory.pin(slot), files, is_late))
+
+    def _rescue(self, memory: NodeMemory, rescue: messages.Rescue) -> None:
+        if (slot := memory.find(rescue.part.uri.removesuffix(RESCUED))) is None:
+            return
+        shares = [(one, memory.files(slot, local_rank)) for local_rank, one in enumerate(memory.headers(slot))]
+        if rescue.with_replicas:
+            shares += zip(memory.replicas(slot), memory.replica_files[slot], strict=False)
+        for header, files in shares:
+            part = replace(header.part, uri=rescue.part.uri, resumable=True, position=rescue.part.position)
+            self._service.submit(messages.CommitSnapshot(part.rank, part, memory.pin(slot), files))
+
+    def _whole_replicas(self) -> tuple[Part, ...]:
+        return tuple(one[0].part for one in map(self._memory.replicas, SLOTS) if one) if self._memory else ()
 
     def _whole_snapshots(self) -> tuple[Part, ...]:
         """Lists the snapshots that are whole, once no rank is left.
@@ -285,7 +300,9 @@ class Launcher:
             self._after_jobs = None
             if isinstance(due, messages.Ended):
                 is_storing = bool(self._service.jobs) or self._keeper.is_storing
-                due = messages.Ended(self._whole_snapshots(), self._ranks.unkillable, is_storing)
+                due = messages.Ended(
+                    self._whole_snapshots(), self._ranks.unkillable, is_storing, self._whole_replicas()
+                )
             self._events.append(due)
         now = time.monotonic()
         if self._answer_by is None or not (self._events or now >= self._answer_by):

@@ -91,6 +91,17 @@ class KeepSnapshot:
 
 
 @dataclass(frozen=True)
+class Rescue:
+    """Writes a snapshot to the storage after the loss of a node.
+
+    It gets a name of its own there, since a node that is only cut off stores its share under the usual one.
+    """
+
+    part: Part  # rank 0's, with that name
+    with_replicas: bool  # The node before this one is lost.
+
+
+@dataclass(frozen=True)
 class End:
     """Kills what is left of the attempt."""
 
@@ -118,7 +129,7 @@ class Profile:
 
 
 RankCommand = Ask | ActAt | DumpCollectives | ShowStacks | Profile
-Command = Setup | OpenStore | Verify | Start | Poll | KeepSnapshot | End | RankCommand
+Command = Setup | OpenStore | Verify | Start | Poll | KeepSnapshot | Rescue | End | RankCommand
 
 
 # Events, towards the controller
@@ -195,6 +206,7 @@ class Ended(Event):
     snapshots: tuple[Part, ...] = ()  # the snapshots that are whole in the node's memory
     unkillable: bool = False  # a process is left after all, and may hold a GPU
     is_storing: bool = False  # Snapshots or output are still on their way to the storage.
+    replicas: tuple[Part, ...] = ()  # those of `snapshots` for which it also holds the share of the node before it
 
 
 @dataclass(frozen=True)

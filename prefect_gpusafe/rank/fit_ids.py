@@ -57,6 +57,8 @@ class FitIds:
         if self._next and self._next.label["items"] == label["items"]:
             return self._next
         label["after"] = {str(fit_id): end.step for fit_id, end in self._ends.get(place, {}).items()}
+        if begun := [(loop.fit_id, loop.place()) for loop in self._enclosing if loop.place() is not None]:
+            label["within"] = [begun[0][0], repr(begun[0][1])]  # Retention asks whether the outermost loop is past it.
         self._choices += 1
         if waiting := self._waiting(place):
             name = f"fit-{len(self._places)}-{self._choices}"

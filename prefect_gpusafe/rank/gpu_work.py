@@ -73,7 +73,7 @@ def order_after_other_streams() -> None:
     for gpu in _gpus_in_use():
         current = sys.modules["torch"].cuda.current_stream(gpu)
         for stream in _all_streams(gpu):
-            if stream != current and not stream.query():
+            if not stream.query() and stream != current:
                 current.wait_stream(stream)
 
 

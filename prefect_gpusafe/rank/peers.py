@@ -1,4 +1,4 @@
-"""Lets the ranks exchange values through the rendezvous store, whatever process group they have, and off the GPU."""
+"""Lets the ranks exchange values, whatever process group they have, and off the GPU."""
 
 import functools
 import itertools
@@ -10,11 +10,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from .channel import Channel
+from .links import Link, meet
 from .rendezvous import store_address
 
 T = TypeVar("T")
-
-VALUE_BYTES = 4 << 20  # The store refuses a value over 8 MiB.
 
 _numbers = itertools.count()  # All ranks first use their instances of Peers in the same order.
 
@@ -30,7 +29,8 @@ class Peers:
         """A `channel` is told of each exchange, which blame and the stall clock then count as a collective."""
         self.rank, self.world_size = rank, world_size
         self._timeout_seconds, self._channel = timeout_seconds, channel
-        self._round = 0
+        # A cached_property would not do, since in Python 3.11 all instances share its lock.
+        self._tree: tuple[Link | None, list[Link]] | None = None
 
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value, in the order of the ranks. What a rank receives grows with their number."""
@@ -64,33 +64,32 @@ class Peers:
         with self._channel.waiting_for_peers():
             return self._exchange(value, combine)
 
+    def for_another_thread(self) -> "Peers":
+        return Peers(self.rank, self.world_size, self._timeout_seconds)
+
+    def ring(self, distance: int) -> tuple[Link, Link]:
+        """Returns new links to the rank that far after this one, and from the rank that far before it."""
+        import torch.distributed as dist
+
+        after, before = ((self.rank + step) % self.world_size for step in (distance, -distance))
+        outgoing, [incoming] = meet(dist.PrefixStore("ring", self._store), self.rank, after, [before])
+        assert outgoing
+        return outgoing, incoming
+
     def _exchange(self, value: T, combine: Callable[[T, T], T]) -> T:
-        self._round += 1
-        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.world_size))
+        parent, children = self._tree = self._tree or self._connect()
         for child in children:
-            value = combine(value, self._receive(f"from-{child}"))
-        if self.rank:
-            self._send(f"from-{self.rank}", value)
-            value = self._receive(f"to-{self.rank}")
+            value = combine(value, child.receive())
+        if parent:
+            parent.send(value)
+            value = parent.receive()
         for child in children:
-            self._send(f"to-{child}", value)
+            child.send(value)
         return value
 
-    def _send(self, name: str, value: object) -> None:
-        """Sends a value in pieces. Each begins with a byte that says whether another follows."""
-        data = pickle.dumps(value)
-        for start in range(0, len(data), VALUE_BYTES):
-            end = start + VALUE_BYTES
-            self._store.set(f"{self._round}/{name}/{start}", bytes([end < len(data)]) + data[start:end])
-
-    def _receive(self, name: str) -> Any:
-        data = bytearray()
-        while True:
-            piece = self._store.get(key := f"{self._round}/{name}/{len(data)}")
-            self._store.delete_key(key)
-            data += piece[1:]
-            if not piece[0]:
-                return pickle.loads(data)
+    def _connect(self) -> tuple[Link | None, list[Link]]:
+        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.world_size))
+        return meet(self._store, self.rank, (self.rank - 1) // 2 if self.rank else None, children)
 
     @functools.cached_property
     def _store(self) -> Any:

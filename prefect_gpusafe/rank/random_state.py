@@ -24,15 +24,26 @@ def get_random_state() -> list[Any]:
 
 
 @default_modes()
+def random_state_as_bytes() -> list[Any]:
+    """Does what `get_random_state` does, with bytes in the place of each tensor."""
+    return [one.numpy().tobytes() if isinstance(one, torch.Tensor) else one for one in get_random_state()]
+
+
+@default_modes()
 def set_random_state(state: list[Any]) -> None:
     python, numpy, cpu, *gpus = state
     random.setstate((python[0], tuple(_unpacked(python[1])), python[2]))
     name, keys, place, has_gauss, gauss = numpy
     np.random.set_state((name, np.array(_unpacked(keys), dtype=np.uint32), place, has_gauss, gauss))
-    torch.set_rng_state(torch.as_tensor(cpu, dtype=torch.uint8, device="cpu"))
+    torch.set_rng_state(_as_tensor(cpu))
     for gpu, saved in zip(local_gpus(), gpus, strict=False):
         if saved is not None:
-            torch.cuda.set_rng_state(torch.as_tensor(saved, dtype=torch.uint8, device="cpu"), gpu)
+            torch.cuda.set_rng_state(_as_tensor(saved), gpu)
+
+
+def _as_tensor(state: Any) -> torch.Tensor:
+    values = np.frombuffer(state, np.uint8).copy() if isinstance(state, bytes) else state
+    return torch.as_tensor(values, dtype=torch.uint8, device="cpu")
 
 
 def _packed(words: Any) -> bytes:

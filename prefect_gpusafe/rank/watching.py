@@ -47,6 +47,10 @@ class Watcher:
         return self._rehearser is not None
 
     @property
+    def expects_all_finite(self) -> bool:
+        return self._finite is not None and not self._finite.allows_any
+
+    @property
     def skips_any(self) -> bool:
         return bool(self._nan.skipped)
 

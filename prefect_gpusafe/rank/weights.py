@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from .loop.checksums import checksums
 from .loop.tensors import dense_parts
 from .modes import default_modes
 
-_JUDGED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+JUDGED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Trained:
 
 
 class FiniteCheck:
-    """Reduces each tensor to one number on its own device, which is not finite if the tensor is at fault.
+    """Reduces each tensor to its largest magnitude, on its own device and many to a kernel.
 
     A weight must be finite. A buffer or an optimizer's state may well hold an infinity, but no NaN.
     """
@@ -100,40 +101,39 @@ class FiniteCheck:
         """Looks at the tensors before any restore. Each may keep as many such values as the code has built it with."""
         gpu_work.finish()  # Lightning has DDP broadcast the weights on a side stream, and does not wait for that.
         self._trained, self._allowed = trained, dict[str, int]()
-        suspects = self._start(lambda name, part, is_weight: _summary(part, is_weight))()
+        suspects = self._start()()
         for name, part, is_weight in self._parts() if suspects else ():
             if name in suspects:
                 self._allowed[name] = max(self._allowed.get(name, 0), int(_faults(part, is_weight)))
 
+    @property
+    def allows_any(self) -> bool:
+        return bool(self._allowed)
+
     def start(self) -> Callable[[], str | None]:
         """Queues the work. The function waits for it, and gives the name of a tensor that is at fault."""
-
-        def judge(name: str, part: torch.Tensor, is_weight: bool) -> torch.Tensor:
-            if name in self._allowed:
-                return torch.where(_faults(part, is_weight) > self._allowed[name], torch.nan, 0.0)
-            return _summary(part, is_weight)
-
-        suspects = self._start(judge)
+        suspects = self._start()
         return lambda: next(iter(suspects()), None)
 
     def _parts(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
         weights = self._trained.weights()
         for name, tensor in (weights | self._trained.buffers() | self._trained.optimizer_states()).items():
             for part in dense_parts(tensor):
-                if part.dtype in _JUDGED and part.numel() and part.untyped_storage().nbytes():
+                if part.dtype in JUDGED and part.numel() and part.untyped_storage().nbytes():
                     yield name, part, name in weights
 
     @default_modes()
-    def _start(self, reduce: Callable[[str, torch.Tensor, bool], torch.Tensor]) -> Callable[[], list[str]]:
+    def _start(self) -> Callable[[], list[str]]:
         """The function gives the names of the tensors whose number is at fault."""
-        by_device: dict[torch.device, list[tuple[str, bool, torch.Tensor]]] = {}
-        for name, part, is_weight in self._parts():
-            by_device.setdefault(part.device, []).append((name, is_weight, reduce(name, part, is_weight)))
-        judged = [(name, is_weight) for on_device in by_device.values() for name, is_weight, _ in on_device]
-        on_host = [
-            torch.stack([one for *_, one in on_device]).to("cpu", non_blocking=True) for on_device in by_device.values()
-        ]
-        events = [torch.cuda.current_stream(one).record_event() for one in by_device if one.type == "cuda"]
+        groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, str, bool, torch.Tensor]]] = {}
+        for index, (name, part, is_weight) in enumerate(self._parts()):
+            if name in self._allowed:
+                part = torch.where(_faults(part, is_weight) > self._allowed[name], torch.nan, 0.0)
+            groups.setdefault((part.device, part.dtype), []).append((index, name, is_weight, part))
+        judged = [member[:3] for group in groups.values() for member in group]
+        on_host = [_magnitudes([part for *_, part in group]).to("cpu", non_blocking=True) for group in groups.values()]
+        gpus = {device for device, _ in groups if device.type == "cuda"}
+        events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
         @default_modes()
         def wait() -> list[str]:
@@ -142,14 +142,22 @@ class FiniteCheck:
                     event.synchronize()
             numbers = torch.cat(on_host) if on_host else torch.zeros(0)
             suspects = (~numbers.isfinite()).nonzero().flatten().tolist()
-            return [judged[index][0] for index in suspects if judged[index][1] or numbers[index].isnan()]
+            at_fault = sorted(judged[index] for index in suspects if judged[index][2] or numbers[index].isnan())
+            return [name for _, name, _ in at_fault]
 
         return wait
 
 
-def _summary(part: torch.Tensor, is_weight: bool) -> torch.Tensor:
-    """Any value that is not finite shows in a sum. Only NaN makes a maximum NaN."""
-    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None) if is_weight else part.amax()
+def sum_of(part: torch.Tensor) -> torch.Tensor:
+    """Any value that is not finite shows in a sum."""
+    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None)
+
+
+def _magnitudes(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Gives NaN for a tensor that holds one. On a CPU, a sum is many times as fast, and clears nearly all tensors."""
+    if parts[0].is_cpu and all(math.isfinite(sum_of(part)) for part in parts):
+        return torch.zeros(len(parts))
+    return torch.stack(torch_private.norms(parts, math.inf))
 
 
 def _faults(part: torch.Tensor, is_weight: bool) -> torch.Tensor:

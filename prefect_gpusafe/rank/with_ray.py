@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ def join_on_init(import_paths: Sequence[str]) -> None:
                     "ignore_reinit_error": True,
                 }
                 address, options = flows_address, {"logging_level": logging.WARNING} | options
+            warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
             return _keeping_sigterm(lambda: start(address, **options))
 
         ray.init = init

@@ -100,7 +100,7 @@ def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
 
 
 def stored_at(age, metrics, *, serves_a_retry=True, is_timed=False):
-    first = SimpleNamespace(resize="exact", is_timed=is_timed)
+    first = SimpleNamespace(resize="exact", is_timed=is_timed, label=None)
     return SimpleNamespace(serves_a_retry=serves_a_retry, uri=f"/{age}", fit_id=0, metrics=metrics, first=first)
 
 

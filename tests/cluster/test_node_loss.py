@@ -31,17 +31,17 @@ def nodes_of(ran):
     return [row["Node"] for row in rows(ran.artifacts["devices"])]
 
 
-def test_after_a_node_dies_the_retry_waits_for_another_and_resumes(cluster, tmp_path):
+def test_after_a_node_dies_the_gang_waits_for_another_and_loses_only_the_step_under_way(cluster, tmp_path):
     cluster.start(3, 1)
-    (tmp_path / "finish-2").touch()
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(train, "faults:save_and_wait", tmp_path, workers=2, retries=1)
-        eventually(lambda: len(list(tmp_path.glob("running-1-*"))) == 2, 120)
+        plan = [(9, 1, "from outside")]
+        running = pool.submit(train, "lost_nodes:learn", plan, kwargs={"folder": tmp_path}, workers=2)
+        eventually((tmp_path / "waiting").exists, 120)
         cluster.kill(3)
         cluster.start(4, 1)
         ran = running.result()
-    assert str(ran.errors[0]).startswith(f"Lost node {cluster.address(3)}")
-    assert ran.result[0].step >= 1
+    assert ran.result[1] == 8, "The last save was at step 2."
+    assert rows(ran.artifacts["attempts"])[0]["Cause"].startswith(f"Lost node {cluster.address(3)}")
     assert nodes_of(ran) == [cluster.address(2), cluster.address(4)]
 
 
@@ -59,7 +59,7 @@ def test_the_survivors_of_a_partition_cannot_touch_the_next_attempts_checkpoints
         eventually(lambda: (tmp_path / "running-1-0").stat().st_mtime > survivor)
         (tmp_path / "finish-2").touch()
         ran = running.result()
-    assert str(ran.errors[0]).startswith(f"Lost node {cluster.address(5)}")
+    assert rows(ran.artifacts["attempts"])[0]["Cause"].startswith(f"Lost node {cluster.address(5)}")
     assert (ran.result[1].path / "attempt").read_text() == "2"
     assert list_checkpoints(flow_run_id=ran.state.state_details.flow_run_id)[0] == ran.result[1]
     eventually(lambda: not marked(tmp_path), 120)  # the cut-off node gives up by itself

@@ -63,7 +63,7 @@ def test_however_a_rank_meets_sigterm_the_attempt_is_no_success_and_uses_no_retr
 @pytest.mark.long
 def test_all_ranks_stop_at_the_same_step_and_resume_from_it(tmp_path):
     (tmp_path / "finish").touch()
-    ran = train("faults:obedient", tmp_path, range(1, 7), workers=3, max_preemptions=6)
+    ran = train("faults:obedient", tmp_path, range(1, 7), workers=3, max_preemptions=1)  # Each attempt advances.
     first, *others = ran.result
     assert len(first) == 6
     assert others == [first, first]

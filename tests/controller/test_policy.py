@@ -1,5 +1,7 @@
 """What follows an attempt."""
 
+from dataclasses import replace
+
 import pytest
 
 from prefect_gpusafe import Checkpoint, DeviceError, PayloadError, PlacementError, RankError, StorageError
@@ -53,6 +55,19 @@ def test_past_the_limit_a_preemption_uses_a_retry():
     assert isinstance(action, Retry)
     assert action.error.rank == 1
     assert "max_preemptions=2 is used up" in str(action.error)
+
+
+@pytest.mark.parametrize("outcome", [Outcome(None, SIGTERM), Outcome(RankError("lost"), lost_capacity=True)])
+def test_only_the_preemptions_and_losses_since_the_training_last_advanced_count(outcome):
+    def actions(advances):
+        history = History()
+        for advanced in advances:
+            decision = POLICY.decide(replace(outcome, advanced=advanced), history, other_hosts=True)
+            history = decision.history
+            yield type(decision.action)
+
+    assert list(actions([False] * 3)) == [Restart, Restart, Retry]
+    assert list(actions([True] * 9 + [False] * 2)) == [Restart] * 10 + [Retry]
 
 
 @pytest.mark.parametrize(

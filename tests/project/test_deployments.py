@@ -78,6 +78,7 @@ def worker(api, tmp_path_factory):
 
 
 @pytest.mark.timeout(420)
+@pytest.mark.long
 def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it(worker, tmp_path):
     clone = tmp_path / "a clone"
     for folder in ("flows", "deployments"):
@@ -89,8 +90,8 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     assert (deployment["work_pool_name"], deployment["global_concurrency_limit"]) == ("gpu", None)
     assert deployment["parameters"]["start_from"] == "promoted"
 
-    # Night comes early: one more schedule, which fires once.
-    soon = (datetime.now(UTC) + timedelta(seconds=15)).strftime("%Y%m%dT%H%M%S")
+    # Night comes early: one more schedule, which fires once. An older Prefect looks at it only once a minute.
+    soon = (datetime.now(UTC) + timedelta(seconds=70)).strftime("%Y%m%dT%H%M%S")
     once = {
         "schedule": {"rrule": f"DTSTART:{soon}\nRRULE:FREQ=DAILY;COUNT=1", "timezone": "UTC"},
         "parameters": {"epochs": 3},

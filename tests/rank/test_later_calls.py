@@ -10,6 +10,8 @@ from torch import nn
 from wrong import SCHEDULES, towards
 
 from prefect_gpusafe import GPUSafeError, RankError, StorageError
+from prefect_gpusafe.checkpoints.markers import scan
+from prefect_gpusafe.checkpoints.retention import surplus
 
 
 @pytest.fixture
@@ -175,3 +177,31 @@ def test_the_parts_of_a_sequence_of_schedulers_are_not_taken_for_the_whole(call,
 
     call(warms_up, lr=0.5, steps=8)
     assert call(warms_up, lr=0.1, steps=12) == pytest.approx(warms_up(0.1, 12, next_attempt(tmp_path / "new"))[8:])
+
+
+def test_retention_removes_the_passes_of_an_inner_fit_that_its_loop_has_been_saved_beyond(tmp_path):
+    def program(dies_in=None):
+        me, outer, trained = next_attempt(tmp_path), torch.zeros(()), []
+        with me.resumable(outer=outer) as loop:
+            loop.ignore("trained")
+            for epoch in loop.epochs(8):
+                with me.resumable(inner=(inner := torch.zeros(()))) as probe:
+                    probe.ignore("trained")
+                    for _ in probe.steps(2):
+                        inner += epoch
+                        trained.append(epoch)
+                for _ in loop.steps(2):
+                    if loop.step == dies_in:
+                        raise KeyboardInterrupt
+                    outer += inner
+                    loop.save()
+        return int(outer), sorted(set(trained))
+
+    with pytest.raises(KeyboardInterrupt):
+        program(dies_in=12)
+    stored = scan(str(tmp_path)).stored
+    assert len({one.fit_id for one in stored}) == 1 + 6
+    for one in surplus(stored, 1, None):
+        one.delete()
+    assert len({one.fit_id for one in scan(str(tmp_path)).stored}) == 1 + 2, "that of this epoch, and the one before"
+    assert program() == (4 * sum(range(8)), [6, 7])

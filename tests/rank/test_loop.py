@@ -1,6 +1,7 @@
 """The resumable loop on real ranks."""
 
 import os
+import time
 from signal import SIGKILL, SIGTERM
 
 import pytest
@@ -12,7 +13,7 @@ from tables import rows
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller.requests import Requests, SaveRequests
-from prefect_gpusafe.protocol.messages import Reports
+from prefect_gpusafe.protocol.messages import Exited, Reports
 
 OPTIMIZERS = {"preload": None, "retries": 1}
 
@@ -157,19 +158,16 @@ def test_a_rank_that_dies_within_the_last_save_does_not_keep_the_others_waiting_
 
 
 def test_a_time_budget_spans_retries_and_ends_in_success(tmp_path):
-    ran = train(
-        "loops:count",
-        tmp_path,
-        10**6,
-        kwargs={"megabytes": 0, "little_memory": False, "die_at": 30},
-        workers=2,
-        retries=1,
-        time_budget_seconds=3,
-        save_every_seconds=0.1,
-    )
+    def use_it_up(event, controller):
+        """However slow the machine is, the budget's last second begins only with the fault."""
+        if isinstance(event, Exited) and controller._attempts == 1:
+            controller._relay._budget_ends = time.monotonic() + 1
+
+    options = {"workers": 2, "retries": 1, "time_budget_seconds": 3600, "save_every_seconds": 0.1}
+    ran = train("loops:count", tmp_path, kwargs={"die_at": 30}, sink=use_it_up, **options)
     assert len(ran.errors) == 1
     assert ran.result["counted"] == ran.result["step"] == ran.result["last"].step > 0
-    assert ran.logs.count("time budget of 3 s is used up") == 1
+    assert ran.logs.count("time budget of 3600 s is used up") == 1
 
 
 def test_a_request_to_save_lets_a_loop_go_on_and_restarts_code_that_saves_only_when_it_stops(tmp_path):

@@ -3,8 +3,12 @@
 import concurrent.futures
 import itertools
 import os
+import pickle
+import socket
 import statistics
+import threading
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -21,8 +25,9 @@ from prefect_gpusafe.checkpoints.format import Part
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.opening import files_of_node
 from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
-from prefect_gpusafe.rank import peers
-from prefect_gpusafe.rank.loop.checksums import COLUMNS, checksums, pieces_of
+from prefect_gpusafe.rank import links, peers, rendezvous
+from prefect_gpusafe.rank.loop.bundles import bundle
+from prefect_gpusafe.rank.loop.checksums import COLUMNS, checksums, checksums_of_pieces, pieces_of
 from prefect_gpusafe.rank.loop.staging import allocate, stripes
 
 MIB = 1 << 20
@@ -48,6 +53,26 @@ def test_a_snapshot_hardly_synchronizes_and_moves_a_share_of_what_has_changed(ma
         assert found["registered"] < 0.6 * found["held"], "Each rank registers only its own stripes."
     reported = [metrics for event in ran.of_kind(Reports) for _, _, metrics in event.items if metrics]
     assert reported == [{"first": ran.result[0]["first"], "text": "a"}] * 2
+
+
+@needs_sim
+@pytest.mark.slow
+def test_a_save_of_3000_small_tensors_takes_few_kernels_and_copies_and_keeps_them_all(machine):
+    counts, is_equal = train_on_gpus("snapshots:saves_many_tensors").result
+    assert counts["kernels"] + counts["copies_to_host"] + counts["copies_to_device"] <= 250
+    assert is_equal
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 6000), st.sampled_from([torch.bool, torch.bfloat16, torch.cfloat])), max_size=9)
+)
+def test_bundles_hold_each_tensor_once_and_have_the_checksums_of_their_bytes(kinds):
+    tensors = {str(n): (torch.arange(2 * size) % 7).to(dtype).view(2, size) for n, (size, dtype) in enumerate(kinds)}
+    bundles = bundle(tensors, lambda key: int(key) % 2)
+    assert sorted(key for one in bundles for key in one.shapes) == sorted(tensors)
+    joined = [torch.cat([tensors[key].flatten() for key in one.shapes]) for one in bundles]
+    for same in (bundles, [one.clone() for one in bundles]):
+        assert checksums_of_pieces([one.pieces() for one in same]) == checksums(joined)
 
 
 @needs_sim
@@ -118,28 +143,33 @@ def test_a_new_snapshot_never_overlaps_the_last_and_the_memory_stays_bounded(sna
         last = new
 
 
-def test_what_a_rank_exchanges_does_not_grow_with_the_ranks_and_may_be_larger_than_the_store_takes(monkeypatch):
+def exchanging(ranks, monkeypatch):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    monkeypatch.setattr(rendezvous, "_of_launcher", rendezvous.Address("127.0.0.1", store.port))
+    group = [peers.Peers(rank, ranks, 60) for rank in range(ranks)]
+    for one in group:
+        one._store = dist.TCPStore("127.0.0.1", store.port)
+    return store, group
 
-    def most_bytes(ranks, value):
-        group, moved = [peers.Peers(rank, ranks, 60) for rank in range(ranks)], [0] * ranks
-        for one in group:
-            one._store = dist.PrefixStore(f"{ranks}/{len(value)}", dist.TCPStore("127.0.0.1", store.port))
-        receive = peers.Peers._receive
 
-        def counted(self, name):
-            moved[self.rank] += len(got := receive(self, name))
-            return got
+@pytest.mark.parametrize(("ranks", "size"), [(8, 1000), (64, 1000), (2, 9 * MIB)])
+def test_a_rank_receives_three_values_at_most_however_many_ranks_there_are(monkeypatch, ranks, size):
+    (_store, group), received, receive = exchanging(ranks, monkeypatch), Counter(), links.Link.receive
+    monkeypatch.setattr(links.Link, "receive", lambda link: received.update([threading.get_ident()]) or receive(link))
+    with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
+        results = set(pool.map(lambda one: one.reduce(bytes(size) + bytes([one.rank]), max), group))
+    assert results == {bytes(size) + bytes([ranks - 1])}
+    assert max(received.values()) <= 3
 
-        with monkeypatch.context() as patch, concurrent.futures.ThreadPoolExecutor(ranks) as pool:
-            patch.setattr(peers.Peers, "_receive", counted)
-            assert set(pool.map(lambda one: one.reduce(value + bytes([one.rank]), max), group)) == {
-                value + bytes([ranks - 1])
-            }
-        return max(moved)
 
-    assert most_bytes(64, bytes(1000)) == most_bytes(8, bytes(1000))
-    assert most_bytes(2, bytes(9 * MIB)) > 8 * MIB
+def test_a_connection_without_the_token_is_turned_away(monkeypatch):
+    store, (first, second) = exchanging(2, monkeypatch)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waiting = pool.submit(first.gather, "first")
+        with socket.create_connection(pickle.loads(store.get("listener-0"))[0]) as stranger:
+            stranger.sendall(bytes(links.TOKEN_BYTES) + (1).to_bytes(4))
+            assert stranger.recv(1) == b""
+        assert second.gather("second") == waiting.result() == ["first", "second"]
 
 
 @pytest.mark.long

@@ -142,7 +142,7 @@ def kill_within_snapshot(plan, loop):
 
     def spoil_and_copy(self, transfers):
         for transfer in transfers:
-            for _, run in transfer.arena.runs(transfer.offset, self.pieces[transfer.key][transfer.piece].size):
+            for _, run in transfer.arena.runs(transfer.offset, self.pieces[transfer.bundle][transfer.piece].size):
                 run.fill_(255)
         strike(plan, self.step, "snapshot")
         return copy(self, transfers)

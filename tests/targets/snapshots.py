@@ -57,6 +57,27 @@ def costs(tensors):
     return gather(found | {"held": held_memory(), "registered": registered["pinned_bytes"]})
 
 
+def saves_many_tensors():
+    """No two of the 1,000 parameters have the same size. Returns what the save and its boundary have cost."""
+    me = current_rank()
+    model = nn.ParameterList(torch.randn(size, 3, device=me.device) for size in range(1, 1001))
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        loop.ignore("counts")
+        steps = loop.steps(1)
+        next(steps)
+        for parameter in model:
+            parameter.grad = parameter.detach().clone()
+        optimizer.step()
+        optimizer.zero_grad()
+        with counting() as counts:
+            loop.save()
+            next(steps, None)
+    saved = me.latest_checkpoint().state_dict("optimizer")["state"].values()
+    pairs = zip(saved, optimizer.state.values(), strict=True)
+    return counts, all(torch.equal(then[key], now[key].cpu()) for then, now in pairs for key in now)
+
+
 def device_memory_for_a_strided_tensor():
     me = current_rank()
     weights = torch.arange(16.0 * (1 << 20), device=me.device).view(64, 64, 64, 64).permute(0, 2, 3, 1)

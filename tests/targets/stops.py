@@ -42,7 +42,7 @@ def sigterm_to_the_loaders_too(protected):
         torch.utils.data._utils.worker._worker_loop = loader_workers._torchs_worker_loop
     with me.resumable(count=torch.zeros(())) as loop:
         restored = loop.step
-        for _ in loop.batches(range(24), 2, num_workers=2):
+        for _ in loop.batches(range(24), 2, num_workers=2, multiprocessing_context="fork"):
             if loop.step == 10 and me.attempt == 1:
                 ids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
                 subprocess.run(["kill", "-TERM", *map(str, ids)], check=True)

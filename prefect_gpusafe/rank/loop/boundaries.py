@@ -51,16 +51,18 @@ class Boundaries:
         if not self._progress.has_begun:
             self._checkpointer.begin()
         is_due = self._progress.has_begun and self._checkpointer.is_due()
-        decision = self._fit.decide(
-            snapshot_is_due=is_due,
-            can_resize=lambda _: can_resize and safety.outlasts_a_resize(),
-            is_safe=self._is_safe,
-        )
+        with self._route.looking_once():
+            decision = self._fit.decide(
+                snapshot_is_due=is_due,
+                can_resize=lambda _: can_resize and safety.outlasts_a_resize(),
+                is_safe=self._is_safe,
+            )
+            if decision is Decision.SNAPSHOT:
+                self._checkpointer.synchronize(position)
+                return
         match decision:
             case Decision.SNAPSHOT_NOW:
                 self._checkpointer.snapshot_now(position)
-            case Decision.SNAPSHOT:
-                self._checkpointer.synchronize(position)
             case Decision.SAVE:
                 self._last_save.save_if_changed(position, is_timed=True)
             case Decision.STOP:

@@ -21,14 +21,14 @@ from .. import gpu_work
 from ..fit import Fit
 from ..gpu_work import Span
 from ..modes import default_modes
-from ..peers import Peers
-from ..random_state import get_random_state
+from ..random_state import random_state_as_bytes
 from ..saving import Saver
 from ..watching import Watcher
 from .checksums import checksums
 from .position import Position
+from .replicating import WholeSnapshot
 from .schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Pace, Schedule, slowdown
-from .snapshotter import SHARED_BYTES, Events, Miss, NoRoom, PendingSnapshot, Snapshotter, WholeSnapshot
+from .snapshotter import SHARED_BYTES, Events, Miss, NoRoom, PendingSnapshot, Snapshotter
 from .staging import Staging, piece_size_for
 from .state import Captured, State
 
@@ -70,6 +70,8 @@ class Checkpointer:
         self._jobs: list[PendingSnapshot] = []  # the snapshots that have not been seen to end
         self._unawaited: PendingSnapshot | None = None  # The next step of an optimizer must wait for it.
         self._miss: Miss | None = None
+        self._screens = watcher.expects_all_finite  # Timed snapshots take the quick check for NaN.
+        self._taken = self._piece_size = 0
         self._stored_uri: str | None = None
         self._steps = self._steps_since_snapshot = 0
         self._steps_at_risk = 0.0
@@ -111,6 +113,7 @@ class Checkpointer:
                 self._state.check_frozen()
             if agreed.is_not_finite or not self._snapshotter:
                 self._watcher.require_finite()
+                self._screens = False  # What the screen has found is harmless.
             self._schedule = replace(self._schedule, slowdown=agreed.slowdown)
             if agreed.cost and not agreed.has_missed:
                 self._schedule = self._schedule.with_cost(agreed.cost)
@@ -176,7 +179,8 @@ class Checkpointer:
         self._note_kept()
         if self._snapshotter:
             self.wait()
-            self._snapshotter.place(part)
+            self._wait_for(placing := self._snapshotter.place(part))
+            placing.result()
         if self._saver.rank == 0:
             self._saver.commits.commit_position(part)
 
@@ -241,15 +245,14 @@ class Checkpointer:
         """Starts a snapshot. When this returns, the training may go on until an optimizer's step."""
         if not (snapshotter := self._snapshotter):
             return None
-        total = self._peers.reduce(sum(tensor.nbytes for tensor in captured.tensors.values()), max)
+        self._taken += 1
+        if self._taken.bit_count() == 1:  # A state may grow, but to agree on its size holds all ranks up.
+            total = self._peers.reduce(sum(tensor.nbytes for tensor in captured.tensors.values()), max)
+            self._piece_size = piece_size_for(total, self._assignment.info.local_world_size)
         early = snapshotter.changes_early if self._state.optimizers else captured.tensors.keys()
+        finite_check = None if self._screens and not must_count else self._watcher.start_finite_check
         with default_modes():
-            staging = Staging(
-                captured,
-                piece_size_for(total, self._assignment.info.local_world_size),
-                early,
-                self._watcher.start_finite_check,
-            )
+            staging = Staging(captured, self._piece_size, early, finite_check)
         self._jobs.append(job := snapshotter.take(staging, self._tree(captured), part, must_count=must_count))
         if not staging.is_on_gpu:
             self._wait_for(job.done)
@@ -294,6 +297,11 @@ class Checkpointer:
         if self._snapshotter and not self._snapshotter.is_registered:
             self._channel.say_once(
                 "CUDA could not register the snapshot memory, so snapshots are slower. Raise `ulimit -l`."
+            )
+        if self._snapshotter and self._snapshotter.replicator.lacks_room:
+            self._warn(
+                "The nodes have too little memory to hold each other's snapshots, so a lost node loses up to "
+                "save_every_seconds of work. Lower that, or give the nodes more memory."
             )
         self._miss = result if isinstance(result, Miss) else None
         if isinstance(result, WholeSnapshot) and result.part.resumable:
@@ -350,7 +358,7 @@ class Checkpointer:
         pace = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
         more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "pace": pace}
         more["circumstances"] = vars(self._state.circumstances)
-        return captured.tree_bytes(**more, random=get_random_state())
+        return captured.tree_bytes(**more, random=random_state_as_bytes())
 
     @default_modes()
     def _write_to_storage(self, captured: Captured, part: Part) -> None:
@@ -370,8 +378,9 @@ class Checkpointer:
 def _snapshotter(saver: Saver) -> Snapshotter:
     assignment = saver.assignment
     assert assignment.memory
-    peers = Peers(saver.rank, saver.world_size, assignment.job.options.collective_timeout_seconds)
-    return Snapshotter(assignment.memory, assignment.info, peers, saver.known.newest_in_memory)
+    return Snapshotter(
+        assignment.memory, assignment.info, saver.peers.for_another_thread(), saver.known.newest_in_memory
+    )
 
 
 def _make_streams_wait(events: Events) -> None:

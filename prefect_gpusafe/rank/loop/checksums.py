@@ -7,7 +7,7 @@ elements that are swapped, or that change by opposite amounts, show in a row or 
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,10 @@ class Piece(NamedTuple):
     start: int
     size: int
 
+    @property
+    def device(self) -> torch.device:
+        return self.tensor.device
+
     def in_place(self) -> torch.Tensor | None:
         """Returns the bytes, if they lie side by side in the tensor's memory and begin at a whole word."""
         tensor = self.tensor
@@ -45,6 +49,26 @@ class Piece(NamedTuple):
         return filled
 
 
+class Joined(NamedTuple):
+    """A piece that is made of whole flat tensors of one dtype. One kernel brings many of them together."""
+
+    tensors: list[torch.Tensor]
+    size: int
+    start: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
+
+    def in_place(self) -> None:
+        return None
+
+    def copy_to(self, buffer: torch.Tensor) -> torch.Tensor:
+        filled = buffer[: self.size]
+        torch.cat(self.tensors, out=filled.view(self.tensors[0].dtype))
+        return filled
+
+
 def pieces_of(tensor: torch.Tensor, piece_size: int = LARGEST_PIECE) -> list[Piece]:
     size = tensor.nbytes
     return [Piece(tensor, start, min(piece_size, size - start)) for start in range(0, size, piece_size)]
@@ -53,24 +77,29 @@ def pieces_of(tensor: torch.Tensor, piece_size: int = LARGEST_PIECE) -> list[Pie
 class Checksums:
     """Queues the work for pieces on one device, on the current stream. It never waits for the device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._sums = torch.zeros(0, 0, dtype=torch.int64, device=device)  # a row for each piece of the batch
+    def __init__(self, pieces: Sequence[Piece | Joined]) -> None:
+        """It is for these pieces, which are then added in any order."""
+        self._device, self._left = pieces[0].device, len(pieces)
+        self._width = 2 * COLUMNS + max(piece.size for piece in pieces) // ROW_BYTES
+        self._sums: torch.Tensor | None = None  # a row for each piece of the batch
         self._filled = 0
         self._results: list[torch.Tensor] = []
-        self._buffer = torch.empty(0, dtype=torch.uint8, device=device)
+        self._buffer: torch.Tensor | None = None
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: Piece | Joined) -> torch.Tensor:
+        """Returns the piece's bytes, which last until the next call."""
         if (data := piece.in_place()) is None:
-            if len(self._buffer) < piece.size:
-                self._buffer = self._buffer.new_empty(piece.size)
+            if self._buffer is None or len(self._buffer) < piece.size:
+                self._buffer = None
+                self._buffer = torch.empty(piece.size, dtype=torch.uint8, device=self._device)
             data = piece.copy_to(self._buffer)
         self.add_bytes(data)
+        return data
 
     def add_bytes(self, data: torch.Tensor) -> None:
         """A row of `_sums` holds the bytes past the last whole row, then the columns' sums, and then the rows'."""
         rows, rest = divmod(len(data), ROW_BYTES)
-        sums = self._next_row(2 * COLUMNS + rows)
+        sums = self._next_row()
         if rest:
             sums.view(torch.uint8)[:rest].copy_(data[rows * ROW_BYTES :] if rows else data)
         if rows:
@@ -84,33 +113,41 @@ class Checksums:
     def result(self) -> torch.Tensor:
         """Returns one number for each piece that was added, on the device."""
         self._weigh()
-        return torch.cat(self._results) if self._results else self._sums.new_empty(0)
+        return torch.cat(self._results) if self._results[1:] else self._results[0]
 
-    def _next_row(self, width: int) -> torch.Tensor:
-        if self._filled == len(self._sums) or width > self._sums.shape[1]:
+    def _next_row(self) -> torch.Tensor:
+        if self._filled == BATCH:
             self._weigh()
-            self._sums = self._sums.new_zeros(BATCH, max(width, self._sums.shape[1]))
-        self._filled += 1
+        if self._sums is None:
+            self._sums = torch.zeros(min(BATCH, self._left), self._width, dtype=torch.int64, device=self._device)
+        self._filled, self._left = self._filled + 1, self._left - 1
         return self._sums[self._filled - 1]
 
     def _weigh(self) -> None:
         """Halves of words are weighted, since two changes of the top bits of whole ones would cancel."""
-        if self._filled:
-            halves = self._sums[: self._filled].view(torch.int32)
-            self._results.append((halves * _weights(self._device)[: halves.shape[1]]).sum(1))
-            self._filled = 0
-            self._sums = self._sums[:0]
+        if self._sums is not None:
+            self._results.append((self._sums.view(torch.int32) * _weights(self._device)[: 2 * self._width]).sum(1))
+            self._sums, self._filled = None, 0
 
 
 @default_modes()
 def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
     """Returns the checksums of each tensor's pieces. It waits once for each GPU."""
-    by_device = {device: Checksums(device) for device in {tensor.device for tensor in tensors}}
-    pieces = [pieces_of(tensor) for tensor in tensors]
-    for piece in (piece for of_tensor in pieces for piece in of_tensor):
-        by_device[piece.tensor.device].add(piece)
-    results: dict[torch.device, Iterator[int]] = {key: iter(one.result().tolist()) for key, one in by_device.items()}
-    return [tuple(next(results[piece.tensor.device]) for piece in of_tensor) for of_tensor in pieces]
+    return checksums_of_pieces([pieces_of(tensor) for tensor in tensors])
+
+
+@default_modes()
+def checksums_of_pieces(groups: Sequence[Sequence[Piece | Joined]]) -> list[tuple[int, ...]]:
+    by_device = checksums_for([piece for group in groups for piece in group])
+    for piece in (piece for group in groups for piece in group):
+        by_device[piece.device].add(piece)
+    results = {device: iter(one.result().tolist()) for device, one in by_device.items()}
+    return [tuple(next(results[piece.device]) for piece in group) for group in groups]
+
+
+def checksums_for(pieces: Sequence[Piece | Joined]) -> dict[torch.device, Checksums]:
+    devices = dict.fromkeys(piece.device for piece in pieces)
+    return {device: Checksums([piece for piece in pieces if piece.device == device]) for device in devices}
 
 
 @functools.cache

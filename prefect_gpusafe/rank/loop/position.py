@@ -6,7 +6,7 @@ until the code asks the iterator at which the position was recorded. That is the
 
 import enum
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...checkpoints.format import Resize
@@ -33,7 +33,7 @@ class Position:
     resize: Resize = "exact"  # Only an elastic gang notes anything else.
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return dict(vars(self))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Position":

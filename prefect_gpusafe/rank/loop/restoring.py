@@ -5,6 +5,7 @@ import copy
 import pickle
 import random
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class Restorer:
             self._state.data.restore(on_host)
         if "files" in self._saved.tree:
             self._state.files.restore(self._saved.tree["files"])
-        self.variables = self._variables_of(self._saved)
+        self.variables = _with_tensors(self._saved.tree.get("variables"), ("variables",), self._saved)
         self._replay.callback(delattr, self, "variables")
         self._restored = self._restore(self._state.adapters)
         for adapter in self._state.adapters.values():
@@ -137,14 +138,11 @@ class Restorer:
         self._state.gradients.note_restored()
         return self.fingerprint()
 
-    def _variables_of(self, saved: SavedRank) -> Any:
-        return fill(saved.tree.get("variables"), ("variables",), lambda *stub: SavedTensor(saved, *stub))
-
     def refuse_variables_that_differ_by_rank(self, ignored: Collection[str]) -> None:
         """Another number of ranks would count such a value twice, or not at all."""
         if not (self.is_resized and self.variables):
             return
-        records = [self._variables_of(one) for one in self._saved.all_ranks()]
+        records = [_with_tensors(one.tree, ("variables",), one) for one in self._saved.of_each_rank("variables")]
         earlier = carried_from(leg for one in records for leg in one["legs"])
         if self.variables["has_left"]:  # A later call goes on from the end of the last iterator.
             ignored = [*ignored, *self.variables["legs"][-1]["results"]]
@@ -197,18 +195,18 @@ class Restorer:
                     parameter.grad = None if stub is None else stub.to(parameter.device, copy=True)
 
     def _part(self, name: str) -> SavedPart:
-        description, sources = self._saved.tree["kinds"][name], [self._saved]
-        if description.get("partitioned") and self.is_resized:
-            sources = self._saved.all_ranks()
-        states = [self._state_of(name, source) for source in sources]
-        for other in states[1:]:
-            states[0]["state"] |= other["state"]
-        return SavedPart(states[0], description, self.is_resized, from_cpu=self._saved.tree["random"][3] is None)
+        description = self._saved.tree["kinds"][name]
+        state = self._state_of(name, self._saved.tree["state"][name], self._saved)
+        for other in (
+            self._saved.of_each_rank("state", name) if description.get("partitioned") and self.is_resized else ()
+        ):
+            state["state"] |= self._state_of(name, other.tree, replace(other, tree={}))["state"]
+        return SavedPart(state, description, self.is_resized, from_cpu=self._saved.tree["random"][3] is None)
 
-    def _state_of(self, name: str, saved: SavedRank) -> Any:
+    def _state_of(self, name: str, tree: Any, saved: SavedRank) -> Any:
         with default_modes():
-            tree = copy.deepcopy(saved.tree["state"][name], {"live objects": self._state.live_objects()})  # type: ignore[dict-item]
-        return fill(tree, ("state", name), lambda stub, path: SavedTensor(saved, stub, path))
+            tree = copy.deepcopy(tree, {"live objects": self._state.live_objects()})  # type: ignore[dict-item]
+        return _with_tensors(tree, ("state", name), saved)
 
     def _set_random_state(self) -> None:
         set_random_state(self._saved.tree["random"])
@@ -223,6 +221,10 @@ class Restorer:
             f"{self._source} does not fit the state that resumable() was given: {difference}. Nothing was overwritten. "
             "Give it the same state, or start afresh with a new flow run or another checkpoint_key."
         )
+
+
+def _with_tensors(tree: Any, path: TreePath, saved: SavedRank) -> Any:
+    return fill(tree, path, lambda stub, where: SavedTensor(saved, stub, where))
 
 
 @default_modes()

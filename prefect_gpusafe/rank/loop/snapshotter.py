@@ -8,7 +8,7 @@ import concurrent.futures
 import enum
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from time import monotonic, sleep
@@ -23,10 +23,12 @@ from ...protocol.assignment import RankInfo
 from .. import gpu_work
 from ..modes import default_modes
 from ..peers import Peers
-from .staging import Arena, Staging, Transfer, allocate
+from .bundles import Bundle
+from .replicating import Replicator, WholeSnapshot
+from .staging import FREE_SHARE, Arena, Staging, Transfer, allocate
 
 SHARED_BYTES = 1024  # A smaller tensor is not worth sharing.
-FREE_SHARE = 0.5  # Each growth of the snapshots may take this share of the node's available memory.
+MOST_HELD = 3  # snapshots, besides those that are held for their replicas
 INLINE_GROWTH = 16 << 20  # More memory than this is reserved in the background, and a timed snapshot is left out.
 
 Events = list[tuple[int, torch.cuda.Event]]  # each with its GPU
@@ -47,16 +49,6 @@ class NoRoom(Exception):
     """Raised on all ranks together."""
 
 
-@dataclass(frozen=True, eq=False)
-class WholeSnapshot:
-    """A snapshot that every rank has committed."""
-
-    slot: int
-    part: Part
-    entries: tuple[Entry, ...]
-    taken_at: float = field(default_factory=monotonic)
-
-
 @dataclass(eq=False)
 class PendingSnapshot:
     # The events after the early copies, and those after all copies.
@@ -73,6 +65,7 @@ class Snapshotter:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-snapshot")
         self._reserver = concurrent.futures.ThreadPoolExecutor(1, "gpusafe-memory")
         self._reserving: Future[None] | None = None
+        self.replicator = Replicator(memory, info, peers)
         self.changes_early: frozenset[str] = frozenset()  # the keys of the tensors that have torn a snapshot
         self.newest: WholeSnapshot | None = None  # the newest snapshot that can be resumed from
         self._unplaced: WholeSnapshot | None = None  # a save that waits for its position
@@ -100,10 +93,14 @@ class Snapshotter:
         job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
         return job
 
-    def place(self, part: Part) -> None:
+    def place(self, part: Part) -> Future[None]:
         """The last save can be resumed from. No job is under way."""
+        return self._thread.submit(self._place, part)
+
+    def _place(self, part: Part) -> None:
         if self._unplaced and self._unplaced.part.uri == part.uri:
             self.newest, self._unplaced = replace(self._unplaced, part=part), None
+            self.replicator.offer(self.newest)
 
     @functools.cached_property
     def _arenas(self) -> dict[bool, Arena]:
@@ -119,6 +116,7 @@ class Snapshotter:
             with default_modes():
                 return self._take(job, staging, header, must_count, gpu)
         finally:
+            staging.release()
             if not job.queued.done():
                 job.queued.set_result(([], []))
 
@@ -127,7 +125,7 @@ class Snapshotter:
     ) -> WholeSnapshot | Miss:
         began, digests = monotonic(), staging.wait_for_digests()
         gpu_work.raise_if_aborted()
-        large = {digests[key] for key, tensor in staging.tensors.items() if tensor.nbytes >= SHARED_BYTES}
+        large = {digest for digest, one in zip(digests, staging.bundles, strict=True) if one.nbytes >= SHARED_BYTES}
         local = large, self.memory.pinned(), staging.is_not_finite, staging.frozen_has_changed
         common, pinned, is_not_finite, frozen_has_changed = self._peers.reduce(
             local, lambda a, b: (a[0] & b[0], a[1] | b[1], a[2] or b[2], a[3] or b[3])
@@ -160,9 +158,10 @@ class Snapshotter:
             return Miss.FROZEN_CHANGED
         if torn or failed:
             return Miss.TORN if torn else Miss.NO_DEVICE_MEMORY
-        whole = WholeSnapshot(slot, header.part, entries, began)
+        whole = WholeSnapshot(slot, header.part, entries, staging.piece_size, began)
         if header.part.resumable:
             self.newest = whole
+            self.replicator.offer(whole)
         else:
             self._unplaced = whole
         return whole
@@ -170,27 +169,31 @@ class Snapshotter:
     def _plan(
         self,
         staging: Staging,
-        digests: dict[str, int],
+        digests: list[int],
         common: set[int],
         pinned: set[int],
         must_count: bool,
         gpu: int | None,
-    ) -> tuple[int, tuple[Entry, ...], list[Entry]] | Miss:
-        """Returns a slot, every tensor's place, and those of the places that must be filled."""
+    ) -> tuple[int, tuple[Entry, ...], dict[int, Entry]] | Miss:
+        """Returns a slot, every bundle's place, and those of the places that must be filled."""
         kept = pinned | ({self.newest.slot} if self.newest else set())
-        if not (free := [slot for slot in SLOTS if slot not in kept]):
+        if len(kept) >= MOST_HELD:
             return Miss.STORING
+        for_replicas = {one.slot for one in self.replicator.held} - kept
+        free = [slot for slot in SLOTS if slot not in kept | for_replicas]
         headers = [snapshots.read_header(self._header_file(slot)) for slot in pinned]
-        held = [entry for one in (self.newest, *headers) if one for entry in one.entries]
-        entries, new = lay_out(staging.tensors, digests, common, held)
+        held = [entry for one in (self.newest, *headers, *self.replicator.held) if one for entry in one.entries]
+        entries, new = lay_out(staging.bundles, digests, common, held)
         ends = {
             shared: max((one.offset + one.size for one in entries if one.shared == shared), default=0)
             for shared in (True, False)
         }
-        if miss := self._reserve(ends, must_count, gpu, is_storing=len(kept) > bool(self.newest)):
+        if miss := self._reserve(ends, must_count, gpu, is_storing=len(kept | for_replicas) > bool(self.newest)):
+            if miss is Miss.STORING and for_replicas:
+                self.replicator.release()
             return miss
         for slot in free:  # A slot is whole only with all of its node's headers, so no rank waits for the others here.
-            snapshots.erase_header(self._header_file(slot))
+            self.memory.erase(slot, self._info.local_rank)
         return free[0], entries, new
 
     def _reserve(self, ends: dict[bool, int], must_count: bool, gpu: int | None, *, is_storing: bool) -> Miss | None:
@@ -228,35 +231,36 @@ class Snapshotter:
             return Miss.RESERVING
         return self._reserve(ends, True, gpu, is_storing=is_storing)
 
-    def _transfers(self, staging: Staging, new: list[Entry]) -> Iterator[Transfer]:
-        for entry in new:
+    def _transfers(self, staging: Staging, new: dict[int, Entry]) -> Iterator[Transfer]:
+        for bundle, entry in new.items():
             arena = self._arenas[entry.shared]
-            for index, piece in enumerate(staging.pieces[entry.key]):
+            for index, piece in enumerate(staging.pieces[bundle]):
                 if any(arena.runs(entry.offset + piece.start, piece.size)):
-                    yield Transfer(entry.key, index, arena, entry.offset + piece.start)
+                    yield Transfer(bundle, index, arena, entry.offset + piece.start)
 
     def _header_file(self, slot: int) -> str:
         return self.memory.files(slot, self._info.local_rank).header
 
 
 def lay_out(
-    tensors: dict[str, torch.Tensor], digests: dict[str, int], common: Collection[int], held: list[Entry]
-) -> tuple[tuple[Entry, ...], list[Entry]]:
-    """Returns every tensor's place, and the places that are new.
+    bundles: Sequence[Bundle], digests: Sequence[int], common: Collection[int], held: list[Entry]
+) -> tuple[tuple[Entry, ...], dict[int, Entry]]:
+    """Returns every bundle's place, and the places that are new by their bundle's index.
 
-    All ranks give the shared tensors the same places. It has no effects.
+    All ranks give the shared bundles the same places. It has no effects.
     """
     known = {(entry.digest, entry.shared): entry for entry in sorted(held, key=lambda one: one.offset)}
-    entries, new = [], []
+    in_order = sorted(range(len(bundles)), key=lambda index: next(iter(bundles[index].shapes)))
+    entries, new = [], {}
     for shared in (True, False):
-        keys = [key for key in sorted(tensors) if (digests[key] in common) == shared]
-        entries += [known[digests[key], shared] for key in keys if (digests[key], shared) in known]
-        keys = [key for key in keys if (digests[key], shared) not in known]
+        indices = [index for index in in_order if (digests[index] in common) == shared]
+        entries += [known[digests[index], shared] for index in indices if (digests[index], shared) in known]
+        indices = [index for index in indices if (digests[index], shared) not in known]
         taken = [(entry.offset, entry.size) for entry in held if entry.shared == shared]
-        for key, offset in zip(keys, allocate([tensors[key].nbytes for key in keys], taken), strict=True):
-            tensor, dtype = tensors[key], str(tensors[key].dtype).removeprefix("torch.")
-            new.append(Entry(key, dtype, tuple(tensor.shape), tensor.nbytes, offset, shared, digests[key]))
-    return (*entries, *new), new
+        for index, offset in zip(indices, allocate([bundles[index].nbytes for index in indices], taken), strict=True):
+            one = bundles[index]
+            new[index] = Entry(one.shapes, one.dtype, one.nbytes, offset, shared, digests[index])
+    return (*entries, *new.values()), new
 
 
 def _reserve(sizes: dict[Arena, int], gpu: int | None) -> None:

@@ -10,7 +10,6 @@ An `Arena` is one file of that memory, as this rank maps it.
 import bisect
 import ctypes
 import functools
-import hashlib
 import mmap
 import os
 from collections import defaultdict
@@ -22,12 +21,15 @@ import torch
 
 from .. import gpu_work
 from ..modes import default_modes
-from .checksums import LARGEST_PIECE, Checksums, Piece, checksums, pieces_of
+from ..weights import JUDGED, sum_of
+from .bundles import Bundle, bundle
+from .checksums import LARGEST_PIECE, Checksums, Joined, Piece, checksums, checksums_for, pieces_of
 from .state import Captured
 from .tensors import copy_into
 
 ALIGNMENT = 64
 SEGMENT = 256 << 20  # CUDA registers this much at a time, and holds up the training's launches meanwhile.
+FREE_SHARE = 0.5  # Each growth of the snapshots may take this share of the node's available memory.
 PORTABLE = 1  # The flag with which memory is registered for all GPUs.
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -143,8 +145,8 @@ def _round_up(value: int, unit: int) -> int:
 class Transfer(NamedTuple):
     """One piece of which this rank copies all or a part."""
 
-    key: str
-    piece: int  # its index among those of its tensor
+    bundle: int
+    piece: int  # its index among those of its bundle
     arena: Arena
     offset: int
 
@@ -157,8 +159,7 @@ def piece_size_for(total_bytes: int, local_ranks: int) -> int:
 class _Readback:
     """Checksums on their way to the host, after the work that is on the current stream now."""
 
-    def __init__(self, checksums: Checksums) -> None:
-        result = checksums.result()
+    def __init__(self, result: torch.Tensor) -> None:
         self._on_host = result.to("cpu", non_blocking=True)
         self.event = (
             torch.cuda.current_stream(result.device).record_event(torch.cuda.Event(blocking=True))
@@ -180,68 +181,75 @@ class Staging:
         captured: Captured,
         piece_size: int,
         changes_early: Collection[str],
-        start_finite_check: Callable[[], Callable[[], str | None]],
+        start_finite_check: Callable[[], Callable[[], str | None]] | None,
     ) -> None:
-        """`changes_early` has the keys of the tensors that may change before an optimizer's next step."""
-        tensors = dict(captured.tensors)
-        if gpu_work.local_gpus() and any(one.is_cpu and one.is_pinned() for one in tensors.values()):
+        """`changes_early` has the keys of the tensors that may change before an optimizer's next step.
+
+        Without `start_finite_check`, any value that is not finite counts against the weights, which costs far less.
+        """
+        parts = {key: part for part, keys in captured.keys_of.items() for key in keys}
+        live = bundle(captured.tensors, lambda key: (parts[key], key in captured.optimized, key in changes_early))
+        on_host = (tensor for one in live if one.device.type == "cpu" for tensor in one.tensors)
+        if gpu_work.local_gpus() and any(tensor.is_pinned() for tensor in on_host):
             gpu_work.finish()  # A copy into pinned memory may be under way, and only the host can wait for that.
         gpu_work.order_after_other_streams()
-        cloned = _small_ones(
-            {
-                key: one
-                for key, one in tensors.items()
-                if one.is_cpu or key not in captured.optimized or key in changes_early
-            }
-        )
-        self.tensors = tensors | {key: tensors[key].clone() for key in cloned}
+        keys = [next(iter(one.shapes)) for one in live]
+        early = {index for index, one in enumerate(live) if one.device.type == "cpu" or keys[index] in changes_early}
+        cloned = _small_ones({n: one for n, one in enumerate(live) if n in early or keys[n] not in captured.optimized})
+        self.bundles = [one.clone() if index in cloned else one for index, one in enumerate(live)]
         # The training must not go on until these are copied.
-        self.early = {
-            key for key, one in tensors.items() if (one.is_cpu or key in changes_early) and one.numel()
-        } - cloned
-        self.is_on_gpu = any(one.is_cuda for one in tensors.values())
-        self.pieces = {key: pieces_of(tensor, piece_size) for key, tensor in self.tensors.items()}
+        self.early = {index for index in early - cloned if live[index].nbytes}
+        self.is_on_gpu = any(one.device.type == "cuda" for one in live)
+        self.pieces, self.piece_size = [one.pieces(piece_size) for one in self.bundles], piece_size
         self._frozen = [(pieces_of(tensor), expected) for tensor, expected in captured.frozen if not tensor.is_cpu]
         self._frozen_on_host = [(tensor, expected) for tensor, expected in captured.frozen if tensor.is_cpu]
-        self._piece_size = piece_size
 
-        self._not_finite = start_finite_check()  # Its result is on the host before the checksums are.
-        by_device: dict[torch.device, Checksums] = {}
-        for of_tensor in (*self.pieces.values(), *(pieces for pieces, _ in self._frozen)):
-            for piece in of_tensor:
-                device = piece.tensor.device
-                (by_device.get(device) or by_device.setdefault(device, Checksums(device))).add(piece)
-        self._at_boundary = {device: _Readback(one) for device, one in by_device.items()}
-        self._checksums: dict[str, list[int]] = {}
+        self._not_finite = start_finite_check() if start_finite_check else lambda: None
+        screened = set() if start_finite_check else captured.optimized | captured.of_weights
+        self._queue_checksums([key in screened for key in keys])
+        self._checksums: list[tuple[int, ...]] = []
         self._in_flight: list[tuple[list[Transfer], _Readback]] = []
         self.frozen_has_changed = self.is_not_finite = False
 
-    def wait_for_digests(self) -> dict[str, int]:
-        """Returns a number for each key, which stands for the key and its tensor's dtype, shape and bytes."""
+    def _queue_checksums(self, is_screened: list[bool]) -> None:
+        """The results of the check for NaN are on the host before the checksums are."""
+        frozen = [piece for pieces, _ in self._frozen for piece in pieces]
+        by_device = checksums_for([piece for pieces in self.pieces for piece in pieces] + frozen)
+        sums = defaultdict(list)
+        for one, pieces, screens in zip(self.bundles, self.pieces, is_screened, strict=True):
+            for piece in pieces:
+                data, dtype = by_device[piece.device].add(piece), one.tensors[0].dtype
+                if screens and dtype in JUDGED:
+                    sums[piece.device].append(sum_of(data.view(dtype)))
+        for piece in frozen:
+            by_device[piece.device].add(piece)
+        self._sums = [torch.stack(on_device).to("cpu", non_blocking=True) for on_device in sums.values()]
+        self._at_boundary = {device: _Readback(one.result()) for device, one in by_device.items()}
+
+    def release(self) -> None:
+        """Lets go of the clones, and of tensors that the code has replaced."""
+        self.bundles, self.pieces, self._frozen, self._frozen_on_host = [], [], [], []
+
+    def wait_for_digests(self) -> list[int]:
+        """Returns each bundle's digest."""
         found = {device: iter(readback.wait()) for device, readback in self._at_boundary.items()}
 
-        def take(pieces: list[Piece]) -> list[int]:
-            return [next(found[piece.tensor.device]) for piece in pieces]
+        def take(pieces: Sequence[Piece | Joined]) -> tuple[int, ...]:
+            return tuple(next(found[piece.device]) for piece in pieces)
 
-        self.is_not_finite = self._not_finite() is not None
-        self._checksums = {key: take(pieces) for key, pieces in self.pieces.items()}
-        self.frozen_has_changed = any([tuple(take(pieces)) != expected for pieces, expected in self._frozen])  # noqa: C419
-        facts = {
-            key: (key, one.dtype, one.shape, self._piece_size, self._checksums[key])
-            for key, one in self.tensors.items()
-        }
-        return {
-            key: int.from_bytes(hashlib.blake2b(repr(one).encode(), digest_size=8).digest())
-            for key, one in facts.items()
-        }
+        self.is_not_finite = self._not_finite() is not None or not all(one.isfinite().all() for one in self._sums)
+        self._checksums = list(map(take, self.pieces))
+        self.frozen_has_changed = any([take(pieces) != expected for pieces, expected in self._frozen])  # noqa: C419
+        pairs = zip(self.bundles, self._checksums, strict=True)
+        return [one.digest(one.dtype, self.piece_size, sums) for one, sums in pairs]
 
     def copy(
         self, transfers: Sequence[Transfer]
     ) -> tuple[list[tuple[int, torch.cuda.Event]], list[tuple[int, torch.cuda.Event]]]:
         """Host tensors are copied when it returns. Each GPU gets two events: after the early copies, and after all."""
         by_device = defaultdict(list)
-        for transfer in sorted(transfers, key=lambda one: one.key not in self.early):
-            by_device[self.tensors[transfer.key].device].append(transfer)
+        for transfer in sorted(transfers, key=lambda one: one.bundle not in self.early):
+            by_device[self.bundles[transfer.bundle].device].append(transfer)
         after_early, after_all = [], []
         for device, on_device in by_device.items():
             if device.type == "cuda":
@@ -249,7 +257,7 @@ class Staging:
                 after_early.append((device.index, early))
                 after_all.append((device.index, every))
         for transfer in by_device[torch.device("cpu")]:
-            piece = self.pieces[transfer.key][transfer.piece]
+            piece = self.pieces[transfer.bundle][transfer.piece]
             if (data := piece.in_place()) is None:
                 data = piece.copy_to(torch.empty(piece.size, dtype=torch.uint8))
             for run, destination in transfer.arena.runs(transfer.offset, piece.size):
@@ -259,10 +267,11 @@ class Staging:
     def wait_for_torn(self) -> set[str]:
         """Waits for the copies. Returns the keys of the tensors that changed before they were copied."""
         return {
-            transfer.key
+            key
             for transfers, readback in self._in_flight
             for transfer, checksum in zip(transfers, readback.wait(), strict=True)
-            if checksum != self._checksums[transfer.key][transfer.piece]
+            if checksum != self._checksums[transfer.bundle][transfer.piece]
+            for key in self.bundles[transfer.bundle].shapes
         }
 
     def frozen_on_host_has_changed(self) -> bool:
@@ -273,19 +282,19 @@ class Staging:
         self, device: torch.device, transfers: list[Transfer]
     ) -> tuple[torch.cuda.Event, torch.cuda.Event]:
         """The host has seen the boundary's checksums, so the side stream has nothing to wait for."""
-        pieces = [self.pieces[transfer.key][transfer.piece] for transfer in transfers]
+        pieces = [self.pieces[transfer.bundle][transfer.piece] for transfer in transfers]
         with torch.cuda.device(device), torch.cuda.stream(stream := _side_stream(device)):
             buffer = torch.empty(max(piece.size for piece in pieces), dtype=torch.uint8, device=device)
-            checksums, after_early = Checksums(device), stream.record_event()
+            checksums, after_early = Checksums(pieces), stream.record_event()
             for transfer, piece in zip(transfers, pieces, strict=True):
                 data = piece.copy_to(buffer)
-                if transfer.key in self.early:
+                if transfer.bundle in self.early:
                     after_early.record(stream)
                 checksums.add_bytes(data)
                 for run, destination in transfer.arena.runs(transfer.offset, piece.size):
                     destination.copy_(data[run], non_blocking=True)
 
-            readback = _Readback(checksums)
+            readback = _Readback(checksums.result())
         self._in_flight.append((transfers, readback))
         assert readback.event
         return after_early, readback.event
@@ -296,14 +305,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _small_ones(tensors: dict[str, torch.Tensor]) -> set[str]:
-    """Chooses the tensors to clone, such as batch norm's buffers.
+def _small_ones(bundles: dict[int, Bundle]) -> set[int]:
+    """Chooses the bundles to clone, such as batch norm's buffers.
 
     For those, a clone costs less than waiting for their copy.
     """
-    chosen, used = set(), {True: 0, False: 0}
-    for key, tensor in sorted(tensors.items(), key=lambda item: item[1].nbytes):
-        used[tensor.is_cpu] += tensor.nbytes
-        if used[tensor.is_cpu] <= CLONED_BYTES:
-            chosen.add(key)
+    chosen, used = set(), defaultdict[str, int](int)
+    for index, one in sorted(bundles.items(), key=lambda item: item[1].nbytes):
+        used[one.device.type] += one.nbytes
+        if used[one.device.type] <= CLONED_BYTES:
+            chosen.add(index)
     return chosen

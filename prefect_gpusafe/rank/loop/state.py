@@ -1,9 +1,6 @@
 """Captures the objects that a loop was given, as a tree of small values and the tensors that it refers to."""
 
-import hashlib
-import io
 import pickle
-import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -17,19 +14,21 @@ from ...common import torch_private
 from .. import gpu_work
 from ..changes import Circumstances
 from ..modes import default_modes
-from ..random_state import get_random_state
+from ..random_state import random_state_as_bytes
 from ..settings import Settings
 from ..weights import Trained
+from . import pickling
 from .adapters import adapters_for
 from .adapters.base import Adapter, TensorAdapter
 from .adapters.loaders import LoaderAdapter, TorchdataAdapter
 from .adapters.modules import ModuleAdapter, TrainableAdapter
 from .adapters.optimizers import OptimizerAdapter
-from .checksums import checksums
+from .bundles import bundle
+from .checksums import checksums_of_pieces
 from .data.record import DataState
 from .gradients import Gradients, parameters
 from .result_files import ResultFiles
-from .tensors import inner_names, is_dense, is_dtensor, local_shard, plain_view, shard_offset
+from .tensors import inner_names, is_dense, is_dtensor, is_ordinary, local_shard, plain_view, shard_offset
 
 VARIABLES = "(variables)"  # They are captured as one more part, under a name that none of the code's can have.
 
@@ -46,7 +45,7 @@ class Fingerprint:
     """Two are equal when the state and the random state are."""
 
     trees: dict[str, bytes]  # a digest for each part
-    tensors: dict[str, list[tuple[int, ...]]]  # the checksums of each part's tensors
+    tensors: dict[str, list[tuple[int, ...]]]  # the checksums of each part's bundles
     random: bytes
     weights: frozenset[str]  # the names of the parts that hold trained weights
 
@@ -67,44 +66,18 @@ class Fingerprint:
 class Captured:
     """The tensors are views of the live ones, or for a sharded one of this rank's shard."""
 
-    references: dict[int, Reference]  # by the id of each live object that must not be pickled as a copy
+    references: pickling.References
     tree: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     keys_of: dict[str, list[str]] = field(default_factory=dict)  # by part
     optimized: set[str] = field(default_factory=set)  # the keys of the tensors that an optimizer's step changes
+    of_weights: set[str] = field(default_factory=set)  # the keys of the parts that hold trained weights
     # These tensors are not saved. Each comes with its checksums.
     frozen: list[tuple[torch.Tensor, tuple[int, ...]]] = field(default_factory=list)
 
     @default_modes()
     def tree_bytes(self, **more: Any) -> bytes:
-        buffer, module = io.BytesIO(), types.SimpleNamespace(__name__="pickle", Pickler=self._pickler())
-        torch.save(self.tree | more, buffer, pickle_module=module)
-        return buffer.getvalue()
-
-    def digest(self, value: object, storages: list[torch.Tensor], *, by_value: bool = False) -> bytes:
-        """The bytes of any tensor within an object of another class are left out, and added to `storages`."""
-
-        class Pickler(self._pickler()):  # type: ignore[misc]
-            def persistent_id(self, one: Any) -> int | None:
-                if not isinstance(one, torch.TypedStorage | torch.UntypedStorage):
-                    return None
-                storage = torch_private.untyped(one) if isinstance(one, torch.TypedStorage) else one
-                self.storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-                return len(self.storages)
-
-        pickler = Pickler(buffer := io.BytesIO())
-        pickler.fast, pickler.storages = by_value, storages  # A class would hold them until a garbage collection.
-        pickler.dump(value)
-        return hashlib.sha256(buffer.getvalue()).digest()
-
-    def _pickler(self) -> type[pickle.Pickler]:
-        references = self.references
-
-        class Pickler(pickle.Pickler):
-            def reducer_override(self, one: Any) -> Any:
-                return (Reference, (references[id(one)].key,)) if id(one) in references else NotImplemented
-
-        return Pickler
+        return pickling.save(self.tree | more, self.references)
 
 
 class State:
@@ -174,6 +147,7 @@ class State:
             tree: dict[str, Any] = {"state": {}, "kinds": kinds, "gradients": {}}
             for name, state in states.items():
                 tree["state"][name] = stubs.replace(name, state, ("state", name))
+                captured.of_weights.update(captured.keys_of[name] if self.adapters[name].holds_weights else ())
             for name, optimizer in self.optimizers.items():
                 captured.optimized |= {*captured.keys_of[name], *stubs.keys_among(parameters(optimizer))}
                 tree["gradients"][name] = stubs.replace(name, self.gradients.to_save(name), ("gradients", name))
@@ -198,13 +172,13 @@ class State:
             tensors[name] = [captured.tensors[key] for key in captured.keys_of[name]]
             of_part = [captured.tree[section].get(name) for section in ("state", "kinds", "gradients")]
             tree = [captured.tree["variables"], captured.tree["files"]] if name == VARIABLES else of_part
-            trees[name] = captured.digest(tree, tensors[name], by_value=name == VARIABLES)
-        found = iter(checksums([tensor for of_part in tensors.values() for tensor in of_part]))
-        random = [one.numpy().tobytes() if isinstance(one, torch.Tensor) else one for one in get_random_state()]
+            trees[name] = pickling.digest(tree, captured.references, tensors[name], by_value=name == VARIABLES)
+        bundles = {name: bundle({str(n): one for n, one in enumerate(of_part)}) for name, of_part in tensors.items()}
+        found = iter(checksums_of_pieces([one.pieces() for of_part in bundles.values() for one in of_part]))
         return Fingerprint(
             trees,
-            {name: [next(found) for _ in of_part] for name, of_part in tensors.items()},
-            pickle.dumps(random),
+            {name: [next(found) for _ in of_part] for name, of_part in bundles.items()},
+            pickle.dumps(random_state_as_bytes()),
             frozenset(name for name, adapter in self.adapters.items() if adapter.holds_weights),
         )
 
@@ -228,6 +202,8 @@ class _Stubs:
     def _stub(self, value: Any, path: TreePath, sharding: dict[str, Any] | None = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        if is_ordinary(value) and not sharding:
+            return self._dense_stub(value, path)
         if nn.parameter.is_lazy(value):
             return {TENSOR: None, "lazy": True}
         if is_dtensor(value):

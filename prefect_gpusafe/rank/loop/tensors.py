@@ -14,8 +14,12 @@ from ...common import torch_private
 from .. import gpu_work
 from ..modes import default_modes
 
+_ORDINARY = (torch.Tensor, nn.Parameter)
+
 
 def is_dtensor(value: object) -> bool:
+    if type(value) in _ORDINARY:
+        return False
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
@@ -37,13 +41,22 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
     Any other, such as a sparse one, is pickled with the tree.
     """
-    if nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor) not in _ORDINARY and (
+        nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
         return False
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
+def is_ordinary(value: Any) -> bool:
+    """Returns whether a value is a dense tensor of one of torch's two usual classes, as nearly all are."""
+    return type(value) in _ORDINARY and is_dense(value)
+
+
 def plain_view(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a view of a dense tensor, without its subclass and its graph."""
+    if type(tensor) in _ORDINARY:
+        return tensor.detach()
     with torch_private.without_subclasses():
         return tensor.detach()
 

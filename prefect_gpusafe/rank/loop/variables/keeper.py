@@ -25,7 +25,7 @@ from .scopes import SCOPE, Globals, Scope, Site, frame_scope, running_frames, so
 from .values import Pickled, Run
 from .walking import Baseline, Identities, Node, Origin, Path, Walk, name_of_path
 
-Given = Callable[[], tuple[dict[Any, Any], list[Any], list[torch.Tensor]]]
+Given = tuple[dict[Any, Any], list[Any], list[torch.Tensor]]
 MOST_OBJECTS_OF_A_LOADER, MOST_BYTES_OF_A_LOADER = 10_000, 256 << 20
 _NOT_SAVED_WHOLE = (
     *(kinds.TENSOR, kinds.ARRAY, kinds.MODULE, kinds.LIBRARY_MODULE, kinds.LOADER, kinds.LIBRARY_OBJECT),
@@ -38,7 +38,7 @@ Frozen = list[tuple[torch.Tensor, tuple[int, ...]]]
 
 
 class Keeper:
-    def __init__(self, holder: FrameType, given: Given, redact: Redactor, *, is_resume: bool) -> None:
+    def __init__(self, holder: FrameType, given: Callable[[], Given], redact: Redactor, *, is_resume: bool) -> None:
         """`holder` is the frame with the `with` block, which is being entered.
 
         `given` returns the parts of the state by name, all else that they keep, and their optimizers' parameters.
@@ -241,24 +241,23 @@ class Keeper:
                 return walk
 
     def _walk(self, scopes: list[Scope], baseline: Baseline | None, is_quick: bool) -> Walk:
-        view = self._view(is_quick=is_quick)
+        view = self._view(is_quick=is_quick, given=(all_given := self._given()))
         view.cells = {
             (one.key, name): cell
             for one in scopes
             if one.holder
             for name, cell in interpreter.cells_of(one.holder).items()
         }
-        parts = self._given()[0]
-        given = Scope(("given",), {f" {name}": part for name, part in parts.items()}, ())
+        given = Scope(("given",), {f" {name}": part for name, part in all_given[0].items()}, ())
         given.members |= {("parameter", index): one for index, one in enumerate(view.optimized.values())}
         walk = Walk([*scopes, *self.globals.scopes(), given], self._classifier, view, baseline, self.ignored)
         self._runs = view.runs
         return walk
 
-    def _view(self, *, is_quick: bool) -> View:
-        parts, kept, optimized = self._given()
-        given = {id(one): one for one in (*parts.values(), *kept)}
-        view = View(given, {id(one): one for one in optimized}, self.step, is_quick, earlier_runs=self._runs)
+    def _view(self, *, is_quick: bool, given: Given | None = None) -> View:
+        parts, kept, optimized = given or self._given()
+        by_id = {id(one): one for one in (*parts.values(), *kept)}
+        view = View(by_id, {id(one): one for one in optimized}, self.step, is_quick, earlier_runs=self._runs)
         view.codes, view.is_old = self.globals.codes, lambda value: self._baseline.origin_of(value) is not None
         return view
 

@@ -8,7 +8,8 @@ Where the code has come to one place many times, as within a plain `for epoch in
 leg. A resume takes its first visit for the last, and no finished epoch's code runs again.
 """
 
-from collections.abc import Collection, Hashable
+import contextlib
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -97,6 +98,7 @@ class Route:
         self.keeper = keeper
         self.entry = Waypoint(None, 0)
         self._legs: list[Leg] = []
+        self._walks: list[Walk] | None = None  # within `looking_once`
         self.is_judging = True  # After a stop, nothing more is saved, and so nothing is refused.
         self.may_release = False  # A resume has no more need for what the code has let go of.
         self.steps: Leg | None = None  # that of the last iterator of steps
@@ -276,9 +278,23 @@ class Route:
     def current(self) -> Leg | None:
         return next((leg for leg in (self.steps, self.epochs) if leg and leg.is_open), None)
 
+    @contextlib.contextmanager
+    def looking_once(self) -> Iterator[None]:
+        """The look that finds a boundary safe also serves its snapshot. None of the code's steps may run within."""
+        self._walks = []
+        try:
+            yield
+        finally:
+            self._walks = None
+
     def _look(self) -> Walk:
+        if self._walks:
+            return self._walks[0]
         leg = self.current
-        return self.keeper.look(leg.site, source=leg.source) if leg else self.keeper.look(())
+        walk = self.keeper.look(leg.site, source=leg.source) if leg else self.keeper.look(())
+        if self._walks is not None:
+            self._walks.append(walk)
+        return walk
 
     def _elsewhere(self, leg: Leg) -> str | None:
         """A resume comes to an iterator where the code asks for its first item."""
