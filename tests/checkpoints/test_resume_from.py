@@ -36,6 +36,7 @@ def night(original, tmp_path):
 
 
 @needs_sim
+@pytest.mark.long
 def test_a_flow_goes_on_from_a_chosen_checkpoint_and_after_a_kill_from_its_own(api, tmp_path):
     training = gpu_task("on_call:two_fits", retries=1)
 

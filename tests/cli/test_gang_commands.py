@@ -121,6 +121,7 @@ def while_it_runs(folder, look, target, *arguments, workers=1):
     return night()
 
 
+@pytest.mark.long
 def test_equal_stacks_are_grouped(tmp_path):
     def grouped(run):
         return eventually(lambda: re.search(r"Rank 1, Main.*Ranks 0, 2-3, Main.*", invoke("stacks", run).stdout, re.S))
@@ -130,6 +131,7 @@ def test_equal_stacks_are_grouped(tmp_path):
     assert "bootstrap.py" not in printed[0]
 
 
+@pytest.mark.long
 def test_a_rank_whose_native_code_holds_the_gil_shows_its_stack_and_goes_on(tmp_path):
     def look(run):
         try:
@@ -180,6 +182,7 @@ def test_an_error_names_the_command_that_prints_every_line_and_pruning_removes_t
     assert "it was pruned" in str(invoke("logs", ran.id, "--storage", storage).exception)
 
 
+@pytest.mark.long
 def test_ranks_run_as_nicely_as_their_flow_and_are_no_likelier_to_be_killed():
     _, niceness, oom_score = train("on_call:describes_its_process").result
     assert (niceness, oom_score) == (os.nice(0), Path("/proc/self/oom_score_adj").read_text())
@@ -195,6 +198,7 @@ gpu_task("on_call:waits_in_two_places", gpus_per_worker=0, preload=[])(sys.argv[
 """
 
 
+@pytest.mark.long
 def test_a_flow_with_another_home_is_reached_through_its_cluster_and_vanishes_when_it_is_killed(project, tmp_path):
     address, home = ray.get_runtime_context().gcs_address, tmp_path / "home"
     env = os.environ | {"PREFECT_GPUSAFE_ADDRESS": address, "PREFECT_HOME": str(home), "PYTHONPATH": str(TARGETS)}

@@ -69,6 +69,7 @@ class TestOnFourGpus:
         assert "placement_timeout_seconds=3, waiting for 2 x 1 GPU to be free" in str(ran.error)
         assert "Waiting for 2 x 1 GPU to be free." in ran.logs
 
+    @pytest.mark.long
     def test_a_request_that_fits_no_single_gpu_leaves_rays_count_true(self, machine):
         theirs = [ray.util.placement_group([{"GPU": 0.6}]) for _ in range(4)]
         assert all(group.wait(30) for group in theirs)

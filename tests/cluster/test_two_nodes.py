@@ -108,6 +108,7 @@ class TestThroughRayClient:
         assert isinstance(error, PayloadError)
         assert f"node {client.address(2)}: The module 'head_only' is missing" in str(error)
 
+    @pytest.mark.long
     def test_storage_that_the_nodes_do_not_share_is_found_out_before_any_rank_starts(self, client, tmp_path):
         runner = GPUSafeTaskRunner(storage=client.private / "storage")
         error = train("jobs:touch", tmp_path / "ran", runner=runner, retries=1).error
@@ -127,6 +128,7 @@ class TestThroughRayClient:
     def test_what_git_ignores_and_dotenv_stay_behind(self, client):
         assert set(train("listing.py:work").result) - {"__pycache__"} == {".gitignore", "lib", "listing.py", "needy.py"}
 
+    @pytest.mark.long
     def test_what_a_task_writes_into_rays_copy_of_the_project_is_kept_in_the_storage(self, client, tmp_path):
         @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
         def night():

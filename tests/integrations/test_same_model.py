@@ -52,7 +52,7 @@ def run(framework, plan, fits, **options):
 undisturbed = functools.cache(lambda framework, fits: run(framework, [], fits))
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["trainer_fits", pytest.param("lightning_fits", marks=pytest.mark.long)])
 def test_fits_that_are_disturbed_at_a_few_moments_end_the_same(framework):
     calm, _, exported = undisturbed(framework, (0, 1))
     (_, stopped_at, *_), (_, second_steps, *_) = calm[0]

@@ -151,6 +151,7 @@ def killed(folder: str):
 
 
 @pytest.mark.timeout(480)
+@pytest.mark.long
 def test_a_flow_process_that_is_killed_under_a_real_worker_is_run_again_and_resumes(automations, project, tmp_path):
     project("mine.py", KILLED)
     template = ProcessWorker.get_default_base_job_template()

@@ -212,6 +212,7 @@ def container(cpus, project, tmp_path):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_an_evicted_flow_saves_and_its_retry_in_a_new_process_says_that_the_checkpoints_are_gone(container, tmp_path):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as storage:
         run, start = container("loops:count", storage, outlives=True)

@@ -58,6 +58,7 @@ def test_a_script_that_was_moved_as_the_manual_shows_survives_a_kill_with_the_sa
 
 
 @needs_sim
+@pytest.mark.long
 def test_the_readmes_example_resumes_after_a_kill_on_two_simulated_gpus(api, tmp_path):
     machine = Machine(tmp_path, 2, "--set", "all.kernel_us=2000")
     done = python(ROOT / "tests" / "simgpu" / "readme_example.py", prefix=machine.prefix)

@@ -69,6 +69,7 @@ night()
 """
 
 
+@pytest.mark.long
 def test_sigterm_to_the_flows_process_group_leaves_its_embedded_ray_for_a_slow_last_save(api, project, tmp_path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(TARGETS), os.environ.get("PYTHONPATH")]))}
     command = sys.executable, project("night.py", FLOW), tmp_path

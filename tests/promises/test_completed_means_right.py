@@ -55,6 +55,7 @@ def test_a_key_gives_its_model_to_the_same_call_trains_on_at_a_new_rate_and_refu
     assert (longer.state.name, longer.result[1]) == ("Completed", [0.125, 0.125])
 
 
+@pytest.mark.long
 def test_a_key_that_has_lost_its_checkpoints_fails_unless_they_were_pruned_by_name(keyed, tmp_path):
     keyed("wrong:towards", 1, 0.5, 3)
     assert prune(tmp_path, "--keep", "0") == [3]
@@ -84,6 +85,7 @@ def newest_logs():
     return read("logs", sort="TIMESTAMP_DESC", limit=50)
 
 
+@pytest.mark.long
 def test_a_cached_result_serves_only_its_own_key_and_a_chosen_checkpoint_must_be_opened(cpus, tmp_path):
     options = {"gpus_per_worker": 0, "preload": [], "cache_policy": INPUTS, "persist_result": True}
     task = gpu_task("wrong:adds", **options)

@@ -70,6 +70,7 @@ class TestOnThreeGpus:
 
         assert two_tasks() == ("ValueError", 1, 1)
 
+    @pytest.mark.long
     def test_a_driver_that_hangs_is_a_device_error(self, machine, shorten):
         shorten(driver_answer=1)
         machine.set("all.hang=1")

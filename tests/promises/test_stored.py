@@ -17,6 +17,7 @@ from prefect_gpusafe import GPUSafeTaskRunner
 STORED = Path(__file__).parents[1] / "stored"
 RECORDED = runpy.run_path(STORED / "record.py")
 RELEASES = "3ed3ae5", "864050c", "a5c9004"
+ONE_OF_EACH_LAYOUT = ("864050c", "ddp"), ("864050c", "lightning"), ("a5c9004", "fsdp"), ("a5c9004", "trainer")
 
 pytestmark = needs_sim
 
@@ -50,7 +51,11 @@ def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(machine,
 
 
 @pytest.mark.parametrize(
-    ("release", "name"), [(key.parts[-3], key.name) for key in sorted(STORED.glob("???????/keys/*"))]
+    ("release", "name"),
+    [
+        pytest.param(*stored, marks=() if stored in ONE_OF_EACH_LAYOUT else pytest.mark.long)
+        for stored in sorted((key.parts[-3], key.name) for key in STORED.glob("???????/keys/*"))
+    ],
 )
 def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, release, name):
     shutil.copytree(STORED / release / "keys" / name, tmp_path / "keys" / name)

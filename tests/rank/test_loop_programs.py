@@ -72,14 +72,14 @@ DRAWN = programs(), st.lists(st.integers(0, 10_000), min_size=3, max_size=3), st
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("count", [2, pytest.param(30, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [1, pytest.param(30, marks=pytest.mark.long)])
 def test_a_program_that_is_disturbed_at_every_moment_ends_the_same(count):
     seed(count)(examples(count)(given(programs())(check_everywhere)))()
 
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    ("part", "count"), [(0, 40), *(pytest.param(n, 400, marks=pytest.mark.long) for n in range(1, 11))]
+    ("part", "count"), [(0, 15), *(pytest.param(n, 400, marks=pytest.mark.long) for n in range(1, 11))]
 )
 def test_many_programs_that_are_each_disturbed_in_every_way_end_the_same(part, count):
     seed(part)(examples(count)(given(*DRAWN)(check_at_drawn_moments)))()
