@@ -9,7 +9,6 @@ A resume comes to its batch in the first of these ways that the loader allows, a
 
 import contextlib
 import itertools
-import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -27,7 +26,7 @@ from ..state import State
 from . import parts
 from .reader import END, Reader, Rest, SharedOrder
 from .record import PassRecord, Place
-from .uneven import NO_BATCH, Surplus, Uneven
+from .uneven import NO_BATCH, ReadAhead, Surplus, Uneven
 
 ANCHOR_STEPS = 4
 ANCHOR_BYTES_PER_STEP = 64 << 10  # A loader with a larger state is asked for it less often.
@@ -80,6 +79,7 @@ class Pass:
         self._agreed = self._peers.reduce(facts, _Agreed.combine)
         self._order = order if self._agreed.share_an_order else None
         self._has_loaded_a_state = False
+        self._read_by_all = 0  # the batches that every rank has read ahead
         self._caught_up: Callable[[], None] = lambda: None
         inner = next(filter(parts.is_torch_loader, reader.parts), None)
         self.facts = facts_of(inner) or ({} if reader.length is None else {"the loader's length": reader.length})
@@ -112,7 +112,7 @@ class Pass:
             return
         try:
             record, batches = self._noting_shards(self._begin, start)
-            ends = self._ends(record)
+            batches, ends = ReadAhead(batches) if reader.is_of_ray_data else batches, self._ends(record)
             for steps in itertools.count(start + 1):
                 has_state = reader.stateful is not None and steps > start + 1
                 loader_state = reader.loader_state() if has_state and self._needs_anchor(record) else None
@@ -277,7 +277,7 @@ class Pass:
     def _needs_anchor(self, record: PassRecord) -> bool:
         steps = max(ANCHOR_STEPS, len(record.loader_state or b"") // ANCHOR_BYTES_PER_STEP)
         is_due = record.anchor is None or record.taken >= record.anchor + steps
-        return is_due and not (self._agreed.can_skip or record.is_split_anew)
+        return is_due and not (self._agreed.can_skip or record.is_split_anew or self._data.reads_a_shard)
 
     def _note_batch(
         self, record: PassRecord, batch: Any, loader_state: bytes | None, taken_samples: int | None
@@ -307,8 +307,12 @@ class Pass:
         self._data.has_trained |= self._state.gradients.updates > 0
         if left:
             return has_batch
-        with_batch, was_uneven = peers.reduce(int(has_batch), operator.add), self.is_uneven
-        self.is_uneven = 0 < with_batch < peers.world_size
+        if self._read_by_all:
+            self._read_by_all -= 1
+            return True
+        local = int(has_batch), len(batches.ready) if isinstance(batches, ReadAhead) else 0
+        with_batch, self._read_by_all = peers.reduce(local, lambda a, b: (a[0] + b[0], min(a[1], b[1])))
+        was_uneven, self.is_uneven = self.is_uneven, 0 < with_batch < peers.world_size
         if not self.is_uneven:
             return with_batch > 0
         if peers.all(self._may_keep):

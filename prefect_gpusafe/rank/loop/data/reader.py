@@ -196,6 +196,8 @@ class Reader:
         self.stateful = None if self.can_skip else _part_with_state(loader)
         self._is_stream = any(isinstance(one, IterableDataset) for one in self.parts)
         self.length = None if self._is_stream else _length(loader)  # That of a stream is only an estimate.
+        # Its batches are new objects that other threads have made, so asking for one runs none of the user's code.
+        self.is_of_ray_data = type(loader).__module__.startswith("ray.data.")
         self._taps: list[Tap] = []
         self._random: PrivateRandom | None = None
         self._epochs_before: list[tuple[Any, int]] = []  # the parts whose epoch was changed, each with its earlier one
@@ -261,6 +263,9 @@ class Reader:
             batch = next(iterator, END)
         while batch is not END:
             yield batch
+            if self.is_of_ray_data:
+                yield from iterator
+                return
             with random, _drawing_on_gpus(record, next(numbers)):
                 batch = next(iterator, END)
 

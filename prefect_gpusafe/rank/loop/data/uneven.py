@@ -2,9 +2,12 @@
 
 import contextlib
 import itertools
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+from ....checkpoints.loop_files import leaves
 from ....common.metrics import snapshot
 from ....errors import GPUSafeError, plural
 from ... import gpu_work
@@ -14,7 +17,26 @@ from ...saving import Saver
 Uneven = Literal["drop", "keep"] | None
 
 DROPPED_BATCHES, DROPPED_SHARE = 1, 0.05  # A training may lose this many batches of each rank, or this share of all.
+MOST_AHEAD, MOST_BYTES_AHEAD = 16, 16 << 20
 NO_BATCH = object()  # A rank whose loader has ended gets it. It crosses the boundaries, and gives the code nothing.
+
+
+class ReadAhead(Iterator[Any]):
+    """Holds a few of a stream's batches, so that the ranks need not agree in each step that all have one."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches, self._depth = batches, -1
+        self.ready: deque[Any] = deque()
+
+    def __next__(self) -> Any:
+        while len(self.ready) <= max(0, self._depth) and (batch := next(self._batches, NO_BATCH)) is not NO_BATCH:
+            self.ready.append(batch)
+            if self._depth < 0:
+                size = sum(getattr(one, "nbytes", None) or sys.getsizeof(one) for one in leaves(batch).values())
+                self._depth = min(MOST_AHEAD, MOST_BYTES_AHEAD // max(1, size))
+        if not self.ready:
+            raise StopIteration
+        return self.ready.popleft()
 
 
 class LeftByAnother(Exception):
