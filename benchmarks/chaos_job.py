@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from prefect_gpusafe import current_rank
 from prefect_gpusafe.rank.links import Link
-from prefect_gpusafe.rank.loop import schedule, staging
-from prefect_gpusafe.rank.random_state import get_random_state, set_random_state
+from prefect_gpusafe.snapshots import schedule, staging
+from prefect_gpusafe.state.random_state import get_random_state, set_random_state
 
 
 class Faults:

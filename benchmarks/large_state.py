@@ -95,7 +95,7 @@ def with_async_save(config):
 def time_snapshots(same):
     """The median seconds for which a snapshot of 1 GB blocks, and those of a plain copy on each rank at once."""
     from prefect_gpusafe import current_rank
-    from prefect_gpusafe.rank.loop.schedule import Schedule
+    from prefect_gpusafe.snapshots.schedule import Schedule
 
     Schedule.interval = 0  # a snapshot after every step
     me, seconds = current_rank(), {"plain": [], "gpusafe": []}

@@ -6,7 +6,7 @@ import time
 import torch
 
 from prefect_gpusafe import current_rank, gpu_task
-from prefect_gpusafe.rank.loop.schedule import Schedule
+from prefect_gpusafe.snapshots.schedule import Schedule
 
 
 def many_tensors(options):

@@ -66,7 +66,7 @@ def on_a_gpu():
     """A wait for the GPU would show as a boundary of a second, and an activation that is kept as 64 MiB more."""
     from gpu_state import cycles_per_second
 
-    from prefect_gpusafe.rank.loop.schedule import Schedule
+    from prefect_gpusafe.snapshots.schedule import Schedule
 
     Schedule.interval = 0  # a snapshot after every step
     me, cycles, found = current_rank(), cycles_per_second(), {}

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from .flow.runner import GPUSafeTaskRunner
     from .flow.scripts import ScriptResult
     from .flow.tasks import GPUTask, gpu_script, gpu_task
+    from .loop.loop import Loop
     from .rank.context import Rank, current_rank
-    from .rank.loop.adapters.modules import trainable
-    from .rank.loop.loop import Loop
+    from .state.adapters.modules import trainable
     from .task.targets import FOLDER
 
 __version__ = "0.2.0"
@@ -58,7 +58,7 @@ _MODULES = {
     "GPUFuture": ".flow.futures",
     "GPUSafeTaskRunner": ".flow.runner",
     "GPUTask": ".flow.tasks",
-    "Loop": ".rank.loop.loop",
+    "Loop": ".loop.loop",
     "Rank": ".rank.context",
     "Rehearsal": ".controller.rehearsal",
     "ScriptResult": ".flow.scripts",
@@ -69,7 +69,7 @@ _MODULES = {
     "gpu_task": ".flow.tasks",
     "list_checkpoints": ".flow.earlier_runs",
     "prune_checkpoints": ".flow.earlier_runs",
-    "trainable": ".rank.loop.adapters.modules",
+    "trainable": ".state.adapters.modules",
 }
 
 

@@ -15,14 +15,20 @@ BASE = {"errors", "common"}  # Any part may import these.
 MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "task"], frozenset()) | {
     "protocol": {"checkpoints", "devices", "task"},
     "rank": {"checkpoints", "protocol", "task"},
-    "integrations": {"checkpoints", "rank"},
+    "state": {"checkpoints", "rank"},
+    "snapshots": {"checkpoints", "protocol", "rank", "state"},
+    "proofs": {"checkpoints", "protocol", "rank", "state"},
+    "loop": {"checkpoints", "proofs", "protocol", "rank", "snapshots", "state"},
+    "integrations": {"checkpoints", "loop", "proofs", "rank", "state"},
     "node": {"checkpoints", "devices", "protocol", "rank", "task"},
     "controller": {"checkpoints", "devices", "protocol", "task"},
     "cluster": {"controller", "devices", "node", "protocol", "ray"},
     "flow": {"checkpoints", "cluster", "controller", "devices", "protocol", "task", "prefect", "prefect_ray", "ray"},
     "cli": {"checkpoints", "cluster", "devices", "flow", "protocol", "task", "prefect", "ray"},
 }
-ON_REQUEST = {"rank.with_prefect": "prefect", "rank.with_ray": "ray"}  # only once the user's code has asked for it
+IN_A_RANK = {"rank", "state", "snapshots", "proofs", "loop"}
+# These imports run only once the user's code has asked for them.
+ON_REQUEST = {"rank.with_prefect": "prefect", "rank.with_ray": "ray", "rank.context": "loop"}
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")
@@ -102,8 +108,8 @@ def private_names(file, *, on_self):
 def test_the_ranks_leave_torchs_private_names_to_one_file():
     of_python = {"_asdict", "_replace", "_make", "_fields", "_getframe", "_current_frames", "_is_immortal"}
     of_python |= {"_run_exitfuncs", "_exit", "_send_signal", "_preload_modules"}
-    of_others = {"rank.loop.adapters.loaders", *ON_REQUEST}  # torchdata, Prefect and Ray
-    files = {module: file for module, file in FILES.items() if part_of(module) == "rank" and module not in of_others}
+    of_others = {"state.adapters.loaders", "rank.with_prefect", "rank.with_ray"}  # torchdata, Prefect and Ray
+    files = {module: file for module, file in FILES.items() if part_of(module) in IN_A_RANK and module not in of_others}
     ours = {name for file in files.values() for name in private_names(file, on_self=True)} - {"_modules"}
     used = {(module, name) for module, file in files.items() for name in private_names(file, on_self=False)}
     assert {(module, name) for module, name in used if name not in ours | of_python} == set()

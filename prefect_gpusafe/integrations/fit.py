@@ -13,13 +13,13 @@ from torch import nn
 from ..checkpoints import Checkpoint
 from ..checkpoints.writing import files_in
 from ..errors import GPUSafeError, PayloadError, StorageError
-from ..rank.changes import Changes, Circumstances
+from ..proofs.changes import Changes, Circumstances
+from ..proofs.watching import Watcher
+from ..proofs.weights import Trained
 from ..rank.context import Rank, current_rank, saver_of
 from ..rank.fit import Decision, Fit, StopReason
 from ..rank.saving import copy_local_share
-from ..rank.settings import Settings
-from ..rank.watching import Watcher
-from ..rank.weights import Trained
+from ..state.settings import Settings
 
 T = TypeVar("T")
 

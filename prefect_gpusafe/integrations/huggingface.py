@@ -19,9 +19,9 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..errors import PayloadError
-from ..rank.changes import facts_of
+from ..proofs.changes import facts_of
 from ..rank.context import Rank, current_rank
-from ..rank.settings import Settings
+from ..state.settings import Settings
 from . import huggingface_state, metric_states
 from .fit import FrameworkFit, rehearsal_folder, resume_folder, say, settings_of, trained_by
 from .hooks import hooked, replaced

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from ..proofs.samples import Fetch
 from ..rank.context import current_rank
 from ..rank.modes import default_modes
-from ..rank.random_state import PrivateRandom, Seeds
-from ..rank.samples import Fetch
+from ..state.random_state import PrivateRandom, Seeds
 from .fit import FrameworkFit
 from .hooks import replaced, tapped
 from .loading import Carried, FirstBatch, Requests, draws_while_loading, fetch_of, seed_if_persistent

@@ -19,7 +19,7 @@ from transformers.trainer_utils import has_length
 
 from ..checkpoints.checkpoint import reference_to
 from ..checkpoints.markers import scan
-from ..rank.random_state import get_random_state, set_random_state
+from ..state.random_state import get_random_state, set_random_state
 from .fit import EXTRAS_FOLDER, FrameworkFit
 from .hooks import replaced
 

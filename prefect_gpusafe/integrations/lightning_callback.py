@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..rank.changes import facts_of
+from ..proofs.changes import facts_of
 from ..rank.context import current_rank, saver_of
-from ..rank.settings import Settings
+from ..state.settings import Settings
 from . import lightning_state
 from .fit import FrameworkFit, rehearsal_folder, resume_folder, settings_of, trained_by
 from .hooks import hooked, replaced

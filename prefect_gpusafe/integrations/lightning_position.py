@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
+from ..proofs.samples import Fetch
 from ..rank.context import current_rank
-from ..rank.random_state import derived_seed, get_random_state, seed_all, set_random_state
-from ..rank.samples import Fetch
+from ..state.random_state import derived_seed, get_random_state, seed_all, set_random_state
 from . import lightning_state, metric_states
 from .fit import FrameworkFit
 from .hooks import hooked, tapped

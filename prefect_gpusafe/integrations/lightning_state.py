@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..rank.loop.data import parts
+from ..loop.data import parts
 from .fit import EXTRAS_FOLDER, FrameworkFit
 
 Kept = list[tuple[str, str, str, bool]]  # a callback's key, a path, that path within its dirpath, and if it is a file

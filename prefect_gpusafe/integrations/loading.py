@@ -16,12 +16,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..common.torch_private import MAKE_ITERATOR, iterator_maker_of
-from ..rank.loop.data import parts
-from ..rank.loop.data.passes import OTHER_SAMPLES
-from ..rank.marking import mark_of, settled
-from ..rank.random_state import PrivateRandom, SeededRequest, Seeds, derived_seed, seed_all
-from ..rank.samples import Fetch, are_same_samples
+from ..loop.data import parts
+from ..loop.data.passes import OTHER_SAMPLES
+from ..proofs.marking import mark_of, settled
+from ..proofs.samples import Fetch, are_same_samples
 from ..rank.saving import Saver
+from ..state.random_state import PrivateRandom, SeededRequest, Seeds, derived_seed, seed_all
 from .hooks import replaced
 
 MOST_REMEMBERED = 4096  # requests whose batches the training has not come to yet

@@ -10,6 +10,7 @@ import importlib
 import inspect
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
@@ -48,7 +49,6 @@ from .importing import (
     run_as_main,
     show_logging,
 )
-from .rehearsing import seed_process
 from .rendezvous import allow_other_ports, store_address
 from .saving import Saver
 
@@ -310,8 +310,11 @@ def _reseed() -> None:
 
 
 def _seed_for_rehearsal(assignment: Assignment) -> None:
+    """Code that seeds nothing then builds the same data and weights in each run. It imports neither library."""
     if (plan := assignment.attempt.rehearsal) and plan.seed is not None:
-        seed_process(plan.seed + assignment.info.rank)
+        random.seed(seed := plan.seed + assignment.info.rank)
+        after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
+        after_import("torch", lambda: sys.modules["torch"].manual_seed(seed))
 
 
 def _check_source(target: Target, digest: str | None) -> None:

@@ -23,7 +23,7 @@ from .saving import Saver, copy_local_share
 if TYPE_CHECKING:
     import torch
 
-    from .loop.loop import Loop
+    from ..loop.loop import Loop
 
 
 class Rank:
@@ -107,7 +107,7 @@ class Rank:
                     for x, y in loop.batches(dataset, batch_size=256):
                         ...
         """
-        from .loop.loop import resumable
+        from ..loop.loop import resumable
 
         return resumable(state, self._saver)
 

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 from ..errors import GPUSafeError, StorageError
 from ..task.targets import FunctionTarget, ScriptTarget
+from . import interpreter
 from .importing import is_users_file
-from .loop import interpreter
-from .loop.interpreter import flow_of, offset_of
+from .interpreter import flow_of, offset_of
 
 Label = dict[str, Any]
 

@@ -11,9 +11,9 @@ from torch import nn
 from tqdm import tqdm
 
 from prefect_gpusafe import StorageError
+from prefect_gpusafe.loop.data.batches import Batches, Split
 from prefect_gpusafe.protocol.messages import ActAt
-from prefect_gpusafe.rank.loop.data.batches import Batches, Split
-from prefect_gpusafe.rank.loop.schedule import CPU_COST_SHARE, Schedule, slowdown
+from prefect_gpusafe.snapshots.schedule import CPU_COST_SHARE, Schedule, slowdown
 
 
 @pytest.fixture

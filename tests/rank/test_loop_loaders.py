@@ -15,7 +15,7 @@ from sim import Machine, needs_sim
 from torch.utils.data import DataLoader, DistributedSampler
 
 from prefect_gpusafe import GPUSafeError
-from prefect_gpusafe.rank.loop.data.passes import Pass
+from prefect_gpusafe.loop.data.passes import Pass
 
 IN_THIS_PROCESS = [
     "distributed",

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from programs import HALF_READ, Program, programs
 
 from prefect_gpusafe import GPUSafeError, StorageError
-from prefect_gpusafe.rank.loop.variables.rebuilding import Rebuilder
+from prefect_gpusafe.loop.variables.rebuilding import Rebuilder
 
 KINDS = "kill", "preemption", "stop"
 OUTCOMES = Counter()

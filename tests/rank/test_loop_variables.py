@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 from prefect_gpusafe import GPUSafeError, StorageError
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.common.redaction import Redactor
-from prefect_gpusafe.rank.loop import interpreter
-from prefect_gpusafe.rank.loop.result_files import ResultFiles
-from prefect_gpusafe.rank.loop.variables.keeper import Keeper
+from prefect_gpusafe.loop.result_files import ResultFiles
+from prefect_gpusafe.loop.variables.keeper import Keeper
+from prefect_gpusafe.rank import interpreter
 
 KEPT_IN_EACH_STEP = [
     "early_stopping",
@@ -112,7 +112,7 @@ def test_a_retry_after_the_loop_has_the_variables_that_it_ended_with(tmp_path, n
 def test_without_its_variables_it_would_end_otherwise(tmp_path, monkeypatch, name):
     calm, steps = attempt(name, tmp_path / "calm")
     attempt(name, tmp_path / "rough", kill_in=steps - 1)
-    monkeypatch.setattr("prefect_gpusafe.rank.loop.variables.rebuilding.Rebuilder.restore", lambda *_: None)
+    monkeypatch.setattr("prefect_gpusafe.loop.variables.rebuilding.Rebuilder.restore", lambda *_: None)
     with contextlib.suppress(IndexError, StorageError, ZeroDivisionError):
         assert attempt(name, tmp_path / "rough")[0] != calm
 
@@ -120,7 +120,7 @@ def test_without_its_variables_it_would_end_otherwise(tmp_path, monkeypatch, nam
 @pytest.mark.parametrize("name", ["takes_a_part_of_each_epoch", "sums_in_a_builtin"])
 def test_a_resume_from_an_unsafe_boundary_would_end_otherwise(tmp_path, monkeypatch, name):
     calm, _ = attempt(name, tmp_path / "calm")
-    monkeypatch.setattr("prefect_gpusafe.rank.loop.boundaries.Boundaries._is_safe", lambda self: True)
+    monkeypatch.setattr("prefect_gpusafe.loop.boundaries.Boundaries._is_safe", lambda self: True)
     attempt(name, tmp_path / "rough", kill_in=2)
     assert attempt(name, tmp_path / "rough")[0] != calm
 

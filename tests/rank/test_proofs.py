@@ -14,8 +14,8 @@ from prefect_gpusafe import RankError, StorageError
 from prefect_gpusafe.checkpoints.checkpoint import reference_to
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.policy import MOST_REPLAYS, NanHistory, judge
+from prefect_gpusafe.proofs.marking import mark_of
 from prefect_gpusafe.protocol.messages import NotFinite, ResumeDiffers
-from prefect_gpusafe.rank.marking import mark_of
 
 FORKED = {"preload": None, "retries": 1}
 

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from prefect_gpusafe import current_rank
 from prefect_gpusafe.checkpoints.snapshots import SLOTS
-from prefect_gpusafe.rank.loop import schedule, snapshotter, staging
+from prefect_gpusafe.snapshots import schedule, snapshotter, staging
 
 
 def snapshot_every_step():

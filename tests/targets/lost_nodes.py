@@ -12,7 +12,7 @@ from loops import build, digest, snapshot_every_step
 
 from prefect_gpusafe import current_rank
 from prefect_gpusafe.rank.links import Link
-from prefect_gpusafe.rank.loop import replicating
+from prefect_gpusafe.snapshots import replicating
 
 
 def lose_this_node():

@@ -8,7 +8,7 @@ from loops import digest, strike
 from torch import nn
 
 from prefect_gpusafe import current_rank
-from prefect_gpusafe.rank.loop import schedule
+from prefect_gpusafe.snapshots import schedule
 
 STEPS = 24
 PLAN = (9, "step", signal.SIGKILL), (16, "step", signal.SIGKILL), (20, "step", signal.SIGTERM)

@@ -16,8 +16,8 @@ from sim import counting
 from torch import nn
 
 from prefect_gpusafe import current_rank
-from prefect_gpusafe.rank import random_state
-from prefect_gpusafe.rank.loop import staging
+from prefect_gpusafe.snapshots import staging
+from prefect_gpusafe.state import random_state
 
 
 def settle(loop):

@@ -1,0 +1,394 @@
+"""Keeps a loop's state: in snapshots on a schedule, and in the storage when that is due or asked for."""
+
+import concurrent.futures
+import contextlib
+import functools
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..checkpoints import loop_files
+from ..checkpoints.format import Part
+from ..common.timeouts import TIMEOUTS
+from ..proofs.watching import Watcher
+from ..protocol.messages import CommitSnapshot, Overdue
+from ..rank import gpu_work
+from ..rank.fit import Fit
+from ..rank.gpu_work import Span
+from ..rank.modes import default_modes
+from ..rank.saving import Saver
+from ..snapshots.replicating import WholeSnapshot
+from ..snapshots.schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Pace, Schedule, slowdown
+from ..snapshots.snapshotter import SHARED_BYTES, Events, Miss, NoRoom, PendingSnapshot, Snapshotter
+from ..snapshots.staging import Staging, piece_size_for
+from ..state.captured import Captured
+from ..state.checksums import checksums
+from ..state.random_state import random_state_as_bytes
+from .position import Position
+from .state import State
+
+RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
+IDLE_SYNC_SECONDS = 5  # Ranks that take no snapshots synchronize this often.
+
+
+class _SyncReport(NamedTuple):
+    """What the ranks tell each other. The largest of each value counts."""
+
+    step_seconds: float
+    since_snapshot: float
+    since_stored: float
+    cost: float  # the seconds that the last snapshot cost, or 0 until that is known
+    slowdown: float
+    is_storing: bool
+    is_blocked: bool  # No snapshot could count now.
+    has_missed: bool
+    frozen_has_changed: bool
+    is_not_finite: bool
+    has_no_room: bool
+    lacks_baseline: bool
+
+
+class Checkpointer:
+    """Takes a loop's snapshots and saves. All ranks call each method together, except `is_due`."""
+
+    def __init__(self, state: State, fit: Fit, watcher: Watcher, pace: Mapping[str, Any]) -> None:
+        """`pace` holds the measurements of the attempt that this one goes on from."""
+        saver, self._watcher = fit.saver, watcher
+        self._state, self._saver, self._assignment, self._fit_id = state, saver, saver.assignment, fit.fit_id
+        self._channel, self._peers = saver.channel, saver.peers
+        self._snapshotter = _snapshotter(saver) if saver.assignment.memory else None
+        self._save_every = saver.assignment.job.options.save_every_seconds or math.inf
+        self._schedule = Schedule(saver.assignment.attempt.seconds_between_failures, pace.get("costs", ()))
+        if not saver.peers.any(bool(gpu_work.local_gpus())):
+            self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
+        self.pace = Pace(pace.get("steps", ()))
+        self._jobs: list[PendingSnapshot] = []  # the snapshots that have not been seen to end
+        self._unawaited: PendingSnapshot | None = None  # The next step of an optimizer must wait for it.
+        self._miss: Miss | None = None
+        self._screens = watcher.expects_all_finite  # Timed snapshots take the quick check for NaN.
+        self._taken = self._piece_size = 0
+        self._stored_uri: str | None = None
+        self._steps = self._steps_since_snapshot = 0
+        self._steps_at_risk = 0.0
+        self._has_snapshot = bool(pace)
+        self._overdue_at = math.inf
+        self._synchronized_at = self._snapshot_at = self._stored_at = self._kept_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def guarding_optimizers(self) -> Iterator[None]:
+        if not (self._snapshotter and self._state.optimizers):
+            yield
+            return
+        with register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: self._wait_before_a_step())):
+            yield
+
+    def begin(self) -> None:
+        """Starts the clocks just before the first step, so that the set-up does not count as a step."""
+        self._synchronized_at = self._snapshot_at = self._kept_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Returns, after each step, whether the ranks are to synchronize now."""
+        self._steps += 1
+        self._steps_since_snapshot += 1
+        self._steps_at_risk += 1
+        self.pace.note_step()
+        if time.monotonic() > self._overdue_at and self._steps < self._schedule.steps:  # Steps have become much slower.
+            self._overdue_at = math.inf
+            self._channel.send(Overdue(self._saver.rank))
+        self._warn_of_risk()
+        return self._steps >= self._schedule.steps
+
+    def synchronize(self, position: Position) -> None:
+        """Takes a snapshot or saves if that is due, and fixes the next synchronization."""
+        with self._channel.stopwatch.timing("saving"):
+            agreed = self._peers.reduce(self._local_report(), lambda a, b: _SyncReport._make(map(max, a, b)))
+            if agreed.has_no_room:
+                self.wait()
+            if agreed.frozen_has_changed:
+                self._state.check_frozen()
+            if agreed.is_not_finite or not self._snapshotter:
+                self._watcher.require_finite()
+                self._screens = False  # What the screen has found is harmless.
+            self._schedule = replace(self._schedule, slowdown=agreed.slowdown)
+            if agreed.cost and not agreed.has_missed:
+                self._schedule = self._schedule.with_cost(agreed.cost)
+            self._has_snapshot &= not agreed.has_missed
+            every, since_snapshot = self._save_every, agreed.since_snapshot
+            if agreed.since_stored >= every and not agreed.is_storing:
+                self.save(self._state.settled_capture(), position, position.step, None, is_timed=True)
+                agreed, since_snapshot = agreed._replace(since_stored=0), 0
+            elif self._snapshotter and self._wants_snapshot(agreed):
+                self._take_timed(position)
+                since_snapshot = 0
+        wait = self._schedule.interval - since_snapshot if self._snapshotter else IDLE_SYNC_SECONDS
+        if self._snapshotter and not (
+            self._has_snapshot and since_snapshot
+        ):  # The next synchronization learns how it went.
+            wait = min(wait, 2 * agreed.step_seconds if self._has_snapshot else SHORTEST_SECONDS / 5)
+        wait = min(
+            wait,
+            SHORTEST_SECONDS if agreed.is_storing and agreed.since_stored >= every else every - agreed.since_stored,
+        )
+        self._schedule = self._schedule.with_next_sync_in(wait, self._steps, agreed.step_seconds)
+        self._steps, self._synchronized_at = 0, time.monotonic()
+        self._overdue_at = self._synchronized_at + 1.5 * max(wait, agreed.step_seconds) + SHORTEST_SECONDS / 2
+
+    def save(
+        self,
+        captured: Captured,
+        position: Position | None,
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        *,
+        is_timed: bool,
+    ) -> Part:
+        """Saves a capture for which the GPUs have settled.
+
+        Without a position, it cannot be resumed from until `place` gives it one.
+        """
+        part = replace(self._next_part(position, step, metrics), is_timed=is_timed)
+        with self._channel.busy():
+            job = self._take(captured, part, must_count=True)
+            whole = job and self._result(job)
+            if isinstance(whole, WholeSnapshot):
+                self._store(whole)
+            else:
+                self._watcher.require_finite()
+                self._write_to_storage(captured, part)
+        self.pace.forget_step()
+        self._stored_at = time.monotonic()
+        if position:
+            self._note_kept()
+        return part
+
+    def snapshot_now(self, position: Position) -> None:
+        """Takes a snapshot whatever the schedule says, and waits until it counts."""
+        part = self._next_part(position, position.step, None)
+        if job := self._take(self._state.settled_capture(), part, must_count=True):
+            self._result(job)
+        self._note_kept()
+
+    def place(self, part: Part, position: Position) -> None:
+        """Says where a resume from a save goes on. The state is still the one that it holds."""
+        part = replace(part, resumable=True, position=position.to_json())
+        self._note_kept()
+        if self._snapshotter:
+            self.wait()
+            self._wait_for(placing := self._snapshotter.place(part))
+            placing.result()
+        if self._saver.rank == 0:
+            self._saver.commits.commit_position(part)
+
+    def store_newest(self) -> None:
+        """Stores this loop's newest snapshot, before another loop takes the memory or the task ends."""
+        self.wait()
+        newest = self._snapshotter and self._snapshotter.newest
+        if newest and (newest.part.fit_id, newest.part.generation) == (
+            self._fit_id,
+            self._saver.assignment.attempt.generation,
+        ):
+            self._store(newest)
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._result(self._jobs[0])
+        self._unawaited = None
+
+    def _local_report(self) -> _SyncReport:
+        has_missed = self._collect_finished()
+        now, steps, snapshotter = time.monotonic(), self.pace.steps, self._snapshotter
+        is_storing = bool(snapshotter and snapshotter.memory.pinned())
+        on_gpu = [seconds for durations in steps.values() for seconds in durations]
+        step_seconds = max(
+            (now - self._synchronized_at) / max(1, self._steps), statistics.median(on_gpu) if on_gpu else 0
+        )
+        return _SyncReport(
+            step_seconds,
+            max(now - self._snapshot_at, self._steps_since_snapshot * statistics.median(on_gpu or [0])),
+            now - self._stored_at,
+            self.pace.take_cost(),
+            slowdown(steps["beside a copy"], steps["alone"]),
+            is_storing,
+            bool(snapshotter and snapshotter.is_reserving) or (is_storing and self._miss is Miss.STORING),
+            has_missed,
+            has_missed and self._miss is Miss.FROZEN_CHANGED,
+            has_missed and self._miss is Miss.NOT_FINITE,
+            any(job.done.done() and isinstance(job.done.exception(), NoRoom) for job in self._jobs),
+            gpu_work.can_time() and len(steps["beside a copy"]) >= 2 > len(steps["alone"]),
+        )
+
+    def _wants_snapshot(self, agreed: _SyncReport) -> bool:
+        if agreed.is_blocked:
+            return False
+        if not self._has_snapshot:
+            return True
+        if agreed.lacks_baseline and self._steps_since_snapshot < 2 and self._schedule.interval:
+            return False  # A step or two without a copy show what one costs.
+        return self._schedule.is_due(agreed.since_snapshot, agreed.step_seconds)
+
+    def _take_timed(self, position: Position) -> None:
+        self._wait_before_a_step()  # No optimizer may have stepped since the last one.
+        with self.pace.pause(is_last=not self._state.optimizers):
+            for earlier in self._jobs[:-1]:  # The host may be far ahead, and each snapshot holds some device memory.
+                self._wait_for(earlier.done)
+            job = self._take(self._state.capture(), self._next_part(position, position.step, None), must_count=False)
+        self._watcher.note_kept()
+        self._unawaited = job if self._state.optimizers else None
+        self._snapshot_at, self._steps_since_snapshot, self._has_snapshot = time.monotonic(), 0, True
+
+    def _take(self, captured: Captured, part: Part, *, must_count: bool) -> PendingSnapshot | None:
+        """Starts a snapshot. When this returns, the training may go on until an optimizer's step."""
+        if not (snapshotter := self._snapshotter):
+            return None
+        self._taken += 1
+        if self._taken.bit_count() == 1:  # A state may grow, but to agree on its size holds all ranks up.
+            total = self._peers.reduce(sum(tensor.nbytes for tensor in captured.tensors.values()), max)
+            self._piece_size = piece_size_for(total, self._assignment.info.local_world_size)
+        early = snapshotter.changes_early if self._state.optimizers else captured.tensors.keys()
+        finite_check = None if self._screens and not must_count else self._watcher.start_finite_check
+        with default_modes():
+            staging = Staging(captured, self._piece_size, early, finite_check)
+        self._jobs.append(job := snapshotter.take(staging, self._tree(captured), part, must_count=must_count))
+        if not staging.is_on_gpu:
+            self._wait_for(job.done)
+        elif staging.early:
+            _make_streams_wait(self._wait_for(job.queued)[0])
+        return job
+
+    def _wait_before_a_step(self) -> None:
+        """The host waits only until the copies are queued, and the GPU has a whole pass to do meanwhile."""
+        job, self._unawaited = self._unawaited, None
+        if job and not gpu_work.is_capturing():
+            span = Span(on_gpu=gpu_work.can_time())
+            with self.pace.pause(is_last=True):
+                _make_streams_wait(job.queued.result()[1])
+            self._channel.stopwatch.add("saving", span)
+
+    def _wait_for(self, future: concurrent.futures.Future[Any]) -> Any:
+        with self._channel.waiting_for_peers():
+            concurrent.futures.wait([future])
+        return None if future.exception() else future.result()
+
+    def _collect_finished(self) -> bool:
+        """Returns whether the last snapshot that has ended was a miss.
+
+        It decides nothing, since ranks see a snapshot end at different steps.
+        """
+        missed = False
+        while self._jobs and self._jobs[0].done.done():
+            if isinstance(self._jobs[0].done.exception(), NoRoom):
+                break
+            missed = self._result(self._jobs[0]) in set(Miss) - {Miss.NO_DEVICE_MEMORY}
+        return missed
+
+    def _result(self, job: PendingSnapshot) -> WholeSnapshot | Miss | None:
+        self._wait_for(job.done)
+        self._jobs.remove(job)
+        try:
+            result = job.done.result()
+        except NoRoom as reason:
+            self._give_up_snapshots(str(reason))
+            return None
+        if self._snapshotter and not self._snapshotter.is_registered:
+            self._channel.say_once(
+                "CUDA could not register the snapshot memory, so snapshots are slower. Raise `ulimit -l`."
+            )
+        if self._snapshotter and self._snapshotter.replicator.lacks_room:
+            self._warn(
+                "The nodes have too little memory to hold each other's snapshots, so a lost node loses up to "
+                "save_every_seconds of work. Lower that, or give the nodes more memory."
+            )
+        self._miss = result if isinstance(result, Miss) else None
+        if isinstance(result, WholeSnapshot) and result.part.resumable:
+            self._kept_at, self._steps_at_risk = max(self._kept_at, result.taken_at), min(0, self._steps_at_risk)
+            self._saver.channel.snapshot_at = result.taken_at
+        return result
+
+    def _note_kept(self) -> None:
+        self._watcher.note_kept()
+        self._snapshot_at = self._kept_at = time.monotonic()
+        self._steps_since_snapshot, self._steps_at_risk, self._has_snapshot = 0, min(0, self._steps_at_risk), True
+
+    def _store(self, whole: WholeSnapshot) -> None:
+        assert self._snapshotter
+        if whole.part.uri != self._stored_uri:
+            memory, part, self._stored_uri = self._snapshotter.memory, whole.part, whole.part.uri
+            files = memory.files(whole.slot, self._assignment.info.local_rank)
+            self._saver.commits.submit(CommitSnapshot(part.rank, part, memory.pin(whole.slot), files))
+            self._saver.note_saved(part)
+
+    def _give_up_snapshots(self, reason: str) -> None:
+        self._snapshotter = None
+        self._warn(
+            f"There is too little memory for snapshots: {reason}. The loop saves to the storage only, so a failure "
+            "loses up to save_every_seconds of work."
+        )
+
+    def _warn_of_risk(self) -> None:
+        planned = self._schedule.interval if self._snapshotter else self._save_every
+        at_risk = time.monotonic() - self._kept_at
+        if self._state.data.reads_a_shard:
+            return  # Nothing better is sound, so nobody could act.
+        if self._steps_at_risk < RISK_FACTOR or at_risk < max(TIMEOUTS.work_at_risk, RISK_FACTOR * planned):
+            return
+        if self._state.gradients.are_pending:
+            reason = "gradients are pending, and the loop resumes only after an optimizer's step"
+        else:
+            reason = self._miss.value if self._miss else "the last one has not ended"
+        self._steps_at_risk = -math.inf  # Once is enough.
+        self._warn(
+            f"Far more work is at risk than planned: a failure now would lose {at_risk:.0f} s, where the loop aims at "
+            f"{planned:.1f} s. No snapshot has counted in that time, as {reason}."
+        )
+
+    def _warn(self, text: str) -> None:
+        if self._saver.rank == 0:
+            self._channel.warn_once(text)
+
+    def _next_part(self, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
+        part = self._saver.next_part(step, True, metrics, self._fit_id)
+        return replace(part, resumable=bool(position), position=position.to_json() if position else None, is_timed=True)
+
+    def _tree(self, captured: Captured) -> bytes:
+        pace = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
+        more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "pace": pace}
+        more["circumstances"] = vars(self._state.circumstances)
+        return captured.tree_bytes(**more, random=random_state_as_bytes())
+
+    @default_modes()
+    def _write_to_storage(self, captured: Captured, part: Part) -> None:
+        """Writes this rank's files to the storage directly, where there is no snapshot memory."""
+        rank, tensors, common = self._saver.rank, captured.tensors, set()
+        if self._saver.world_size > 1:
+            large = {key: tensor for key, tensor in tensors.items() if tensor.nbytes >= SHARED_BYTES}
+            found = zip(large.items(), checksums(list(large.values())), strict=True)
+            marks = {(key, str(tensor.dtype), tuple(tensor.shape), checksum) for (key, tensor), checksum in found}
+            common = {key for key, *_ in self._peers.reduce(marks, set.intersection)}
+        with self._saver.save_part(part) as folder:
+            compact = {key: _compact(tensor) for key, tensor in tensors.items()}
+            loop_files.write_rank(folder, rank, self._saver.world_size, self._tree(captured), compact, common)
+
+
+@functools.cache
+def _snapshotter(saver: Saver) -> Snapshotter:
+    assignment = saver.assignment
+    assert assignment.memory
+    return Snapshotter(
+        assignment.memory, assignment.info, saver.peers.for_another_thread(), saver.known.newest_in_memory
+    )
+
+
+def _make_streams_wait(events: Events) -> None:
+    for gpu, event in events:
+        torch.cuda.current_stream(gpu).wait_event(event)
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """torch.save would write all of a view's storage."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.to("cpu", copy=True)

@@ -1,0 +1,117 @@
+"""Takes the code of a resume along a saved route, and checks where it arrives."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ...errors import StorageError
+from ...rank.modes import default_modes
+from ...state.random_state import set_random_state
+from ..position import Opened, Position
+from . import kinds
+from .rebuilding import Terms
+from .route import Leg, Route, Stored, Waypoint
+from .walking import Node
+
+
+class Replay:
+    """The live route is recorded anew meanwhile, so the next checkpoint has one too."""
+
+    def __init__(self, saved: Stored, route: Route, terms: Terms) -> None:
+        self._saved, self._route, self._keeper, self._terms = saved, route, route.keeper, terms
+        self._legs = saved["legs"]
+        self._has_begun = self._has_passed_it = False
+        self.step = 0  # the step that the code had come to at this point
+        self._set_out(saved["entry"])
+        route.entry = Waypoint(None, 0)
+
+    def find(self, opened: Opened, *, by_site: bool) -> Stored | None:
+        """Returns the saved leg that an iterator is the visit of."""
+        legs = self._legs if len(opened.numbers) > 1 else self._saved["legs"]
+        keys = [Opened.from_stored(one["entered"]).key(by_site=by_site) for one in legs]
+        return legs[keys.index(key)] if (key := opened.key(by_site=by_site)) in keys else None
+
+    def begin(self, leg: Leg, saved: Stored | None, *, is_passed_over: bool) -> None:
+        if not self._has_begun:  # Like the given state, these come first. A waypoint may lack a write through `.data`.
+            self._keeper.restore_old_tensors(self._saved["at"], self._terms)
+        self._has_begun = True
+        if saved and saved["begin"] and not is_passed_over:
+            source = leg.source if self._terms.is_same_call else None  # Another call reads what it has made itself.
+            self._keeper.restore(saved["begin"], leg.site, self._terms, source=source)
+            self._route.begin_again(leg)
+
+    def pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:
+        """An iterator that had ended at the position has no waypoint, since the position's variables are those."""
+        last: Stored | None = (
+            {"record": self._saved["at"], "step": target.step, "random": None} if target.ended_by else None
+        )
+        if end := saved and (saved["end"] or last):
+            self._has_passed_it |= end is last
+            self._keeper.restore(end["record"], leg.site, self._terms)
+            self._set_out(end)
+        self._keeper.step = self.step
+        self._route.end(leg, is_now=True)
+
+    def enter_epoch(self, leg: Leg, saved: Stored | None) -> None:
+        self._legs = saved["inner"] if saved else []
+        if saved and saved["epoch"]:
+            self._keeper.restore(saved["epoch"]["record"], leg.site, self._terms)
+            self._set_out(saved["epoch"])
+
+    def is_exact_at(self, saved: Stored | None) -> bool:
+        """Whether the saved variables are those of a boundary of this iterator, with the counts of its wrappers."""
+        return bool(saved) and not self._saved["has_left"]
+
+    def arrive(self, leg: Leg | None, saved: Stored | None, spare: Callable[[Node], bool] = lambda node: False) -> None:
+        """Restores the variables of the position. Without a leg, the code is at the end of the block."""
+        site, record = leg.site if leg else (), self._saved["at"]
+        if leg and (self._saved["has_left"] or self._has_passed_it):  # A later call goes on.
+            if saved and saved["end"]:
+                self._keeper.restore(saved["end"]["record"], site, self._terms, spare)
+            self._keeper.restore_old_tensors(record, self._terms)
+        elif leg or self._saved["has_left"] or not self._has_begun:
+            restored = self._keeper.restore(record, site, replace(self._terms, has_built=self._has_begun), spare)
+            if self._terms.is_same_call and self._has_begun and (saved or not leg):
+                self._check(leg, saved, restored.missing + self._keeper.undo_changes_of_tensors(site, restored.filled))
+        self._keeper.note_arrival()
+
+    def arrive_after_reading(self, leg: Leg, saved: Stored | None) -> Callable[[bool], None]:
+        """Returns what to call once a loader has been read up to its place, with whether it has read beyond that.
+
+        Until then the variables are those of the pass's start. A loader that reads ahead keeps what it has changed.
+        """
+        before = self._keeper.within(leg.source)
+
+        def arrive(reads_ahead: bool) -> None:
+            walk = self._keeper.within(leg.source)
+            now, then = walk.by_id, before.by_id
+            moved = {key for key, node in now.items() if key not in then or _plain(then[key]) != _plain(node)}
+            spared = {key for key in now if now[key].kind is kinds.STATEFUL or (reads_ahead and key in moved)}
+            self.arrive(leg, saved, lambda node: id(node.value) in spared)
+
+        return arrive
+
+    def _check(self, leg: Leg | None, saved: Stored | None, missing: list[str]) -> None:
+        """Where a resume arrives, what is live must be what was saved."""
+        problem = self._saved["problem"]
+        if leg and saved and saved["functions"] != leg.functions:
+            problem = f"it has come to the iterator through {', '.join(leg.functions)}, and not as before"
+        elif missing:
+            problem = f"the code has not built `{missing[0]}` as before"
+        if problem:
+            raise StorageError(
+                f"The resume cannot restore the variables: {problem}. Nothing was overwritten. If the variable does "
+                'not matter to the training, call loop.ignore("its name").'
+            )
+
+    def _set_out(self, waypoint: Stored) -> None:
+        """The code on the way to the next iterator may shuffle its data, so it gets the random state that it had."""
+        self.step = waypoint["step"]
+        if waypoint["random"]:
+            with default_modes():
+                set_random_state(pickle.loads(waypoint["random"]))
+
+
+def _plain(node: Node) -> dict[Any, Any]:
+    return {key: id(one.value) if isinstance(one, Node) else one for key, one in node.members.items()}

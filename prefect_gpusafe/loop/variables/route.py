@@ -1,0 +1,331 @@
+"""The way by which a resume comes back to a position, with the variables that the code had at each point of it.
+
+A resume runs the block from its top. The *route* has a *leg* for each iterator that it meets on the way. An iterator
+that it passes over leaves the variables that it had ended with, and a saved epoch begins with those that it began
+with. These records are *waypoints*. So the code between them does as it did before, and builds what cannot be kept.
+
+Where the code has come to one place many times, as within a plain `for epoch in range(n)`, all those visits are one
+leg. A resume takes its first visit for the last, and no finished epoch's code runs again.
+"""
+
+import contextlib
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...errors import GPUSafeError
+from ...rank import interpreter
+from ...rank.modes import default_modes
+from ...state.random_state import get_random_state
+from ..data import parts
+from ..position import Opened
+from . import iterators
+from .keeper import Frozen, Keeper
+from .leaves import carried_from, leaves_of
+from .recording import Record, Start
+from .scopes import Site, out_of_sight, place_of, running_frames, site_of
+from .values import is_value
+from .walking import Walk
+
+_LEAVING = ("POP_TOP", "POP_ITER")  # the instructions at which a `for` lets go of its iterator
+_NOTHING_BUILT = Start({}, {}, {}, frozenset())
+
+Stored = dict[str, Any]
+
+
+@dataclass
+class Waypoint:
+    record: Record | None
+    step: int
+    random: bytes = field(default_factory=lambda: parts.dumps(get_random_state()))
+
+    def stored(self) -> Stored:
+        return {"record": self.record and self.record.stored(), "step": self.step, "random": self.random}
+
+
+@dataclass(eq=False)
+class Leg:
+    entered: Opened  # the visit that a resume makes
+    opened: Opened  # the latest visit, which that one stands for
+    site: Site
+    arguments: Hashable
+    first: Start
+    start: Start
+    source: Any = None  # the loader, while it is being read
+    is_open: bool = True
+    begin: Record | None = None  # the variables at the start of the latest visit
+    end: Waypoint | None = None
+    end_signature: Hashable | None = None
+    epoch: Waypoint | None = None
+    inner: list["Leg"] = field(default_factory=list)
+    problem: str | None = None  # why no boundary after its first is safe
+    problem_at_start: str | None = None
+    ends_alike: bool = True  # The code went on after it as it does after an empty one.
+    first_step: int = 0
+    asked: int = 0  # the items that the code took by `next`, if an empty iterator would raise where that one had not
+    drawn_first: frozenset[int] = frozenset()  # the ids of the iterators that a `zip` reads just before this one
+
+    @property
+    def results(self) -> list[str]:
+        """The variables that each step sets anew, and that only the code after the iterator reads."""
+        flows = [(interpreter.flow_of(call.code), call.offset) for call in self.site]
+        return sorted(
+            name for flow, at in flows for name in flow.needed(at, has_ended=True) - flow.needed(at, has_ended=False)
+        )
+
+    @property
+    def functions(self) -> list[str]:
+        return [call.code.co_qualname for call in self.site if not interpreter.is_generator(call.code)]
+
+    def stored(self, *, between_epochs: bool = False) -> Stored:
+        return {
+            "entered": self.entered.stored(),
+            "opened": self.opened.stored(),
+            "functions": self.functions,
+            "asked": self.asked,
+            "results": self.results,
+            "begin": self.begin and self.begin.stored(),
+            "end": self.end and self.end.stored(),
+            "epoch": self.epoch.stored() if self.epoch and not between_epochs else None,
+            "inner": [] if between_epochs else [one.stored() for one in self.inner],
+        }
+
+
+class Route:
+    """Follows the iterators of a loop. It is local to its rank, and waits for a GPU only at the first one."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper = keeper
+        self.entry = Waypoint(None, 0)
+        self._legs: list[Leg] = []
+        self._walks: list[Walk] | None = None  # within `looking_once`
+        self.is_judging = True  # After a stop, nothing more is saved, and so nothing is refused.
+        self.may_release = False  # A resume has no more need for what the code has let go of.
+        self.steps: Leg | None = None  # that of the last iterator of steps
+        self.epochs: Leg | None = None  # that of the epochs that the code is within
+
+    def close(self) -> None:
+        for leg in filter(None, (self.steps, self.epochs)):
+            leg.is_open, leg.source = False, None
+        self._legs, self.steps, self.epochs = [], None, None
+
+    def begin(self, entered: Opened, opened: Opened, arguments: tuple[Any, ...], *, of_epochs: bool) -> Leg:
+        """An iterator is asked for its first item. `arguments` are those that it was made with, a loader first."""
+        self.end(self.steps)
+        if of_epochs or len(opened.numbers) == 1:
+            self.end(self.epochs)
+        frames = running_frames(self.keeper.holder)
+        site, legs = site_of(frames), self.epochs.inner if self.epochs else self._legs
+        self.keeper.note_iterator(site)
+        for ended in (one for one in legs if not one.asked):  # Only a resume within an iterator needs its start.
+            ended.begin = None
+        walk = self.keeper.look(site, source=arguments[0], is_quick=True)
+        start = self.keeper.start(walk)
+        leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
+        leg.problem = leg.problem_at_start = out_of_sight(frames)
+        wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
+        leg.drawn_first = frozenset(id(one) for wrapper in wrappers for one in iterators.drawn_ahead(wrapper))
+        if self.is_judging and not self.epochs and (problem := self.keeper.problem(walk, start)):
+            raise refusal(problem)
+        alike = (one for one in legs if (one.arguments, one.first.signature) == (leg.arguments, start.signature))
+        if earlier := next((one for one in alike if place_of(one.site) == place_of(site) and not leg.problem), None):
+            del legs[legs.index(earlier) :]
+            leg.entered, leg.first = earlier.entered, earlier.first
+        self._note_start(leg, walk, start, is_recorded=bool(earlier) or leg.source is not None)
+        legs.append(leg)
+        for visit in [one for one in legs if place_of(one.site) == place_of(site)][-3:-2]:
+            if visit.end and visit.end.record:  # The visits that a resume has to make one by one may be many.
+                visit.end.record.drop_large_tensors()
+        self.steps, self.epochs = (None, leg) if of_epochs else (leg, self.epochs)
+        return leg
+
+    def begin_again(self, leg: Leg) -> None:
+        """A resume has restored the variables that the iterator began with."""
+        walk = self.keeper.look(leg.site, source=leg.source, is_quick=True)
+        self._note_start(leg, walk, self.keeper.start(walk), is_recorded=True)
+
+    def begin_epoch(self, leg: Leg, *, is_looked_at: bool) -> None:
+        """Raises if the epoch's start is not safe. Without a look at it, no boundary within the epoch is safe."""
+        leg.epoch, leg.inner, self.steps = None, [], None
+        if is_looked_at:
+            walk = self.keeper.look(leg.site, is_quick=True)
+            if problem := self._elsewhere(leg) or self.keeper.problem(walk, leg.start):
+                raise refusal(problem)
+            leg.epoch = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
+            self.keeper.note_work(walk, leg.start)
+            if self.may_release:
+                self.keeper.release(walk)
+
+    def end(self, leg: Leg | None, *, is_now: bool = False) -> None:
+        """Takes the waypoint of an iterator's end. One that has a name and was left early is seen only later."""
+        if not (leg and leg.is_open):
+            return
+        if leg is self.epochs:
+            self.end(self.steps)
+            self.epochs = None
+        source, leg.source, leg.is_open = leg.source, None, False
+        reader = next((call for call in reversed(leg.site) if not call.hands_items_on), None)
+        is_asked = reader and interpreter.flow_of(reader.code).is_call(reader.offset) and not leg.problem_at_start
+        if is_asked and (not is_now or self._elsewhere(leg)):
+            leg.ends_alike, leg.asked = False, leg.asked or self.keeper.step - leg.first_step
+        walk = self.keeper.look(leg.site, source=source, is_quick=True, slots="outer" if is_now else "none")
+        self.keeper.note_work(walk, leg.start, source)
+        leg.end_signature = self.keeper.signature_at_end(walk, leg.site) if is_now else None
+        legs = self._legs if leg in self._legs else self._legs[-1].inner
+        alike = (one for one in legs if one.end_signature == leg.end_signature and is_now)
+        earlier = next((one for one in alike if place_of(one.site) == place_of(leg.site)), leg)
+        if earlier is not leg and leg in legs:
+            del legs[legs.index(earlier) : legs.index(leg)]
+            leg.entered, leg.first, leg.arguments = earlier.entered, earlier.first, earlier.arguments
+            leg.start = replace(leg.start, values=earlier.first.values)
+        leg.end = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
+
+    def note_closed(self, leg: Leg) -> None:
+        """The code has let go of an iterator. If it has done so by `break` or `return`, its frames are still there."""
+        running = {id(one): one for one in running_frames(self.keeper.holder)} if leg.is_open else {}
+        calls = [call for call in leg.site if call is leg.site[0] or not call.hands_items_on]
+        if calls and all(call.frame_id in running and running[call.frame_id].f_code is call.code for call in calls):
+            flow, reader = interpreter.flow_of(calls[-1].code), running[calls[-1].frame_id]
+            head, offset = calls[-1].offset, interpreter.offset_of(reader)
+            if flow.operation(offset) in _LEAVING or (offset == head and flow.operation(head) == "FOR_ITER"):
+                leg.ends_alike = (
+                    offset == head or flow.operation(head) != "FOR_ITER" or flow.goes_on_alike(head, offset)
+                )
+                self.end(leg, is_now=True)
+
+    def leave(self) -> None:
+        holder = self.keeper.holder
+        for leg in (one for one in (self.steps, self.epochs) if one and one.is_open and one.site):
+            flow, head = interpreter.flow_of(holder.f_code), leg.site[0].offset
+            if flow.operation(head) == "FOR_ITER":
+                leg.ends_alike = flow.follows_the_end_of(head, interpreter.offset_of(holder))
+        self.end(self.steps)
+        self.end(self.epochs)
+
+    @property
+    def can_be_passed_over(self) -> bool:
+        """Whether a retry that gets nothing from the last iterator would leave the block as the code has."""
+        return all(leg.ends_alike and not leg.problem_at_start for leg in self._legs[-1:])
+
+    def problem(self, *, is_first: bool) -> str | None:
+        """Says why this boundary is not safe. The answer then stands for the rest of its iterator."""
+        leg, epochs = self.current, self.epochs
+        if not leg:
+            return None
+        if epochs and leg is not epochs:
+            if not epochs.epoch:
+                return "no earlier epoch had any steps"
+            if earlier := next((one.problem_at_start for one in epochs.inner if one.problem_at_start), None):
+                return earlier
+            if not all(one.ends_alike for one in epochs.inner):
+                return "the code has left an earlier iterator of the epoch otherwise than by a plain `break`"
+        if not (leg.problem or is_first):
+            leg.problem = self._elsewhere(leg) or self.keeper.problem(self._look(), leg.start)
+        return leg.problem_at_start if is_first else leg.problem
+
+    def holds_a_graph(self) -> bool:
+        """Returns whether a variable holds a tensor that a backward pass could go through."""
+        return any(node.is_needed and tensor.grad_fn for node, tensor in self._look().tensors())
+
+    def advance_counts(self, skipped: int, *, unless_at: Collection[int] = ()) -> None:
+        """Advances each `enumerate` that waits for this iterator, by items that the code does not get."""
+        walk = self._look()
+        for node in walk.nodes:
+            if (
+                type(node.value) is enumerate
+                and iterators.is_waiting(node.value)
+                and node.members["count"] not in unless_at
+            ):
+                interpreter.set_count(node.value, node.members["count"] + skipped)
+
+    def leaves(self, *, only_carried: bool) -> dict[str, Any]:
+        leg = self.current
+        record = self.keeper.record(self._look(), leg.start if leg else _NOTHING_BUILT)[0]
+        with default_modes():
+            earlier = carried_from(one.stored() for one in self._legs) if only_carried else ()
+            return leaves_of(record.stored(), only_carried=only_carried, earlier=earlier)
+
+    @property
+    def has_a_safe_start(self) -> bool:
+        return bool(self.epochs or (self.current and not self.current.problem_at_start))
+
+    def leaves_at_epoch_start(self) -> dict[str, Any]:
+        record = self.epochs and self.epochs.epoch and self.epochs.epoch.record
+        earlier = carried_from(one.stored(between_epochs=True) for one in self._legs)
+        return leaves_of(record.stored(), only_carried=True, earlier=earlier) if record else {}
+
+    def check_frozen(self) -> None:
+        self.keeper.check_tensors()
+
+    def capture(self) -> tuple[Stored | None, Frozen]:
+        """Returns the route and the variables. Within a step, they are what the next boundary would find."""
+        if not self._legs:
+            return None, []
+        leg, walk = self.current, self._look()
+        start = leg.start if leg else self.keeper.start(walk)
+        record, frozen = self.keeper.record(walk, start)
+        if self.may_release:
+            self.keeper.release(walk)
+        with default_modes():
+            stored = {
+                "entry": self.entry.stored(),
+                "legs": [one.stored(between_epochs=one is leg) for one in self._legs],
+                "at": record.stored(),
+            }
+        return stored | {"has_left": not leg, "problem": None if leg else self.keeper.problem(walk, start)}, frozen
+
+    @property
+    def current(self) -> Leg | None:
+        return next((leg for leg in (self.steps, self.epochs) if leg and leg.is_open), None)
+
+    @contextlib.contextmanager
+    def looking_once(self) -> Iterator[None]:
+        """The look that finds a boundary safe also serves its snapshot. None of the code's steps may run within."""
+        self._walks = []
+        try:
+            yield
+        finally:
+            self._walks = None
+
+    def _look(self) -> Walk:
+        if self._walks:
+            return self._walks[0]
+        leg = self.current
+        walk = self.keeper.look(leg.site, source=leg.source) if leg else self.keeper.look(())
+        if self._walks is not None:
+            self._walks.append(walk)
+        return walk
+
+    def _elsewhere(self, leg: Leg) -> str | None:
+        """A resume comes to an iterator where the code asks for its first item."""
+        if leg.problem_at_start or place_of(site_of(running_frames(self.keeper.holder))) == place_of(leg.site):
+            return leg.problem_at_start
+        return "the code asks the iterator for its items from more than one place"
+
+    def _note_start(self, leg: Leg, walk: Walk, start: Start, *, is_recorded: bool) -> None:
+        """A resume reads a loader up to its place with the variables of this moment."""
+        leg.start = replace(start, values=leg.first.values)
+        if is_recorded and self.keeper.is_worth_keeping(leg.source):
+            walk = self.keeper.look(leg.site, source=leg.source, keeps_source=True, is_quick=True)
+            start = self.keeper.start(walk)
+        if is_recorded:
+            leg.begin = self.keeper.record(walk, replace(start, values=leg.first.values), is_waypoint=True)[0]
+
+    def _identity(self, arguments: tuple[Any, ...], walk: Walk) -> Hashable:
+        """A new list may have the id of the last one, so it is taken to be another."""
+
+        def identity(value: Any) -> Hashable:
+            if is_value(type(value)):
+                return repr(value)
+            node, found = walk.by_id.get(id(value)), self.keeper.identities.of(value)
+            return found if isinstance(found, int) or (node and node.origin) else object()
+
+        return tuple(map(identity, arguments))
+
+
+def refusal(problem: str) -> GPUSafeError:
+    return GPUSafeError(
+        f"This training could not resume after a failure: {problem}. Give the data to loop.batches(), and read that "
+        "in a `for`. Or make it anew in each epoch. If the variable does not "
+        'matter to the training, call loop.ignore("its name") first.'
+    )

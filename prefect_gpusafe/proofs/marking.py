@@ -1,0 +1,212 @@
+"""Takes marks of a fit's steps, by which the controller compares a step with another run of the same step.
+
+The mark of a batch is a small sample of its values, which tells one batch from another at almost no cost.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import random
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..checkpoints.loop_files import leaves
+from ..protocol.step_marks import RandomDigests, StepMark
+from ..rank.modes import default_modes
+from ..rank.reports import Readbacks
+from ..state.random_state import torch_generators
+from ..state.tensors import dense_parts
+from .weights import Trained
+
+MARKED_VALUES, MARKED_ELEMENTS = 32, 256
+
+BatchMark = list[int | torch.Tensor]  # A checksum for each value, negative for text. For one on a GPU, the sample.
+
+PROBED_WEIGHTS, PROBED_ELEMENTS = 4, 16
+SKETCH_SIZE, RUNS_PER_TENSOR = 256, 16
+MARKED_METRICS, MARKED_VARIABLES = 32, 512
+
+
+@default_modes()
+def mark_of(batch: Any) -> BatchMark:
+    """Returns a batch's mark, without waiting for a GPU."""
+    return list(itertools.islice(_sampled(batch, depth=4), MARKED_VALUES))
+
+
+@default_modes()
+def settled(mark: BatchMark) -> tuple[int, ...]:
+    """Turns a mark into numbers that can be compared, wherever the batch's tensors were. It waits for the GPU."""
+    return tuple(_checksum(one.cpu()) if isinstance(one, torch.Tensor) else one for one in mark)
+
+
+def _sampled(value: Any, depth: int) -> Iterator[int | torch.Tensor]:
+    if type(value) is torch.Tensor and value.layout == torch.strided and not (value.is_nested or value.is_meta):
+        sample = value.detach()[_grid(value.shape)].clone(memory_format=torch.contiguous_format).flatten()
+        yield _checksum(sample) if sample.is_cpu else sample
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield zlib.crc32(value[_grid(value.shape)].tobytes())
+    elif isinstance(value, str | bytes):
+        yield -zlib.crc32(repr(value[:MARKED_ELEMENTS]).encode())
+    elif isinstance(value, int | float):
+        yield zlib.crc32(repr(value).encode())
+    elif depth:
+        for inner in _values_within(value):
+            yield from itertools.islice(_sampled(inner, depth - 1), MARKED_VALUES // 2)
+
+
+def _grid(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Returns slices that pick about MARKED_ELEMENTS elements.
+
+    They give a view in any layout, where `flatten` might copy the whole batch.
+    """
+    per_axis = math.ceil(MARKED_ELEMENTS ** (1 / max(1, len(shape))))
+    steps = (max(1, size // per_axis) for size in shape)
+    return tuple(slice(step // 2, None, step) for step in steps)
+
+
+def _values_within(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _checksum(sample: torch.Tensor) -> int:
+    return zlib.crc32(sample.view(torch.uint8).numpy().tobytes()) if sample.numel() else 0
+
+
+class StepMarker:
+    """A step's mark begins with `begin_step`. Nothing here waits for a GPU, but for `whole_state`."""
+
+    def __init__(self, trained: Trained, fit_id: int, readbacks: Readbacks) -> None:
+        self._trained, self._fit_id, self._readbacks = trained, fit_id, readbacks
+        self._batch: BatchMark = []
+        self._metrics: dict[str, Any] = {}
+        self._probed: list[torch.Tensor] = []
+        self._before: torch.Tensor | None = None
+        self.is_open = False
+        self.variables: Callable[[], Mapping[str, Any]] = dict
+
+    def begin_step(self, batch: Any) -> None:
+        """A framework calls it again for each further batch of the step."""
+        if not self.is_open:
+            self._batch, self._metrics, self.is_open = [], {}, True
+            weights = self._trained.optimized() or list(self._trained.weights().values())
+            weights = [] if self._trained.has_hidden_random_state else weights
+            self._probed = weights[:: -math.ceil(len(weights) / PROBED_WEIGHTS) or 1]
+            self._before = self._probe()
+        self._batch += mark_of(batch)
+
+    def cancel_step(self) -> None:
+        self.is_open = False
+
+    @default_modes()
+    def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
+        for name, value in list(metrics.items())[:MARKED_METRICS]:
+            if type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex():
+                self._metrics[str(name)] = value.detach().clone()
+            elif isinstance(value, int | float | np.floating | np.integer):
+                self._metrics[str(name)] = value
+
+    @default_modes()
+    def end_step(self, step: int, deliver: Callable[[StepMark], None], *, with_state: bool = False) -> None:
+        """`deliver` is called once the GPU has come to this point, perhaps on another thread."""
+        after, before, self.is_open = self._probe(), self._before, False
+        change = after - before if after is not None and before is not None and after.shape == before.shape else None
+        rates = [group.get("lr") for one in self._trained.optimizers.values() for group in one.param_groups]
+        state, plain = self.whole_state() if with_state else ({}, {})
+        mark = StepMark(
+            self._fit_id,
+            step,
+            rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
+            random=_random_digests(),
+            state=state,
+            plain=plain,
+        )
+        values: dict[Any, Any] = {("batch", index): one for index, one in enumerate(self._batch)}
+        values |= {("metric", name): one for name, one in self._metrics.items()} | {("change", 0): change}
+        self._batch, self._metrics, self._before, self._probed = [], {}, None, []
+        self._readbacks.when_on_host(values, functools.partial(_complete, mark, deliver))
+
+    @default_modes()
+    def whole_state(self) -> tuple[dict[str, tuple[float, ...]], dict[str, int]]:
+        """Returns a sketch of each part's tensors, and a digest of its other values.
+
+        The part "" is the trained weights.
+        """
+        state = {"": _sketch([part for one in self._trained.weights().values() for part in dense_parts(one)])}
+        plain = {}
+        for name, tree in self._trained.state().items():
+            values = [one for _, one in sorted(leaves(tree).items(), key=lambda leaf: repr(leaf[0]))]
+            state[name] = _sketch([part for one in values for part in dense_parts(one)])
+            simple = [one for one in values if isinstance(one, int | float | str | list | tuple | np.number)]
+            plain[name] = zlib.crc32(repr(simple).encode())
+        for name, value in itertools.islice(self.variables().items(), MARKED_VARIABLES):
+            if isinstance(value, torch.Tensor | float):
+                state[f"the variable `{name}`"] = (value,) if isinstance(value, float) else _sketch(dense_parts(value))
+            else:
+                plain[f"the variable `{name}`"] = zlib.crc32(repr(value).encode())
+        return state, plain
+
+    @default_modes()
+    def _probe(self) -> torch.Tensor | None:
+        """Samples a few elements of a few weights."""
+        parts = [part for one in self._probed for part in dense_parts(one) if part.is_contiguous() and part.numel()]
+        parts = [one for one in parts if one.device == parts[0].device and one.is_floating_point()]
+        samples = [one.view(-1)[:: one.numel() // PROBED_ELEMENTS | 1][:PROBED_ELEMENTS].float() for one in parts]
+        return torch.cat(samples) if samples else None
+
+
+@default_modes()
+def _complete(mark: StepMark, deliver: Callable[[StepMark], None], values: dict[Any, Any]) -> None:
+    batch = [one for (kind, _), one in values.items() if kind == "batch"]
+    change = values["change", 0]
+    deliver(
+        mark._replace(
+            batch=settled(batch),
+            metrics={name: float(one) for (kind, name), one in values.items() if kind == "metric"},
+            change=() if change is None else tuple(change.tolist()),
+        )
+    )
+
+
+def _random_digests() -> RandomDigests:
+    of_numpy: Any = np.random.get_state()
+    of_torch = b"".join(one.get_state().numpy().tobytes() for one in torch_generators())
+    return RandomDigests(
+        zlib.crc32(of_torch), hash(random.getstate()[1]), zlib.crc32(of_numpy[1].tobytes(), of_numpy[2])
+    )
+
+
+def _sketch(tensors: list[torch.Tensor]) -> tuple[float, ...]:
+    """Returns a short vector that is linear in all elements. So two sketches are about as far apart as their tensors.
+
+    Each tensor gives the sums of some runs of its elements, and the first element of each run.
+    """
+    pieces = []
+    for tensor in tensors:
+        if tensor.numel() and not tensor.is_complex():
+            flat = tensor.flatten()
+            for run in flat.split(math.ceil(len(flat) / RUNS_PER_TENSOR)):
+                run = run if run.dtype == torch.float64 else run.float()
+                pieces.append(torch.stack([run.sum() / math.sqrt(len(run)), run[0]]).double())
+    if not pieces:
+        return ()
+    on_host = torch.cat(
+        [torch.cat([one for one in pieces if one.device == device]).cpu() for device in _devices(pieces)]
+    )
+    on_host = on_host.nan_to_num(0, 0, 0)  # A mask's infinities would hide all else.
+    buckets = torch.arange(len(on_host)) % SKETCH_SIZE
+    return tuple(
+        torch.zeros(min(len(on_host), SKETCH_SIZE), dtype=torch.float64).index_add(0, buckets, on_host).tolist()
+    )
+
+
+def _devices(tensors: list[torch.Tensor]) -> list[torch.device]:
+    return list(dict.fromkeys(one.device for one in tensors))

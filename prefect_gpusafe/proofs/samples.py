@@ -1,0 +1,90 @@
+"""Tells other samples from the same samples with other random augmentation, by the marks of two batches."""
+
+import itertools
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..state.random_state import SeededRequest, random_state_kept, seed_all
+from .marking import mark_of, settled
+
+# A value counts as repeatable after this many loads. An augmentation may apply to only a few samples.
+MOST_LOADS, MOST_LOADING_SECONDS = 64, 30
+
+Mark = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """How a batch came from a dataset with indices."""
+
+    request: Any  # its indices
+    seed: int | None  # None where it drew from the training's random state
+    loader: Any  # It has the dataset, the collator and the options of the workers.
+    earlier: tuple["Fetch", ...] = ()  # A framework's step has all batches of one update.
+
+    @property
+    def digest(self) -> int | None:
+        indices = [index for one in (*self.earlier, self) for index in indices_in(one.request)]
+        return zlib.crc32(repr(indices).encode()) if indices else None
+
+    def load_again(self, *, under_its_seed: bool = True) -> Iterator[Mark]:
+        """Yields the batch's mark, again and again. If the loader has workers, a new one does all of that."""
+        loader, has_workers, fetches = self.loader, self.loader.num_workers > 0, (*self.earlier, self)
+
+        def requests() -> Iterator[Any]:
+            for number, one in enumerate(fetches * MOST_LOADS):
+                seed = one.seed if under_its_seed and one.seed is not None else number
+                if not has_workers:
+                    seed_all(seed)
+                yield SeededRequest(one.request, seed) if has_workers else one.request
+
+        options = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "timeout")}
+        options |= (
+            {"batch_sampler": requests()} if loader.batch_sampler else {"sampler": requests(), "batch_size": None}
+        )
+        options |= {"num_workers": 1, "multiprocessing_context": loader.multiprocessing_context} if has_workers else {}
+        with random_state_kept():
+            batches = iter(DataLoader(loader.dataset, **options))
+        for _ in range(MOST_LOADS):
+            with random_state_kept():
+                mark = [value for _ in fetches for value in mark_of(next(batches))]
+            yield settled(mark)
+
+
+def indices_in(request: Any) -> list[int]:
+    members = request if isinstance(request, list | tuple) else [request]
+    return [int(one) for one in members if hasattr(one, "__index__") and getattr(one, "ndim", 0) == 0]
+
+
+def are_same_samples(then: Mark, now: Mark, others: Sequence[Mark] = (), loads: Iterable[Mark] | None = None) -> bool:
+    """`others` are the marks of other batches, and `loads` those of this batch when it is loaded again.
+
+    With `loads`, the samples are others if a tensor differs that loading does not change. Without, they are the same
+    if a value agrees that tells batches apart, as labels do. Text has a negative mark, and may be a temporary path.
+    """
+    differing = {
+        index for index, (a, b) in enumerate(itertools.zip_longest(then, now, fillvalue=0)) if abs(a) != abs(b)
+    }
+    if not differing:
+        return True
+    agreeing = set(range(len(now))) - differing
+    is_told = any(
+        not others or any(one[index : index + 1] != now[index : index + 1] for one in others) for index in agreeing
+    )
+    if loads is None:
+        return is_told
+    repeatable = {index for index in differing if not (is_told and index < len(now) and now[index] < 0)}
+    deadline, first = time.monotonic() + MOST_LOADING_SECONDS, None
+    for mark in loads if repeatable else ():
+        first = first or mark
+        if len(mark) != len(first):
+            return True  # An augmentation changes the batch's structure, so its values cannot be paired.
+        repeatable = {index for index in repeatable if mark[index : index + 1] == first[index : index + 1]}
+        if not repeatable or time.monotonic() > deadline:
+            break
+    return not repeatable

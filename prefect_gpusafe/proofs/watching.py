@@ -1,0 +1,218 @@
+"""Watches a fit's steps, for the loop and the frameworks alike: it marks them, and keeps NaN out of what is saved."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..errors import RankError, StorageError
+from ..protocol.messages import Marked, NotFinite, StepAgrees
+from ..protocol.step_marks import MARKED_STEPS, StepMark
+from ..rank import gpu_work, with_ray
+from ..rank.fit import Fit
+from ..state.random_state import reseed_from_present_state
+from .changes import Changes
+from .marking import StepMarker
+from .redoing import Redoing
+from .rehearsing import rehearser_of
+from .samples import Fetch
+from .weights import FiniteCheck, Trained
+
+NO_RATE = 1e-9  # Below this share of the rate that the code has set, a schedule has run out.
+
+
+class Watcher:
+    """Sees each step of a fit.
+
+    It is made before the fit's state is restored. All ranks call each method at the same step.
+    """
+
+    def __init__(self, fit: Fit, trained: Trained) -> None:
+        attempt = fit.saver.assignment.attempt
+        self._fit, self._saver, self._nan, self._trained = fit, fit.saver, attempt.nan, trained
+        self._finite = FiniteCheck(trained) if attempt.nan.checks else None
+        self._marker = StepMarker(trained, fit.fit_id, fit.saver.readbacks)
+        self._rehearser = rehearser_of(attempt.rehearsal, fit.saver) if attempt.rehearsal else None
+        self._to_mark = 0
+        self._step = 0  # the step that is under way, or the last one
+        self._is_in_step = False
+        self._last_update = 0  # the last step after which no gradients were pending
+        self._has_left = False  # The code has left its loop in this step.
+        self._fetch: Fetch | None = None  # that of this step's batch
+        self._changes, self._redoing = Changes(fit.saver), Redoing(fit.saver)
+        self._may_have_run_out = False  # The schedule may have, and no update has shown otherwise yet.
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self._rehearser is not None
+
+    @property
+    def expects_all_finite(self) -> bool:
+        return self._finite is not None and not self._finite.allows_any
+
+    @property
+    def skips_any(self) -> bool:
+        return bool(self._nan.skipped)
+
+    @property
+    def rehearsed_epoch_steps(self) -> int:
+        """The steps after which a rehearsal ends each of its first passes, or 0."""
+        plan = self._saver.assignment.attempt.rehearsal
+        return max(2, plan.steps // 5) if plan else 0
+
+    def compare_also(self, variables: Callable[[], Mapping[str, Any]]) -> None:
+        """A rehearsal then compares these values, by their names."""
+        self._marker.variables = variables
+
+    def begin(self, step: int, changes: Changes, *, was_restored: bool) -> None:
+        self._step = self._last_update = step
+        self._changes, self._may_have_run_out = changes, changes.is_deliberate
+        if was_restored:
+            self.require_finite(was_restored=True)
+        self.note_kept()
+        if self._rehearser and self._rehearser.begin_fit(self._fit.fit_id, self._trained.state):
+            self._mark(0)
+
+    def skips(self, step: int) -> bool:
+        """Returns whether the step's batch is passed over.
+
+        Later steps then get new random numbers, which may be data.
+        """
+        if (self._fit.fit_id, step) not in self._nan.skipped:
+            return False
+        reseed_from_present_state()
+        self._step = self._last_update = step
+        self._saver.channel.defers_finish &= self._is_replay_ahead
+        return True
+
+    def undoing(self, step: int) -> contextlib.AbstractContextManager[None] | None:
+        """Returns what takes a skipped step back, if its code must run because that leaves the loop."""
+        return self._trained.left_unchanged() if (self._fit.fit_id, step) in self._nan.undone else None
+
+    def note_left(self) -> None:
+        self._has_left = True
+
+    def begin_step(self, step: int, batch: Any, fetch: Fetch | None = None) -> None:
+        self._saver.channel.profiler.note_step("fit")
+        if fetch and self._fetch and self._is_in_step and step == self._step:
+            fetch = dataclasses.replace(fetch, earlier=(*self._fetch.earlier, self._fetch))
+        self._step, self._is_in_step, self._has_left, self._fetch = step, True, False, fetch
+        self._saver.known.has_trained = True
+        self._may_have_run_out = self._may_have_run_out and self._has_no_rate()
+        if self._to_mark or self._rehearser:
+            self._marker.begin_step(batch)
+
+    def cancel_step(self) -> None:
+        """A loop without steps gives its epochs as steps. This one has turned out to have steps of its own."""
+        self._step, self._is_in_step = 0, False
+        self._marker.cancel_step()
+
+    def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
+        if self._marker.is_open:
+            self._marker.note_metrics(metrics)
+
+    def end_step(self, *, gradients_are_pending: bool = False) -> None:
+        """Checks and marks the step that is under way, if there is one."""
+        if not self._is_in_step:
+            return
+        step, self._is_in_step = self._step, False
+        if self._is_replay:
+            self.require_finite()
+            if (self._fit.fit_id, step) == self._nan.replay_until and not self._nan.skipped and self._saver.rank == 0:
+                self._saver.channel.warn_once(
+                    f"The weights have stayed finite through step {step} this time, so the training goes on: the "
+                    "fault did not repeat, and may lie in the hardware."
+                )
+        self._saver.channel.defers_finish &= self._is_replay_ahead
+        if not gradients_are_pending:
+            self._last_update = step
+            self._require_a_rate()
+        if self._marker.is_open:
+            self._to_mark = max(0, self._to_mark - 1)
+            self._mark(step, is_update=not gradients_are_pending)
+            if self._rehearser:
+                self._rehearser.after_step((self._fit.fit_id, step), self._fit, is_update=not gradients_are_pending)
+
+    def note_kept(self) -> None:
+        """Notes that a resume could go on from here, so that the next steps are marked."""
+        self._to_mark = MARKED_STEPS if self._saver.channel.connected else 0
+        if self._rehearser:
+            self._rehearser.note_kept(self._fit.fit_id)
+
+    def end(self) -> None:
+        """The fit has made its last step. In a rehearsal, the process may end here."""
+        self._saver.channel.profiler.finish()
+        if self._nan.replay_until and self._nan.replay_until[0] == self._fit.fit_id:
+            self._saver.channel.defers_finish = False
+        if self._rehearser:
+            self._rehearser.end_fit(self._fit.fit_id)
+
+    def start_finite_check(self) -> Callable[[], str | None]:
+        """Starts to check this rank's weights as they are now.
+
+        The returned function waits for the GPU, and names a weight that is not finite.
+        """
+        return self._finite.start() if self._finite else lambda: None
+
+    def require_finite(self, *, was_restored: bool = False) -> None:
+        """Raises on all ranks if a weight of any is not finite. It waits for the GPUs."""
+        if not self._finite:
+            return
+        local = self._finite.start()()
+        gpu_work.raise_if_aborted()
+        if name := self._saver.peers.reduce(local, lambda a, b: a or b):
+            step = self._step
+            steps = range(min(self._last_update + 1, step), step + 1) if self._is_replay else None
+            found = NotFinite(self._saver.rank, self._fit.fit_id, step, name, steps, was_restored, self._has_left)
+            self._saver.channel.send(found)
+            raise RankError(
+                f"The weights are not finite after step {step}, first in {name}. They were not saved. With "
+                'on_nan="ignore", a task goes on all the same.',
+                retryable=False,
+            )
+
+    @property
+    def _is_replay(self) -> bool:
+        """Whether each step is checked, to find the one that does it."""
+        until = self._nan.replay_until
+        return until is not None and until[0] == self._fit.fit_id and self._step <= until[1]
+
+    @property
+    def _is_replay_ahead(self) -> bool:
+        until = self._nan.replay_until
+        return until is not None and (until[0] != self._fit.fit_id or self._step < until[1])
+
+    def _has_no_rate(self) -> bool:
+        optimizers = [*self._trained.optimizers.values(), *self._changes.other_optimizers]
+        rates = [group.get("lr") for one in optimizers for group in one.param_groups]
+        least = NO_RATE * self._changes.highest_rate
+        return bool(rates) and all(rate is not None and float(rate) < least for rate in rates)
+
+    def _require_a_rate(self) -> None:
+        """A call that asks for more steps must not make them at the rate of a schedule that has ended."""
+        had_none, self._may_have_run_out = self._may_have_run_out, False
+        if had_none and self._has_no_rate():
+            self._saver.refuse(
+                StorageError(
+                    f"The schedule has run out, so step {self._step} and those after it would train at a rate of 0. "
+                    "Give resumable() the scheduler and let its length follow the number of steps, or pass the "
+                    "checkpoint as an argument for a warm start."
+                )
+            )
+
+    def _mark(self, step: int, *, is_update: bool = True) -> None:
+        """It waits for the GPU only in a rehearsal, and for the few steps that a resume does again."""
+        fetch, self._fetch, marks = self._fetch, None, list[StepMark]()
+        may_repeat = not (self._changes.is_deliberate or with_ray.passes)
+        is_redone = may_repeat and self._redoing.has_first_run((self._fit.fit_id, step))
+        facts = {"request": fetch and fetch.digest, "seed": fetch and fetch.seed}
+
+        def send(mark: StepMark) -> None:
+            marks.append(mark := mark._replace(is_update=is_update, **facts))  # type: ignore[arg-type]
+            self._saver.channel.send(Marked(self._saver.rank, mark))
+
+        self._marker.end_step(step, send, with_state=self.is_rehearsal)
+        if self.is_rehearsal or is_redone:
+            self._saver.readbacks.deliver_all()
+        if is_redone and self._redoing.judge(marks[0], fetch):
+            self._saver.channel.send(StepAgrees(self._saver.rank, marks[0].key))

@@ -1,0 +1,158 @@
+"""The weights that a fit trains, and the check that they and what goes with them are still finite."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..common import torch_private
+from ..rank import gpu_work
+from ..rank.modes import default_modes
+from ..state.checksums import checksums
+from ..state.tensors import JUDGED, dense_parts, sum_of
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a fit was given."""
+
+    holders: Mapping[str, nn.Module | torch.Tensor]
+    optimizers: Mapping[str, Optimizer]
+    state: Callable[[], dict[str, Any]]  # Each part's tree, with tensors that are views of the live ones.
+
+    def optimized(self) -> list[torch.Tensor]:
+        return [
+            one for optimizer in self.optimizers.values() for group in optimizer.param_groups for one in group["params"]
+        ]
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Returns the parameters that train by their names, also those that only an optimizer has."""
+        named: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, holder in self.holders.items():
+            pairs = holder.named_parameters(name) if isinstance(holder, nn.Module) else [(name, holder)]
+            named |= {id(one): (key, one) for key, one in pairs if one.requires_grad}
+        for index, one in enumerate(self.optimized()):
+            if one.requires_grad or one.grad is not None:
+                named.setdefault(id(one), (f"parameter {index} of the optimizer", one))
+        return dict(named.values())
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Returns those that a checkpoint holds."""
+        return {
+            f"{prefix}.{name}": buffer
+            for root, holder in self.holders.items()
+            if isinstance(holder, nn.Module)
+            for prefix, module in holder.named_modules(prefix=root)
+            for name, buffer in torch_private.buffers_of(module).items()
+            if buffer is not None and name not in torch_private.transient_buffers_of(module)
+        }
+
+    def optimizer_states(self) -> dict[str, torch.Tensor]:
+        return {
+            f"the {key} of {name}'s parameter {index}": value
+            for name, optimizer in self.optimizers.items()
+            for index, state in enumerate(getattr(getattr(optimizer, "optim", optimizer), "state", {}).values())
+            for key, value in (state.items() if isinstance(state, dict) else ())
+            if isinstance(value, torch.Tensor) and key != "step"
+        }
+
+    @functools.cached_property
+    def has_hidden_random_state(self) -> bool:
+        """cuDNN keeps the state of an RNN's dropout where no restore reaches it."""
+        modules = (one for holder in self.holders.values() if isinstance(holder, nn.Module) for one in holder.modules())
+        with_dropout = (module for module in modules if isinstance(module, nn.RNNBase) and module.dropout)
+        return any(torch_private.weights_of_rnn(module)[0].is_cuda for module in with_dropout)
+
+    @default_modes()
+    def checksums(self) -> set[tuple[int, ...]]:
+        """Returns those of the weights, and of the tensors that were given by themselves."""
+        tensors = [*self.weights().values(), *self.holders.values()]
+        return set(checksums([part for one in tensors for part in dense_parts(one)]))
+
+    @contextlib.contextmanager
+    def left_unchanged(self) -> Iterator[None]:
+        """Puts the weights and the buffers back after the block, from copies on the host."""
+        with default_modes():
+            parts = [part for one in (self.weights() | self.buffers()).values() for part in dense_parts(one)]
+            copies = [part.to("cpu", copy=True) for part in parts]
+        try:
+            yield
+        finally:
+            with default_modes():
+                for part, copy in zip(parts, copies, strict=True):
+                    part.copy_(copy)
+
+
+class FiniteCheck:
+    """Reduces each tensor to its largest magnitude, on its own device and many to a kernel.
+
+    A weight must be finite. A buffer or an optimizer's state may well hold an infinity, but no NaN.
+    """
+
+    def __init__(self, trained: Trained) -> None:
+        """Looks at the tensors before any restore. Each may keep as many such values as the code has built it with."""
+        gpu_work.finish()  # Lightning has DDP broadcast the weights on a side stream, and does not wait for that.
+        self._trained, self._allowed = trained, dict[str, int]()
+        suspects = self._start()()
+        for name, part, is_weight in self._parts() if suspects else ():
+            if name in suspects:
+                self._allowed[name] = max(self._allowed.get(name, 0), int(_faults(part, is_weight)))
+
+    @property
+    def allows_any(self) -> bool:
+        return bool(self._allowed)
+
+    def start(self) -> Callable[[], str | None]:
+        """Queues the work. The function waits for it, and gives the name of a tensor that is at fault."""
+        suspects = self._start()
+        return lambda: next(iter(suspects()), None)
+
+    def _parts(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        weights = self._trained.weights()
+        for name, tensor in (weights | self._trained.buffers() | self._trained.optimizer_states()).items():
+            for part in dense_parts(tensor):
+                if part.dtype in JUDGED and part.numel() and part.untyped_storage().nbytes():
+                    yield name, part, name in weights
+
+    @default_modes()
+    def _start(self) -> Callable[[], list[str]]:
+        """The function gives the names of the tensors whose number is at fault."""
+        groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, str, bool, torch.Tensor]]] = {}
+        for index, (name, part, is_weight) in enumerate(self._parts()):
+            if name in self._allowed:
+                part = torch.where(_faults(part, is_weight) > self._allowed[name], torch.nan, 0.0)
+            groups.setdefault((part.device, part.dtype), []).append((index, name, is_weight, part))
+        judged = [member[:3] for group in groups.values() for member in group]
+        on_host = [_magnitudes([part for *_, part in group]).to("cpu", non_blocking=True) for group in groups.values()]
+        gpus = {device for device, _ in groups if device.type == "cuda"}
+        events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+        @default_modes()
+        def wait() -> list[str]:
+            for event in events:
+                if not event.query():
+                    event.synchronize()
+            numbers = torch.cat(on_host) if on_host else torch.zeros(0)
+            suspects = (~numbers.isfinite()).nonzero().flatten().tolist()
+            at_fault = sorted(judged[index] for index in suspects if judged[index][2] or numbers[index].isnan())
+            return [name for _, name, _ in at_fault]
+
+        return wait
+
+
+def _magnitudes(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Gives NaN for a tensor that holds one. On a CPU, a sum is many times as fast, and clears nearly all tensors."""
+    if parts[0].is_cpu and all(math.isfinite(sum_of(part)) for part in parts):
+        return torch.zeros(len(parts))
+    return torch.stack(torch_private.norms(parts, math.inf))
+
+
+def _faults(part: torch.Tensor, is_weight: bool) -> torch.Tensor:
+    """Counts the values that are not finite. An infinity that has turned into NaN counts once more."""
+    return part.isnan().sum() + (~part.isfinite()).sum() * is_weight

@@ -1,0 +1,113 @@
+"""Measures a loop's steps and what a snapshot costs them, and decides from that when to take the next one.
+
+`Schedule` is pure, so ranks that are given the same measurements decide the same.
+"""
+
+import contextlib
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..rank import gpu_work
+from ..rank.gpu_work import PendingSpans, Span
+
+# Of the training time, while nothing has failed. With the synchronizations, a GPU then loses under 1%. A CPU does all
+# the work itself, and would lose too much work at that share.
+GPU_COST_SHARE, CPU_COST_SHARE = 0.007, 0.024
+SHORTEST_SECONDS = 0.5
+GROWTH = 4  # The steps between two synchronizations grow by at most this factor, since a few steps are a poor measure.
+TRUSTED = 3  # measurements, before which a slow one must not set a long interval
+REMEMBERED = 5
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The ranks synchronize after a number of steps that they fixed the last time, since their clocks disagree."""
+
+    seconds_between_failures: float = math.inf
+    costs: tuple[float, ...] = ()  # the seconds that each of the last few snapshots cost
+    slowdown: float = 0  # in seconds, by which a step beside a copy is longer than any other
+    steps: int = 1  # the steps until the next synchronization
+    cost_share: float = GPU_COST_SHARE
+
+    @property
+    def interval(self) -> float:
+        """The seconds between two snapshots. After failures it is Young's optimum, if that is shorter."""
+        if len(self.costs) < TRUSTED:
+            return max(SHORTEST_SECONDS, min(self.costs, default=0))
+        cost = max(statistics.median_low(self.costs), self.slowdown)
+        optimum = math.sqrt(2 * cost * self.seconds_between_failures) if cost else 0
+        return max(SHORTEST_SECONDS, min(cost / self.cost_share, max(optimum, 10 * cost)))
+
+    def with_cost(self, seconds: float) -> "Schedule":
+        return replace(self, costs=(*self.costs, seconds)[-REMEMBERED:])
+
+    def is_due(self, since_snapshot: float, step_seconds: float) -> bool:
+        """The cost's share is an upper bound. After failures the interval is an optimum, so the nearest step counts."""
+        has_failed = self.seconds_between_failures < math.inf
+        return since_snapshot + (step_seconds / 2 if has_failed else 0) >= self.interval
+
+    def with_next_sync_in(self, seconds: float, steps_made: int, step_seconds: float) -> "Schedule":
+        steps = round(seconds / max(step_seconds, 1e-6))
+        return replace(self, steps=max(1, min(steps, GROWTH * max(steps_made, self.steps))))
+
+
+def slowdown(beside_a_copy: Sequence[float], alone: Sequence[float]) -> float:
+    """A copy may slow the collectives. Steps vary, so that counts only as far as each of the last few was longer."""
+    if min(len(beside_a_copy), 1 + len(alone)) < TRUSTED:
+        return 0
+    return max(0, min(beside_a_copy) - statistics.median(alone))
+
+
+class Pace:
+    """Measures the steps. On a GPU it uses the GPU's clock, since the host may be far ahead."""
+
+    def __init__(self, alone: tuple[float, ...] = ()) -> None:
+        self.steps = {"alone": deque(alone, maxlen=REMEMBERED), "beside a copy": deque[float](maxlen=REMEMBERED)}
+        self._spans = PendingSpans()
+        self._step: Span | None = None
+        self._beside_a_copy = False
+        self._cost = self._finished_cost = self._looks = 0.0
+
+    def note_step(self) -> None:
+        """The first step is not measured, since it includes the warm-up."""
+        if self._step:
+            self._spans.add("beside a copy" if self._beside_a_copy else "alone", self._step)
+        self._step, self._beside_a_copy = Span(on_gpu=True) if gpu_work.can_time() else None, False
+        self._catch_up()
+
+    @contextlib.contextmanager
+    def pause(self, *, is_last: bool) -> Iterator[None]:
+        """A snapshot holds the training up at the boundary, and again before the optimizer's step."""
+        span = Span(on_gpu=gpu_work.can_time())
+        yield
+        self._spans.add("last pause" if is_last else "pause", span)
+        self._beside_a_copy = True
+
+    @contextlib.contextmanager
+    def look(self) -> Iterator[None]:
+        """A look at whether a boundary is safe counts towards the cost of the next snapshot."""
+        span = Span(on_gpu=gpu_work.can_time())
+        yield
+        self._spans.add("look", span)
+
+    def take_cost(self) -> float:
+        self._catch_up()
+        cost, self._finished_cost = self._finished_cost, 0
+        return cost
+
+    def forget_step(self) -> None:
+        self._step = None
+
+    def _catch_up(self) -> None:
+        for label, seconds in self._spans.take_finished():
+            if label in self.steps:
+                self.steps[label].append(seconds)
+            elif label == "look":
+                self._looks += seconds
+            elif label == "pause":
+                self._cost = seconds
+            else:
+                self._cost, self._looks, self._finished_cost = 0, 0, max(self._cost + self._looks + seconds, 1e-9)

@@ -1,0 +1,185 @@
+"""Checksums of tensors, computed where the tensors are, and the same on every device.
+
+A tensor's bytes, in the order of its indices, are cut into pieces. A piece is read as a matrix of 64-bit words with a
+prime number of columns. Its checksum is a randomly weighted sum over the sums of its rows and of its columns. So two
+elements that are swapped, or that change by opposite amounts, show in a row or in a column. A plain sum misses both.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..rank.modes import default_modes
+
+LARGEST_PIECE = 32 << 20
+WORD = 8
+COLUMNS = 1021
+ROW_BYTES = COLUMNS * WORD
+BATCH = 32  # The sums of this many pieces are weighted together.
+
+
+class Piece(NamedTuple):
+    """A run of a tensor's bytes. It begins and ends between two elements."""
+
+    tensor: torch.Tensor
+    start: int
+    size: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensor.device
+
+    def in_place(self) -> torch.Tensor | None:
+        """Returns the bytes, if they lie side by side in the tensor's memory and begin at a whole word."""
+        tensor = self.tensor
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % WORD:
+            return None
+        if tensor.storage_offset() * tensor.itemsize % WORD:
+            return None
+        flat = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        return flat if self.size == len(flat) else flat[self.start : self.start + self.size]
+
+    def copy_to(self, buffer: torch.Tensor) -> torch.Tensor:
+        """Fills the start of a buffer of bytes, with no temporary tensor, and returns that part."""
+        filled, item = buffer[: self.size], self.tensor.itemsize
+        _copy_elements(self.tensor, self.start // item, filled.view(self.tensor.dtype))
+        return filled
+
+
+class Joined(NamedTuple):
+    """A piece that is made of whole flat tensors of one dtype. One kernel brings many of them together."""
+
+    tensors: list[torch.Tensor]
+    size: int
+    start: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
+
+    def in_place(self) -> None:
+        return None
+
+    def copy_to(self, buffer: torch.Tensor) -> torch.Tensor:
+        filled = buffer[: self.size]
+        torch.cat(self.tensors, out=filled.view(self.tensors[0].dtype))
+        return filled
+
+
+def pieces_of(tensor: torch.Tensor, piece_size: int = LARGEST_PIECE) -> list[Piece]:
+    size = tensor.nbytes
+    return [Piece(tensor, start, min(piece_size, size - start)) for start in range(0, size, piece_size)]
+
+
+class Checksums:
+    """Queues the work for pieces on one device, on the current stream. It never waits for the device."""
+
+    def __init__(self, pieces: Sequence[Piece | Joined]) -> None:
+        """It is for these pieces, which are then added in any order."""
+        self._device, self._left = pieces[0].device, len(pieces)
+        self._width = 2 * COLUMNS + max(piece.size for piece in pieces) // ROW_BYTES
+        self._sums: torch.Tensor | None = None  # a row for each piece of the batch
+        self._filled = 0
+        self._results: list[torch.Tensor] = []
+        self._buffer: torch.Tensor | None = None
+
+    def add(self, piece: Piece | Joined) -> torch.Tensor:
+        """Returns the piece's bytes, which last until the next call."""
+        if (data := piece.in_place()) is None:
+            if self._buffer is None or len(self._buffer) < piece.size:
+                self._buffer = None
+                self._buffer = torch.empty(piece.size, dtype=torch.uint8, device=self._device)
+            data = piece.copy_to(self._buffer)
+        self.add_bytes(data)
+        return data
+
+    def add_bytes(self, data: torch.Tensor) -> None:
+        """A row of `_sums` holds the bytes past the last whole row, then the columns' sums, and then the rows'."""
+        rows, rest = divmod(len(data), ROW_BYTES)
+        sums = self._next_row()
+        if rest:
+            sums.view(torch.uint8)[:rest].copy_(data[rows * ROW_BYTES :] if rows else data)
+        if rows:
+            matrix = data[: rows * ROW_BYTES].view(torch.int64).view(rows, COLUMNS)
+            for axis, out in enumerate((sums[COLUMNS : 2 * COLUMNS], sums[2 * COLUMNS : 2 * COLUMNS + rows])):
+                if matrix.is_cpu:  # NumPy sums columns more than twice as fast as torch does.
+                    matrix.numpy().sum(axis, out=out.numpy())
+                else:
+                    torch.sum(matrix, axis, out=out)
+
+    def result(self) -> torch.Tensor:
+        """Returns one number for each piece that was added, on the device."""
+        self._weigh()
+        return torch.cat(self._results) if self._results[1:] else self._results[0]
+
+    def _next_row(self) -> torch.Tensor:
+        if self._filled == BATCH:
+            self._weigh()
+        if self._sums is None:
+            self._sums = torch.zeros(min(BATCH, self._left), self._width, dtype=torch.int64, device=self._device)
+        self._filled, self._left = self._filled + 1, self._left - 1
+        return self._sums[self._filled - 1]
+
+    def _weigh(self) -> None:
+        """Halves of words are weighted, since two changes of the top bits of whole ones would cancel."""
+        if self._sums is not None:
+            self._results.append((self._sums.view(torch.int32) * _weights(self._device)[: 2 * self._width]).sum(1))
+            self._sums, self._filled = None, 0
+
+
+@default_modes()
+def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+    """Returns the checksums of each tensor's pieces. It waits once for each GPU."""
+    return checksums_of_pieces([pieces_of(tensor) for tensor in tensors])
+
+
+@default_modes()
+def checksums_of_pieces(groups: Sequence[Sequence[Piece | Joined]]) -> list[tuple[int, ...]]:
+    by_device = checksums_for([piece for group in groups for piece in group])
+    for piece in (piece for group in groups for piece in group):
+        by_device[piece.device].add(piece)
+    results = {device: iter(one.result().tolist()) for device, one in by_device.items()}
+    return [tuple(next(results[piece.device]) for piece in group) for group in groups]
+
+
+def checksums_for(pieces: Sequence[Piece | Joined]) -> dict[torch.device, Checksums]:
+    devices = dict.fromkeys(piece.device for piece in pieces)
+    return {device: Checksums([piece for piece in pieces if piece.device == device]) for device in devices}
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    """Makes odd numbers that look random, with the SplitMix64 mixer.
+
+    They are made on the device, since a copy to it would block.
+    """
+    count = 2 * (2 * COLUMNS + LARGEST_PIECE // ROW_BYTES)
+    weights = torch.arange(1, count + 1, device=device) * -0x61C8864680B583EB
+    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15)):
+        weights = (weights ^ (weights >> shift)) * factor
+    return (weights ^ (weights >> 31)) | 1
+
+
+def _copy_elements(source: torch.Tensor, first: int, destination: torch.Tensor) -> None:
+    """Fills a flat tensor with the elements of one of any layout, from the element `first` on."""
+    count = len(destination)
+    if source.dim() <= 1:
+        destination.copy_(source.reshape(-1)[first : first + count])
+        return
+    inner = math.prod(source.shape[1:])
+    for start, end in _split_at_rows(first, first + count, inner):
+        part = destination[start - first : end - first]
+        if start % inner or end % inner:
+            _copy_elements(source[start // inner], start % inner, part)
+        else:
+            part.view(-1, *source.shape[1:]).copy_(source[start // inner : end // inner])
+
+
+def _split_at_rows(start: int, end: int, row: int) -> Iterable[tuple[int, int]]:
+    """Splits a range into up to three runs: the rest of a row, whole rows, and the beginning of a row."""
+    first_whole = min(end, -(-start // row) * row)
+    last_whole = max(first_whole, end // row * row)
+    return [run for run in ((start, first_whole), (first_whole, last_whole), (last_whole, end)) if run[0] < run[1]]

@@ -1,0 +1,75 @@
+"""Pickles a captured tree, with a reference in the place of each of the loop's own objects."""
+
+import hashlib
+import io
+import pickle
+import types
+from collections.abc import Mapping
+from typing import IO, Any
+
+import torch
+
+from ..checkpoints.loop_files import Reference
+from ..common import torch_private
+
+References = Mapping[int, Reference]  # by the id of each live object that must not be pickled as a copy
+
+
+class _HoldsAStorage(Exception):
+    pass
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes], references: References, protocol: int | None = None) -> None:
+        super().__init__(file, protocol)
+        self._references = references
+
+    def reducer_override(self, one: Any) -> Any:
+        if _is_storage(one):
+            raise _HoldsAStorage
+        return (Reference, (self._references[id(one)].key,)) if id(one) in self._references else NotImplemented
+
+
+def save(tree: Any, references: References) -> bytes:
+    """Returns what `torch.save` writes.
+
+    Torch's search for storages calls Python for every value, and few trees hold any. So it is tried without that first.
+    """
+
+    class WithSearch(_Pickler):
+        def __init__(self, file: IO[bytes], protocol: int) -> None:
+            super().__init__(file, references, protocol)
+            self._file, self._protocol = file, protocol
+
+        def dump(self, value: Any) -> None:
+            try:
+                _Pickler(plain := io.BytesIO(), references, self._protocol).dump(value)
+                self._file.write(plain.getvalue())
+            except _HoldsAStorage:
+                super().dump(value)
+
+    torch.save(tree, file := io.BytesIO(), pickle_module=types.SimpleNamespace(__name__="pickle", Pickler=WithSearch))
+    return file.getvalue()
+
+
+def digest(value: Any, references: References, storages: list[torch.Tensor], *, by_value: bool) -> bytes:
+    """The bytes of any tensor within an object of another class are left out, and added to `storages`."""
+    pickler = _Digester(file := io.BytesIO(), references)
+    pickler.fast, pickler.storages = by_value, storages
+    pickler.dump(value)
+    return hashlib.sha256(file.getvalue()).digest()
+
+
+class _Digester(_Pickler):
+    storages: list[torch.Tensor]
+
+    def reducer_override(self, one: Any) -> Any:
+        if not _is_storage(one):
+            return super().reducer_override(one)
+        storage = torch_private.untyped(one) if isinstance(one, torch.TypedStorage) else one
+        self.storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+        return int, (len(self.storages),)
+
+
+def _is_storage(value: Any) -> bool:
+    return isinstance(value, torch.TypedStorage | torch.UntypedStorage)
