@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..errors import StorageError
-from .format import Marker, Part
+from .format import Marker, RankSave
 
 
 class DroppedFiles:
@@ -13,7 +13,7 @@ class DroppedFiles:
     def __init__(self) -> None:
         self._kept: defaultdict[int, set[str]] = defaultdict(set)  # by step
         self._saved: set[str] = set()  # the URIs of rank 0's saves
-        self._waiting: defaultdict[str, list[tuple[Part, set[str]]]] = defaultdict(list)  # by URI
+        self._waiting: defaultdict[str, list[tuple[RankSave, set[str]]]] = defaultdict(list)  # by URI
 
     def note_marker(self, marker: Marker) -> None:
         if (part := marker.part).writers == 1:
@@ -21,7 +21,7 @@ class DroppedFiles:
             self._saved.add(part.uri)
             self._judge(part.uri)
 
-    def note_dropped(self, part: Part, names: Iterable[str]) -> None:
+    def note_dropped(self, part: RankSave, names: Iterable[str]) -> None:
         self._waiting[part.uri].append((part, set(names)))
         if part.uri in self._saved:
             self._judge(part.uri)

@@ -23,7 +23,7 @@ Resize = Literal["exact", "rounded", "lossy"]
 
 
 @dataclass(frozen=True)
-class Part:
+class RankSave:
     """What one rank adds to a checkpoint."""
 
     uri: str
@@ -68,7 +68,7 @@ class File:
 class Marker:
     """A rank's word that all of its files are stored."""
 
-    part: Part
+    part: RankSave
     created: float
     files: dict[str, File]
     order: float | None = None  # Under a key, it is higher than that of every checkpoint that was saved before.
@@ -141,7 +141,7 @@ def decode(content: bytes, uri: str) -> Marker | None:
     )
     files = {name: File(file["size"], file["crc32"]) for name, file in fields["files"].items()}
     fit_id, call, order = int(fields.get("line", 0)), dict(fields.get("call", {})), fields.get("order")
-    part = Part(uri, step, rank, writers, generation, sequence, metrics, fit_id, call, parameters)
+    part = RankSave(uri, step, rank, writers, generation, sequence, metrics, fit_id, call, parameters)
     part = replace(part, resumable=bool(fields.get("resumable", True)), position=fields.get("position"))
     part = replace(part, label=fields.get("label"), is_timed=bool(fields.get("is_timed")))
     part = replace(part, flow_run_id=fields.get("flow_run_id"), turn=tuple(fields.get("turn", ())))

@@ -18,7 +18,7 @@ from ..errors import StorageError, suggestion
 from . import damage, storage
 from .checkpoint import Checkpoint
 from .dropped_files import DroppedFiles
-from .format import MARKER_NAME, PRUNED, Marker, Part, is_key_folder
+from .format import MARKER_NAME, PRUNED, Marker, RankSave, is_key_folder
 from .markers import StoredCheckpoint, refuse_unknown_format, scan
 from .resume_plan import Offer, ResumePlan, StartingPoint, plan_resume, worth_storing
 from .retention import Lease, has_metric, surplus
@@ -93,7 +93,7 @@ class CheckpointManager:
     def begin_attempt(
         self,
         verify: damage.Check = damage.full,
-        snapshots: Sequence[Part] = (),
+        snapshots: Sequence[RankSave] = (),
         call_id: str | None = None,
         ranks: int | None = None,
     ) -> AttemptCheckpoints:
@@ -145,10 +145,10 @@ class CheckpointManager:
         """A node that has lost its agent stores its last snapshot by itself, so what is unfinished must stay."""
         self._late_saves = True
 
-    def lacking(self, snapshots: Sequence[Part]) -> list[Part]:
+    def lacking(self, snapshots: Sequence[RankSave]) -> list[RankSave]:
         return worth_storing(self.kept(), snapshots)
 
-    def offers(self, snapshots: Sequence[Part]) -> dict[int, Offer]:
+    def offers(self, snapshots: Sequence[RankSave]) -> dict[int, Offer]:
         """Returns what each fit would resume from, as far as that is known without reading a file."""
         from_this_run = plan_resume(self.kept(), snapshots, lambda _: None, self._passed_over).offers
         return self._with_start(from_this_run, lambda _: None)
@@ -184,7 +184,7 @@ class CheckpointManager:
         self.has_saved = True
         self._wake.set()
 
-    def record_dropped(self, part: Part, names: Iterable[str]) -> None:
+    def record_dropped(self, part: RankSave, names: Iterable[str]) -> None:
         self._dropped.note_dropped(part, names)
 
     def require_all_kept(self, *, was_cut_short: bool) -> None:
@@ -197,7 +197,7 @@ class CheckpointManager:
                 f"Correct the name, or save with metrics={{{metric!r}: ...}}. No checkpoint with a metric was deleted."
             )
 
-    def record_position(self, part: Part) -> None:
+    def record_position(self, part: RankSave) -> None:
         """Rank 0's marker has been replaced. Other ranks' markers may still be missing."""
         if first := self._parts.get(part.uri, {}).get(0):
             self._parts[part.uri][0] = with_position(first, part)
@@ -222,7 +222,7 @@ class CheckpointManager:
         self._thread.join(seconds)
 
     def _choose_other(
-        self, ours: list[StoredCheckpoint], snapshots: Sequence[Part], verify: damage.Check
+        self, ours: list[StoredCheckpoint], snapshots: Sequence[RankSave], verify: damage.Check
     ) -> list[tuple[str, str]]:
         """Passes over the checkpoint on which every attempt has failed, and returns it with the reason.
 

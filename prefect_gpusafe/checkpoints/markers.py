@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..common.metrics import Value
 from ..errors import StorageError
 from . import storage
-from .format import FORMAT, MARKER_NAME, UNREADABLE, File, Marker, Part, decode, is_key_folder, smallest
+from .format import FORMAT, MARKER_NAME, UNREADABLE, File, Marker, RankSave, decode, is_key_folder, smallest
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class StoredCheckpoint:
         return self.resumable and not (self.markers[0].part.position or {}).get("must_be_redone")
 
     @property
-    def first(self) -> Part:
+    def first(self) -> RankSave:
         """Rank 0's part, which speaks for the checkpoint."""
         return self.markers[0].part
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import StorageError
 from . import damage, storage
 from .checkpoint import Checkpoint, reference_to
-from .format import Part
+from .format import RankSave
 from .markers import StoredCheckpoint, refuse_unknown_format, scan
 
 ORIGIN_KEY = "resume_from"  # Each checkpoint that descends from a chosen one has this key in its marker's `call`.
@@ -23,7 +23,7 @@ class Offer:
     """What one fit resumes from. A rank has no choice left to make."""
 
     checkpoint: Checkpoint
-    part: Part  # rank 0's
+    part: RankSave  # rank 0's
     in_memory: bool = False  # The nodes hold it as a snapshot, which may not have reached the storage yet.
     is_chosen: bool = False  # by resume_from
     is_own: bool = False  # This task run has saved it.
@@ -48,7 +48,7 @@ class ResumePlan:
 
 def plan_resume(
     newest_first: Sequence[StoredCheckpoint],
-    snapshots: Sequence[Part],
+    snapshots: Sequence[RankSave],
     verify: damage.Check,
     passed_over: Collection[str] = (),
     call_id: str | None = None,
@@ -91,9 +91,9 @@ def has_unfinished_fit(offers: Mapping[int, Offer]) -> bool:
     return any(fit_id and not (offer.position or {}).get("ended_by") for fit_id, offer in offers.items())
 
 
-def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]) -> list[Part]:
+def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[RankSave]) -> list[RankSave]:
     """Returns the snapshots that an attempt would resume from, and that the storage lacks. The oldest comes first."""
-    lacking: dict[int, Part | None] = {}
+    lacking: dict[int, RankSave | None] = {}
     for part, stored, _ in _candidates(newest_first, snapshots):
         if part.resumable:
             lacking.setdefault(part.fit_id, None if stored else part)
@@ -101,8 +101,8 @@ def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[
 
 
 def _candidates(
-    newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[Part]
-) -> list[tuple[Part, StoredCheckpoint | None, bool]]:
+    newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[RankSave]
+) -> list[tuple[RankSave, StoredCheckpoint | None, bool]]:
     """Lists what could be resumed from, newest first.
 
     Each entry has rank 0's part, its stored checkpoint if any, and whether it is in memory.
@@ -110,7 +110,7 @@ def _candidates(
     A snapshot's part counts before its marker, which may still lack the position.
     """
     in_memory = {part.uri: part for part in snapshots}
-    candidates: list[tuple[Part, StoredCheckpoint | None, bool]] = []
+    candidates: list[tuple[RankSave, StoredCheckpoint | None, bool]] = []
     for stored in newest_first:
         snapshot = in_memory.pop(stored.uri, None)
         candidates.append(

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.host import memory_file
-from .format import Part
+from .format import RankSave
 
 # They are for the newest snapshot, the next, one on its way to the storage, and two whose replicas other nodes hold.
 SLOTS = range(5)
@@ -43,7 +43,7 @@ class Entry:
 class Header:
     """Describes one rank's part of a snapshot. It holds none of the user's objects, so any process may read it."""
 
-    part: Part  # It goes to the storage as this part.
+    part: RankSave  # It goes to the storage as this part.
     tree: bytes  # all but the tensors, as torch.save wrote it
     entries: tuple[Entry, ...]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import StorageError
 from . import storage
-from .format import MARKER_NAME, UNREADABLE, File, Marker, Part, decode, encode, is_key_folder, smallest
+from .format import MARKER_NAME, UNREADABLE, File, Marker, RankSave, decode, encode, is_key_folder, smallest
 from .markers import scan
 from .storage import explain
 
@@ -24,7 +24,7 @@ class Writer:
         self._seen: set[str] = set()  # the markers that `_highest_order` covers
         self._highest_order = 0.0
 
-    def commit(self, part: Part, staged: Path, *, defer_checksums: bool = False, is_late: bool = False) -> Marker:
+    def commit(self, part: RankSave, staged: Path, *, defer_checksums: bool = False, is_late: bool = False) -> Marker:
         """Stores the files of a local folder, which is on the same disk if the storage is local, then the marker.
 
         With `defer_checksums`, large files get theirs later, from `add_checksums`. With `is_late`, it is ordered
@@ -44,7 +44,7 @@ class Writer:
         storage.write(marker.uri, encode(marker))
         return marker
 
-    def _order_before_later_attempts(self, part: Part) -> float | None:
+    def _order_before_later_attempts(self, part: RankSave) -> float | None:
         later = [one for one in scan(self._folder).stored if one.markers[0].part.generation > part.generation]
         return min((one.order[0] - 0.0001 for one in later), default=None)
 
@@ -72,12 +72,12 @@ def add_checksums(marker: Marker) -> Marker:
     return marker
 
 
-def read_marker(part: Part) -> Marker | None:
+def read_marker(part: RankSave) -> Marker | None:
     content = storage.read(part.marker_uri)
     return decode(content, part.uri) if content else None
 
 
-def set_position(part: Part) -> bool:
+def set_position(part: RankSave) -> bool:
     """Gives a stored marker this part's position. Returns whether there is one, since its save may have failed."""
     if not (marker := read_marker(part)):
         return False
@@ -85,7 +85,7 @@ def set_position(part: Part) -> bool:
     return True
 
 
-def with_position(marker: Marker, part: Part) -> Marker:
+def with_position(marker: Marker, part: RankSave) -> Marker:
     return replace(marker, part=replace(marker.part, resumable=part.resumable, position=part.position))
 
 

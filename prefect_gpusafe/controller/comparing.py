@@ -1,4 +1,4 @@
-"""Tells a bad resume from noise in a rehearsal, by comparing the marks of steps. Pure.
+"""Tells a bad resume from noise in a rehearsal, by comparing the digests of steps. Pure.
 
 `compare` judges a rehearsal's disturbed run against several undisturbed ones. There a difference in rounding grows from
 step to step. So a difference in a number counts only if it is far larger than that between the undisturbed runs, and
@@ -13,9 +13,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import plural
-from ..protocol.step_marks import StepKey, StepMark
+from ..protocol.step_digests import StepDigest, StepKey
 
-RunMarks = Mapping[StepKey, Mapping[int, StepMark]]  # the marks of a run, in the order of the steps and by rank
+RunDigests = Mapping[StepKey, Mapping[int, StepDigest]]  # the digests of a run, in the order of the steps and by rank
 
 MARGIN = 10  # by which a difference must exceed the noise, and the difference of the step before
 # A difference below this share of an ordinary step's change may be rounding that the undisturbed runs did not show.
@@ -43,7 +43,7 @@ class Comparison:
     is_unproved: bool = False  # One of the doubts leaves a restart unjudged.
 
 
-def compare(undisturbed: Sequence[RunMarks], disturbed: RunMarks, restarts: Mapping[StepKey, str]) -> Comparison:
+def compare(undisturbed: Sequence[RunDigests], disturbed: RunDigests, restarts: Mapping[StepKey, str]) -> Comparison:
     """`restarts` says of the first step after each restart what had ended the attempt before."""
     keys = [key for key in undisturbed[0] if key[1] and all(key in run for run in undisturbed)]
     ranks = (
@@ -90,12 +90,14 @@ def _first_difference(where: str, ranks_by_part: dict[str, list[int]], doubts: l
 
 
 class _RankComparison:
-    def __init__(self, rank: int, keys: list[StepKey], undisturbed: Sequence[RunMarks], disturbed: RunMarks) -> None:
+    def __init__(
+        self, rank: int, keys: list[StepKey], undisturbed: Sequence[RunDigests], disturbed: RunDigests
+    ) -> None:
         self.rank, self._keys = rank, keys
         self._undisturbed = [[run[key][rank] for key in keys] for run in undisturbed]
         self._disturbed = [disturbed[key].get(rank) if key in disturbed else None for key in keys]
-        self._exact = [[_exact(mark) for mark in run] for run in self._undisturbed]
-        self._numbers = [[_numbers(mark) for mark in run] for run in self._undisturbed]
+        self._exact = [[_exact(digest) for digest in run] for run in self._undisturbed]
+        self._numbers = [[_numbers(digest) for digest in run] for run in self._undisturbed]
         names = list(dict.fromkeys(name for numbers in self._numbers[0] for name in numbers))
         self._scale = {name: self._ordinary_change(name) for name in names}
         self._noise = {name: self._noise_shares(name) for name in names}
@@ -105,13 +107,13 @@ class _RankComparison:
         return self._noise[WEIGHTS][-1] > 0
 
     def differing_parts(self, index: int) -> list[str]:
-        if not (mark := self._disturbed[index]):
+        if not (digest := self._disturbed[index]):
             return []
         # Once rounding differs, so may a value that the code computes from it, such as a best loss.
         rounding_differs = self._share(WEIGHTS, index) > 0 or self._noise[WEIGHTS][index] > 0
         parts = [
             name
-            for name, value in _exact(mark).items()
+            for name, value in _exact(digest).items()
             if value != self._exact[0][index].get(name, value) and self._repeats(name, index)
             if name in _CAUSES or not rounding_differs
         ]
@@ -159,9 +161,9 @@ class _RankComparison:
 
     def _share(self, name: str, index: int) -> float:
         """Returns how far the disturbed run is from the nearest undisturbed one, in ordinary steps."""
-        if not (mark := self._disturbed[index]):
+        if not (digest := self._disturbed[index]):
             return 0
-        disturbed = _numbers(mark).get(name)
+        disturbed = _numbers(digest).get(name)
         return min(_distance(disturbed, run[index].get(name)) for run in self._numbers) / self._scale[name]
 
     def _ordinary_change(self, name: str) -> float:
@@ -179,14 +181,20 @@ class _RankComparison:
         return [max(by_step[: index + 1 + LOOK_AHEAD]) / self._scale[name] for index in range(len(by_step))]
 
 
-def _exact(mark: StepMark) -> dict[str, object]:
-    plain = {f"the state of {name}": digest for name, digest in mark.plain.items()}
-    return {BATCH: mark.batch, RATE: mark.rates, RANDOM: mark.random.torch, OTHER_RANDOM: mark.random[1:], **plain}
+def _exact(digest: StepDigest) -> dict[str, object]:
+    plain = {f"the state of {name}": value for name, value in digest.plain.items()}
+    return {
+        BATCH: digest.batch,
+        RATE: digest.rates,
+        RANDOM: digest.random.torch,
+        OTHER_RANDOM: digest.random[1:],
+        **plain,
+    }
 
 
-def _numbers(mark: StepMark) -> dict[str, tuple[float, ...]]:
-    state = {f"the state of {name}" if name else WEIGHTS: sketch for name, sketch in mark.state.items()}
-    return state | {f"the metric {name!r}": (value,) for name, value in mark.metrics.items()}
+def _numbers(digest: StepDigest) -> dict[str, tuple[float, ...]]:
+    state = {f"the state of {name}" if name else WEIGHTS: sketch for name, sketch in digest.state.items()}
+    return state | {f"the metric {name!r}": (value,) for name, value in digest.metrics.items()}
 
 
 def _distance(a: Sequence[float] | None, b: Sequence[float] | None) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ..checkpoints import damage, storage
-from ..checkpoints.format import SMALL_BYTES, Part
+from ..checkpoints.format import SMALL_BYTES, RankSave
 from ..checkpoints.markers import StoredCheckpoint
 from ..checkpoints.snapshots import RESCUED
 from ..common.timeouts import TIMEOUTS
@@ -57,15 +57,15 @@ class Gang:
         return any(member.lost for member in self._members)
 
     @property
-    def snapshots(self) -> list[Part]:
+    def snapshots(self) -> list[RankSave]:
         """The snapshots that the last attempt left whole on all nodes."""
         held = (part for member in self._members if member.ended and not member.lost for part in member.ended.snapshots)
         return whole_on_all(list(held), len(self._members))
 
     @property
-    def rescuable(self) -> list[Part]:
+    def rescuable(self) -> list[RankSave]:
         """The snapshots that the surviving nodes can store with their replicas, under the names they would get."""
-        held: list[Part] = []
+        held: list[RankSave] = []
         for before, member in self._neighbours():
             if member.ended and not member.lost:
                 held += [*member.ended.snapshots, *(member.ended.replicas if before.lost else ())]
@@ -162,11 +162,11 @@ class Gang:
             return Culprit(frozenset(host.place(gpu.slot) for gpu in gpus), name, certain)
         return Culprit(frozenset([host.id]), host.name, certain)
 
-    def keep_snapshot(self, snapshot: Part) -> None:
+    def keep_snapshot(self, snapshot: RankSave) -> None:
         self._broadcast(messages.KeepSnapshot(snapshot.uri))
         self._storing = True
 
-    def rescue(self, snapshot: Part) -> None:
+    def rescue(self, snapshot: RankSave) -> None:
         for before, member in self._neighbours():
             if not member.lost:
                 member.node.send(messages.Rescue(snapshot, with_replicas=before.lost))
@@ -263,7 +263,7 @@ class Gang:
         return received
 
 
-def whole_on_all(in_memory: Sequence[Part], nodes: int) -> list[Part]:
+def whole_on_all(in_memory: Sequence[RankSave], nodes: int) -> list[RankSave]:
     holders = Counter(part.uri for part in in_memory)
     return [part for part in in_memory if part.rank == 0 and holders[part.uri] == nodes]
 

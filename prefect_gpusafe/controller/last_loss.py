@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ..common.metrics import Value, values_of
 from ..errors import RankError
-from ..protocol.messages import Event, Marked, Reports, Saved
+from ..protocol.messages import Event, Reports, Saved, StepDigested
 from . import events
 
 _OF_A_VALIDATION = re.compile("val|test", re.I)
@@ -27,7 +27,7 @@ class LastLoss:
             case Reports(rank, items):
                 for _, _, metrics in items:
                     self._note(rank, values_of(metrics))
-            case Marked():
+            case StepDigested():
                 self._weights_were_checked = True
             case Saved(marker) if not self._not_finite:
                 self._note(0, marker.part.metrics)

@@ -10,7 +10,7 @@ from ..checkpoints import Checkpoint
 from ..common.timeouts import Timeouts
 from ..errors import GPUSafeError, RankError, plural
 from ..protocol.messages import NotFinite
-from ..protocol.step_marks import NanPlan
+from ..protocol.step_digests import NanPlan
 from .events import AttemptResult
 from .monitor import Interruption, Outcome, Reason
 

@@ -13,8 +13,8 @@ from ..checkpoints import storage
 from ..checkpoints.manager import CheckpointManager
 from ..common.timeouts import TIMEOUTS
 from ..errors import GPUSafeError, PayloadError
-from ..protocol.messages import Began, Event, Marked, ResumeDiffers
-from ..protocol.step_marks import Disturbance, RehearsalPlan, StepKey, StepMark
+from ..protocol.messages import Began, Event, ResumeDiffers, StepDigested
+from ..protocol.step_digests import Disturbance, RehearsalPlan, StepDigest, StepKey
 from .comparing import Comparison, compare
 from .controller import Controller
 from .events import Sink
@@ -64,10 +64,10 @@ class Rehearsal:
 
 @dataclass
 class _Run:
-    """A sink that gathers one run's marks. Of a step that is done again, the later mark counts."""
+    """A sink that gathers one run's digests. Of a step that is done again, the later digest counts."""
 
     plans: Iterator[RehearsalPlan]  # a plan for each of its attempts
-    marks: dict[StepKey, dict[int, StepMark]] = field(default_factory=lambda: defaultdict(dict))
+    digests: dict[StepKey, dict[int, StepDigest]] = field(default_factory=lambda: defaultdict(dict))
     restarts: dict[StepKey, str] = field(default_factory=dict)  # by the first step after each
     planned: Disturbance | None = None  # the disturbance of the attempt under way
     restart: Disturbance | None = None  # the last one so far
@@ -80,7 +80,9 @@ class _Run:
     @property
     def steps(self) -> list[StepKey]:
         """Those that end with an optimizer's update, after which alone a restart can come."""
-        return [key for key, marks in self.marks.items() if key[1] and all(one.is_update for one in marks.values())]
+        return [
+            key for key, digests in self.digests.items() if key[1] and all(one.is_update for one in digests.values())
+        ]
 
     def next_plan(self) -> RehearsalPlan:
         plan = next(self.plans)
@@ -91,15 +93,15 @@ class _Run:
     def __call__(self, event: Event) -> None:
         if isinstance(event, Began):
             self.deadline = min(self.deadline, time.monotonic() + TIMEOUTS.first_rehearsed_step)
-        if not self.marks and time.monotonic() > self.deadline:
+        if not self.digests and time.monotonic() > self.deadline:
             self.deadline = math.inf
             raise _saw_no_step(f" within {TIMEOUTS.first_rehearsed_step:g} s")
         if isinstance(event, ResumeDiffers) and event.verdict == "wrong":
             self.findings.append(event.text)
-        if isinstance(event, Marked):
-            self.marks[event.mark.key][event.rank] = event.mark
+        if isinstance(event, StepDigested):
+            self.digests[event.digest.key][event.rank] = event.digest
             if self.restart and not self.has_stepped:
-                self.restarts[event.mark.key] = self.restart.value
+                self.restarts[event.digest.key] = self.restart.value
                 self.happened.add(self.restart)
             self.has_stepped = True
 
@@ -131,7 +133,7 @@ class Director:
                 undisturbed = [self._undisturbed(writes_start=True), self._undisturbed()]
             disturbed = self._disturbed(undisturbed[0].steps)
             while True:
-                found = compare([run.marks for run in undisturbed], disturbed.marks, disturbed.restarts)
+                found = compare([run.digests for run in undisturbed], disturbed.digests, disturbed.restarts)
                 if not found.could_be_noise or len(undisturbed) == MOST_UNDISTURBED_RUNS:
                     return _summed_up(found, undisturbed[0], disturbed)
                 undisturbed.append(self._undisturbed())
@@ -206,7 +208,7 @@ def _until_a_kill(controller: Controller, run: _Run) -> Disturbance | None:
         if not run.restart:
             raise
         run.failure = (
-            f"Step {list(run.marks)[-1][1] + 1}: after the restart from {run.restart.value}, the run failed. {error}"
+            f"Step {list(run.digests)[-1][1] + 1}: after the restart from {run.restart.value}, the run failed. {error}"
         )
     return None
 
@@ -224,8 +226,8 @@ def _disturbed_attempts(plan: RehearsalPlan, steps: list[StepKey]) -> Iterator[R
 
 
 def _begin_alike(first: _Run, second: _Run) -> bool:
-    start = next(iter(first.marks))
-    return first.marks[start] == second.marks.get(start)
+    start = next(iter(first.digests))
+    return first.digests[start] == second.digests.get(start)
 
 
 def _summed_up(found: Comparison, undisturbed: _Run, disturbed: _Run) -> Rehearsal:

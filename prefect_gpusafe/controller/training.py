@@ -11,7 +11,7 @@ from ..checkpoints.manager import CheckpointManager
 from ..common.host import KnownFolder
 from ..common.torch_private import COMPILER
 from ..protocol.assignment import SCRIPT_FOLDER, Job, Launch, RankOptions
-from ..protocol.step_marks import RehearsalPlan
+from ..protocol.step_digests import RehearsalPlan
 from ..task.options import TaskOptions
 from .resources import ResourceRequest
 

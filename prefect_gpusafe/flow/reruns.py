@@ -21,7 +21,7 @@ from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.exceptions import ObjectNotFound
 
-from ..checkpoints.format import Part
+from ..checkpoints.format import RankSave
 from ..checkpoints.markers import StoredCheckpoint
 from ..controller.events import Launching
 from ..protocol.messages import Event, Saved
@@ -74,7 +74,7 @@ class AdvanceSink:
             note = functools.partial(contextvars.copy_context().run, allow_rerun_after_few_crashes, has_advanced=True)
             threading.Thread(target=note, name="gpusafe-reruns", daemon=True).start()
 
-    def _has_advanced(self, part: Part) -> bool:
+    def _has_advanced(self, part: RankSave) -> bool:
         return part.step > self._offered and any(whole.uri == part.uri for whole in self._kept())
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..common.torch_private import MAKE_ITERATOR, iterator_maker_of
 from ..loop.data import parts
 from ..loop.data.passes import OTHER_SAMPLES
-from ..proofs.marking import mark_of, settled
+from ..proofs.digests import digest_of, settled
 from ..proofs.samples import Fetch, are_same_samples
 from ..rank.saving import Saver
 from ..state.random_state import PrivateRandom, SeededRequest, Seeds, derived_seed, seed_all
@@ -189,7 +189,7 @@ class FirstBatch:
         self._mark: Any = None
 
     def note(self, batch: Any, fetch: Fetch | None) -> None:
-        self._request, self._mark = fetch.digest if fetch else None, mark_of(batch)
+        self._request, self._mark = fetch.digest if fetch else None, digest_of(batch)
 
     def save(self) -> dict[str, Any] | None:
         return None if self._mark is None else {"request": self._request, "mark": settled(self._mark)}

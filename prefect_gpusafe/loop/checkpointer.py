@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..checkpoints import loop_files
-from ..checkpoints.format import Part
+from ..checkpoints.format import RankSave
 from ..common.timeouts import TIMEOUTS
 from ..proofs.watching import Watcher
 from ..protocol.messages import CommitSnapshot, Overdue
@@ -147,7 +147,7 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None,
         *,
         is_timed: bool,
-    ) -> Part:
+    ) -> RankSave:
         """Saves a capture for which the GPUs have settled.
 
         Without a position, it cannot be resumed from until `place` gives it one.
@@ -174,7 +174,7 @@ class Checkpointer:
             self._result(job)
         self._note_kept()
 
-    def place(self, part: Part, position: Position) -> None:
+    def place(self, part: RankSave, position: Position) -> None:
         """Says where a resume from a save goes on. The state is still the one that it holds."""
         part = replace(part, resumable=True, position=position.to_json())
         self._note_kept()
@@ -242,7 +242,7 @@ class Checkpointer:
         self._unawaited = job if self._state.optimizers else None
         self._snapshot_at, self._steps_since_snapshot, self._has_snapshot = time.monotonic(), 0, True
 
-    def _take(self, captured: Captured, part: Part, *, must_count: bool) -> PendingSnapshot | None:
+    def _take(self, captured: Captured, part: RankSave, *, must_count: bool) -> PendingSnapshot | None:
         """Starts a snapshot. When this returns, the training may go on until an optimizer's step."""
         if not (snapshotter := self._snapshotter):
             return None
@@ -351,7 +351,7 @@ class Checkpointer:
         if self._saver.rank == 0:
             self._channel.warn_once(text)
 
-    def _next_part(self, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> Part:
+    def _next_part(self, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> RankSave:
         part = self._saver.next_part(step, True, metrics, self._fit_id)
         return replace(part, resumable=bool(position), position=position.to_json() if position else None, is_timed=True)
 
@@ -362,7 +362,7 @@ class Checkpointer:
         return captured.tree_bytes(**more, random=random_state_as_bytes())
 
     @default_modes()
-    def _write_to_storage(self, captured: Captured, part: Part) -> None:
+    def _write_to_storage(self, captured: Captured, part: RankSave) -> None:
         """Writes this rank's files to the storage directly, where there is no snapshot memory."""
         rank, tensors, common = self._saver.rank, captured.tensors, set()
         if self._saver.world_size > 1:

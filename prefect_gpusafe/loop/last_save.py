@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..checkpoints.format import Part
+from ..checkpoints.format import RankSave
 from ..rank.fit import Fit
 from .checkpointer import Checkpointer
 from .position import Position
@@ -15,7 +15,7 @@ from .state import Fingerprint, State
 class _Stored:
     fingerprint: Fingerprint
     position: Position | None  # None until a boundary has said where a resume from it goes on
-    part: Part | None = None  # None for the checkpoint that was restored
+    part: RankSave | None = None  # None for the checkpoint that was restored
     metrics: Mapping[str, Any] | None = None
 
 

@@ -353,7 +353,7 @@ class Loop:
                 raise
             if cursor.epochs is not iterator:
                 raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
-            if cursor.target and cursor.knows_the_way:
+            if cursor.target and cursor.resumes_same_program:
                 return  # The code had left this epoch by `break`, and the position lies after it.
             if not cursor.target:
                 self._changes.say()

@@ -92,7 +92,7 @@ class Cursor:
         # Conditions on the state may come out otherwise in a replay, which changes numbers but no site. An edit of the
         # code changes sites, and seldom numbers.
         self.is_same_program = bool(target and program is not None and target.program == program)
-        self.knows_the_way = bool(self.is_same_program and target and not target.ended_by)
+        self.resumes_same_program = bool(self.is_same_program and target and not target.ended_by)
         # It holds once the step under way is done.
         self.position = replace(
             target or Position(), ended_by=None, must_be_redone=False, resize="exact", program=program
@@ -140,7 +140,7 @@ class Cursor:
 
     def relate(self, opened: Opened) -> tuple[Opened, Relation]:
         relation = self._relation(opened) if self.target else Relation.AFTER
-        if self.target and self.knows_the_way and relation in (Relation.AROUND, Relation.AT):
+        if self.target and self.resumes_same_program and relation in (Relation.AROUND, Relation.AT):
             opened = replace(opened, numbers=self.target.iterator[: len(opened.numbers)])
             self._scope.count = opened.numbers[-1]
         return opened, relation
@@ -176,12 +176,12 @@ class Cursor:
         if self.stays_ended:
             return Relation.BEFORE
         ours, sought = (
-            (opened.sites, self.target.sites) if self.knows_the_way else (opened.numbers, self.target.iterator)
+            (opened.sites, self.target.sites) if self.resumes_same_program else (opened.numbers, self.target.iterator)
         )
         if ours == sought:
             return Relation.AT
         if ours == sought[: len(ours)]:
             return Relation.AROUND
-        if sought and (self.knows_the_way or opened.numbers < self.target.iterator):
+        if sought and (self.resumes_same_program or opened.numbers < self.target.iterator):
             return Relation.BEFORE
         return Relation.AFTER

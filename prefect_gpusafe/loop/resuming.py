@@ -170,7 +170,7 @@ class Resume:
         """The code has left the block without coming to an iterator that goes on."""
         cursor, target = self._cursor, self._cursor.target
         assert target
-        if cursor.knows_the_way and not is_stopped:
+        if cursor.resumes_same_program and not is_stopped:
             self._replay = None
         self.arrive(None)
         # The restored step may have told the code that all is done.
@@ -184,7 +184,7 @@ class Resume:
                 f"{where}. So the rest of the training was skipped. The way there must not depend on the state that "
                 "resumable() was given, since that is restored first. After an edit that has removed an iterator, "
                 "start afresh.",
-                retryable=cursor.knows_the_way,
+                retryable=cursor.resumes_same_program,
             )
 
     def _pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:

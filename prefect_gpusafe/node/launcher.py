@@ -21,7 +21,7 @@ from typing import NoReturn
 
 import psutil
 
-from ..checkpoints.format import Part
+from ..checkpoints.format import RankSave
 from ..checkpoints.opening import download_folder
 from ..checkpoints.snapshots import RESCUED, SLOTS, NodeMemory
 from ..common.host import SCRATCH_VARIABLE
@@ -64,7 +64,7 @@ class Launcher:
         self._after_jobs: Event | Start | None = None  # what waits until the checkpoint service is idle
         self._target = setup.job.target
         self._memory: NodeMemory | None = None
-        self._placed: dict[str, Part] = {}  # the saves that have got a position, by URI
+        self._placed: dict[str, RankSave] = {}  # the saves that have got a position, by URI
         self._waits_for_snapshots = True
         self._whole_gang = False  # is on this node
 
@@ -252,10 +252,10 @@ class Launcher:
             part = replace(header.part, uri=rescue.part.uri, resumable=True, position=rescue.part.position)
             self._service.submit(messages.CommitSnapshot(part.rank, part, memory.pin(slot), files))
 
-    def _whole_replicas(self) -> tuple[Part, ...]:
+    def _whole_replicas(self) -> tuple[RankSave, ...]:
         return tuple(one[0].part for one in map(self._memory.replicas, SLOTS) if one) if self._memory else ()
 
-    def _whole_snapshots(self) -> tuple[Part, ...]:
+    def _whole_snapshots(self) -> tuple[RankSave, ...]:
         """Lists the snapshots that are whole, once no rank is left.
 
         A save's position is in no header, and may not have reached its marker yet.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from ..protocol.messages import ResumeDiffers
-from ..protocol.step_marks import StepKey, StepMark
+from ..protocol.step_digests import StepDigest, StepKey
 from ..rank.saving import Saver
 from .samples import Fetch, are_same_samples
 
@@ -36,78 +36,78 @@ class Redoing:
     def has_first_run(self, key: StepKey) -> bool:
         return not self._is_wrong and (self._saver.rank, key) in self._plan.first
 
-    def judge(self, mark: StepMark, fetch: Fetch | None) -> bool:
+    def judge(self, digest: StepDigest, fetch: Fetch | None) -> bool:
         """Returns whether the step agrees. The task may end here, or the attempt."""
-        first, age = self._plan.first[self._saver.rank, mark.key], self._age
+        first, age = self._plan.first[self._saver.rank, digest.key], self._age
         self._age += 1
-        if not self._has_same_samples(first, mark, fetch):
-            return self._wrong(BATCH, mark)
-        if first.rates != mark.rates and not self._is_noise(
-            RATE, mark, _rate_distance, RATE_NOISE * max(mark.rates, default=0)
+        if not self._has_same_samples(first, digest, fetch):
+            return self._wrong(BATCH, digest)
+        if first.rates != digest.rates and not self._is_noise(
+            RATE, digest, _rate_distance, RATE_NOISE * max(digest.rates, default=0)
         ):
-            return self._wrong(RATE, mark)
-        differs = age < len(CHANGE_NOISE) and _change_distance(first, mark) > CHANGE_NOISE[age]
+            return self._wrong(RATE, digest)
+        differs = age < len(CHANGE_NOISE) and _change_distance(first, digest) > CHANGE_NOISE[age]
         if (
-            first.batch != mark.batch
-            or first.random.torch != mark.random.torch
-            or (differs and first.random != mark.random)
+            first.batch != digest.batch
+            or first.random.torch != digest.random.torch
+            or (differs and first.random != digest.random)
         ):
             self._has_other_random_numbers = True
-            self._say(RANDOM, mark, "harmless", "It has drawn other random numbers, which does no harm.")
+            self._say(RANDOM, digest, "harmless", "It has drawn other random numbers, which does no harm.")
         if self._has_other_random_numbers:
             return False
-        if differs and not self._is_noise(CHANGE, mark, _change_distance, 0):
-            return self._wrong(CHANGE, mark)
-        return not differs and first.rates == mark.rates
+        if differs and not self._is_noise(CHANGE, digest, _change_distance, 0):
+            return self._wrong(CHANGE, digest)
+        return not differs and first.rates == digest.rates
 
-    def _has_same_samples(self, first: StepMark, mark: StepMark, fetch: Fetch | None) -> bool:
-        if None not in (first.request, mark.request) and first.request != mark.request:
+    def _has_same_samples(self, first: StepDigest, digest: StepDigest, fetch: Fetch | None) -> bool:
+        if None not in (first.request, digest.request) and first.request != digest.request:
             return False
         others = [
-            one.batch for (rank, key), one in self._plan.first.items() if rank == self._saver.rank and key != mark.key
+            one.batch for (rank, key), one in self._plan.first.items() if rank == self._saver.rank and key != digest.key
         ]
-        has_its_seed = mark.seed is not None and first.seed == mark.seed
+        has_its_seed = digest.seed is not None and first.seed == digest.seed
         return are_same_samples(
-            first.batch, mark.batch, others, fetch.load_again(under_its_seed=has_its_seed) if fetch else None
+            first.batch, digest.batch, others, fetch.load_again(under_its_seed=has_its_seed) if fetch else None
         )
 
     def _is_noise(
-        self, part: str, mark: StepMark, distance: Callable[[StepMark, StepMark], float], least: float
+        self, part: str, digest: StepDigest, distance: Callable[[StepDigest, StepDigest], float], least: float
     ) -> bool:
         """Without a measure of the noise, it waits for the attempt to be ended."""
-        key = self._saver.rank, mark.key
+        key = self._saver.rank, digest.key
         if self._saver.assignment.job.options.on_difference != "fail":
             return False
         if not self._plan.second:
-            self._say(part, mark, "noise", "The steps are done once more, to measure the noise.")
+            self._say(part, digest, "noise", "The steps are done once more, to measure the noise.")
             threading.Event().wait()
         first, second = self._plan.first[key], self._plan.second.get(key)
         if second:
-            noise = distance(second, mark)
-            if min(distance(first, mark), distance(first, second)) > max(MARGIN * noise, least if noise else 0):
+            noise = distance(second, digest)
+            if min(distance(first, digest), distance(first, second)) > max(MARGIN * noise, least if noise else 0):
                 return False
-        self._say(part, mark, "harmless", "That is within the noise from one run to the next.")
+        self._say(part, digest, "harmless", "That is within the noise from one run to the next.")
         return True
 
-    def _wrong(self, part: str, mark: StepMark) -> bool:
+    def _wrong(self, part: str, digest: StepDigest) -> bool:
         self._is_wrong = True
-        text = f"{self._head(part, mark)} {_CAUSES[part]} task.rehearse() shows more."
-        self._saver.note_difference(mark.step, (part,), text)
+        text = f"{self._head(part, digest)} {_CAUSES[part]} task.rehearse() shows more."
+        self._saver.note_difference(digest.step, (part,), text)
         return False
 
-    def _say(self, part: str, mark: StepMark, verdict: Literal["harmless", "noise"], more: str) -> None:
+    def _say(self, part: str, digest: StepDigest, verdict: Literal["harmless", "noise"], more: str) -> None:
         self._saver.channel.send(
-            ResumeDiffers(self._saver.rank, mark.step, (part,), f"{self._head(part, mark)} {more}", verdict)
+            ResumeDiffers(self._saver.rank, digest.step, (part,), f"{self._head(part, digest)} {more}", verdict)
         )
 
-    def _head(self, part: str, mark: StepMark) -> str:
-        return f"After the resume, step {mark.step} of rank {self._saver.rank} differs from its first run in {part}."
+    def _head(self, part: str, digest: StepDigest) -> str:
+        return f"After the resume, step {digest.step} of rank {self._saver.rank} differs from its first run in {part}."
 
 
-def _rate_distance(a: StepMark, b: StepMark) -> float:
+def _rate_distance(a: StepDigest, b: StepDigest) -> float:
     return max((abs(x - y) for x, y in zip(a.rates, b.rates, strict=False)), default=0)
 
 
-def _change_distance(a: StepMark, b: StepMark) -> float:
+def _change_distance(a: StepDigest, b: StepDigest) -> float:
     shares = [abs(x - y) / max(abs(x), abs(y)) for x, y in zip(a.change, b.change, strict=False) if x or y]
     return statistics.median(shares) if shares else 0

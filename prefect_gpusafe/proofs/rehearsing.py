@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..checkpoints import storage
 from ..protocol.messages import Returned
-from ..protocol.step_marks import Disturbance, RehearsalPlan, StepKey
+from ..protocol.step_digests import Disturbance, RehearsalPlan, StepKey
 from ..rank import gpu_work
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Rehearser:
         return self._plan.seed is not None
 
     def after_step(self, key: StepKey, fit: "Fit", *, is_update: bool) -> None:
-        """Disturbs or ends the rank if the plan says so. The step's mark has been sent by then."""
+        """Disturbs or ends the rank if the plan says so. The step's digest has been sent by then."""
         self._updates += is_update
         plan = self._plan
         if self._is_to_be_killed:  # One step is lost, as it would be at night.

@@ -1,4 +1,4 @@
-"""Tells other samples from the same samples with other random augmentation, by the marks of two batches."""
+"""Tells other samples from the same samples with other random augmentation, by the digests of two batches."""
 
 import itertools
 import time
@@ -10,12 +10,12 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..state.random_state import SeededRequest, random_state_kept, seed_all
-from .marking import mark_of, settled
+from .digests import digest_of, settled
 
 # A value counts as repeatable after this many loads. An augmentation may apply to only a few samples.
 MOST_LOADS, MOST_LOADING_SECONDS = 64, 30
 
-Mark = Sequence[int]
+Digest = Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Fetch:
         indices = [index for one in (*self.earlier, self) for index in indices_in(one.request)]
         return zlib.crc32(repr(indices).encode()) if indices else None
 
-    def load_again(self, *, under_its_seed: bool = True) -> Iterator[Mark]:
-        """Yields the batch's mark, again and again. If the loader has workers, a new one does all of that."""
+    def load_again(self, *, under_its_seed: bool = True) -> Iterator[Digest]:
+        """Yields the batch's digest, again and again. If the loader has workers, a new one does all of that."""
         loader, has_workers, fetches = self.loader, self.loader.num_workers > 0, (*self.earlier, self)
 
         def requests() -> Iterator[Any]:
@@ -52,8 +52,8 @@ class Fetch:
             batches = iter(DataLoader(loader.dataset, **options))
         for _ in range(MOST_LOADS):
             with random_state_kept():
-                mark = [value for _ in fetches for value in mark_of(next(batches))]
-            yield settled(mark)
+                digest = [value for _ in fetches for value in digest_of(next(batches))]
+            yield settled(digest)
 
 
 def indices_in(request: Any) -> list[int]:
@@ -61,11 +61,13 @@ def indices_in(request: Any) -> list[int]:
     return [int(one) for one in members if hasattr(one, "__index__") and getattr(one, "ndim", 0) == 0]
 
 
-def are_same_samples(then: Mark, now: Mark, others: Sequence[Mark] = (), loads: Iterable[Mark] | None = None) -> bool:
-    """`others` are the marks of other batches, and `loads` those of this batch when it is loaded again.
+def are_same_samples(
+    then: Digest, now: Digest, others: Sequence[Digest] = (), loads: Iterable[Digest] | None = None
+) -> bool:
+    """`others` are the digests of other batches, and `loads` those of this batch when it is loaded again.
 
     With `loads`, the samples are others if a tensor differs that loading does not change. Without, they are the same
-    if a value agrees that tells batches apart, as labels do. Text has a negative mark, and may be a temporary path.
+    if a value agrees that tells batches apart, as labels do. Text has a negative digest, and may be a temporary path.
     """
     differing = {
         index for index, (a, b) in enumerate(itertools.zip_longest(then, now, fillvalue=0)) if abs(a) != abs(b)
@@ -80,11 +82,11 @@ def are_same_samples(then: Mark, now: Mark, others: Sequence[Mark] = (), loads: 
         return is_told
     repeatable = {index for index in differing if not (is_told and index < len(now) and now[index] < 0)}
     deadline, first = time.monotonic() + MOST_LOADING_SECONDS, None
-    for mark in loads if repeatable else ():
-        first = first or mark
-        if len(mark) != len(first):
+    for digest in loads if repeatable else ():
+        first = first or digest
+        if len(digest) != len(first):
             return True  # An augmentation changes the batch's structure, so its values cannot be paired.
-        repeatable = {index for index in repeatable if mark[index : index + 1] == first[index : index + 1]}
+        repeatable = {index for index in repeatable if digest[index : index + 1] == first[index : index + 1]}
         if not repeatable or time.monotonic() > deadline:
             break
     return not repeatable

@@ -1,4 +1,4 @@
-"""Watches a fit's steps, for the loop and the frameworks alike: it marks them, and keeps NaN out of what is saved."""
+"""Watches a fit's steps, for the loop and the frameworks alike: it digests them, and keeps NaN out of what is saved."""
 
 import contextlib
 import dataclasses
@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import RankError, StorageError
-from ..protocol.messages import Marked, NotFinite, StepAgrees
-from ..protocol.step_marks import MARKED_STEPS, StepMark
+from ..protocol.messages import NotFinite, StepAgrees, StepDigested
+from ..protocol.step_digests import DIGESTED_STEPS, StepDigest
 from ..rank import gpu_work, with_ray
 from ..rank.fit import Fit
 from ..state.random_state import reseed_from_present_state
 from .changes import Changes
-from .marking import StepMarker
+from .digests import StepDigester
 from .redoing import Redoing
 from .rehearsing import rehearser_of
 from .samples import Fetch
@@ -31,9 +31,9 @@ class Watcher:
         attempt = fit.saver.assignment.attempt
         self._fit, self._saver, self._nan, self._trained = fit, fit.saver, attempt.nan, trained
         self._finite = FiniteCheck(trained) if attempt.nan.checks else None
-        self._marker = StepMarker(trained, fit.fit_id, fit.saver.readbacks)
+        self._digester = StepDigester(trained, fit.fit_id, fit.saver.readbacks)
         self._rehearser = rehearser_of(attempt.rehearsal, fit.saver) if attempt.rehearsal else None
-        self._to_mark = 0
+        self._to_digest = 0
         self._step = 0  # the step that is under way, or the last one
         self._is_in_step = False
         self._last_update = 0  # the last step after which no gradients were pending
@@ -62,7 +62,7 @@ class Watcher:
 
     def compare_also(self, variables: Callable[[], Mapping[str, Any]]) -> None:
         """A rehearsal then compares these values, by their names."""
-        self._marker.variables = variables
+        self._digester.variables = variables
 
     def begin(self, step: int, changes: Changes, *, was_restored: bool) -> None:
         self._step = self._last_update = step
@@ -71,7 +71,7 @@ class Watcher:
             self.require_finite(was_restored=True)
         self.note_kept()
         if self._rehearser and self._rehearser.begin_fit(self._fit.fit_id, self._trained.state):
-            self._mark(0)
+            self._digest(0)
 
     def skips(self, step: int) -> bool:
         """Returns whether the step's batch is passed over.
@@ -99,20 +99,20 @@ class Watcher:
         self._step, self._is_in_step, self._has_left, self._fetch = step, True, False, fetch
         self._saver.known.has_trained = True
         self._may_have_run_out = self._may_have_run_out and self._has_no_rate()
-        if self._to_mark or self._rehearser:
-            self._marker.begin_step(batch)
+        if self._to_digest or self._rehearser:
+            self._digester.begin_step(batch)
 
     def cancel_step(self) -> None:
         """A loop without steps gives its epochs as steps. This one has turned out to have steps of its own."""
         self._step, self._is_in_step = 0, False
-        self._marker.cancel_step()
+        self._digester.cancel_step()
 
     def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
-        if self._marker.is_open:
-            self._marker.note_metrics(metrics)
+        if self._digester.is_open:
+            self._digester.note_metrics(metrics)
 
     def end_step(self, *, gradients_are_pending: bool = False) -> None:
-        """Checks and marks the step that is under way, if there is one."""
+        """Checks and digests the step that is under way, if there is one."""
         if not self._is_in_step:
             return
         step, self._is_in_step = self._step, False
@@ -127,15 +127,15 @@ class Watcher:
         if not gradients_are_pending:
             self._last_update = step
             self._require_a_rate()
-        if self._marker.is_open:
-            self._to_mark = max(0, self._to_mark - 1)
-            self._mark(step, is_update=not gradients_are_pending)
+        if self._digester.is_open:
+            self._to_digest = max(0, self._to_digest - 1)
+            self._digest(step, is_update=not gradients_are_pending)
             if self._rehearser:
                 self._rehearser.after_step((self._fit.fit_id, step), self._fit, is_update=not gradients_are_pending)
 
     def note_kept(self) -> None:
-        """Notes that a resume could go on from here, so that the next steps are marked."""
-        self._to_mark = MARKED_STEPS if self._saver.channel.connected else 0
+        """Notes that a resume could go on from here, so that the next steps are digested."""
+        self._to_digest = DIGESTED_STEPS if self._saver.channel.connected else 0
         if self._rehearser:
             self._rehearser.note_kept(self._fit.fit_id)
 
@@ -200,19 +200,19 @@ class Watcher:
                 )
             )
 
-    def _mark(self, step: int, *, is_update: bool = True) -> None:
+    def _digest(self, step: int, *, is_update: bool = True) -> None:
         """It waits for the GPU only in a rehearsal, and for the few steps that a resume does again."""
-        fetch, self._fetch, marks = self._fetch, None, list[StepMark]()
+        fetch, self._fetch, digests = self._fetch, None, list[StepDigest]()
         may_repeat = not (self._changes.is_deliberate or with_ray.passes)
         is_redone = may_repeat and self._redoing.has_first_run((self._fit.fit_id, step))
         facts = {"request": fetch and fetch.digest, "seed": fetch and fetch.seed}
 
-        def send(mark: StepMark) -> None:
-            marks.append(mark := mark._replace(is_update=is_update, **facts))  # type: ignore[arg-type]
-            self._saver.channel.send(Marked(self._saver.rank, mark))
+        def send(digest: StepDigest) -> None:
+            digests.append(digest := digest._replace(is_update=is_update, **facts))  # type: ignore[arg-type]
+            self._saver.channel.send(StepDigested(self._saver.rank, digest))
 
-        self._marker.end_step(step, send, with_state=self.is_rehearsal)
+        self._digester.end_step(step, send, with_state=self.is_rehearsal)
         if self.is_rehearsal or is_redone:
             self._saver.readbacks.deliver_all()
-        if is_redone and self._redoing.judge(marks[0], fetch):
-            self._saver.channel.send(StepAgrees(self._saver.rank, marks[0].key))
+        if is_redone and self._redoing.judge(digests[0], fetch):
+            self._saver.channel.send(StepAgrees(self._saver.rank, digests[0].key))

@@ -14,7 +14,7 @@ from ..checkpoints.snapshots import NodeMemory
 from ..common.host import KnownFolder
 from ..common.metrics import Value
 from ..task.targets import TaskTarget
-from .step_marks import NanPlan, RedoPlan, RehearsalPlan
+from .step_digests import NanPlan, RedoPlan, RehearsalPlan
 
 # Names in a node's scratch folder
 ARGUMENTS_FILE = "arguments"

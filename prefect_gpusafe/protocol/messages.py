@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..checkpoints.format import Marker, Part
+from ..checkpoints.format import Marker, RankSave
 from ..checkpoints.markers import StoredCheckpoint
 from ..checkpoints.snapshots import RankFiles
 from ..common.metrics import Report
@@ -16,7 +16,7 @@ from ..common.timeouts import Timeouts
 from ..devices.gpu import Reading
 from ..errors import GPUSafeError
 from .assignment import Attempt, Job, RankInfo
-from .step_marks import StepKey, StepMark
+from .step_digests import StepDigest, StepKey
 
 # What all ranks do at one agreed step. To be interrupted is to save and end, and to finish is to save and go on after
 # the loop. A save goes to the storage, and a snapshot to memory. To resize is to wait for an interrupt, at the next
@@ -97,7 +97,7 @@ class Rescue:
     It gets a name of its own there, since a node that is only cut off stores its share under the usual one.
     """
 
-    part: Part  # rank 0's, with that name
+    part: RankSave  # rank 0's, with that name
     with_replicas: bool  # The node before this one is lost.
 
 
@@ -173,7 +173,7 @@ class Saved(Event):
 class PositionSaved(Event):
     """Rank 0's marker now says where a loop resumes from this checkpoint."""
 
-    part: Part
+    part: RankSave
 
 
 @dataclass(frozen=True)
@@ -203,10 +203,10 @@ class NodeLost(Event):
 class Ended(Event):
     """No process of the attempt is left on this node, and its uploads are done."""
 
-    snapshots: tuple[Part, ...] = ()  # the snapshots that are whole in the node's memory
+    snapshots: tuple[RankSave, ...] = ()  # the snapshots that are whole in the node's memory
     unkillable: bool = False  # a process is left after all, and may hold a GPU
     is_storing: bool = False  # Snapshots or output are still on their way to the storage.
-    replicas: tuple[Part, ...] = ()  # those of `snapshots` for which it also holds the share of the node before it
+    replicas: tuple[RankSave, ...] = ()  # those of `snapshots` for which it also holds the share of the node before it
 
 
 @dataclass(frozen=True)
@@ -290,7 +290,7 @@ class Busy(RankEvent):
 class Commit(RankEvent):
     """A job for the node's checkpoint service, which does a rank's jobs in order and removes each one's ticket."""
 
-    part: Part
+    part: RankSave
     ticket: Path
 
 
@@ -349,8 +349,8 @@ class ReadyToResize(RankEvent):
 
 
 @dataclass(frozen=True)
-class Marked(RankEvent):
-    mark: StepMark
+class StepDigested(RankEvent):
+    digest: StepDigest
 
 
 @dataclass(frozen=True)
@@ -400,7 +400,7 @@ class Reused(RankEvent):
 class Dropped(RankEvent):
     """A rank other than 0 has written these files in an unsharded save."""
 
-    part: Part
+    part: RankSave
     names: tuple[str, ...]
 
 

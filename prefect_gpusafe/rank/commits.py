@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints import storage, writing
-from ..checkpoints.format import Part
+from ..checkpoints.format import RankSave
 from ..errors import StorageError
 from ..protocol.messages import Commit, CommitFiles, CommitPosition, Saved
 from .channel import Channel
@@ -68,7 +68,7 @@ class CommitQueue:
         if self._last_failure:
             raise StorageError(f"{self._last_failure}. It was the task's last save.", retryable=True)
 
-    def commit_files(self, part: Part, staged: Path) -> bool:
+    def commit_files(self, part: RankSave, staged: Path) -> bool:
         """Commits a save's files, and returns whether the service has taken over the folder.
 
         On a disk, it returns when the files are synced.
@@ -87,7 +87,7 @@ class CommitQueue:
         self.submit(CommitFiles(part.rank, part, staged, marker))
         return True
 
-    def commit_position(self, part: Part) -> None:
+    def commit_position(self, part: RankSave) -> None:
         if not self._channel.connected:
             writing.set_position(part)
             return

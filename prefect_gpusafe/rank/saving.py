@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ..checkpoints import Checkpoint, storage, writing
-from ..checkpoints.format import Part, checkpoint_name
+from ..checkpoints.format import RankSave, checkpoint_name
 from ..checkpoints.writing import files_in
 from ..common.metrics import Value, snapshot
 from ..common.redaction import Redactor, inherited_secrets
@@ -102,7 +102,7 @@ class Saver:
             yield folder
 
     @contextlib.contextmanager
-    def save_part(self, part: Part) -> Iterator[Path]:
+    def save_part(self, part: RankSave) -> Iterator[Path]:
         counts = part.writers > 1 or self.rank == 0
         direct = counts and storage.is_local(self.folder)
         name = f"{part.uri.rpartition('/')[2]}.staging-{self.rank}"
@@ -149,19 +149,19 @@ class Saver:
             raise StorageError("Call commit_after() within a `with me.save_checkpoint(...)` block.")
         self._futures.append(as_future(future))
 
-    def note_saved(self, part: Part) -> Callable[[], None]:
+    def note_saved(self, part: RankSave) -> Callable[[], None]:
         """Makes it the latest checkpoint. Returns what undoes that."""
         checkpoint = Checkpoint(part.step, part.uri, part.metrics, self.parameters, datetime.now(UTC), part.flow_run_id)
         return self.known.add(part.fit_id, checkpoint, self.commits.wait_until_done)
 
-    def next_part(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, fit_id: int) -> Part:
+    def next_part(self, step: int, sharded: bool, metrics: Mapping[str, Any] | None, fit_id: int) -> RankSave:
         if (step := operator.index(step)) < 0:
             raise ValueError(f"A checkpoint's step must be 0 or more, not {step}.")
         # Ranks derive the name without talking. Some may skip unsharded saves, so those are counted apart.
         self._saves[step, sharded] += 1
         self._sequence += 1
         name = checkpoint_name(step, self.assignment.attempt.token, sharded, self._saves[step, sharded])
-        return Part(
+        return RankSave(
             uri=f"{self.folder}/{name}",
             step=step,
             rank=self.rank,

@@ -15,7 +15,7 @@ from time import monotonic
 import torch
 
 from ..checkpoints import snapshots
-from ..checkpoints.format import Part
+from ..checkpoints.format import RankSave
 from ..checkpoints.snapshots import Entry, Header, NodeMemory
 from ..common.host import available_memory
 from ..protocol.assignment import RankInfo
@@ -36,7 +36,7 @@ class WholeSnapshot:
     """A snapshot that every rank has committed."""
 
     slot: int
-    part: Part
+    part: RankSave
     entries: tuple[Entry, ...]
     piece_size: int = 0
     taken_at: float = field(default_factory=monotonic)

@@ -16,7 +16,7 @@ from time import monotonic, sleep
 import torch
 
 from ..checkpoints import snapshots
-from ..checkpoints.format import Part
+from ..checkpoints.format import RankSave
 from ..checkpoints.snapshots import SLOTS, Entry, Header, NodeMemory
 from ..common.host import available_memory
 from ..protocol.assignment import RankInfo
@@ -84,7 +84,7 @@ class Snapshotter:
     def is_registered(self) -> bool:
         return all(arena.is_registered for arena in self._arenas.values())
 
-    def take(self, staging: Staging, tree: bytes, part: Part, *, must_count: bool) -> PendingSnapshot:
+    def take(self, staging: Staging, tree: bytes, part: RankSave, *, must_count: bool) -> PendingSnapshot:
         """Starts a snapshot in the thread.
 
         With `must_count` it waits for memory and a slot, and the caller leaves the state alone until it is done.
@@ -93,11 +93,11 @@ class Snapshotter:
         job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
         return job
 
-    def place(self, part: Part) -> Future[None]:
+    def place(self, part: RankSave) -> Future[None]:
         """The last save can be resumed from. No job is under way."""
         return self._thread.submit(self._place, part)
 
-    def _place(self, part: Part) -> None:
+    def _place(self, part: RankSave) -> None:
         if self._unplaced and self._unplaced.part.uri == part.uri:
             self.newest, self._unplaced = replace(self._unplaced, part=part), None
             self.replicator.offer(self.newest)

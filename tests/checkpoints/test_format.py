@@ -10,7 +10,7 @@ from prefect_gpusafe.checkpoints.format import (
     MARKER_NAME,
     File,
     Marker,
-    Part,
+    RankSave,
     checkpoint_name,
     decode,
     encode,
@@ -22,13 +22,13 @@ VALUES = st.floats() | st.integers() | st.text()
 
 @given(st.dictionaries(st.text(), VALUES, max_size=4), st.integers(0, 2**40), st.none() | st.integers(0, 2**32 - 1))
 def test_a_marker_is_read_as_it_was_written(metrics, size, crc32):
-    marker = Marker(Part("/call/name", 7, 1, 2, 3, 4, metrics), 1.5, {"a/b": File(size, crc32)})
+    marker = Marker(RankSave("/call/name", 7, 1, 2, 3, 4, metrics), 1.5, {"a/b": File(size, crc32)})
     assert repr(decode(encode(marker), "/call/name")) == repr(marker)
 
 
 @pytest.mark.parametrize("name", ["/etc/passwd", "../other", "a/../../other", "a//b", ""])
 def test_a_marker_cannot_name_a_file_outside_its_checkpoint(name):
-    marker = Marker(Part("/call/name", 7, 0, 1, 3, 4, {}), 1.5, {name: File(1, 1)})
+    marker = Marker(RankSave("/call/name", 7, 0, 1, 3, 4, {}), 1.5, {name: File(1, 1)})
     with pytest.raises(ValueError, match="outside"):
         decode(encode(marker), "/call/name")
 

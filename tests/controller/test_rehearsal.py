@@ -12,7 +12,7 @@ from prefect_gpusafe import PayloadError
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.comparing import compare
 from prefect_gpusafe.protocol.messages import Resumed
-from prefect_gpusafe.protocol.step_marks import RandomDigests, StepMark
+from prefect_gpusafe.protocol.step_digests import RandomDigests, StepDigest
 
 FIRST = "Step 4, the first after the restart from a preemption: "
 
@@ -100,7 +100,7 @@ def simulated(seed, noise, growth, *, fault_at=None, size=8):
         error = [growth * one + draw.gauss(0, noise) + (step == fault_at) * 0.5 for one in error]
         sketch = tuple(map(sum, zip(weights, error, strict=True)))
         metrics = {"loss": sketch[0], "seconds": draw.expovariate(1) * (100 if step == 4 and seed < 0 else 1)}
-        run[1, step] = {0: StepMark(1, step, (), RandomDigests(0, 0, 0), metrics=metrics, state={"": sketch})}
+        run[1, step] = {0: StepDigest(1, step, (), RandomDigests(0, 0, 0), metrics=metrics, state={"": sketch})}
     return run
 
 

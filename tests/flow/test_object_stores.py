@@ -20,7 +20,7 @@ from werkzeug.serving import make_server
 
 from flows import train
 from prefect_gpusafe import Checkpoint, GPUSafeTaskRunner, StorageError, gpu_script, list_checkpoints
-from prefect_gpusafe.checkpoints.format import Part
+from prefect_gpusafe.checkpoints.format import RankSave
 from prefect_gpusafe.checkpoints.writing import Writer, files_in
 from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.node.checkpoint_service import Mirror
@@ -184,7 +184,9 @@ def test_downloads_overlap_and_are_verified(moto, tmp_path):
     folder, both = f"{moto.options['runner'].storage}/call", threading.Barrier(2, timeout=60)
     for name in ("a.bin", "b.bin"):
         (tmp_path / name).write_text("good")
-    good, bad = (Writer(folder).commit(Part(f"{folder}/{n}-0123456789ab", n, 0, 1, 0, 0, {}), tmp_path) for n in (1, 2))
+    good, bad = (
+        Writer(folder).commit(RankSave(f"{folder}/{n}-0123456789ab", n, 0, 1, 0, 0, {}), tmp_path) for n in (1, 2)
+    )
     s3fs.S3FileSystem().pipe_file(f"{bad.part.uri}/b.bin", b"evil")
     moto.intercept = lambda method, path: method == "GET" and path.endswith(".bin") and both.wait() and None
     assert (Checkpoint(1, good.part.uri).path / "b.bin").read_text() == "good"

@@ -14,7 +14,7 @@ from prefect_gpusafe import RankError, StorageError
 from prefect_gpusafe.checkpoints.checkpoint import reference_to
 from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.policy import MOST_REPLAYS, NanHistory, judge
-from prefect_gpusafe.proofs.marking import mark_of
+from prefect_gpusafe.proofs.digests import digest_of
 from prefect_gpusafe.protocol.messages import NotFinite, ResumeDiffers
 
 FORKED = {"preload": None, "retries": 1}
@@ -161,7 +161,7 @@ def test_another_number_of_ranks_length_batch_size_and_code_are_said_in_one_line
     )
 
 
-def test_a_batchs_mark_does_not_depend_on_its_layout_and_sees_a_change_in_any_sample():
+def test_a_batchs_digest_does_not_depend_on_its_layout_and_sees_a_change_in_any_sample():
     images = torch.rand(4, 3, 32, 32)
-    assert mark_of(images) == mark_of(images.contiguous(memory_format=torch.channels_last))
-    assert all(mark_of(images) != mark_of(images.index_fill(0, torch.tensor(row), 0)) for row in range(4))
+    assert digest_of(images) == digest_of(images.contiguous(memory_format=torch.channels_last))
+    assert all(digest_of(images) != digest_of(images.index_fill(0, torch.tensor(row), 0)) for row in range(4))

@@ -21,7 +21,7 @@ from saved import FakeRun
 from sim import Machine, needs_sim
 
 from prefect_gpusafe.checkpoints import writing
-from prefect_gpusafe.checkpoints.format import Part
+from prefect_gpusafe.checkpoints.format import RankSave
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.opening import files_of_node
 from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
@@ -238,7 +238,7 @@ def test_such_a_late_snapshot_does_not_displace_a_later_runs_work(tmp_path, is_l
     folder.parent.mkdir()
     staged.mkdir()
     (staged / "state").write_text("old")
-    orphaned = Part(f"{folder}/00000005-{os.urandom(6).hex()}", 5, 0, 1, time.time_ns() // 10**6 - 1000, 1, {})
+    orphaned = RankSave(f"{folder}/00000005-{os.urandom(6).hex()}", 5, 0, 1, time.time_ns() // 10**6 - 1000, 1, {})
     with FakeRun(folder) as later:
         later.save(9)
     writing.Writer(str(folder)).commit(orphaned, staged, is_late=is_late)

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from prefect_gpusafe.checkpoints import writing
-from prefect_gpusafe.checkpoints.format import Part, checkpoint_name
+from prefect_gpusafe.checkpoints.format import RankSave, checkpoint_name
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
 
 
@@ -37,7 +37,7 @@ class FakeRun:
                 for name, text in ({f"state-{rank}": f"step {step}"} if files is None else files).items():
                     Path(staged, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(staged, name).write_text(text)
-                part = Part(uri, step, rank, writers, self.attempt.generation, self._sequence, metrics, fit_id)
+                part = RankSave(uri, step, rank, writers, self.attempt.generation, self._sequence, metrics, fit_id)
                 marker = self._writer.commit(part, Path(staged))
             if before_record:
                 before_record(Path(uri))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from prefect_gpusafe import Checkpoint, StorageError
-from prefect_gpusafe.checkpoints.format import Marker, Part
+from prefect_gpusafe.checkpoints.format import Marker, RankSave
 from prefect_gpusafe.checkpoints.manager import AttemptCheckpoints
 from prefect_gpusafe.checkpoints.resume_plan import Offer
 from prefect_gpusafe.controller.requests import Cancellation, Requests
@@ -75,7 +75,7 @@ class Storage:
     def begin_attempt(self, verify, snapshots, call_id, ranks):
         self._generation += 1
         step = max([self.newest(), *({snapshot.step for snapshot in snapshots} - self.passed_over)])
-        offer = Offer(Checkpoint(step, str(step)), Part(str(step), step, 0, 1, self._generation, step, {}, 1))
+        offer = Offer(Checkpoint(step, str(step)), RankSave(str(step), step, 0, 1, self._generation, step, {}, 1))
         return AttemptCheckpoints("token", self._generation, {1: offer} if step else {})
 
     def record(self, marker):
@@ -145,7 +145,7 @@ class Run:
         return [(node, info.rank) for node in self.nodes for info in node.ranks]
 
     def part(self):
-        return Part(str(self.step), self.step, 0, 1, self.attempt.generation, self.step, {}, 1)
+        return RankSave(str(self.step), self.step, 0, 1, self.attempt.generation, self.step, {}, 1)
 
 
 class World:

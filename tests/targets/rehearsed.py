@@ -53,12 +53,12 @@ def train(folder, fault=None, *, noise=0.0, seeding="seeded", kill_at=None, nan_
                 if (kill_at or nan_at) and loop.step % 4 == 2:
                     loop.save()
                 if loop.step == kill_at and me.attempt == 1:
-                    die_once_marks_have_left(me)
+                    die_once_digests_have_left(me)
     Path(folder, "after the loop").touch()
     return gather([one.tolist() for one in model.parameters()])
 
 
-def die_once_marks_have_left(me):
+def die_once_digests_have_left(me):
     while me._saver.readbacks.any_pending:
         time.sleep(0.01)
     gather(None)

@@ -11,10 +11,10 @@ from ...protocol.messages import Event, Spent
 from .. import events
 
 PARTS = ("start", "training", "data", "saving", "redone", "recovery")
-MARKS = 4000
+MOST_SAMPLES = 4000
 
 
-class _Mark(NamedTuple):
+class WorkSample(NamedTuple):
     """The work that had been done at a step. Each fit counts its steps anew."""
 
     fit_id: int
@@ -34,10 +34,10 @@ class Ledger:
         self._began: set[int] = set()
         self._returned: set[int] = set()
         self._spent: dict[int, Spent] = {}
-        self._marks: list[_Mark] = []
+        self._samples: list[WorkSample] = []
         self._succeeded = False
         self._saved: tuple[int, int] | None = None  # the fit and the step
-        self._unopened: _Mark | None = None  # the work that led to an offered checkpoint, until the ranks open it
+        self._unopened: WorkSample | None = None  # the work that led to an offered checkpoint, until the ranks open it
         self._training_at_progress = 0.0
 
     @property
@@ -59,7 +59,7 @@ class Ledger:
                 self._began, self._returned, self._spent = set(), set(), {}
                 self._saved = (fit_id, offered.step) if offered else None
                 self._go_back(self._saved)
-                self._unopened = self._mark(fit_id, 0) if offered else None
+                self._unopened = self._sample(fit_id, 0) if offered else None
             case messages.Began(rank):
                 self._began.add(rank)
                 self._part = "training" if len(self._began) == self._ranks else self._part
@@ -73,9 +73,9 @@ class Ledger:
             case messages.Saved(marker):
                 self._saved = fit_id, step = marker.part.fit_id, marker.part.step
                 # A loop's heartbeats have marked the step before its save arrives.
-                is_marked = fit_id and any(mark.fit_id == fit_id and mark.step >= step for mark in self._marks)
-                if self.running and not is_marked:
-                    self._add_mark(fit_id, step)
+                is_sampled = fit_id and any(sample.fit_id == fit_id and sample.step >= step for sample in self._samples)
+                if self.running and not is_sampled:
+                    self._add_sample(fit_id, step)
             case messages.Returned(rank):
                 self._returned.add(rank)
                 self._part = self._overhead if len(self._returned) == self._ranks else self._part
@@ -104,46 +104,50 @@ class Ledger:
         self._move("training", "saving", share * (spent.saving - before.saving))
         if heartbeat.rank == 0 and heartbeat.step is not None:
             self.has_loop = True
-            self._add_mark(heartbeat.fit_id, heartbeat.step - 1)
+            self._add_sample(heartbeat.fit_id, heartbeat.step - 1)
 
     def _move(self, source: str, target: str, seconds: float) -> None:
         seconds = max(0, min(seconds, self.seconds[source]))
         self.seconds[source] -= seconds
         self.seconds[target] += seconds
 
-    def _mark(self, fit_id: int, step: int) -> _Mark:
-        return _Mark(fit_id, step, self.seconds["training"], self.seconds["data"])
+    def _sample(self, fit_id: int, step: int) -> WorkSample:
+        return WorkSample(fit_id, step, self.seconds["training"], self.seconds["data"])
 
-    def _add_mark(self, fit_id: int, step: int) -> None:
-        if not self._marks or self._marks[-1][:2] != (fit_id, step):
-            self._marks.append(self._mark(fit_id, step))
-        if len(self._marks) > MARKS:  # a retry seldom goes back far
-            self._marks[: MARKS // 2] = self._marks[: MARKS // 2 : 2]
+    def _add_sample(self, fit_id: int, step: int) -> None:
+        if not self._samples or self._samples[-1][:2] != (fit_id, step):
+            self._samples.append(self._sample(fit_id, step))
+        if len(self._samples) > MOST_SAMPLES:  # a retry seldom goes back far
+            self._samples[: MOST_SAMPLES // 2] = self._samples[: MOST_SAMPLES // 2 : 2]
 
     def _go_back(self, saved: tuple[int, int] | None) -> None:
         """Counts the work after this step of this fit as redone. With None, all work is redone."""
         if saved is None and self._resumes_by_itself:
             return
-        kept = self._work_at(*saved) if saved else _Mark(0, 0, 0, 0)
-        self._marks = [*(mark for mark in self._marks if mark.training < kept.training), kept] if saved else []
+        kept = self._work_at(*saved) if saved else WorkSample(0, 0, 0, 0)
+        self._samples = (
+            [*(sample for sample in self._samples if sample.training < kept.training), kept] if saved else []
+        )
         self._move("training", "redone", self.seconds["training"] - kept.training)
         self._move("data", "redone", self.seconds["data"] - kept.data)
 
-    def _work_at(self, fit_id: int, step: int) -> _Mark:
-        """Estimates the work that had been done at a step, from the marks around it."""
-        marks = self._marks
-        of_fit = [index for index, mark in enumerate(marks) if mark.fit_id == fit_id]
-        last = max((index for index in of_fit if marks[index].step <= step), default=None)
+    def _work_at(self, fit_id: int, step: int) -> WorkSample:
+        """Estimates the work that had been done at a step, from the samples around it."""
+        samples = self._samples
+        of_fit = [index for index, sample in enumerate(samples) if sample.fit_id == fit_id]
+        last = max((index for index in of_fit if samples[index].step <= step), default=None)
         if last is None:  # The fit had only just begun.
-            nearest = marks[of_fit[0]] if of_fit else marks[-1] if marks else _Mark(fit_id, step, 0, 0)
+            nearest = samples[of_fit[0]] if of_fit else samples[-1] if samples else WorkSample(fit_id, step, 0, 0)
             return nearest._replace(fit_id=fit_id, step=step)
-        before = marks[last]
+        before = samples[last]
         if before.step == step:
             return before
-        after = next((marks[index] for index in of_fit if index > last), None)
+        after = next((samples[index] for index in of_fit if index > last), None)
         if after is None:  # The fit came to that step before the next one began.
-            return (marks[last + 1] if marks[last + 1 :] else self._mark(fit_id, step))._replace(
+            return (samples[last + 1] if samples[last + 1 :] else self._sample(fit_id, step))._replace(
                 fit_id=fit_id, step=step
             )
         share = (step - before.step) / (after.step - before.step)
-        return _Mark(fit_id, step, *(old + share * (new - old) for old, new in zip(before[2:], after[2:], strict=True)))
+        return WorkSample(
+            fit_id, step, *(old + share * (new - old) for old, new in zip(before[2:], after[2:], strict=True))
+        )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from ...proofs.marking import MARKED_VALUES, mark_of, settled
+from ...proofs.digests import DIGESTED_VALUES, digest_of, settled
 from ...proofs.samples import Fetch
 from ...rank.modes import default_modes
 from ...state.random_state import PrivateRandom, SeededRequest, Seeds, derived_seed, random_state_kept
@@ -102,12 +102,12 @@ class Batches:
         self,
         seed: object,
         start: int,
-        compare_stream: Callable[[set[Any]], None] = lambda marks: None,
+        compare_stream: Callable[[set[Any]], None] = lambda digests: None,
         caught_up: Callable[[bool], None] = lambda reads_ahead: None,
     ) -> Iterator[tuple[Any, int]]:
         """Yields this rank's part of each batch from `start` on.
 
-        For a stream, `compare_stream` is called once, with marks of the first batch before it is split.
+        For a stream, `compare_stream` is called once, with digests of the first batch before it is split.
         """
         # With a generator of its own, the loader leaves the training's random state alone.
         generator = torch.Generator().manual_seed(derived_seed(seed))
@@ -169,10 +169,10 @@ class _Stream(_Wrapper, IterableDataset[Any]):
             with random:
                 if not (batch := next(batches, None)):
                     return
-                mark = None if number else _telling_marks(batch)
+                digest = None if number else _telling_digests(batch)
                 with random_state_kept():  # Ranks collate different samples, and must go on with the same stream.
                     collated = self._collate(self._split.local_part(batch))
-            yield collated, len(batch), mark
+            yield collated, len(batch), digest
 
     def _batches(self) -> Iterator[list[Any]]:
         samples, split = iter(self._dataset), self._split
@@ -187,10 +187,10 @@ class _Stream(_Wrapper, IterableDataset[Any]):
             ahead = ahead[size:]
 
 
-def _telling_marks(samples: list[Any]) -> set[Any]:
-    """Returns a mark for each field that differs among the samples. Their labels agree under any augmentation."""
-    fields = list(enumerate(zip(*(settled(mark_of(sample)) for sample in samples[:MARKED_VALUES]), strict=False)))
-    return {(index, marks) for index, marks in fields if len(set(marks)) > 1} or {tuple(fields)}
+def _telling_digests(samples: list[Any]) -> set[Any]:
+    """Returns a digest for each field that differs among the samples. Their labels agree under any augmentation."""
+    fields = list(enumerate(zip(*(settled(digest_of(sample)) for sample in samples[:DIGESTED_VALUES]), strict=False)))
+    return {(index, digests) for index, digests in fields if len(set(digests)) > 1} or {tuple(fields)}
 
 
 def _after(

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ...errors import GPUSafeError
 from ...proofs.changes import DATASET_LENGTH, Changes
-from ...proofs.marking import mark_of, settled
+from ...proofs.digests import digest_of, settled
 from ...proofs.samples import Fetch, are_same_samples
 from ...rank.saving import Saver
 from ..position import Cursor, Position
@@ -28,7 +28,7 @@ class DataCheck:
 
     def begin_pass(self, cursor: Cursor, source: Source) -> None:
         at, changes = cursor.position, self._changes
-        facts = self._data.note_facts(at, source.facts, is_same_code=cursor.knows_the_way)
+        facts = self._data.note_facts(at, source.facts, is_same_code=cursor.resumes_same_program)
         changes.note(facts)
         changes.say()
         self._data.is_checked = not changes.is_deliberate
@@ -45,7 +45,7 @@ class DataCheck:
         self._has_a_batch, self._empty_passes = True, 0
         if fetch and at.step == at.first_step + 1 and fetch.digest is not None:
             request = parts.dumps((fetch.request, fetch.seed))
-            self._data.first_batch = {"place": (at.epoch, at.iterator), "request": request, "mark": mark_of(batch)}
+            self._data.first_batch = {"place": (at.epoch, at.iterator), "request": request, "mark": digest_of(batch)}
 
     def note_empty_pass(self, *, may_spin: bool) -> None:
         self._began_empty |= not self._has_a_batch

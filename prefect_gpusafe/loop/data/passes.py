@@ -16,7 +16,7 @@ from typing import Any
 
 from ...errors import GPUSafeError, plural
 from ...proofs.changes import facts_of
-from ...proofs.marking import mark_of, settled
+from ...proofs.digests import digest_of, settled
 from ...proofs.samples import Fetch, are_same_samples
 from ...rank import with_ray
 from ...rank.saving import Saver
@@ -237,16 +237,16 @@ class Pass:
 
     def _read_taken(self, batches: Iterator[Any], record: PassRecord, begun_at: int, *, exactly: bool = False) -> bool:
         """Reads the batches that had been taken. Returns whether they are the same samples as then."""
-        marks, anchor = list[Any](), record.anchor or 0
+        digests, anchor = list[Any](), record.anchor or 0
         for number in range(begun_at, record.taken if record.own_end is None else record.own_end):
             if (batch := next(batches, END)) is END:
                 return False
-            marks += [settled(mark_of(batch))] if anchor - ANCHOR_STEPS <= number <= anchor else ()
+            digests += [settled(digest_of(batch))] if anchor - ANCHOR_STEPS <= number <= anchor else ()
             self._saver.channel.report(None, None, {})  # This is no stall.
-        if record.anchor is None or not marks:
+        if record.anchor is None or not digests:
             return True
-        then, now = settled(record.mark), marks.pop()
-        return [*map(abs, then)] == [*map(abs, now)] if exactly else are_same_samples(then, now, marks)
+        then, now = settled(record.mark), digests.pop()
+        return [*map(abs, then)] == [*map(abs, now)] if exactly else are_same_samples(then, now, digests)
 
     def _compare(self, is_same: bool) -> None:
         if not self._peers.all(is_same) and self._data.is_checked:
@@ -287,7 +287,7 @@ class Pass:
         if batch is END:
             record.own_end = record.taken if record.own_end is None else record.own_end
         elif self._needs_anchor(record) and (loader_state or not record.loader_state or record.anchor is None):
-            record.anchor, record.mark, record.loader_state = record.taken, mark_of(batch), loader_state
+            record.anchor, record.mark, record.loader_state = record.taken, digest_of(batch), loader_state
         record.taken += 1
         is_counted = record.taken_samples is not None and reader.gives_each_batch(record.taken)
         record.taken_samples = taken_samples if is_counted else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...proofs.changes import changed
-from ...proofs.marking import BatchMark
+from ...proofs.digests import BatchDigest
 from ...rank.modes import default_modes
 from ...state.random_state import set_random_state
 from ..position import Position
@@ -38,7 +38,7 @@ class PassRecord:
     is_split_anew: bool = False
     # The *anchor* is a recent batch, by which a resume that reads batches checks its place.
     anchor: int | None = None  # how many came before it
-    mark: BatchMark = field(default_factory=list)
+    mark: BatchDigest = field(default_factory=list)  # Stored checkpoints have the digest under this name.
     loader_state: bytes | None = None  # the loader's own state just before the anchor
     own_end: int | None = None  # the number of this rank's batches, once it has none left and others do
     gpu_draw: tuple[int, list[bytes]] | None = None  # the first batch that drew on a GPU, and the state before it

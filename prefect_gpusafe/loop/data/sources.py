@@ -96,9 +96,9 @@ def batches_of_dataset(
     options.pop("uneven", None)  # Every rank has a part of each batch.
     batches = Batches(dataset, size, shuffle, saver.rank, saver.world_size, options, most_ranks)
 
-    def compare_stream(marks: set[Any]) -> None:
-        """`marks` are those of the stream's first batch, before each rank takes its part."""
-        if not saver.peers.reduce(marks, set.intersection):
+    def compare_stream(digests: set[Any]) -> None:
+        """`digests` are those of the stream's first batch, before each rank takes its part."""
+        if not saver.peers.reduce(digests, set.intersection):
             saver.note_difference(
                 0,
                 ("the batch",),

@@ -1,11 +1,13 @@
-"""What ranks and the controller exchange to prove a resume: marks of steps, and plans for rehearsals and for NaN."""
+"""What ranks and the controller exchange to prove a resume: digests of steps, and plans for rehearsals and for NaN."""
 
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-MARKED_STEPS = 4  # This many steps are marked after each snapshot, save and resume. A retry would do those again first.
+DIGESTED_STEPS = (
+    4  # This many steps are digested after each snapshot, save and resume. A retry would do those again first.
+)
 
 StepKey = tuple[int, int]  # a fit's id, and a step of that fit
 
@@ -16,7 +18,7 @@ class RandomDigests(NamedTuple):
     numpy: int
 
 
-class StepMark(NamedTuple):
+class StepDigest(NamedTuple):
     """What one rank saw of one step. The batch, the rates and the random state do not depend on rounding."""
 
     fit_id: int
@@ -40,11 +42,11 @@ class StepMark(NamedTuple):
 
 @dataclass(frozen=True)
 class RedoPlan:
-    """The marks with which an attempt compares the steps that it does again. Each is under its rank and its step."""
+    """The digests with which an attempt compares the steps that it does again. Each is under its rank and its step."""
 
-    first: Mapping[tuple[int, StepKey], StepMark] = field(default_factory=dict)
+    first: Mapping[tuple[int, StepKey], StepDigest] = field(default_factory=dict)
     # Those of a second run that differed. With them, this attempt measures the noise.
-    second: Mapping[tuple[int, StepKey], StepMark] = field(default_factory=dict)
+    second: Mapping[tuple[int, StepKey], StepDigest] = field(default_factory=dict)
 
 
 class Disturbance(enum.Enum):

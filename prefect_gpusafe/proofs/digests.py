@@ -1,6 +1,6 @@
-"""Takes marks of a fit's steps, by which the controller compares a step with another run of the same step.
+"""Takes digests of a fit's steps, by which the controller compares a step with another run of the same step.
 
-The mark of a batch is a small sample of its values, which tells one batch from another at almost no cost.
+The digest of a batch is a small sample of its values, which tells one batch from another at almost no cost.
 """
 
 import dataclasses
@@ -16,32 +16,32 @@ import numpy as np
 import torch
 
 from ..checkpoints.loop_files import leaves
-from ..protocol.step_marks import RandomDigests, StepMark
+from ..protocol.step_digests import RandomDigests, StepDigest
 from ..rank.modes import default_modes
 from ..rank.reports import Readbacks
 from ..state.random_state import torch_generators
 from ..state.tensors import dense_parts
 from .weights import Trained
 
-MARKED_VALUES, MARKED_ELEMENTS = 32, 256
+DIGESTED_VALUES, DIGESTED_ELEMENTS = 32, 256
 
-BatchMark = list[int | torch.Tensor]  # A checksum for each value, negative for text. For one on a GPU, the sample.
+BatchDigest = list[int | torch.Tensor]  # A checksum for each value, negative for text. For one on a GPU, the sample.
 
 PROBED_WEIGHTS, PROBED_ELEMENTS = 4, 16
 SKETCH_SIZE, RUNS_PER_TENSOR = 256, 16
-MARKED_METRICS, MARKED_VARIABLES = 32, 512
+DIGESTED_METRICS, DIGESTED_VARIABLES = 32, 512
 
 
 @default_modes()
-def mark_of(batch: Any) -> BatchMark:
-    """Returns a batch's mark, without waiting for a GPU."""
-    return list(itertools.islice(_sampled(batch, depth=4), MARKED_VALUES))
+def digest_of(batch: Any) -> BatchDigest:
+    """Returns a batch's digest, without waiting for a GPU."""
+    return list(itertools.islice(_sampled(batch, depth=4), DIGESTED_VALUES))
 
 
 @default_modes()
-def settled(mark: BatchMark) -> tuple[int, ...]:
-    """Turns a mark into numbers that can be compared, wherever the batch's tensors were. It waits for the GPU."""
-    return tuple(_checksum(one.cpu()) if isinstance(one, torch.Tensor) else one for one in mark)
+def settled(digest: BatchDigest) -> tuple[int, ...]:
+    """Turns a digest into numbers that can be compared, wherever the batch's tensors were. It waits for the GPU."""
+    return tuple(_checksum(one.cpu()) if isinstance(one, torch.Tensor) else one for one in digest)
 
 
 def _sampled(value: Any, depth: int) -> Iterator[int | torch.Tensor]:
@@ -51,20 +51,20 @@ def _sampled(value: Any, depth: int) -> Iterator[int | torch.Tensor]:
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield zlib.crc32(value[_grid(value.shape)].tobytes())
     elif isinstance(value, str | bytes):
-        yield -zlib.crc32(repr(value[:MARKED_ELEMENTS]).encode())
+        yield -zlib.crc32(repr(value[:DIGESTED_ELEMENTS]).encode())
     elif isinstance(value, int | float):
         yield zlib.crc32(repr(value).encode())
     elif depth:
         for inner in _values_within(value):
-            yield from itertools.islice(_sampled(inner, depth - 1), MARKED_VALUES // 2)
+            yield from itertools.islice(_sampled(inner, depth - 1), DIGESTED_VALUES // 2)
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Returns slices that pick about MARKED_ELEMENTS elements.
+    """Returns slices that pick about DIGESTED_ELEMENTS elements.
 
     They give a view in any layout, where `flatten` might copy the whole batch.
     """
-    per_axis = math.ceil(MARKED_ELEMENTS ** (1 / max(1, len(shape))))
+    per_axis = math.ceil(DIGESTED_ELEMENTS ** (1 / max(1, len(shape))))
     steps = (max(1, size // per_axis) for size in shape)
     return tuple(slice(step // 2, None, step) for step in steps)
 
@@ -81,12 +81,12 @@ def _checksum(sample: torch.Tensor) -> int:
     return zlib.crc32(sample.view(torch.uint8).numpy().tobytes()) if sample.numel() else 0
 
 
-class StepMarker:
-    """A step's mark begins with `begin_step`. Nothing here waits for a GPU, but for `whole_state`."""
+class StepDigester:
+    """A step's digest begins with `begin_step`. Nothing here waits for a GPU, but for `whole_state`."""
 
     def __init__(self, trained: Trained, fit_id: int, readbacks: Readbacks) -> None:
         self._trained, self._fit_id, self._readbacks = trained, fit_id, readbacks
-        self._batch: BatchMark = []
+        self._batch: BatchDigest = []
         self._metrics: dict[str, Any] = {}
         self._probed: list[torch.Tensor] = []
         self._before: torch.Tensor | None = None
@@ -101,27 +101,27 @@ class StepMarker:
             weights = [] if self._trained.has_hidden_random_state else weights
             self._probed = weights[:: -math.ceil(len(weights) / PROBED_WEIGHTS) or 1]
             self._before = self._probe()
-        self._batch += mark_of(batch)
+        self._batch += digest_of(batch)
 
     def cancel_step(self) -> None:
         self.is_open = False
 
     @default_modes()
     def note_metrics(self, metrics: Mapping[Any, Any]) -> None:
-        for name, value in list(metrics.items())[:MARKED_METRICS]:
+        for name, value in list(metrics.items())[:DIGESTED_METRICS]:
             if type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex():
                 self._metrics[str(name)] = value.detach().clone()
             elif isinstance(value, int | float | np.floating | np.integer):
                 self._metrics[str(name)] = value
 
     @default_modes()
-    def end_step(self, step: int, deliver: Callable[[StepMark], None], *, with_state: bool = False) -> None:
+    def end_step(self, step: int, deliver: Callable[[StepDigest], None], *, with_state: bool = False) -> None:
         """`deliver` is called once the GPU has come to this point, perhaps on another thread."""
         after, before, self.is_open = self._probe(), self._before, False
         change = after - before if after is not None and before is not None and after.shape == before.shape else None
         rates = [group.get("lr") for one in self._trained.optimizers.values() for group in one.param_groups]
         state, plain = self.whole_state() if with_state else ({}, {})
-        mark = StepMark(
+        digest = StepDigest(
             self._fit_id,
             step,
             rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
@@ -132,7 +132,7 @@ class StepMarker:
         values: dict[Any, Any] = {("batch", index): one for index, one in enumerate(self._batch)}
         values |= {("metric", name): one for name, one in self._metrics.items()} | {("change", 0): change}
         self._batch, self._metrics, self._before, self._probed = [], {}, None, []
-        self._readbacks.when_on_host(values, functools.partial(_complete, mark, deliver))
+        self._readbacks.when_on_host(values, functools.partial(_complete, digest, deliver))
 
     @default_modes()
     def whole_state(self) -> tuple[dict[str, tuple[float, ...]], dict[str, int]]:
@@ -147,7 +147,7 @@ class StepMarker:
             state[name] = _sketch([part for one in values for part in dense_parts(one)])
             simple = [one for one in values if isinstance(one, int | float | str | list | tuple | np.number)]
             plain[name] = zlib.crc32(repr(simple).encode())
-        for name, value in itertools.islice(self.variables().items(), MARKED_VARIABLES):
+        for name, value in itertools.islice(self.variables().items(), DIGESTED_VARIABLES):
             if isinstance(value, torch.Tensor | float):
                 state[f"the variable `{name}`"] = (value,) if isinstance(value, float) else _sketch(dense_parts(value))
             else:
@@ -164,11 +164,11 @@ class StepMarker:
 
 
 @default_modes()
-def _complete(mark: StepMark, deliver: Callable[[StepMark], None], values: dict[Any, Any]) -> None:
+def _complete(digest: StepDigest, deliver: Callable[[StepDigest], None], values: dict[Any, Any]) -> None:
     batch = [one for (kind, _), one in values.items() if kind == "batch"]
     change = values["change", 0]
     deliver(
-        mark._replace(
+        digest._replace(
             batch=settled(batch),
             metrics={name: float(one) for (kind, name), one in values.items() if kind == "metric"},
             change=() if change is None else tuple(change.tolist()),
