@@ -1,6 +1,8 @@
 """A real Prefect server and worker."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 import ray
 import yaml
+from manual import write_examples
 from prefect.workers.process import ProcessWorker
 from processes import BIN, ROOT, TARGETS, background, eventually, marked
 from ray_cluster import Cluster, needs_namespaces
@@ -113,6 +116,14 @@ def test_the_nightly_deployment_deploys_from_any_clone_and_the_scheduler_runs_it
     assert "promoted" in artifacts_of(runs["promote"]["id"])["comparison"]
     assert eventually(lambda: "Held-out accuracy" in logs_of(run["id"]))
     assert list(Path(os.environ["PREFECT_HOME"]).glob(f"gpusafe/{run['id']}/train-*/*/state-0.pt"))
+
+
+@pytest.mark.long
+def test_the_first_night_of_the_manual_deploys_and_trains(worker, project, tmp_path):
+    write_examples(page := ROOT / "docs" / "first-night.md", project)
+    prefect(*shlex.split(re.search(r"--no-prompt (deploy .*)", page.read_text())[1]), cwd=tmp_path)
+    ends_as(run_id := start("nightly/nightly"), "COMPLETED")
+    assert list(Path(os.environ["PREFECT_HOME"]).glob(f"gpusafe/{run_id}/train*/*/state-0.pt"))
 
 
 @needs_sim

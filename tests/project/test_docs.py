@@ -5,16 +5,13 @@ import re
 import pytest
 import ray
 from local import run_script
+from manual import examples, port, write_examples
 from processes import ROOT, python
 from sim import Machine, needs_sim
 
 from prefect_gpusafe.task.options import WELL_KNOWN_CREDENTIALS, TaskOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 
 
 def anchors(page):
@@ -30,24 +27,23 @@ def anchors(page):
     ],
 )
 def test_the_examples_of_a_page_run(page, cpus, project):
-    files = [project(re.match(r"# (\S+\.py)\n", example)[1], example) for example in examples(page)]
-    [flow] = [file for file in files if "__main__" in file.read_text()]
+    [flow] = [file for file in write_examples(page, project) if "__main__" in file.read_text()]
     done = python(flow, env={"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address})
     assert re.match(r"Checkpoint\(step=|/.*/files$", done.stdout.splitlines()[-1])
 
 
 @pytest.mark.long
-def test_the_readmes_rehearsal_passes_in_a_plain_pytest(cpus, project):
-    _, test = (project(re.match(r"# (\S+\.py)\n", one)[1], one) for one in examples(ROOT / "README.md"))
+@pytest.mark.parametrize("page", ["README.md", "docs/first-night.md"])
+def test_the_rehearsal_of_a_page_passes_in_a_plain_pytest(page, cpus, project):
+    _, test, *_ = write_examples(ROOT / page, project)
     env = {"PREFECT_GPUSAFE_ADDRESS": ray.get_runtime_context().gcs_address}
     assert "1 passed" in python("-m", "pytest", test, env=env).stdout
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("number", range(2), ids=["torchrun", "accelerate"])
-def test_a_script_that_was_moved_as_the_manual_shows_survives_a_kill_with_the_same_weights(project, number):
-    lines = re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.S)[number].splitlines()
-    before, after = ("\n".join(line[1:] for line in lines if line[:1] != other) for other in "+-")
+@pytest.mark.parametrize("page", ["first-night.md", "migrating.md"], ids=["torchrun", "accelerate"])
+def test_a_script_that_was_moved_as_the_manual_shows_survives_a_kill_with_the_same_weights(project, page):
+    before, after = port(ROOT / "docs" / page)
     end_of_step = "\n\n\nwith current_rank()"
     strike = "loop.step == 11 and loop.save(); loop.step == 12 and current_rank().attempt == 1 and os.abort()"
     disturbed = "import os\n" + after.replace(end_of_step, f"\n        {strike}{end_of_step}")
