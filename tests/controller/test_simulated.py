@@ -84,6 +84,7 @@ def test_every_schedule_of_faults_ends_and_keeps_the_promises(seeds, clock):
     ("owner", "name", "unsafe", "finding"),
     [
         (blame.RankStatus, "collateral", False, "wrong blame"),
+        (gang.Gang, "rescuable", [], "replica"),
         (gang.Gang, "close", lambda self: None, "reservation"),
         (
             policy.Policy,

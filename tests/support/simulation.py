@@ -72,11 +72,14 @@ class Storage:
     def newest(self):
         return max(self.steps - self.passed_over, default=0)
 
-    def begin_attempt(self, verify, snapshots, call_id, ranks):
-        self._generation += 1
+    def offers(self, snapshots):
         step = max([self.newest(), *({snapshot.step for snapshot in snapshots} - self.passed_over)])
         offer = Offer(Checkpoint(step, str(step)), RankSave(str(step), step, 0, 1, self._generation, step, {}, 1))
-        return AttemptCheckpoints("token", self._generation, {1: offer} if step else {})
+        return {1: offer} if step else {}
+
+    def begin_attempt(self, verify, snapshots, call_id, ranks):
+        self._generation += 1
+        return AttemptCheckpoints("token", self._generation, self.offers(snapshots))
 
     def record(self, marker):
         self.steps.add(marker.part.step)
@@ -241,9 +244,12 @@ class World:
                 run.acts.append(command)
             case m.KeepSnapshot() if node is self.nodes[0]:
                 node.events.append(m.Saved(Marker(run.snapshot, 0, {})))
+            case m.Rescue(part) if part.step not in self.storage.steps:
+                node.events.append(m.Saved(Marker(part, 0, {})))
             case m.End():
                 run.state, run.later, node.ranks = "ended", [], ()
-                node.events.append(m.Ended((run.snapshot,) if run.snapshot else (), run.struck == "unkillable"))
+                held = (run.snapshot,) if run.snapshot else ()
+                node.events.append(m.Ended(held, run.struck == "unkillable", replicas=held))
 
     def _start(self, node, attempt, ranks):
         assert node.mask_is_final
@@ -255,6 +261,8 @@ class World:
             self.run = Run(attempt, self.plan.pop(0) if self.plan else None, self.draw)
             self.runs.append(self.run)
             assert self.run.first >= self.storage.newest(), "saved work was given up"
+            if (lost := self.runs[-2:-1]) and lost[0].struck == "node_dies" and len(lost[0].nodes) > 1:
+                assert self.run.first >= lost[0].step - 1 or self.storage.passed_over, "a replica was not used"
         node.ranks = ranks
         self.run.nodes.append(node)
 
