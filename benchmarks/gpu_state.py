@@ -71,6 +71,7 @@ def with_loop(config):
 
     training = Training(config)
     with current_rank().resumable(model=training.model, optimizer=training.optimizer) as loop:
+        loop.ignore("training._tally", "training._last")  # They measure this process.
         for step in loop.steps(10**6):
             if not training.step(step):
                 break
@@ -83,6 +84,7 @@ def tiny_ddp(config):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
     optimizer, tally = torch.optim.AdamW(model.parameters()), Tally(config)
     with current_rank().resumable(model=model, optimizer=optimizer) as loop:
+        loop.ignore("tally")
         for step in loop.steps(10**6):
             torch.cuda._sleep(int(config["step_seconds"] * config["cycles_per_second"]))
             model(torch.ones(1, 64, device="cuda")).sum().backward()

@@ -40,6 +40,7 @@ def with_loop(config):
 
     training = Training(config)
     with current_rank().resumable(model=training.model) as loop:
+        loop.ignore("training._tally")  # It measures this process.
         for step in loop.steps(10**6):
             if not training.step(step):
                 break
