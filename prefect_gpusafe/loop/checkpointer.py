@@ -184,6 +184,7 @@ class Checkpointer:
             placing.result()
         if self._saver.rank == 0:
             self._saver.commits.commit_position(part)
+        self._peers.barrier()  # A rank that failed in the next step would end rank 0 before it had sent the position.
 
     def store_newest(self) -> None:
         """Stores this loop's newest snapshot, before another loop takes the memory or the task ends."""

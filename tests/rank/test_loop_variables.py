@@ -382,6 +382,11 @@ def test_what_an_earlier_epoch_has_left_must_not_differ_by_rank_either(tmp_path)
 
 
 @pytest.mark.slow
+def test_a_save_can_be_resumed_from_once_any_rank_is_in_the_next_step():
+    assert train("ordinary:fails_after_a_save_while_rank_0_lags", workers=2, retries=1).result == 4
+
+
+@pytest.mark.slow
 def test_a_variable_that_only_the_code_after_the_loop_reads_may_differ_by_rank(tmp_path):
     train("ordinary:returns_its_own_last_sample", 2, workers=2, folder=tmp_path / "keys" / "key")
     assert train("ordinary:returns_its_own_last_sample", 4, folder=tmp_path / "keys" / "key").result == 4

@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from tqdm import tqdm, trange
 
 from prefect_gpusafe import current_rank
+from prefect_gpusafe.rank.commits import CommitQueue
 
 best_score = 0.0
 
@@ -558,6 +559,20 @@ def sums_by_rank_between_passes(fail_at, is_reduced_in_each_epoch):
             print(last)
             total += 12 if is_reduced_in_each_epoch else sum(range(6)[me.rank :: me.world_size])
     return total
+
+
+def fails_after_a_save_while_rank_0_lags():
+    """Rank 0 is slow at the boundary after the save, and rank 1 fails as soon as it is in the next step."""
+    me, commit_position = current_rank(), CommitQueue.commit_position
+    CommitQueue.commit_position = lambda *arguments: time.sleep(0.5) or commit_position(*arguments)
+    with me.resumable() as loop:
+        restored = loop.step
+        for step in loop.steps(5):
+            if (step, me.rank, me.attempt) == (5, 1, 1):
+                raise RuntimeError("This run ends here, on purpose.")
+            if step == 4:
+                loop.save()
+    return restored
 
 
 def returns_its_own_last_sample(steps):
