@@ -22,7 +22,7 @@ from prefect_gpusafe.rank import rendezvous
 from prefect_gpusafe.rank.links import Link
 from prefect_gpusafe.rank.peers import Peers
 
-KILL_SECONDS, LOSS_SECONDS = 30, 75
+KILL_SECONDS, LOSS_SECONDS, WATCHED_SECONDS = 30, 75, 15
 
 
 def model(options):
@@ -46,19 +46,25 @@ def gpu_cost(options):
 
 
 def first_kill(options):
-    """The most steps that a first kill could lose. Before any failure, the loop spends least on snapshots."""
-    config = model(options)
-    print("\nSteps that a first kill loses, when the host waits for each step")
-    for way, more in (("with_loop", {}), ("tiny_ddp", {"ranks": 3, "step_seconds": 0.25})):
-        with trial(gpusafe, way=way, waits=True, **config | more) as run:
+    """The finished steps that a first kill would lose. Before any failure, the loop spends least on snapshots."""
+    config = model(options) | {"waits": True}
+    tiny = {"way": "tiny_ddp", "ranks": 3, "step_seconds": 0.25}
+    print("\nFinished steps that a first kill loses, when the host waits for each step")
+    for saving, plain in (({"way": "with_loop"}, {"way": "without_saving"}), (tiny, tiny | {"saves": False})):
+        with trial(gpusafe, **config | plain) as run:
             run.launch_seconds()
-            time.sleep(12)
-            launcher, ended, lost = psutil.Process(run.last_rank()).ppid(), time.time() + 12, []
+            time.sleep(3)
+            plain_rate = run.steps_per_second(WATCHED_SECONDS)
+        with trial(gpusafe, **config | saving) as run:
+            run.launch_seconds()
+            time.sleep(8)
+            cost = plain_rate / run.steps_per_second(WATCHED_SECONDS) - 1
+            launcher, ended, lost = psutil.Process(run.last_rank()).ppid(), time.time() + WATCHED_SECONDS, []
             while time.time() < ended:
-                whole, (reached, at) = newest_snapshot(launcher, run.ranks), run.steps()
-                lost.append(reached - whole + min(1, (time.time() - at) / (config | more)["step_seconds"]))
+                lost.append(-newest_snapshot(launcher, run.ranks) + run.steps()[0])
                 time.sleep(0.03)
-        print(f"  {way:<10} {statistics.mean(lost):.1f} on average, and at most {max(lost):.1f}", flush=True)
+        figures = f"{statistics.mean(lost):.1f} on average, and at most {max(lost):.0f}, at a cost of {cost:.2%}"
+        print(f"  {saving['way']:<10} {figures}", flush=True)
 
 
 def newest_snapshot(launcher, ranks):

@@ -83,9 +83,9 @@ def tiny_ddp(config):
 
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
     optimizer, tally = torch.optim.AdamW(model.parameters()), Tally(config)
-    with current_rank().resumable(model=model, optimizer=optimizer) as loop:
-        loop.ignore("tally")
-        for step in loop.steps(10**6):
+
+    def train(steps):
+        for step in steps:
             torch.cuda._sleep(int(config["step_seconds"] * config["cycles_per_second"]))
             model(torch.ones(1, 64, device="cuda")).sum().backward()
             optimizer.step()
@@ -94,6 +94,12 @@ def tiny_ddp(config):
             tally.count(step, is_last=stop.item())
             if stop:
                 break
+
+    if not config.get("saves", True):
+        return train(itertools.count(1))
+    with current_rank().resumable(model=model, optimizer=optimizer) as loop:
+        loop.ignore("tally")
+        return train(loop.steps(10**6))
 
 
 def under_ray_train(config):

@@ -11,6 +11,7 @@ from costs import cold_start, growth, nodes, overhead, sampling
 from gpu_snapshots import first_kill, gpu_cost, gpu_kills, lost_node, many_peers
 from kept_work import WAYS, kills, loop_cost, snapshots, stream_agreement
 from launchers import QUIET_RAY
+from many_ranks import many_ranks
 from many_tensors import many_tensors
 from peers import eight_ranks, heavy_import, ordinary, saves, throughput, two_ranks
 from prefect.testing.utilities import prefect_test_harness
@@ -32,6 +33,7 @@ PARTS = [
     gpu_kills,
     many_peers,
     many_tensors,
+    many_ranks,
     kills,
     loop_cost,
     snapshots,

@@ -69,6 +69,9 @@ class Grants:
         with contextlib.ExitStack() as held:
             bundle = bundle_for(request if gpus_in_bundles else replace(request, gpus=0), ranks)
             bundles = [bundle] * (request.workers // ranks)
+            if len(shape.hosts) == len(bundles):  # Ray has no choice, so the agents can start while it decides.
+                for host in shape.hosts:
+                    self._node(host)
             group = self.ask(held, bundles, shape.hosts, ticket)
             if not self.granted(group, seconds):
                 return None

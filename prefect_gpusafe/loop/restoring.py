@@ -76,14 +76,18 @@ class Restorer:
             # A load may be collective, so all ranks restore the same parts.
             if changed := self._saver.peers.reduce(now.changed_parts(self._restored), set.union):
                 together = self._state.settings.names_of_optimizing_parts
-                self._restore(changed | together if changed & together else changed)
+                self._restored = self._restore(changed | together if changed & together else changed)
             self._state.settings.apply_set_up()
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint_on_arrival(self) -> Fingerprint:
+        """The parts have just been seen to be as they were restored, so only the variables are read."""
+        return self._fingerprint(parts_as_in=self._restored)
+
+    def _fingerprint(self, parts_as_in: Fingerprint | None = None) -> Fingerprint:
         """Returns that of the state as it is now, and leaves the random state as it was restored."""
         restored = self._state.settled_capture()
         self._set_random_state()  # last, since a loader's state_dict() may draw from it
-        return self._state.fingerprint(restored)
+        return self._state.fingerprint(restored, parts_as_in=parts_as_in)
 
     def close(self) -> None:
         self._replay.close()
@@ -136,7 +140,7 @@ class Restorer:
         for name in self._state.optimizers:
             self._restore_gradients(name)
         self._state.gradients.note_restored()
-        return self.fingerprint()
+        return self._fingerprint()
 
     def refuse_variables_that_differ_by_rank(self, ignored: Collection[str]) -> None:
         """Another number of ranks would count such a value twice, or not at all."""

@@ -149,7 +149,7 @@ class Resume:
                 if replay:
                     replay.arrive(leg, saved)
                     self._state.schedules.apply_to_schedules()
-                self._last_save.note_restored(restorer.fingerprint(), target)
+                self._last_save.note_restored(restorer.fingerprint_on_arrival(), target)
                 restorer.close()
                 return
         self._after_reading = replay.arrive_after_reading(leg, saved), restorer

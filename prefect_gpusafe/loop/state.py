@@ -148,19 +148,24 @@ class State:
         return self.capture()
 
     @default_modes()
-    def fingerprint(self, captured: Captured) -> Fingerprint:
-        """Returns the fingerprint of a settled capture. It reads every byte."""
+    def fingerprint(self, captured: Captured, *, parts_as_in: Fingerprint | None = None) -> Fingerprint:
+        """Returns the fingerprint of a settled capture. It reads every byte.
+
+        With `parts_as_in`, it takes the checksums of the given parts from there, and reads only the variables.
+        """
         trees, tensors = {}, {}
         for name in (*self.adapters, VARIABLES):
             tensors[name] = [captured.tensors[key] for key in captured.keys_of[name]]
             of_part = [captured.tree[section].get(name) for section in ("state", "kinds", "gradients")]
             tree = [captured.tree["variables"], captured.tree["files"]] if name == VARIABLES else of_part
             trees[name] = pickling.digest(tree, captured.references, tensors[name], by_value=name == VARIABLES)
-        bundles = {name: bundle({str(n): one for n, one in enumerate(of_part)}) for name, of_part in tensors.items()}
+        known = {name: parts_as_in.tensors[name] for name in self.adapters} if parts_as_in else {}
+        unknown = {name: of_part for name, of_part in tensors.items() if name not in known}
+        bundles = {name: bundle({str(n): one for n, one in enumerate(of_part)}) for name, of_part in unknown.items()}
         found = iter(checksums_of_pieces([one.pieces() for of_part in bundles.values() for one in of_part]))
         return Fingerprint(
             trees,
-            {name: [next(found) for _ in of_part] for name, of_part in bundles.items()},
+            known | {name: [next(found) for _ in of_part] for name, of_part in bundles.items()},
             pickle.dumps(random_state_as_bytes()),
             frozenset(name for name, adapter in self.adapters.items() if adapter.holds_weights),
         )

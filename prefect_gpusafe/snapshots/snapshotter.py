@@ -35,13 +35,13 @@ Events = list[tuple[int, torch.cuda.Event]]  # each with its GPU
 
 
 class Miss(enum.Enum):
-    """The reason why a snapshot does not count. All ranks have the same one."""
+    """The reason why a snapshot does not count. All ranks have the same one, which is the first that applies."""
 
     RESERVING = "its memory is still being reserved"
     STORING = "earlier snapshots are still on their way to the storage"
-    TORN = "the state changes while it is being copied"
-    FROZEN_CHANGED = "a frozen weight, or a tensor in a variable, has changed for the first time"
     NOT_FINITE = "the weights are not finite"
+    FROZEN_CHANGED = "a frozen weight, or a tensor in a variable, has changed for the first time"
+    TORN = "the state changes while it is being copied"
     NO_DEVICE_MEMORY = "the GPU has no room for its buffer"
 
 
@@ -140,24 +140,24 @@ class Snapshotter:
             pinned = self._peers.reduce(self.memory.pinned(), set.union)
         slot, entries, new = plan
 
-        torn, failed = set(), False
+        torn, misses = set(), set()
         try:
             job.queued.set_result(staging.copy(list(self._transfers(staging, new))))
-            torn = staging.wait_for_torn()
+            if torn := staging.wait_for_torn():
+                misses.add(Miss.TORN)
+            elif not staging.copies_are_finite():
+                misses.add(Miss.NOT_FINITE)
         except torch.OutOfMemoryError:
-            failed = True
+            misses.add(Miss.NO_DEVICE_MEMORY)
         gpu_work.raise_if_aborted()
-        has_changed = staging.frozen_on_host_has_changed()
-        if not (torn or failed or has_changed):
+        if staging.frozen_on_host_has_changed():
+            misses.add(Miss.FROZEN_CHANGED)
+        if not misses:
             snapshots.write_header(self._header_file(slot), replace(header, entries=entries))
-        torn, failed, has_changed = self._peers.reduce(
-            (torn, failed, has_changed), lambda a, b: (a[0] | b[0], a[1] or b[1], a[2] or b[2])
-        )
+        torn, misses = self._peers.reduce((torn, misses), lambda a, b: (a[0] | b[0], a[1] | b[1]))
         self.changes_early |= torn
-        if has_changed:
-            return Miss.FROZEN_CHANGED
-        if torn or failed:
-            return Miss.TORN if torn else Miss.NO_DEVICE_MEMORY
+        if misses:
+            return next(miss for miss in Miss if miss in misses)
         whole = WholeSnapshot(slot, header.part, entries, staging.piece_size, began)
         if header.part.resumable:
             self.newest = whole

@@ -2,7 +2,8 @@
 
 The state's checksums are queued on the training's stream, so they describe it as it was at the boundary. A side stream
 later copies each piece into a small buffer on the GPU, takes the checksum of that buffer, and copies the buffer to the
-host. So a piece counts only if the very bytes that reached the host are those of the boundary.
+host. So a piece counts only if the very bytes that reached the host are those of the boundary. The quick check for NaN
+reads that buffer too, and so costs the training's stream nothing.
 
 An `Arena` is one file of that memory, as this rank maps it.
 """
@@ -23,7 +24,7 @@ from ..rank import gpu_work
 from ..rank.modes import default_modes
 from ..state.bundles import Bundle, bundle
 from ..state.captured import Captured
-from ..state.checksums import LARGEST_PIECE, Checksums, Joined, Piece, checksums, checksums_for, pieces_of
+from ..state.checksums import LARGEST_PIECE, Checksums, Joined, Piece, checksums, pieces_of, queue_checksums
 from ..state.tensors import JUDGED, copy_into, sum_of
 
 ALIGNMENT = 64
@@ -205,25 +206,16 @@ class Staging:
 
         self._not_finite = start_finite_check() if start_finite_check else lambda: None
         screened = set() if start_finite_check else captured.optimized | captured.of_weights
-        self._queue_checksums([key in screened for key in keys])
+        self._screened = {index for index, key in enumerate(keys) if key in screened}
+        self._at_boundary = self._queue_checksums()
         self._checksums: list[tuple[int, ...]] = []
         self._in_flight: list[tuple[list[Transfer], _Readback]] = []
+        self._sums: list[torch.Tensor] = []  # of the screened pieces that have been copied, on the host
         self.frozen_has_changed = self.is_not_finite = False
 
-    def _queue_checksums(self, is_screened: list[bool]) -> None:
-        """The results of the check for NaN are on the host before the checksums are."""
-        frozen = [piece for pieces, _ in self._frozen for piece in pieces]
-        by_device = checksums_for([piece for pieces in self.pieces for piece in pieces] + frozen)
-        sums = defaultdict(list)
-        for one, pieces, screens in zip(self.bundles, self.pieces, is_screened, strict=True):
-            for piece in pieces:
-                data, dtype = by_device[piece.device].add(piece), one.tensors[0].dtype
-                if screens and dtype in JUDGED:
-                    sums[piece.device].append(sum_of(data.view(dtype)))
-        for piece in frozen:
-            by_device[piece.device].add(piece)
-        self._sums = [torch.stack(on_device).to("cpu", non_blocking=True) for on_device in sums.values()]
-        self._at_boundary = {device: _Readback(one.result()) for device, one in by_device.items()}
+    def _queue_checksums(self) -> dict[torch.device, _Readback]:
+        groups = [*self.pieces, *(pieces for pieces, _ in self._frozen)]
+        return {device: _Readback(result) for device, result in queue_checksums(groups).items()}
 
     def release(self) -> None:
         """Lets go of the clones, and of tensors that the code has replaced."""
@@ -236,7 +228,7 @@ class Staging:
         def take(pieces: Sequence[Piece | Joined]) -> tuple[int, ...]:
             return tuple(next(found[piece.device]) for piece in pieces)
 
-        self.is_not_finite = self._not_finite() is not None or not all(one.isfinite().all() for one in self._sums)
+        self.is_not_finite = self._not_finite() is not None
         self._checksums = list(map(take, self.pieces))
         self.frozen_has_changed = any([take(pieces) != expected for pieces, expected in self._frozen])  # noqa: C419
         pairs = zip(self.bundles, self._checksums, strict=True)
@@ -261,6 +253,7 @@ class Staging:
                 data = piece.copy_to(torch.empty(piece.size, dtype=torch.uint8))
             for run, destination in transfer.arena.runs(transfer.offset, piece.size):
                 copy_into(destination, data[run])
+            self._sums += self._screen(transfer, data)
         return after_early, after_all
 
     def wait_for_torn(self) -> set[str]:
@@ -273,6 +266,10 @@ class Staging:
             for key in self.bundles[transfer.bundle].shapes
         }
 
+    def copies_are_finite(self) -> bool:
+        """Call it after `wait_for_torn`. What this rank has not copied is judged by the rank that has."""
+        return all(sums.isfinite().all() for sums in self._sums)
+
     def frozen_on_host_has_changed(self) -> bool:
         """A dataset may be large, so this comes after the copies, while the training goes on."""
         return checksums([tensor for tensor, _ in self._frozen_on_host]) != [sums for _, sums in self._frozen_on_host]
@@ -284,19 +281,25 @@ class Staging:
         pieces = [self.pieces[transfer.bundle][transfer.piece] for transfer in transfers]
         with torch.cuda.device(device), torch.cuda.stream(stream := _side_stream(device)):
             buffer = torch.empty(max(piece.size for piece in pieces), dtype=torch.uint8, device=device)
-            checksums, after_early = Checksums(pieces), stream.record_event()
+            checksums, after_early, sums = Checksums(pieces), stream.record_event(), []
             for transfer, piece in zip(transfers, pieces, strict=True):
                 data = piece.copy_to(buffer)
                 if transfer.bundle in self.early:
                     after_early.record(stream)
                 checksums.add_bytes(data)
+                sums += self._screen(transfer, data)
                 for run, destination in transfer.arena.runs(transfer.offset, piece.size):
                     destination.copy_(data[run], non_blocking=True)
-
+            self._sums += [torch.stack(sums).to("cpu", non_blocking=True)] if sums else []
             readback = _Readback(checksums.result())
         self._in_flight.append((transfers, readback))
         assert readback.event
         return after_early, readback.event
+
+    def _screen(self, transfer: Transfer, data: torch.Tensor) -> list[torch.Tensor]:
+        """Returns the sum of a piece's values, if they must be finite."""
+        dtype = self.bundles[transfer.bundle].tensors[0].dtype
+        return [sum_of(data.view(dtype))] if transfer.bundle in self._screened and dtype in JUDGED else []
 
 
 @functools.cache

@@ -6,7 +6,9 @@ elements that are swapped, or that change by opposite amounts, show in a row or 
 """
 
 import functools
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -86,15 +88,13 @@ class Checksums:
         self._results: list[torch.Tensor] = []
         self._buffer: torch.Tensor | None = None
 
-    def add(self, piece: Piece | Joined) -> torch.Tensor:
-        """Returns the piece's bytes, which last until the next call."""
+    def add(self, piece: Piece | Joined) -> None:
         if (data := piece.in_place()) is None:
             if self._buffer is None or len(self._buffer) < piece.size:
                 self._buffer = None
                 self._buffer = torch.empty(piece.size, dtype=torch.uint8, device=self._device)
             data = piece.copy_to(self._buffer)
         self.add_bytes(data)
-        return data
 
     def add_bytes(self, data: torch.Tensor) -> None:
         """A row of `_sums` holds the bytes past the last whole row, then the columns' sums, and then the rows'."""
@@ -138,16 +138,21 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
 
 @default_modes()
 def checksums_of_pieces(groups: Sequence[Sequence[Piece | Joined]]) -> list[tuple[int, ...]]:
-    by_device = checksums_for([piece for group in groups for piece in group])
-    for piece in (piece for group in groups for piece in group):
-        by_device[piece.device].add(piece)
-    results = {device: iter(one.result().tolist()) for device, one in by_device.items()}
+    results = {device: iter(result.tolist()) for device, result in queue_checksums(groups).items()}
     return [tuple(next(results[piece.device]) for piece in group) for group in groups]
 
 
-def checksums_for(pieces: Sequence[Piece | Joined]) -> dict[torch.device, Checksums]:
-    devices = dict.fromkeys(piece.device for piece in pieces)
-    return {device: Checksums([piece for piece in pieces if piece.device == device]) for device in devices}
+def queue_checksums(groups: Sequence[Sequence[Piece | Joined]]) -> dict[torch.device, torch.Tensor]:
+    """Returns the checksums of each device's pieces in their order, on that device."""
+    by_device, results = defaultdict(list), {}
+    for piece in itertools.chain.from_iterable(groups):
+        by_device[piece.device].append(piece)
+    for device, pieces in by_device.items():
+        of_device = Checksums(pieces)
+        for piece in pieces:
+            of_device.add(piece)
+        results[device] = of_device.result()
+    return results
 
 
 @functools.cache
