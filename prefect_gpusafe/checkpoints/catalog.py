@@ -133,7 +133,9 @@ def prunable_output(
     @functools.cache
     def remaining(call: str) -> list[str] | None:
         folder = f"{root}/{call}"
-        return None if live_leases(folder) else [one.name for one in scan(folder).stored if one.uri not in gone]
+        return (
+            None if live_leases(folder) else [stored.name for stored in scan(folder).stored if stored.uri not in gone]
+        )
 
     def is_unwanted(origin: rank_output.About) -> bool:
         if origin.time >= cutoff or not re.fullmatch(f"({runs})/({calls})", origin.call):

@@ -128,7 +128,7 @@ def _write_shard(
         stub = {key: value for key, value in checkpoint.node(weight.path).items() if key != "class"}
         functools.reduce(lambda node, step: node.setdefault(step, {}), above, stubs)[last] = stub
     with torch.device("cpu"):
-        tensors = {path[0]: one for path, one in leaves(checkpoint.whole(stubs, ("state", module))).items()}
+        tensors = {path[0]: value for path, value in leaves(checkpoint.whole(stubs, ("state", module))).items()}
     checkpoint.unmap()
     plain = {name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(plain, file, {alias: first for alias, first in tied.items() if first in plain} | {"format": "pt"})

@@ -49,14 +49,14 @@ def find_class(module: str, name: str) -> type | None:
     with contextlib.suppress(ImportError, AttributeError):
         if isinstance(found := pkgutil.resolve_name(f"{module}:{name}") if "<" not in name else None, type):
             return found
-    return next((one for one in _subclasses(object) if (one.__module__, one.__qualname__) == (module, name)), None)
+    return next((cls for cls in _subclasses(object) if (cls.__module__, cls.__qualname__) == (module, name)), None)
 
 
 def _subclasses(cls: type) -> Iterator[type]:
     direct: list[type] = type.__subclasses__(cls)
-    for one in reversed(direct):
-        yield one
-        yield from _subclasses(one)
+    for subclass in reversed(direct):
+        yield subclass
+        yield from _subclasses(subclass)
 
 
 @dataclass(frozen=True)

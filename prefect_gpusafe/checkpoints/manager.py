@@ -109,7 +109,7 @@ class CheckpointManager:
                 self._warn(f"Passing over a damaged checkpoint: {marker} cannot be read.")
             if self._inherited is None:
                 self._inherited = {stored.uri for stored in listing.stored if self._may_inherit(stored)}
-            ours = self._newest_first(one for one in listing.stored if one.complete and self._is_ours(one))
+            ours = self._newest_first(stored for stored in listing.stored if stored.complete and self._is_ours(stored))
             if self.has_saved and not (ours or listing.unreadable or snapshots):
                 raise self._vanished()
             passed_over += self._choose_other(ours, snapshots, verify)
@@ -124,17 +124,19 @@ class CheckpointManager:
             seen = [self._generation, *(stored.markers[0].part.generation for stored in listing.stored)]
             self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
         self.has_saved = self.has_saved or bool(plan.usable)
-        self._metrics |= {name for one in plan.usable for name in one.metrics if has_metric(one, name)}
+        self._metrics |= {name for stored in plan.usable for name in stored.metrics if has_metric(stored, name)}
         self._verified |= {offer.checkpoint.uri for offer in plan.offers.values() if not offer.in_memory}
         self._sizes, self._warned_of_size = {stored.fit_id: stored.size for stored in reversed(plan.usable)}, False
         self._tokens.append(secrets.token_hex(6))
-        own = {fit_id: replace(one, is_own=self._wrote(one.part.uri)) for fit_id, one in plan.offers.items()}
+        own = {fit_id: replace(offer, is_own=self._wrote(offer.part.uri)) for fit_id, offer in plan.offers.items()}
         offers = self._with_start(own, verify)
         return AttemptCheckpoints(self._tokens[-1], self._generation, offers, tuple(passed_over))
 
     def ranks_to_keep(self) -> int | None:
         """Returns the number of ranks that alone can go on exactly from the newest checkpoint, if that is so."""
-        newest = next((one.first for one in scan(self.folder).stored if one.complete and one.resumable), None)
+        newest = next(
+            (stored.first for stored in scan(self.folder).stored if stored.complete and stored.resumable), None
+        )
         return newest.writers if newest and newest.resize != "exact" else None
 
     def pass_over(self, uri: str) -> None:
@@ -229,12 +231,12 @@ class CheckpointManager:
         Where the oldest has failed too, the checkpoints are not the cause, and the newest counts again.
         """
         uri, self._failing = self._failing, None
-        parts = [*snapshots, *(one.markers[0].part for one in ours)]
+        parts = [*snapshots, *(stored.markers[0].part for stored in ours)]
         failing = next((part for part in parts if part.uri == uri), None)
         if not failing:
             return []
         no_older = {part.uri for part in parts if part.fit_id == failing.fit_id and part.step >= failing.step}
-        of_same_fit = [one for one in ours if one.fit_id == failing.fit_id]
+        of_same_fit = [stored for stored in ours if stored.fit_id == failing.fit_id]
         offer = plan_resume(of_same_fit, (), verify, self._passed_over | no_older).offers.get(failing.fit_id)
         if not offer:
             if self._passed_over:
@@ -254,7 +256,7 @@ class CheckpointManager:
 
     def _lossy_for(self, ranks: int | None, ours: list[StoredCheckpoint]) -> set[str]:
         """Returns the checkpoints from which that many ranks would lose samples. Other runs' work is not given up."""
-        redoable = (one.first for one in ours if self._wrote(one.name) or not is_key_folder(self.folder))
+        redoable = (stored.first for stored in ours if self._wrote(stored.name) or not is_key_folder(self.folder))
         lossy = [part for part in redoable if part.resize == "lossy" and ranks not in (None, part.writers)]
         if lossy and lossy[0].uri == ours[0].uri:
             self._warn(
@@ -267,7 +269,7 @@ class CheckpointManager:
         """What earlier runs have trained under a key cannot be trained again by this one."""
         if not self._goes_on_from_key or self._was_pruned:
             return
-        inherited = {one.uri: one.fit_id for one in ours if not self._wrote(one.name) and one.files()}
+        inherited = {stored.uri: stored.fit_id for stored in ours if not self._wrote(stored.name) and stored.files()}
         lost = [f"{uri}: {why}" for uri, why in plan.damaged if uri in inherited and inherited[uri] not in plan.offers]
         lost += [f"{marker} cannot be read" for marker in unreadable if not (plan.offers or self._wrote(marker))]
         if lost:
@@ -280,7 +282,7 @@ class CheckpointManager:
         """
         return sorted(
             checkpoints,
-            key=lambda one: (math.inf, *one.order[1:]) if self._wrote(one.name) else one.order,
+            key=lambda stored: (math.inf, *stored.order[1:]) if self._wrote(stored.name) else stored.order,
             reverse=True,
         )
 

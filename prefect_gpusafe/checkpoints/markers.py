@@ -121,7 +121,9 @@ def scan(folder: str, only: str | None = None) -> Listing:
         except UNREADABLE:
             unreadable.append(f"{folder}/{name}")
     stored = [StoredCheckpoint.of(group) for name, group in markers.items() if name not in unknown_format.values()]
-    return Listing(sorted(stored, key=lambda one: one.order, reverse=True), unreadable, list(unknown_format))
+    return Listing(
+        sorted(stored, key=lambda checkpoint: checkpoint.order, reverse=True), unreadable, list(unknown_format)
+    )
 
 
 def refuse_unknown_format(markers: Sequence[str]) -> None:

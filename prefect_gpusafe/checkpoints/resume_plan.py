@@ -148,13 +148,15 @@ class StartingPoint:
         listing = scan(folder)
         refuse_unknown_format([marker for marker in listing.unknown_format if marker.startswith(f"{uri}.")])
         self._uri = uri
-        self._chosen = chosen = next((one for one in listing.stored if one.name == name and one.complete), None)
+        self._chosen = chosen = next(
+            (stored for stored in listing.stored if stored.name == name and stored.complete), None
+        )
         self._earlier = [
-            one
-            for one in listing.stored
-            if chosen and one.complete and one.order < chosen.order and one.fit_id != chosen.fit_id
+            stored
+            for stored in listing.stored
+            if chosen and stored.complete and stored.order < chosen.order and stored.fit_id != chosen.fit_id
         ]
-        self._names = [one.name for one in listing.stored if one.complete and one.resumable]
+        self._names = [stored.name for stored in listing.stored if stored.complete and stored.resumable]
 
     def is_origin_of(self, stored: StoredCheckpoint) -> bool:
         return origin_mark(self._uri).items() <= stored.markers[0].part.call.items()
@@ -180,7 +182,7 @@ class StartingPoint:
         if not self._chosen:
             return {}
         plan = plan_resume(
-            [one for one in (self._chosen, *self._earlier) if one.fit_id not in fits_with_saves], (), verify
+            [stored for stored in (self._chosen, *self._earlier) if stored.fit_id not in fits_with_saves], (), verify
         )
         for uri, problem in plan.damaged:
             raise StorageError(f"resume_from needs {uri}, which is damaged: {problem}. Choose another checkpoint.")

@@ -26,8 +26,10 @@ def has_metric(checkpoint: StoredCheckpoint, metric: str) -> bool:
 def best(checkpoints: Sequence[StoredCheckpoint], metric: str, mode: str) -> StoredCheckpoint | None:
     """Returns the first checkpoint with the lowest ("min") or highest ("max") value. Text and NaN never win."""
     sign = {"min": 1, "max": -1}[mode]
-    scores = [(one.metrics.get(metric), one) for one in checkpoints]
-    ranked = [(sign * score, one) for score, one in scores if isinstance(score, int | float) and not math.isnan(score)]
+    scores = [(stored.metrics.get(metric), stored) for stored in checkpoints]
+    ranked = [
+        (sign * score, stored) for score, stored in scores if isinstance(score, int | float) and not math.isnan(score)
+    ]
     return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 
@@ -48,16 +50,16 @@ def surplus(
     """
     series = _series_of_fits(newest_first)
     if last is None and keep_best is None:
-        newest_first, last = [one for one in newest_first if one.first.is_timed], TIMED_SAVES
+        newest_first, last = [stored for stored in newest_first if stored.first.is_timed], TIMED_SAVES
     by_series: defaultdict[int, list[StoredCheckpoint]] = defaultdict(list)
-    for one in newest_first:
-        by_series[series[one.fit_id]].append(one)
+    for checkpoint in newest_first:
+        by_series[series[checkpoint.fit_id]].append(checkpoint)
     unwanted = []
     for key, candidates in by_series.items():
         found = _surplus_of_fit(candidates.copy(), 1 if last is None else last, keep_best, is_good)
         unwanted += found if key >= 0 else _sparing_ends(found, candidates)
-    if keep_best and not any(has_metric(one, keep_best[0]) for one in newest_first):
-        return [one for one in unwanted if not one.metrics]
+    if keep_best and not any(has_metric(stored, keep_best[0]) for stored in newest_first):
+        return [stored for stored in unwanted if not stored.metrics]
     return unwanted
 
 
@@ -68,22 +70,22 @@ def _series_of_fits(newest_first: Sequence[StoredCheckpoint]) -> dict[int, int]:
     """
     series: dict[int, int] = {}
     last_place: dict[int, str | None] = {}  # by loop, from its newest checkpoint on
-    for one in newest_first:
-        loop, place = (one.first.label or {}).get("within") or (0, None)
+    for stored in newest_first:
+        loop, place = (stored.first.label or {}).get("within") or (0, None)
         if place and loop in last_place:
             last_place[loop] = last_place[loop] or place
-        series.setdefault(one.fit_id, -loop if place and last_place.get(loop, place) != place else one.fit_id)
-        if one.serves_a_retry:
-            last_place.setdefault(one.fit_id, None)
+        series.setdefault(stored.fit_id, -loop if place and last_place.get(loop, place) != place else stored.fit_id)
+        if stored.serves_a_retry:
+            last_place.setdefault(stored.fit_id, None)
     return series
 
 
 def _sparing_ends(unwanted: list[StoredCheckpoint], candidates: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
     """A fit that keeps any checkpoint keeps its newest too, or it would seem unfinished."""
-    gone = {one.uri for one in unwanted}
-    newest = {one.fit_id: one.uri for one in reversed(candidates)}
-    spared = {newest[one.fit_id] for one in candidates if one.uri not in gone}
-    return [one for one in unwanted if one.uri not in spared]
+    gone = {stored.uri for stored in unwanted}
+    newest = {stored.fit_id: stored.uri for stored in reversed(candidates)}
+    spared = {newest[stored.fit_id] for stored in candidates if stored.uri not in gone}
+    return [stored for stored in unwanted if stored.uri not in spared]
 
 
 def _surplus_of_fit(
@@ -95,11 +97,11 @@ def _surplus_of_fit(
     good = set()
     while True:
         winner = best(candidates, *keep_best) if keep_best else None
-        resumable = [one for one in candidates if one.serves_a_retry] if last else []
-        for_any_size = [one for one in resumable if one.first.resize != "lossy"]
+        resumable = [stored for stored in candidates if stored.serves_a_retry] if last else []
+        for_any_size = [stored for stored in resumable if stored.first.resize != "lossy"]
         kept = [*candidates[:last], *filter(None, [winner]), *resumable[:1], *for_any_size[:1]]
-        unwanted = [one for one in candidates[last:] if all(one is not other for other in kept[last:])]
-        unchecked = [one for one in kept if one.uri not in good]
+        unwanted = [stored for stored in candidates[last:] if all(stored is not other for other in kept[last:])]
+        unchecked = [stored for stored in kept if stored.uri not in good]
         if not (unwanted and unchecked):
             return unwanted
         if is_good(unchecked[0]):
@@ -142,7 +144,9 @@ class Lease:
     def _others(self) -> list[str]:
         """Lists the leases in the way. It removes that of another try of this flow run, which has died."""
         others = set(live_leases(self._folder)) - {self.uri} if is_key_folder(self._folder) else set()
-        dead = {one for one in others if one.startswith(self._of_flow_run) and not one.startswith(self._of_try)}
+        dead = {
+            holder for holder in others if holder.startswith(self._of_flow_run) and not holder.startswith(self._of_try)
+        }
         for lease in () if self.is_held else dead:
             storage.remove(lease)
         return list(others if self.is_held else others - dead)

@@ -52,8 +52,10 @@ def load(file: Path, allowed: Allowed) -> Any:
     with zipfile.ZipFile(file) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise StorageError(f"{file} is a TorchScript program, and no loop has saved it.")
-    given = (one[0] if isinstance(one, tuple) else one for one in (*allowed, *torch.serialization.get_safe_globals()))
-    opted_in = {(one.__module__, one.__qualname__): one for one in given}
+    given = (
+        entry[0] if isinstance(entry, tuple) else entry for entry in (*allowed, *torch.serialization.get_safe_globals())
+    )
+    opted_in = {(cls.__module__, cls.__qualname__): cls for cls in given}
 
     class Unpickler(pickle._Unpickler):  # Only the one in Python lets an opcode be replaced.
         def find_class(self, module: str, name: str) -> Any:

@@ -88,7 +88,11 @@ class NodeMemory:
     def replicas(self, slot: int) -> list[Header]:
         """Returns none unless they are whole, and of the snapshot whose shared tensors this node holds there."""
         replicas = _of_one_snapshot([files.header for files in self.replica_files[slot]])
-        return replicas if replicas and any(one.part.uri == replicas[0].part.uri for one in self.headers(slot)) else []
+        return (
+            replicas
+            if replicas and any(header.part.uri == replicas[0].part.uri for header in self.headers(slot))
+            else []
+        )
 
     def erase(self, slot: int, local_rank: int) -> None:
         replica = self.replica_files[slot][local_rank]
@@ -114,7 +118,7 @@ class NodeMemory:
 
 def _of_one_snapshot(files: Sequence[str]) -> list[Header]:
     headers = [header for header in map(read_header, files) if header]
-    return headers if len(headers) == len(files) and len({one.part.uri for one in headers}) == 1 else []
+    return headers if len(headers) == len(files) and len({header.part.uri for header in headers}) == 1 else []
 
 
 def read_header(file: str) -> Header | None:

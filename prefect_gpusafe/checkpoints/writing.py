@@ -45,8 +45,8 @@ class Writer:
         return marker
 
     def _order_before_later_attempts(self, part: RankSave) -> float | None:
-        later = [one for one in scan(self._folder).stored if one.markers[0].part.generation > part.generation]
-        return min((one.order[0] - 0.0001 for one in later), default=None)
+        later = [stored for stored in scan(self._folder).stored if stored.markers[0].part.generation > part.generation]
+        return min((stored.order[0] - 0.0001 for stored in later), default=None)
 
     def _next_order(self) -> float:
         """Returns the time, or just past the highest order in the folder if another machine's clock was ahead."""

@@ -48,14 +48,14 @@ def list_gangs(address: str | None, as_json: bool) -> None:
 def show_stacks(typed: str, address: str | None, as_json: bool) -> None:
     answer = _ask(typed, address, {}, TIMEOUTS.gather_stacks + TIMEOUTS.silent_flow)
     ranks_by_stack = defaultdict(list)
-    for one in answer["stacks"]:
-        for thread, stack in (one["threads"] or {}).items():
-            ranks_by_stack[thread, stack].append(one["rank"])
+    for stacks in answer["stacks"]:
+        for thread, stack in (stacks["threads"] or {}).items():
+            ranks_by_stack[thread, stack].append(stacks["rank"])
     groups: list[dict[str, Any]] = [
         {"thread": thread, "ranks": ranks, "stack": stack} for (thread, stack), ranks in ranks_by_stack.items()
     ]
     groups.sort(key=lambda group: (group["thread"] != "MainThread", group["thread"], len(group["ranks"])))
-    silent = [one["rank"] for one in answer["stacks"] if one["threads"] is None]
+    silent = [stacks["rank"] for stacks in answer["stacks"] if stacks["threads"] is None]
     if as_json:
         print(json.dumps({"stacks": groups, "without_answer": silent}, indent=2))
         return
@@ -111,7 +111,7 @@ def _wait_for_answer(board: Board, question: dict[str, Any], seconds: float) -> 
     board.requests.put(name, question | {"time": time.time()})
     try:
         for turn, _ in enumerate(polling(seconds, POLL_SECONDS), 1):
-            is_gone = turn % 10 == 0 and all(one["task_run_id"] != question["task_run_id"] for one in board.gangs())
+            is_gone = turn % 10 == 0 and all(gang["task_run_id"] != question["task_run_id"] for gang in board.gangs())
             if answer := board.answers.read().get(name):
                 return {key: value for key, value in answer.items() if key != "time"}
             if is_gone:
@@ -147,6 +147,8 @@ def _describe(gang: Gang) -> str:
 def _ranks(numbers: Iterable[int]) -> str:
     """Names the ranks as in "Ranks 0-2, 5"."""
     ordered = sorted(numbers)
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda one: one[1] - one[0])]
+    runs = [
+        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
     listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
     return f"{plural('Rank', len(ordered))} {listed}"

@@ -46,7 +46,7 @@ def show_checkpoints(found: Sequence[StoredCheckpoint], root: str, as_json: bool
 def whole_id(typed: str, known: Collection[str]) -> str | None:
     """Returns the one id that begins with what was typed, which may also be the address of a page in Prefect's UI."""
     start = typed.strip().partition("?")[0].rstrip("/").rpartition("/")[2].lower()
-    matches = sorted(one for one in known if start and one.startswith(start))
+    matches = sorted(candidate for candidate in known if start and candidate.startswith(start))
     if len(matches) > 1:
         raise GPUSafeError(f"Several task runs begin with {start!r}. Give more of the id: {', '.join(matches[:5])}")
     return next(iter(matches), None)

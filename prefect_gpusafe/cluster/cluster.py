@@ -243,7 +243,7 @@ class RayCluster:
         """A node that cannot run the question, as a head without this package, has no say."""
         hosts, found = self.hosts(), []
         strategies = [NodeAffinitySchedulingStrategy(host.id, soft=False) for host in hosts]
-        answers = [_driver_trouble.options(scheduling_strategy=one).remote() for one in strategies]
+        answers = [_driver_trouble.options(scheduling_strategy=strategy).remote() for strategy in strategies]
         ready, _ = ray.wait(answers, num_returns=len(answers), timeout=TIMEOUTS.examination)
         for host, answer in zip(hosts, answers, strict=True):
             with contextlib.suppress(ray.exceptions.RayError):

@@ -214,7 +214,7 @@ def _require_same_cluster(address: str, joined: str) -> None:
     """A client's port is another than the cluster's own, so two addresses with ray:// pass for the same."""
     if address in ("auto", "local", joined):
         return
-    asked, found = (urlsplit(one if "://" in one else f"//{one}") for one in (address, joined))
+    asked, found = (urlsplit(text if "://" in text else f"//{text}") for text in (address, joined))
     is_client = ray.util.client.ray.is_connected()
     with contextlib.suppress(OSError):
         hosts = {socket.gethostbyname(url.hostname or "") for url in (asked, found)}

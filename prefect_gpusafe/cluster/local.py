@@ -105,7 +105,7 @@ class LocalCluster:
         for size, without in choices:
             for shape in shapes(size, *self._hosts_without(without)):
                 hosts = shape.hosts[: size.workers // shape.ranks_per_node]
-                return _reserve(size, [LocalNode(one, self._env.get(one.id, {})) for one in hosts], without, emit)
+                return _reserve(size, [LocalNode(host, self._env.get(host.id, {})) for host in hosts], without, emit)
         raise PlacementError(f"The local transport has too few nodes or GPUs for {request}.")
 
     def _hosts_without(self, places: Collection[str]) -> tuple[list[Host], dict[str, int]]:

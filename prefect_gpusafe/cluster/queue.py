@@ -59,15 +59,20 @@ class Queue:
         """Returns the hosts that earlier gangs wait for."""
         with self.changed:
             earlier = self._local[: self._local.index(ticket)] + [
-                one for one in self._others if one.since < ticket.since
+                other for other in self._others if other.since < ticket.since
             ]
-            return {host for one in earlier if one.kinds == ticket.kinds for host in one.hosts}
+            return {host for other in earlier if other.kinds == ticket.kinds for host in other.hosts}
 
     def wanted_hosts(self, request: ResourceRequest) -> set[str]:
         """Returns the hosts that any gang of this kind waits for."""
         with self.changed:
             self.sync()
-            return {host for one in self._local + self._others if one.kinds == _kinds(request) for host in one.hosts}
+            return {
+                host
+                for ticket in self._local + self._others
+                if ticket.kinds == _kinds(request)
+                for host in ticket.hosts
+            }
 
     def sync(self, *, now: bool = False) -> None:
         with self.changed:

@@ -150,7 +150,7 @@ def _describe_absence(culprit: RankStatus, ranks: Sequence[RankStatus]) -> str:
     reached = culprit.collectives or {}
     others = [counts for status in ranks for counts in (status.collectives or {}).items() if counts[0] in reached]
     launched_all = all(reached[group].launched >= counts.launched for group, counts in others)
-    if launched_all and (culprit.timed_out or any(one.launched > one.started > 0 for one in reached.values())):
+    if launched_all and (culprit.timed_out or any(work.launched > work.started > 0 for work in reached.values())):
         return "launched a collective that its GPU never started, so a kernel before it hangs."
     return f"{'returned' if culprit.returned else 'stopped taking part'} while others were in a collective."
 
@@ -160,8 +160,12 @@ def failed_save(ranks: Sequence[RankStatus]) -> str:
 
     Ranks that were interrupted may end in any way but with an error of their own.
     """
-    raised = [one for one in ranks if one.raised and one.raised.type_name not in ("SystemExit", "KeyboardInterrupt")]
-    cause = first_cause([*raised, *(one for one in ranks if one.could_be_hardware)])
+    raised = [
+        status
+        for status in ranks
+        if status.raised and status.raised.type_name not in ("SystemExit", "KeyboardInterrupt")
+    ]
+    cause = first_cause([*raised, *(status for status in ranks if status.could_be_hardware)])
     return f"After the notice, {cause.name.replace('Rank', 'rank', 1)} {_describe_failure(cause)}" if cause else ""
 
 
@@ -187,7 +191,9 @@ def waits(ranks: Sequence[RankStatus]) -> list[tuple[int, set[int]]]:
     for group in {name for status in ranks for name in status.collectives or ()}:
         # Among ranks that have launched as many, one whose GPU hangs has started fewer.
         reached = {
-            one.rank: one.collectives[group][:2] for one in ranks if one.collectives and group in one.collectives
+            status.rank: status.collectives[group][:2]
+            for status in ranks
+            if status.collectives and group in status.collectives
         }
         least = min(reached.values())
         behind = {rank for rank, counts in reached.items() if counts == least}

@@ -51,7 +51,7 @@ def compare(undisturbed: Sequence[RunDigests], disturbed: RunDigests, restarts: 
         if keys
         else []
     )
-    doubted = {doubt: index for one in ranks for index, doubt in one.doubts()}
+    doubted = {doubt: index for rank in ranks for index, doubt in rank.doubts()}
     doubts, last_restart = list(doubted), max((keys.index(key) for key in restarts if key in keys), default=0)
     is_unproved = not restarts.keys() <= set(keys) or any(index <= last_restart for index in doubted.values())
     if len(keys) < len(undisturbed[0]) - 1:
@@ -61,18 +61,18 @@ def compare(undisturbed: Sequence[RunDigests], disturbed: RunDigests, restarts: 
         where = _where(keys, index, restarts)
         if key not in disturbed:
             lacking = f"{where}: the run with restarts never made it."
-            if any(one.is_noisy for one in ranks):  # Noise may have made it stop early.
+            if any(rank.is_noisy for rank in ranks):  # Noise may have made it stop early.
                 return Comparison([], [*doubts, lacking], is_unproved=is_unproved or index <= last_restart)
             return Comparison([f"{lacking} Likely cause: {_CAUSES[None]}."], doubts, lacks_a_step=True)
         found = defaultdict(list)
-        for one in ranks:
-            for part in one.differing_parts(index):
-                found[part].append(one.rank)
+        for of_rank in ranks:
+            for part in of_rank.differing_parts(index):
+                found[part].append(of_rank.rank)
         if found.keys() == {OTHER_RANDOM}:  # A library may draw from it once in each process.
             slight.append(f"{where}: {OTHER_RANDOM} differs, but so far nothing has followed from that.")
         elif found:
             return _first_difference(where, found, doubts)
-    slight += [doubt for one in ranks for doubt in one.small_differences()]
+    slight += [doubt for rank in ranks for doubt in rank.small_differences()]
     return Comparison([], doubts + slight[:1], is_unproved=is_unproved)
 
 
@@ -168,8 +168,8 @@ class _RankComparison:
 
     def _ordinary_change(self, name: str) -> float:
         values = [numbers[name] for numbers in self._numbers[0] if name in numbers]
-        changes = [one for one in itertools.starmap(_distance, itertools.pairwise(values)) if 0 < one < math.inf]
-        sizes = [size for one in values if (size := _distance(one, (0.0,) * len(one))) < math.inf]
+        changes = [step for step in itertools.starmap(_distance, itertools.pairwise(values)) if 0 < step < math.inf]
+        sizes = [size for value in values if (size := _distance(value, (0.0,) * len(value))) < math.inf]
         return statistics.fmean(changes) if changes else max(sizes, default=0) or 1
 
     def _noise_shares(self, name: str) -> list[float]:

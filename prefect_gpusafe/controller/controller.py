@@ -297,7 +297,7 @@ class Controller:
 
     def _note_progress(self, offers: Mapping[int, Offer]) -> bool:
         """Returns whether a fit would now resume from further on than ever before."""
-        further = {fit: one.progress for fit, one in offers.items() if one.progress > self._furthest.get(fit, 0)}
+        further = {fit: offer.progress for fit, offer in offers.items() if offer.progress > self._furthest.get(fit, 0)}
         self._furthest |= further
         return bool(further)
 

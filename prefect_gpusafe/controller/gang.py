@@ -151,7 +151,7 @@ class Gang:
         culprit = None if rank is None else self._culprit(rank, certain=monitor.hung_device is not None)
         advanced = any(snapshot.generation == attempt.generation for snapshot in self.snapshots)
         offered = (offer.checkpoint for offer in attempt.offered.values())
-        opened = next((one for one in offered if one.step == step and not advanced), None)
+        opened = next((checkpoint for checkpoint in offered if checkpoint.step == step and not advanced), None)
         return replace(outcome, suspects=frozenset(suspects), culprit=culprit, failed_resume=opened)
 
     def _culprit(self, rank: int, *, certain: bool) -> Culprit:

@@ -75,7 +75,7 @@ class Inspector:
         """Returns the answers that these requests have so far. With `is_last`, each request gets one."""
         for request, (deadline, by_rank) in list(self._stacks.items()):
             if is_last or self._running() <= by_rank.keys() or time.monotonic() > deadline:
-                stacks = [{"rank": one.rank, "threads": by_rank.get(one.rank)} for one in self.status.ranks]
+                stacks = [{"rank": place.rank, "threads": by_rank.get(place.rank)} for place in self.status.ranks]
                 self._answers[request] = {"stacks": stacks}
                 del self._stacks[request]
         if is_last:
@@ -83,7 +83,7 @@ class Inspector:
         return {request: self._answers.pop(request) for request in requests if request in self._answers}
 
     def _running(self) -> set[int]:
-        return {one.rank for one in self.status.ranks if one.pid}
+        return {place.rank for place in self.status.ranks if place.pid}
 
     def _give_up_profiles(self) -> None:
         problem = "The attempt ended before the profile was done."
@@ -101,16 +101,18 @@ class Inspector:
                 status.state, status.waits_for = "starting", None
             case events.Placed(ranks):
                 status.ranks = [
-                    RankPlace(one.info.rank, one.node, [one.node_gpus[ordinal].id for ordinal, _ in one.info.gpus])
-                    for one in ranks
+                    RankPlace(
+                        placed.info.rank, placed.node, [placed.node_gpus[ordinal].id for ordinal, _ in placed.info.gpus]
+                    )
+                    for placed in ranks
                 ]
             case events.Launching(_, offered):
                 status.state, status.waits_for, status.step = "running", None, offered.step if offered else None
             case events.AttemptEnded(result):
                 status.state = "ending" if result in ("succeeded", "stopped") else "between attempts"
                 status.waits_for, self._markers = None, {}
-                for one in status.ranks:
-                    one.pid = None
+                for place in status.ranks:
+                    place.pid = None
                 self._give_up_profiles()
             case events.Released():
                 status.ranks, status.snapshot_at = [], None

@@ -341,9 +341,10 @@ class AttemptMonitor:
     def _last_save_cannot_end(self) -> bool:
         """The rest of the grace is then better spent on storing the snapshot before it."""
         gone_at = min(
-            (one.failed_at for one in self._ranks if one.exited and one.failed_at is not None), default=math.inf
+            (status.failed_at for status in self._ranks if status.exited and status.failed_at is not None),
+            default=math.inf,
         )
-        waiting_at = min(self._gathering_at[one.rank] for one in self._ranks if not one.exited)
+        waiting_at = min(self._gathering_at[status.rank] for status in self._ranks if not status.exited)
         return waiting_at > gone_at + self._timeouts.gather_after_exit
 
     def _stall_limit(self) -> float | None:

@@ -35,7 +35,9 @@ class Reducer:
             case events.AttemptEnded("succeeded") if never := {name for name, *_ in self._pending} - self._combined:
                 remedy = "Every rank must report it at the same step, with the same reduce."
                 yield Notice(0, f"A reduced metric has no value: {min(never)!r}. {remedy}")
-            case Reports() if any(isinstance(one, Share) for *_, metrics in event.items for one in metrics.values()):
+            case Reports() if any(
+                isinstance(value, Share) for *_, metrics in event.items for value in metrics.values()
+            ):
                 yield from self._split(event)
                 return
         yield event

@@ -81,7 +81,9 @@ class _Run:
     def steps(self) -> list[StepKey]:
         """Those that end with an optimizer's update, after which alone a restart can come."""
         return [
-            key for key, digests in self.digests.items() if key[1] and all(one.is_update for one in digests.values())
+            key
+            for key, digests in self.digests.items()
+            if key[1] and all(digest.is_update for digest in digests.values())
         ]
 
     def next_plan(self) -> RehearsalPlan:
@@ -233,7 +235,7 @@ def _begin_alike(first: _Run, second: _Run) -> bool:
 def _summed_up(found: Comparison, undisturbed: _Run, disturbed: _Run) -> Rehearsal:
     failure = disturbed.failure
     differences = [] if failure and found.lacks_a_step else found.differences
-    doubts, missing = list(found.doubts), [one.value for one in Disturbance if one not in disturbed.happened]
+    doubts, missing = list(found.doubts), [kind.value for kind in Disturbance if kind not in disturbed.happened]
     differences = (differences + ([failure] if failure else [])) or disturbed.findings[:1]
     if missing and not differences:
         doubts.append(

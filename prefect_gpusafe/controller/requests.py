@@ -44,10 +44,10 @@ class Requests:
     commands: deque[Command] = field(default_factory=deque)
 
     def is_cancelled(self) -> bool:
-        return any(one.requested.is_set() for one in self.cancellations)
+        return any(cancellation.requested.is_set() for cancellation in self.cancellations)
 
     def seconds_left(self) -> float:
-        return min((one.end_by for one in self.cancellations), default=math.inf) - time.monotonic()
+        return min((cancellation.end_by for cancellation in self.cancellations), default=math.inf) - time.monotonic()
 
 
 def is_worth_it(size: int, room: int, restart_seconds: float, seconds_left: float) -> bool:

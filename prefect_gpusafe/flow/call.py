@@ -200,8 +200,8 @@ class Call:
     def plain_arguments(self, arguments: Arguments) -> dict[str, Value]:
         """Returns the arguments that a checkpoint records: numbers, booleans, and short text that is no secret."""
         named = self._named(arguments)
-        numeric = snapshot({name: one for name, one in named.items() if isinstance(one, Real | numpy.bool_)})
-        texts = {name: str.__str__(one) for name, one in named.items() if isinstance(one, str)}
+        numeric = snapshot({name: value for name, value in named.items() if isinstance(value, Real | numpy.bool_)})
+        texts = {name: str.__str__(value) for name, value in named.items() if isinstance(value, str)}
         hidden = Redactor([*named_as_secrets(texts), *self.secrets(arguments)])
         short = {name: text for name, text in texts.items() if len(text) <= SHORT_TEXT}
         return numeric | {

@@ -65,9 +65,10 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     parts = {"the target": digest(str(call.target)), "workers": digest(options.workers), "cwd": digest(options.cwd)}
     parts |= {f"env {key}": digest(value) for key, value in options.identifying_env().items()}
     parts |= {
-        f"argument {key}": one for key, one in (dict(zip(call.labels(args), positional, strict=True)) | named).items()
+        f"argument {key}": value
+        for key, value in (dict(zip(call.labels(args), positional, strict=True)) | named).items()
     }
-    parts = {key: one[:8] for key, one in parts.items()}
+    parts = {key: digest[:8] for key, digest in parts.items()}
 
     flow, task = FlowRunContext.get(), TaskRunContext.get()
     assert task
@@ -82,8 +83,8 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
         return Identity(keyed, call_id, parts)
     existing = storage.names(run_folder)
     if flow.flow_run.run_count > 1 and current not in existing:
-        unclaimed = [one for one in existing if _is_unclaimed_call(one, name, flow)]
-        folders = [f"{run_folder}/{one}" for one in sorted(unclaimed)[:COMPARED_CALLS]]
+        unclaimed = [folder for folder in existing if _is_unclaimed_call(folder, name, flow)]
+        folders = [f"{run_folder}/{entry}" for entry in sorted(unclaimed)[:COMPARED_CALLS]]
         _warn_of_other_calls(folders, parts | resume_plan.origin_mark(options.resume_from), warn)
     return Identity(f"{run_folder}/{current}", call_id, parts)
 

@@ -65,7 +65,7 @@ class EventSink:
 
     def _emit(self, kind: str, **fields: Any) -> None:
         if self._buckets.setdefault(kind, Bucket(BURST, PER_SECOND)).take(1, time.monotonic()):
-            payload = {name: _first_line(one) if isinstance(one, str) else one for name, one in fields.items()}
+            payload = {name: _first_line(value) if isinstance(value, str) else value for name, value in fields.items()}
             payload["attempt"] = self._attempt
             emit_event(f"prefect-gpusafe.{kind}", self._resource, related=self._related, payload=payload)
 

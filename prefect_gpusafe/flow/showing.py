@@ -61,7 +61,7 @@ class _Display:
             except Exception:  # Ray's errors have no common base.
                 logger.debug("The gangs were not shown for `prefect-gpusafe ps`.", exc_info=True)
             with self._changed:
-                self._inspectors = {run: one for run, one in self._inspectors.items() if run not in leaving}
+                self._inspectors = {run: inspector for run, inspector in self._inspectors.items() if run not in leaving}
                 self._leaving -= leaving
                 self._changed.notify_all()
                 if not self._inspectors:

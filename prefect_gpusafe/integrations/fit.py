@@ -185,19 +185,21 @@ class FrameworkFit(Fit):
 
 def settings_of(model: nn.Module, optimizers: Iterable[Any], others: Iterable[Any]) -> Settings:
     """`others` are schedulers and callbacks. None of them has been restored yet."""
-    parts = {f"optimizer {index}" if index else "the optimizer": one for index, one in enumerate(optimizers)}
-    for one in others:
-        name = f"the {type(one).__name__}"
-        parts[f"{name} {len(parts)}" if name in parts else name] = one
+    parts = {
+        f"optimizer {index}" if index else "the optimizer": optimizer for index, optimizer in enumerate(optimizers)
+    }
+    for other in others:
+        name = f"the {type(other).__name__}"
+        parts[f"{name} {len(parts)}" if name in parts else name] = other
     return Settings({"the model": model} | parts)
 
 
 def trained_by(model: nn.Module, optimizers: Iterable[Any]) -> Trained:
     """An optimizer's own state is the framework's to keep. Its parameters may be master weights, as under DeepSpeed."""
-    named = {f"optimizer {index}" if index else "optimizer": one for index, one in enumerate(optimizers)}
+    named = {f"optimizer {index}" if index else "optimizer": optimizer for index, optimizer in enumerate(optimizers)}
 
     def state() -> dict[str, Any]:
-        optimized = [group["params"] for one in named.values() for group in one.param_groups]
+        optimized = [group["params"] for optimizer in named.values() for group in optimizer.param_groups]
         return {"model": [*model.parameters(), *model.buffers(), optimized]}
 
     return Trained({"model": model}, named, state)

@@ -178,7 +178,9 @@ class _Training:
         has_ended = huggingface_state.restore(trainer, self.fit, folder, self.output, extras)
         if ranks := extras.get("ranks"):
             self._data.restore(ranks[self._me.rank % len(ranks)]["data"])
-            metric_states.restore(self._metric_owners, [one["metrics"] for one in ranks], self.fit, self._saved_step)
+            metric_states.restore(
+                self._metric_owners, [saved["metrics"] for saved in ranks], self.fit, self._saved_step
+            )
         if self.fit.must_finish and not has_ended:
             self.fit.stop()
         if has_ended or self.fit.has_stopped:

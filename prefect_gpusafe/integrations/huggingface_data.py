@@ -40,7 +40,9 @@ class TrainerData:
         hooks.enter_context(replaced(trainer, "_run_epoch", self._run))
         if type(trainer).get_resumed_dataloader is Trainer.get_resumed_dataloader:
             hooks.enter_context(replaced(trainer, "get_resumed_dataloader", self._skip))
-        hooks.enter_context(tapped(trainer, "get_eval_dataloader", lambda one: seed_if_persistent(one, hooks, rank)))
+        hooks.enter_context(
+            tapped(trainer, "get_eval_dataloader", lambda loader: seed_if_persistent(loader, hooks, rank))
+        )
 
     def next_fetch(self) -> Fetch | None:
         return self._fetches.popleft() if self._fetches else None

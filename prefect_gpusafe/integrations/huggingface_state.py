@@ -46,7 +46,7 @@ class Layout:
         per_rank, rest = divmod(math.prod(self.used) * self.ranks, ranks)
         if rest or self.global_batch != math.prod(self.used) * self.ranks:  # Some ranks may share their batches.
             return None
-        size = max(one for one in range(1, self.asked[0] + 1) if per_rank % one == 0)
+        size = max(size for size in range(1, self.asked[0] + 1) if per_rank % size == 0)
         return replace(self, ranks=ranks, used=(size, per_rank // size))
 
     def going_on_from(self, saved: "Layout", step: int) -> tuple["Layout", int]:
@@ -193,8 +193,12 @@ def _find_best_among_checkpoints(trainer: Any, fit: FrameworkFit, folder: Path, 
     name = Path(best).name
     found = folder if name == f"checkpoint-{state.global_step}" else folder.parent / name
     if not all(fit.gather(found.is_dir())):
-        candidates = (one for one in scan(fit.saver.folder).stored if one.complete and name == f"checkpoint-{one.step}")
-        if not (stored := next((one for one in candidates if "trainer_state.json" in one.files()), None)):
+        candidates = (
+            stored
+            for stored in scan(fit.saver.folder).stored
+            if stored.complete and name == f"checkpoint-{stored.step}"
+        )
+        if not (stored := next((stored for stored in candidates if "trainer_state.json" in stored.files()), None)):
             text = (
                 f"The best model so far, {name}, is gone. Put it beside the checkpoint that the Trainer resumes from."
             )

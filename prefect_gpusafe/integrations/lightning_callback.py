@@ -232,7 +232,9 @@ class CallbackHooks:
             self._saving = {}
         # Lightning keeps each metric until it is logged again, so only the newer ones are of these weights.
         measured = {
-            name: one for name, one in trainer.callback_metrics.items() if one is not self._metrics_before.get(name)
+            name: value
+            for name, value in trainer.callback_metrics.items()
+            if value is not self._metrics_before.get(name)
         }
         with fit.save(trainer.global_step, measured, has_ended=position.has_ended, resize=position.resize) as folder:
             fit.copy_in(shared, folder)

@@ -42,7 +42,7 @@ class FitPosition:
         `loaded` is an earlier `state()`, or empty.
         """
         trainer, saved_ranks = self._trainer, len(loaded.get("ranks", ()))
-        self._fit, self._metric_states = fit, [one.get("metric_states") for one in loaded.get("ranks", ())]
+        self._fit, self._metric_states = fit, [saved.get("metric_states") for saved in loaded.get("ranks", ())]
         self._exact = loaded.get("exact")  # absent where the checkpoint was taken in one of Lightning's own hooks
         self._was_resized = bool(self._exact) and saved_ranks != trainer.world_size
         self._local = _local_state(loaded, self._rank, trainer.world_size)
@@ -257,13 +257,17 @@ class FitPosition:
             loop.on_iteration_done()
 
     def _epoch_metrics(self) -> dict[str, Any]:
-        return {key: one for key, one in self._epoch_loop._results.items() if one.is_tensor and one.meta.on_epoch}
+        return {
+            key: result
+            for key, result in self._epoch_loop._results.items()
+            if result.is_tensor and result.meta.on_epoch
+        }
 
     def _add_earlier_sums(self) -> None:
         """A metric that is logged `on_epoch` exists again after its first batch, and gets the earlier ones then."""
         for key, metric in self._epoch_metrics().items() if self._sums else ():
             if key in self._sums:
-                value, count = (one.to(metric.value.device) for one in self._sums.pop(key))
+                value, count = (total.to(metric.value.device) for total in self._sums.pop(key))
                 extreme = torch.maximum if metric.meta.is_max_reduction else torch.minimum
                 summed = metric.meta.is_mean_reduction or metric.meta.is_sum_reduction
                 metric.value = value + metric.value if summed else extreme(value, metric.value)
@@ -293,17 +297,17 @@ class FitPosition:
 
 def _flags(model: torch.nn.Module) -> dict[str, dict[str, bool]]:
     """Returns the flags that freezing and thawing change, and that no state_dict has."""
-    flags = {"requires_grad": {name: one.requires_grad for name, one in model.named_parameters()}}
+    flags = {"requires_grad": {name: parameter.requires_grad for name, parameter in model.named_parameters()}}
     for flag in ("training", "track_running_stats"):
-        flags[flag] = {name: vars(one)[flag] for name, one in model.named_modules() if flag in vars(one)}
+        flags[flag] = {name: vars(module)[flag] for name, module in model.named_modules() if flag in vars(module)}
     return flags
 
 
 def _set_flags(model: torch.nn.Module, flags: dict[str, dict[str, bool]]) -> None:
     for flag, by_name in flags.items():
-        for name, one in model.named_parameters() if flag == "requires_grad" else model.named_modules():
-            if name in by_name and getattr(one, flag, None) != by_name[name]:
-                setattr(one, flag, by_name[name])
+        for name, member in model.named_parameters() if flag == "requires_grad" else model.named_modules():
+            if name in by_name and getattr(member, flag, None) != by_name[name]:
+                setattr(member, flag, by_name[name])
 
 
 def _sum_of(metric: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -61,7 +61,9 @@ def write_into(trainer: Any, folder: Path) -> None:
 
 
 def _model_checkpoints(trainer: Any) -> dict[str, Any]:
-    return {one.state_key: one for one in trainer.checkpoint_callbacks if hasattr(one, "best_k_models")}
+    return {
+        callback.state_key: callback for callback in trainer.checkpoint_callbacks if hasattr(callback, "best_k_models")
+    }
 
 
 def loaders_of(trainer: Any) -> list[Any]:
@@ -87,7 +89,7 @@ def generators_of(trainer: Any) -> list[torch.Generator]:
     owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
     found = [getattr(owner, "generator", None) for owner in owners]
     found += [part for loader in loaders for part in parts.parts_of(loader)]
-    return [one for one in found if isinstance(one, torch.Generator)]
+    return [value for value in found if isinstance(value, torch.Generator)]
 
 
 def save(trainer: Any) -> bytes | None:

@@ -164,7 +164,7 @@ def _owners(loaders: Iterable[Any]) -> dict[str, Any]:
     loaders, seen, named = list(loaders), Counter[str](), {}
     found = [part for loader in loaders for part in parts.parts_of(loader)]
     found += [part for loader in loaders for part in _collators(loader)]
-    for part in {id(one): one for one in found}.values():
+    for part in {id(value): value for value in found}.values():
         if not (isinstance(part, DataLoader | Requests) or _is_generator(part)):
             seen[name := type(part).__name__] += 1
             named[f"{name} {seen[name]}"] = part

@@ -14,17 +14,23 @@ from .fit import FrameworkFit
 
 
 def save(owners: Iterable[Any]) -> bytes | None:
-    states = {name: (one.update_count, one.metric_state) for name, one in _metrics(owners).items() if one.update_count}
+    states = {
+        name: (metric.update_count, metric.metric_state)
+        for name, metric in _metrics(owners).items()
+        if metric.update_count
+    }
     return (
-        pickle.dumps(torch_private.map_only(torch.Tensor, lambda one: one.detach().cpu(), states)) if states else None
+        pickle.dumps(torch_private.map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), states))
+        if states
+        else None
     )
 
 
 def restore(owners: Iterable[Any], of_ranks: Sequence[bytes | None], fit: FrameworkFit, step: int) -> None:
     """With fewer ranks than before, each also takes over the sums of some that are gone."""
-    ours = [pickle.loads(one) for one in of_ranks[fit.saver.rank :: fit.saver.world_size] if one]
+    ours = [pickle.loads(pickled) for pickled in of_ranks[fit.saver.rank :: fit.saver.world_size] if pickled]
     for name, metric in _metrics(owners).items():
-        for index, (updates, state) in enumerate(one[name] for one in ours if name in one):
+        for index, (updates, state) in enumerate(states[name] for states in ours if name in states):
             if state.keys() != metric.metric_state.keys():
                 continue  # The code has put another metric under this name.
             state = torch_private.map_only(torch.Tensor, operator.methodcaller("to", metric.device), state)
@@ -46,7 +52,7 @@ def _metrics(owners: Iterable[Any]) -> dict[str, Any]:
     for owner in owners if kind else ():
         held = {"": owner} if isinstance(owner, nn.Module) else getattr(owner, "__dict__", {})
         for attribute, module in held.items():
-            for name, one in module.named_modules(prefix=attribute) if isinstance(module, nn.Module) else ():
-                if kind and isinstance(one, kind):
-                    found.setdefault(id(one), (f"{type(owner).__name__}.{name}", one))
+            for name, inner in module.named_modules(prefix=attribute) if isinstance(module, nn.Module) else ():
+                if kind and isinstance(inner, kind):
+                    found.setdefault(id(inner), (f"{type(owner).__name__}.{name}", inner))
     return dict(found.values())

@@ -72,7 +72,9 @@ class Loop:
         self._saver, self._channel = fit.saver, fit.saver.channel
         self._watcher = Watcher(fit, state.trained())
         self._changes = Changes(self._saver)  # They are said at the first iterator, whose data may have changed too.
-        state.schedules = Settings.of_schedules(variables_in(frame), [one.part for one in state.adapters.values()])
+        state.schedules = Settings.of_schedules(
+            variables_in(frame), [adapter.part for adapter in state.adapters.values()]
+        )
         restorer = self._restore(frame, stack)
         state.settings.values |= state.schedules.values | state.settings.values
         self._cursor = self._new_cursor(frame, restorer.position if restorer else None)
@@ -228,7 +230,9 @@ class Loop:
         self._progress.expect(cursor, left, source.count(0))
         adapters = self._state.adapters.values()
         drawn_first = [
-            one for one in adapters if isinstance(one, TorchdataAdapter) and id(one.iterator) in visit.leg.drawn_first
+            adapter
+            for adapter in adapters
+            if isinstance(adapter, TorchdataAdapter) and id(adapter.iterator) in visit.leg.drawn_first
         ]
         held: list[Any] = []  # their states as the last step had them
         while True:
@@ -256,7 +260,7 @@ class Loop:
             is_skipped = self._watcher.skips(cursor.position.step)
             if not is_skipped:
                 self._watcher.begin_step(cursor.position.step, None if of_steps else item[0], source.fetch)
-            held = [one.copy_of_state() for one in drawn_first]
+            held = [adapter.copy_of_state() for adapter in drawn_first]
             if is_skipped or source.is_uneven:
                 yield from self._unusual_step(item[0], is_skipped=is_skipped, is_uneven=source.is_uneven)
             else:

@@ -105,7 +105,9 @@ class Restorer:
 
     def _refuse_misfit(self) -> None:
         saved, adapters = self._saved.tree["kinds"], self._state.adapters
-        if problem := next((one["problem"] for one in saved.values() if "problem" in one), None):
+        if problem := next(
+            (description["problem"] for description in saved.values() if "problem" in description), None
+        ):
             raise StorageError(f"{self._source} cannot be resumed from: {problem} Nothing was overwritten.")
         # The first layout had none of a wrapper's inner parts.
         optional = {name for name in adapters if "." in name} if self._saved.tree["layout"] == 1 else set()
@@ -146,14 +148,14 @@ class Restorer:
         """Another number of ranks would count such a value twice, or not at all."""
         if not (self.is_resized and self.variables):
             return
-        records = [_with_tensors(one.tree, ("variables",), one) for one in self._saved.of_each_rank("variables")]
-        earlier = carried_from(leg for one in records for leg in one["legs"])
+        records = [_with_tensors(saved.tree, ("variables",), saved) for saved in self._saved.of_each_rank("variables")]
+        earlier = carried_from(leg for record in records for leg in record["legs"])
         if self.variables["has_left"]:  # A later call goes on from the end of the last iterator.
             ignored = [*ignored, *self.variables["legs"][-1]["results"]]
-            records = [one["legs"][-1]["end"]["record"] for one in records]
+            records = [record["legs"][-1]["end"]["record"] for record in records]
         else:
-            records = [one["at"] for one in records]
-        by_rank = [leaves_of(one, only_carried=True, ignored=ignored, earlier=earlier) for one in records]
+            records = [record["at"] for record in records]
+        by_rank = [leaves_of(record, only_carried=True, ignored=ignored, earlier=earlier) for record in records]
         if names := differing(map(digests_of, by_rank)):
             raise StorageError(
                 f"{self._source} is of {len(records)} ranks, and cannot be resumed from with {self._saver.world_size}: "
@@ -241,22 +243,24 @@ def _not_taken(saved: SavedPart, before: dict[TreePath, Any], state: Any) -> lis
     """
     live, after, wanted = leaves(state), _plain_values(state), _plain_values(saved.state)
     problems, pairs = [], []
-    for path, one in leaves(saved.state).items():
-        if isinstance(one, SavedTensor) and not one.is_lazy:
+    for path, leaf in leaves(saved.state).items():
+        if isinstance(leaf, SavedTensor) and not leaf.is_lazy:
             now = live.get(path)
             if not isinstance(now, torch.Tensor):
                 problems.append((path, "is missing"))
-            elif (tuple(now.shape), now.dtype) != (one.shape, one.dtype):
-                problems.append((path, f"was saved as {one.dtype} {one.shape}, but is {now.dtype} {tuple(now.shape)}"))
+            elif (tuple(now.shape), now.dtype) != (leaf.shape, leaf.dtype):
+                problems.append(
+                    (path, f"was saved as {leaf.dtype} {leaf.shape}, but is {now.dtype} {tuple(now.shape)}")
+                )
             else:
-                pairs += [(path, *pair) for pair in one.pairs(now)]
+                pairs += [(path, *pair) for pair in leaf.pairs(now)]
         elif (
             path in wanted
             and not saved.resized
             and wanted[path] != after.get(path, _MISSING) == before.get(path, _MISSING)
         ):
             now = repr(live[path])[:80] if path in live else "missing"
-            problems.append((path, f"was saved as {repr(one)[:80]}, but is still {now}"))
+            problems.append((path, f"was saved as {repr(leaf)[:80]}, but is still {now}"))
     found = checksums([tensor for _, *pair in pairs for tensor in pair])
     differing = (path for (path, *_), now, then in zip(pairs, found[::2], found[1::2], strict=True) if now != then)
     return problems + [(path, "has other values than were saved") for path in differing]
@@ -272,5 +276,7 @@ def _plain_values(state: Any) -> dict[TreePath, Any]:
             return tuple(map(frozen, value))
         return "NaN" if value != value else value
 
-    plain = {path: one for path, one in leaves(state).items() if isinstance(one, _PLAIN) or type(one) in (list, tuple)}
-    return {path: frozen(one) for path, one in plain.items()}
+    plain = {
+        path: leaf for path, leaf in leaves(state).items() if isinstance(leaf, _PLAIN) or type(leaf) in (list, tuple)
+    }
+    return {path: frozen(leaf) for path, leaf in plain.items()}

@@ -21,7 +21,7 @@ from ..state.adapters.base import Adapter, TensorAdapter
 from ..state.adapters.loaders import LoaderAdapter, TorchdataAdapter
 from ..state.adapters.modules import ModuleAdapter, TrainableAdapter
 from ..state.adapters.optimizers import OptimizerAdapter
-from ..state.bundles import bundle
+from ..state.bundles import bundles_of
 from ..state.captured import Captured
 from ..state.checksums import checksums_of_pieces
 from ..state.gradients import Gradients, parameters
@@ -73,7 +73,11 @@ class State:
         }
         kinds = OptimizerAdapter | ModuleAdapter
         self.settings = Settings(
-            {name: one.part for name, one in self.adapters.items() if type(one) is Adapter or isinstance(one, kinds)}
+            {
+                name: adapter.part
+                for name, adapter in self.adapters.items()
+                if type(adapter) is Adapter or isinstance(adapter, kinds)
+            }
         )
         self.schedules = Settings({})  # those of the schedulers that are only variables
         self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
@@ -82,16 +86,18 @@ class State:
 
     def given(self) -> tuple[dict[str, Any], list[Any], list[torch.Tensor]]:
         """Returns the parts, the objects within them that their state covers, and the optimizers' parameters."""
-        parts = {name: one.part for name, one in self.adapters.items()}
-        optimized = [one for optimizer in self.optimizers.values() for one in parameters(optimizer)]
-        loaders = (one for one in self.adapters.values() if isinstance(one, TorchdataAdapter))
-        covered = [one for loader in loaders for one in loader.covered()]
-        for root in (one.part for one in self.adapters.values() if isinstance(one, ModuleAdapter)):
+        parts = {name: adapter.part for name, adapter in self.adapters.items()}
+        optimized = [parameter for optimizer in self.optimizers.values() for parameter in parameters(optimizer)]
+        loaders = (adapter for adapter in self.adapters.values() if isinstance(adapter, TorchdataAdapter))
+        covered = [inner for loader in loaders for inner in loader.covered()]
+        for root in (adapter.part for adapter in self.adapters.values() if isinstance(adapter, ModuleAdapter)):
             for module in root.modules():
                 transient = torch_private.transient_buffers_of(module)
-                buffers = (one for name, one in torch_private.buffers_of(module).items() if name not in transient)
+                buffers = (buffer for name, buffer in torch_private.buffers_of(module).items() if name not in transient)
                 covered += [
-                    one for one in (module, *torch_private.parameters_of(module).values(), *buffers) if one is not None
+                    member
+                    for member in (module, *torch_private.parameters_of(module).values(), *buffers)
+                    if member is not None
                 ]
         return parts, covered, optimized
 
@@ -101,14 +107,16 @@ class State:
         for name, adapter in self.adapters.items():
             found[name,] = adapter.part
             if isinstance(adapter, ModuleAdapter):
-                found |= {(name, index): one for index, one in enumerate(adapter.part.parameters())}
+                found |= {(name, index): parameter for index, parameter in enumerate(adapter.part.parameters())}
         return found
 
     def trained(self) -> Trained:
         """A loader's state is left out, since it need not be the same after a restore."""
-        kept = {name: one for name, one in self.adapters.items() if not isinstance(one, LoaderAdapter)}
-        holders = {name: one.part for name, one in kept.items() if isinstance(one, ModuleAdapter | TensorAdapter)}
-        return Trained(holders, self.optimizers, lambda: {name: one.state() for name, one in kept.items()})
+        kept = {name: adapter for name, adapter in self.adapters.items() if not isinstance(adapter, LoaderAdapter)}
+        holders = {
+            name: adapter.part for name, adapter in kept.items() if isinstance(adapter, ModuleAdapter | TensorAdapter)
+        }
+        return Trained(holders, self.optimizers, lambda: {name: adapter.state() for name, adapter in kept.items()})
 
     def check_frozen(self) -> None:
         """Checks the frozen tensors, and waits for the GPUs to do so. One that has changed is saved from now on."""
@@ -125,7 +133,7 @@ class State:
         data = self.data.state()
         variables, frozen = self.variables.capture() if self.variables else (None, [])
         with default_modes():
-            captured = Captured({id(one): Reference(key) for key, one in self.live_objects().items()})
+            captured = Captured({id(live): Reference(key) for key, live in self.live_objects().items()})
             stubs = _Stubs(captured)
             tree: dict[str, Any] = {"state": {}, "kinds": kinds, "gradients": {}}
             for name, state in states.items():
@@ -161,8 +169,10 @@ class State:
             trees[name] = pickling.digest(tree, captured.references, tensors[name], by_value=name == VARIABLES)
         known = {name: parts_as_in.tensors[name] for name in self.adapters} if parts_as_in else {}
         unknown = {name: of_part for name, of_part in tensors.items() if name not in known}
-        bundles = {name: bundle({str(n): one for n, one in enumerate(of_part)}) for name, of_part in unknown.items()}
-        found = iter(checksums_of_pieces([one.pieces() for of_part in bundles.values() for one in of_part]))
+        bundles = {
+            name: bundles_of({str(n): tensor for n, tensor in enumerate(of_part)}) for name, of_part in unknown.items()
+        }
+        found = iter(checksums_of_pieces([bundled.pieces() for of_part in bundles.values() for bundled in of_part]))
         return Fingerprint(
             trees,
             known | {name: [next(found) for _ in of_part] for name, of_part in bundles.items()},
@@ -185,7 +195,7 @@ class _Stubs:
 
     def keys_among(self, tensors: list[torch.Tensor]) -> set[str]:
         local = map(local_shard, tensors)
-        return {key for one in local if is_dense(one) and (key := self._keys.get(_memory_of(one)))}
+        return {key for shard in local if is_dense(shard) and (key := self._keys.get(_memory_of(shard)))}
 
     def _stub(self, value: Any, path: TreePath, sharding: dict[str, Any] | None = None) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -208,8 +218,8 @@ class _Stubs:
         names, context = wrapper.__tensor_flatten__()
         inner = {name: getattr(wrapper, name) for name in names}
         parts = {
-            name: self._stub(one, (*path, name), sharding if one.shape == wrapper.shape else None)
-            for name, one in inner.items()
+            name: self._stub(part, (*path, name), sharding if part.shape == wrapper.shape else None)
+            for name, part in inner.items()
         }
         layout = {"shape": tuple(wrapper.shape), "dtype": wrapper.dtype} | (sharding or {})
         return {TENSOR: None, "class": type(wrapper), "context": context, "parts": parts} | layout

@@ -199,7 +199,7 @@ class ServiceLink:
 
     @property
     def jobs(self) -> list[StorageJob]:
-        return [one.job for one in self._unanswered.values()]
+        return [pending.job for pending in self._unanswered.values()]
 
     def start(self) -> None:
         ours, theirs = socket.socketpair()
@@ -246,23 +246,23 @@ class ServiceLink:
 
     def _restart(self) -> list[Event]:
         events: list[Event] = [Notice(0, f"The checkpoint service died, and was started again: on {self._setup.node}.")]
-        if hopeless := [number for number, one in self._unanswered.items() if one.repeats == REPEATS]:
+        if hopeless := [number for number, pending in self._unanswered.items() if pending.repeats == REPEATS]:
             remedy = "Check the node's memory, and whether something kills that process."
             events.append(
                 self._give_up(hopeless, f"the checkpoint service has died {REPEATS + 1} times on one job. {remedy}")
             )
         self.wire.socket.close()
         self.start()
-        for number, one in self._unanswered.items():
-            one.repeats += 1
+        for number, pending in self._unanswered.items():
+            pending.repeats += 1
             self._send(number)
         return events
 
     def _compare_with_grace(self, now: float) -> list[Event]:
         """The first snapshot that is stored shows how long a last one would take."""
         grace = self._setup.job.options.grace_seconds
-        snapshots = (one for one in self._unanswered.values() if isinstance(one.job, CommitSnapshot))
-        if self._has_warned_of_grace or all(now < one.since + grace for one in snapshots):
+        snapshots = (pending for pending in self._unanswered.values() if isinstance(pending.job, CommitSnapshot))
+        if self._has_warned_of_grace or all(now < pending.since + grace for pending in snapshots):
             return []
         self._has_warned_of_grace = True
         return [
@@ -275,9 +275,9 @@ class ServiceLink:
         ]
 
     def _send(self, number: int) -> None:
-        one = self._unanswered[number]
+        pending = self._unanswered[number]
         with contextlib.suppress(ConnectionError):  # The service has died, which `receive` finds.
-            self.wire.send((number, one.job, one.repeats > 0))
+            self.wire.send((number, pending.job, pending.repeats > 0))
 
     def _give_up(self, numbers: list[int], reason: str) -> CheckFailed:
         for number in numbers:

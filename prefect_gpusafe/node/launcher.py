@@ -107,7 +107,9 @@ class Launcher:
         self._end(stacks=False)
         self._finish_jobs()
         if had_ranks and self._memory:  # Which of the two snapshots the other nodes have is not known.
-            whole = sorted((one for one in self._whole_snapshots() if one.resumable), key=lambda one: one.age_order)
+            whole = sorted(
+                (part for part in self._whole_snapshots() if part.resumable), key=lambda part: part.age_order
+            )
             for part in whole[-1:] if self._whole_gang else whole:
                 self._keep_snapshot(self._memory, part.uri, is_late=True)
             self._finish_jobs()
@@ -245,7 +247,7 @@ class Launcher:
     def _rescue(self, memory: NodeMemory, rescue: messages.Rescue) -> None:
         if (slot := memory.find(rescue.part.uri.removesuffix(RESCUED))) is None:
             return
-        shares = [(one, memory.files(slot, local_rank)) for local_rank, one in enumerate(memory.headers(slot))]
+        shares = [(header, memory.files(slot, local_rank)) for local_rank, header in enumerate(memory.headers(slot))]
         if rescue.with_replicas:
             shares += zip(memory.replicas(slot), memory.replica_files[slot], strict=False)
         for header, files in shares:
@@ -253,7 +255,9 @@ class Launcher:
             self._service.submit(messages.CommitSnapshot(part.rank, part, memory.pin(slot), files))
 
     def _whole_replicas(self) -> tuple[RankSave, ...]:
-        return tuple(one[0].part for one in map(self._memory.replicas, SLOTS) if one) if self._memory else ()
+        return (
+            tuple(headers[0].part for headers in map(self._memory.replicas, SLOTS) if headers) if self._memory else ()
+        )
 
     def _whole_snapshots(self) -> tuple[RankSave, ...]:
         """Lists the snapshots that are whole, once no rank is left.

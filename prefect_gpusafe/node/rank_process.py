@@ -223,7 +223,9 @@ class RankProcess:
         if bar := self._log.take_bar(time.monotonic(), final=final):
             events.append(Output(self.rank, bar, is_bar=True))
         if self._reports:
-            items: list[Report] = [(step, total, self._redact.metrics(one)) for step, total, one in self._reports]
+            items: list[Report] = [
+                (step, total, self._redact.metrics(metrics)) for step, total, metrics in self._reports
+            ]
             events.append(Reports(self.rank, items, self._reported - len(items)))
         if self._heartbeat:
             events.append(self._heartbeat)

@@ -62,7 +62,7 @@ class Ranks:
         if any(isinstance(event, messages.Reports) for event in taken):  # progress is plain without a search
             self._io_bytes, self._io_check_due = 0, now + IO_CHECK_SECONDS
         if self._ranks and now >= self._io_check_due:
-            family = [one for one in psutil.Process().children(recursive=True) if one.pid != keeper]
+            family = [process for process in psutil.Process().children(recursive=True) if process.pid != keeper]
             io_bytes = processes.io_bytes(family) - sum(rank.bytes_read for rank in self)
             if 0 < self._io_bytes < io_bytes:
                 taken.append(messages.IoActivity(io_bytes - self._io_bytes))

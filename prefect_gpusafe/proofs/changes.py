@@ -40,8 +40,8 @@ class Circumstances:
             with contextlib.suppress(OSError):
                 facts[f"{_CODE}{name}"] = _checksum(file, file.stat().st_mtime_ns)
         arguments = saver.parameters
-        digests = {key: one for key, one in saver.assignment.job.call.items() if key.startswith("argument ")}
-        digests = {key: one for key, one in digests.items() if key.removeprefix("argument ") not in arguments}
+        digests = {key: digest for key, digest in saver.assignment.job.call.items() if key.startswith("argument ")}
+        digests = {key: digest for key, digest in digests.items() if key.removeprefix("argument ") not in arguments}
         return cls(facts, arguments, digests, settings.values)
 
     def go_on_from(

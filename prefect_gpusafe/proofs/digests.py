@@ -41,7 +41,7 @@ def digest_of(batch: Any) -> BatchDigest:
 @default_modes()
 def settled(digest: BatchDigest) -> tuple[int, ...]:
     """Turns a digest into numbers that can be compared, wherever the batch's tensors were. It waits for the GPU."""
-    return tuple(_checksum(one.cpu()) if isinstance(one, torch.Tensor) else one for one in digest)
+    return tuple(_checksum(value.cpu()) if isinstance(value, torch.Tensor) else value for value in digest)
 
 
 def _sampled(value: Any, depth: int) -> Iterator[int | torch.Tensor]:
@@ -119,7 +119,7 @@ class StepDigester:
         """`deliver` is called once the GPU has come to this point, perhaps on another thread."""
         after, before, self.is_open = self._probe(), self._before, False
         change = after - before if after is not None and before is not None and after.shape == before.shape else None
-        rates = [group.get("lr") for one in self._trained.optimizers.values() for group in one.param_groups]
+        rates = [group.get("lr") for optimizer in self._trained.optimizers.values() for group in optimizer.param_groups]
         state, plain = self.whole_state() if with_state else ({}, {})
         digest = StepDigest(
             self._fit_id,
@@ -129,8 +129,8 @@ class StepDigester:
             state=state,
             plain=plain,
         )
-        values: dict[Any, Any] = {("batch", index): one for index, one in enumerate(self._batch)}
-        values |= {("metric", name): one for name, one in self._metrics.items()} | {("change", 0): change}
+        values: dict[Any, Any] = {("batch", index): sample for index, sample in enumerate(self._batch)}
+        values |= {("metric", name): metric for name, metric in self._metrics.items()} | {("change", 0): change}
         self._batch, self._metrics, self._before, self._probed = [], {}, None, []
         self._readbacks.when_on_host(values, functools.partial(_complete, digest, deliver))
 
@@ -140,12 +140,12 @@ class StepDigester:
 
         The part "" is the trained weights.
         """
-        state = {"": _sketch([part for one in self._trained.weights().values() for part in dense_parts(one)])}
+        state = {"": _sketch([part for weight in self._trained.weights().values() for part in dense_parts(weight)])}
         plain = {}
         for name, tree in self._trained.state().items():
-            values = [one for _, one in sorted(leaves(tree).items(), key=lambda leaf: repr(leaf[0]))]
-            state[name] = _sketch([part for one in values for part in dense_parts(one)])
-            simple = [one for one in values if isinstance(one, int | float | str | list | tuple | np.number)]
+            values = [value for _, value in sorted(leaves(tree).items(), key=lambda leaf: repr(leaf[0]))]
+            state[name] = _sketch([part for value in values for part in dense_parts(value)])
+            simple = [value for value in values if isinstance(value, int | float | str | list | tuple | np.number)]
             plain[name] = zlib.crc32(repr(simple).encode())
         for name, value in itertools.islice(self.variables().items(), DIGESTED_VARIABLES):
             if isinstance(value, torch.Tensor | float):
@@ -157,20 +157,22 @@ class StepDigester:
     @default_modes()
     def _probe(self) -> torch.Tensor | None:
         """Samples a few elements of a few weights."""
-        parts = [part for one in self._probed for part in dense_parts(one) if part.is_contiguous() and part.numel()]
-        parts = [one for one in parts if one.device == parts[0].device and one.is_floating_point()]
-        samples = [one.view(-1)[:: one.numel() // PROBED_ELEMENTS | 1][:PROBED_ELEMENTS].float() for one in parts]
+        parts = [
+            part for weight in self._probed for part in dense_parts(weight) if part.is_contiguous() and part.numel()
+        ]
+        parts = [part for part in parts if part.device == parts[0].device and part.is_floating_point()]
+        samples = [part.view(-1)[:: part.numel() // PROBED_ELEMENTS | 1][:PROBED_ELEMENTS].float() for part in parts]
         return torch.cat(samples) if samples else None
 
 
 @default_modes()
 def _complete(digest: StepDigest, deliver: Callable[[StepDigest], None], values: dict[Any, Any]) -> None:
-    batch = [one for (kind, _), one in values.items() if kind == "batch"]
+    batch = [value for (kind, _), value in values.items() if kind == "batch"]
     change = values["change", 0]
     deliver(
         digest._replace(
             batch=settled(batch),
-            metrics={name: float(one) for (kind, name), one in values.items() if kind == "metric"},
+            metrics={name: float(value) for (kind, name), value in values.items() if kind == "metric"},
             change=() if change is None else tuple(change.tolist()),
         )
     )
@@ -178,7 +180,7 @@ def _complete(digest: StepDigest, deliver: Callable[[StepDigest], None], values:
 
 def _random_digests() -> RandomDigests:
     of_numpy: Any = np.random.get_state()
-    of_torch = b"".join(one.get_state().numpy().tobytes() for one in torch_generators())
+    of_torch = b"".join(generator.get_state().numpy().tobytes() for generator in torch_generators())
     return RandomDigests(
         zlib.crc32(of_torch), hash(random.getstate()[1]), zlib.crc32(of_numpy[1].tobytes(), of_numpy[2])
     )
@@ -199,7 +201,7 @@ def _sketch(tensors: list[torch.Tensor]) -> tuple[float, ...]:
     if not pieces:
         return ()
     on_host = torch.cat(
-        [torch.cat([one for one in pieces if one.device == device]).cpu() for device in _devices(pieces)]
+        [torch.cat([piece for piece in pieces if piece.device == device]).cpu() for device in _devices(pieces)]
     )
     on_host = on_host.nan_to_num(0, 0, 0)  # A mask's infinities would hide all else.
     buckets = torch.arange(len(on_host)) % SKETCH_SIZE
@@ -209,4 +211,4 @@ def _sketch(tensors: list[torch.Tensor]) -> tuple[float, ...]:
 
 
 def _devices(tensors: list[torch.Tensor]) -> list[torch.device]:
-    return list(dict.fromkeys(one.device for one in tensors))
+    return list(dict.fromkeys(tensor.device for tensor in tensors))

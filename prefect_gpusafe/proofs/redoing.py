@@ -64,7 +64,9 @@ class Redoing:
         if None not in (first.request, digest.request) and first.request != digest.request:
             return False
         others = [
-            one.batch for (rank, key), one in self._plan.first.items() if rank == self._saver.rank and key != digest.key
+            first.batch
+            for (rank, key), first in self._plan.first.items()
+            if rank == self._saver.rank and key != digest.key
         ]
         has_its_seed = digest.seed is not None and first.seed == digest.seed
         return are_same_samples(

@@ -89,7 +89,7 @@ class Rehearser:
         name = f"start-{self._saver.rank}.pt"
         file = self._saver.assignment.scratch / name
         with default_modes(), self._saver.channel.busy("start"):
-            tensors = [part for one in leaves(state).values() for part in dense_parts(one)]
+            tensors = [part for leaf in leaves(state).values() for part in dense_parts(leaf)]
             if self._plan.writes_start:
                 torch.save((tensors, get_random_state()), file)
                 storage.upload(f"{folder}/{name}", file)

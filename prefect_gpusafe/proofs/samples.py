@@ -29,7 +29,7 @@ class Fetch:
 
     @property
     def digest(self) -> int | None:
-        indices = [index for one in (*self.earlier, self) for index in indices_in(one.request)]
+        indices = [index for fetch in (*self.earlier, self) for index in indices_in(fetch.request)]
         return zlib.crc32(repr(indices).encode()) if indices else None
 
     def load_again(self, *, under_its_seed: bool = True) -> Iterator[Digest]:
@@ -37,11 +37,11 @@ class Fetch:
         loader, has_workers, fetches = self.loader, self.loader.num_workers > 0, (*self.earlier, self)
 
         def requests() -> Iterator[Any]:
-            for number, one in enumerate(fetches * MOST_LOADS):
-                seed = one.seed if under_its_seed and one.seed is not None else number
+            for number, fetch in enumerate(fetches * MOST_LOADS):
+                seed = fetch.seed if under_its_seed and fetch.seed is not None else number
                 if not has_workers:
                     seed_all(seed)
-                yield SeededRequest(one.request, seed) if has_workers else one.request
+                yield SeededRequest(fetch.request, seed) if has_workers else fetch.request
 
         options = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "timeout")}
         options |= (
@@ -58,7 +58,7 @@ class Fetch:
 
 def indices_in(request: Any) -> list[int]:
     members = request if isinstance(request, list | tuple) else [request]
-    return [int(one) for one in members if hasattr(one, "__index__") and getattr(one, "ndim", 0) == 0]
+    return [int(member) for member in members if hasattr(member, "__index__") and getattr(member, "ndim", 0) == 0]
 
 
 def are_same_samples(
@@ -76,7 +76,7 @@ def are_same_samples(
         return True
     agreeing = set(range(len(now))) - differing
     is_told = any(
-        not others or any(one[index : index + 1] != now[index : index + 1] for one in others) for index in agreeing
+        not others or any(other[index : index + 1] != now[index : index + 1] for other in others) for index in agreeing
     )
     if loads is None:
         return is_told

@@ -184,7 +184,7 @@ class Watcher:
 
     def _has_no_rate(self) -> bool:
         optimizers = [*self._trained.optimizers.values(), *self._changes.other_optimizers]
-        rates = [group.get("lr") for one in optimizers for group in one.param_groups]
+        rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
         least = NO_RATE * self._changes.highest_rate
         return bool(rates) and all(rate is not None and float(rate) < least for rate in rates)
 

@@ -28,7 +28,10 @@ class Trained:
 
     def optimized(self) -> list[torch.Tensor]:
         return [
-            one for optimizer in self.optimizers.values() for group in optimizer.param_groups for one in group["params"]
+            parameter
+            for optimizer in self.optimizers.values()
+            for group in optimizer.param_groups
+            for parameter in group["params"]
         ]
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -36,10 +39,10 @@ class Trained:
         named: dict[int, tuple[str, torch.Tensor]] = {}
         for name, holder in self.holders.items():
             pairs = holder.named_parameters(name) if isinstance(holder, nn.Module) else [(name, holder)]
-            named |= {id(one): (key, one) for key, one in pairs if one.requires_grad}
-        for index, one in enumerate(self.optimized()):
-            if one.requires_grad or one.grad is not None:
-                named.setdefault(id(one), (f"parameter {index} of the optimizer", one))
+            named |= {id(weight): (key, weight) for key, weight in pairs if weight.requires_grad}
+        for index, parameter in enumerate(self.optimized()):
+            if parameter.requires_grad or parameter.grad is not None:
+                named.setdefault(id(parameter), (f"parameter {index} of the optimizer", parameter))
         return dict(named.values())
 
     def buffers(self) -> dict[str, torch.Tensor]:
@@ -65,7 +68,9 @@ class Trained:
     @functools.cached_property
     def has_hidden_random_state(self) -> bool:
         """cuDNN keeps the state of an RNN's dropout where no restore reaches it."""
-        modules = (one for holder in self.holders.values() if isinstance(holder, nn.Module) for one in holder.modules())
+        modules = (
+            module for holder in self.holders.values() if isinstance(holder, nn.Module) for module in holder.modules()
+        )
         with_dropout = (module for module in modules if isinstance(module, nn.RNNBase) and module.dropout)
         return any(torch_private.weights_of_rnn(module)[0].is_cuda for module in with_dropout)
 
@@ -73,13 +78,13 @@ class Trained:
     def checksums(self) -> set[tuple[int, ...]]:
         """Returns those of the weights, and of the tensors that were given by themselves."""
         tensors = [*self.weights().values(), *self.holders.values()]
-        return set(checksums([part for one in tensors for part in dense_parts(one)]))
+        return set(checksums([part for tensor in tensors for part in dense_parts(tensor)]))
 
     @contextlib.contextmanager
     def left_unchanged(self) -> Iterator[None]:
         """Puts the weights and the buffers back after the block, from copies on the host."""
         with default_modes():
-            parts = [part for one in (self.weights() | self.buffers()).values() for part in dense_parts(one)]
+            parts = [part for tensor in (self.weights() | self.buffers()).values() for part in dense_parts(tensor)]
             copies = [part.to("cpu", copy=True) for part in parts]
         try:
             yield

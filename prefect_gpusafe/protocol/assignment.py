@@ -52,7 +52,7 @@ class RankOptions:
 
     @classmethod
     def of(cls, options: object) -> "RankOptions":
-        return cls(**{one.name: getattr(options, one.name) for one in fields(cls)})
+        return cls(**{option.name: getattr(options, option.name) for option in fields(cls)})
 
 
 @dataclass(frozen=True, kw_only=True)

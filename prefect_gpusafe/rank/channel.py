@@ -117,39 +117,39 @@ class Channel:
         with self._agreement:
             self._wait_for_answers()
             self._polls += 1
-            return any(one.poll <= self._polls for one in self._stops())
+            return any(act.poll <= self._polls for act in self._stops())
 
     def should_stop(self) -> bool:
         """The user's calls are counted apart, so that uneven ones cannot put the ranks' loops out of step."""
         with self._agreement:
             self._wait_for_answers()
             self.calls += 1
-            self.told_to_stop = any(one.call <= self.calls for one in self._stops())
+            self.told_to_stop = any(act.call <= self.calls for act in self._stops())
             return self.told_to_stop
 
     def is_due(self, action: Action) -> bool:
         """Returns whether this kind of stop is due, once `poll` or `should_stop` has been true."""
         with self._agreement:
-            actions = [one for one in self._stops() if one.action == action]
-            return any(one.poll <= self._polls or (self.told_to_stop and one.call <= self.calls) for one in actions)
+            actions = [act for act in self._stops() if act.action == action]
+            return any(act.poll <= self._polls or (self.told_to_stop and act.call <= self.calls) for act in actions)
 
     def take(self, action: Action) -> bool:
         """Returns whether the action is due, and marks it as done."""
         with self._agreement:
-            due = [one for one in self._actions if one.action == action and one.poll <= self._polls]
-            self._actions = [one for one in self._actions if one not in due]
+            due = [act for act in self._actions if act.action == action and act.poll <= self._polls]
+            self._actions = [act for act in self._actions if act not in due]
         return bool(due)
 
     @property
     def room(self) -> int:
         """The number of ranks to which a resize is due, or 0."""
         with self._agreement:
-            return max((one.ranks for one in self._actions if one.poll <= self._polls), default=0)
+            return max((act.ranks for act in self._actions if act.poll <= self._polls), default=0)
 
     def offer_to_resize(self) -> None:
         """The next poll waits until the controller has interrupted the ranks."""
         with self._agreement:
-            if not any(one.action == "interrupt" for one in self._actions):
+            if not any(act.action == "interrupt" for act in self._actions):
                 self._asked.add("interrupt")
         self.send(ReadyToResize(self.rank))
 
@@ -193,7 +193,7 @@ class Channel:
 
     def _stops(self) -> list[ActAt]:
         kinds = ("interrupt",) if self.defers_finish else ("interrupt", "finish")
-        return [one for one in self._actions if one.action in kinds]
+        return [act for act in self._actions if act.action in kinds]
 
     def _has_users_handler(self) -> bool:
         handler = signal.getsignal(signal.SIGTERM)
@@ -207,7 +207,7 @@ class Channel:
             self._agreement.wait_for(self._has_answers)
 
     def _has_answers(self) -> bool:
-        return not self._asked and (not self.preempted or any(one.action == "interrupt" for one in self._actions))
+        return not self._asked and (not self.preempted or any(act.action == "interrupt" for act in self._actions))
 
     def take_sigterm(self) -> None:
         """Makes SIGTERM a notice instead of the end, unless the user's code has made it something else."""

@@ -114,7 +114,7 @@ def patch_ddp(stopwatch: Stopwatch) -> None:
         construct(self, *args, **kwargs)
         if hasattr(self, "reducer") and _needs_fixed_layout(self, self.static_graph):
             torch_private.fix_bucket_layout(self)
-        if (first := next((one for one in self.parameters() if one.requires_grad), None)) is not None:
+        if (first := next((parameter for parameter in self.parameters() if parameter.requires_grad), None)) is not None:
             first.register_post_accumulate_grad_hook(functools.partial(time_ddp_gradients, stopwatch))
 
     torch_private.MAKE_REDUCER.apply(functools.partial(functools.partialmethod, make_reducer_in_backward_order))

@@ -90,7 +90,7 @@ def _running_frames(package: str | None) -> list[FrameType]:
     while frame:
         frames.append(frame)
         frame = frame.f_back
-    users = [index for index, one in enumerate(frames) if _is_users(one, package)]
+    users = [index for index, frame in enumerate(frames) if _is_users(frame, package)]
     return frames[users[0] : users[-1] + 1][::-1] if users else []
 
 

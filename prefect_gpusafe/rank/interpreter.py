@@ -31,7 +31,7 @@ _NO_NEXT = {*_RETURNS, "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWAR
 _NO_EFFECT = {"POP_TOP", "POP_ITER", "END_FOR", "NOP", "NOT_TAKEN", "EXTENDED_ARG"}
 _ASSIGNING = ("STORE_", "UNPACK_", "EXTENDED_ARG", "NOT_TAKEN")
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
-_COLLECTORS = frozenset(id(one) for one in vars(builtins).values() if callable(one) and one is not next)
+_COLLECTORS = frozenset(id(builtin) for builtin in vars(builtins).values() if callable(builtin) and builtin is not next)
 
 
 class Flow:
@@ -39,7 +39,7 @@ class Flow:
 
     def __init__(self, code: CodeType) -> None:
         bytecode: Any = dis.Bytecode(code)
-        self._instructions: dict[int, dis.Instruction] = {one.offset: one for one in bytecode}
+        self._instructions: dict[int, dis.Instruction] = {instruction.offset: instruction for instruction in bytecode}
         self._offsets = list(self._instructions)
         self._next = dict(itertools.pairwise(self._offsets))
         self._handlers = {
@@ -67,16 +67,16 @@ class Flow:
         return self.operation(offset) in _CALLS
 
     def count(self, operation: str) -> int:
-        return sum(one.opname == operation for one in self._instructions.values())
+        return sum(instruction.opname == operation for instruction in self._instructions.values())
 
     def slots(self, offset: int) -> int:
         """Returns the number of slots that stay as they are while this instruction runs."""
-        one, depth = self._instructions[offset], self._depths[offset]
-        if one.opname == "FOR_ITER":
+        instruction, depth = self._instructions[offset], self._depths[offset]
+        if instruction.opname == "FOR_ITER":
             return depth
-        if one.opname in ("SEND", "YIELD_VALUE", "RESUME", "POP_TOP", "POP_ITER"):
+        if instruction.opname in ("SEND", "YIELD_VALUE", "RESUME", "POP_TOP", "POP_ITER"):
             return max(0, depth - 1)
-        return max(0, min(depth, depth + dis.stack_effect(one.opcode, one.arg, jump=False)) - 1)
+        return max(0, min(depth, depth + dis.stack_effect(instruction.opcode, instruction.arg, jump=False)) - 1)
 
     def slots_outside_with(self, offset: int) -> int:
         """Returns the number of slots that the code around a `with` holds, while that is being entered."""
@@ -89,7 +89,7 @@ class Flow:
         A closure that was made earlier may read its variables at any time.
         """
         if ("live", offset) not in self._cache:
-            remade = {name for one in self._reachable(offset) for name in self._reads(one) if self._captures(one)}
+            remade = {name for at in self._reachable(offset) for name in self._reads(at) if self._captures(at)}
             shared = {*self._code.co_freevars, *(set(self._code.co_cellvars) - remade)}
             self._cache["live", offset] = self._read_before_set(offset, self._successors_or_handler) | shared
         return self._cache["live", offset]  # type: ignore[no-any-return]
@@ -113,11 +113,15 @@ class Flow:
 
     def names_ahead(self, offset: int) -> tuple[set[str], set[str], list[CodeType]]:
         """Returns the globals and the attributes that the code may use from here on, and the functions it may make."""
-        ahead = [self._instructions[one] for one in self._reachable(offset)]
+        ahead = [self._instructions[at] for at in self._reachable(offset)]
         return (
-            {one.argval for one in ahead if one.opname.endswith("_GLOBAL")},
-            {one.argval for one in ahead if one.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))},
-            [one.argval for one in ahead if isinstance(one.argval, CodeType)],
+            {instruction.argval for instruction in ahead if instruction.opname.endswith("_GLOBAL")},
+            {
+                instruction.argval
+                for instruction in ahead
+                if instruction.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))
+            },
+            [instruction.argval for instruction in ahead if isinstance(instruction.argval, CodeType)],
         )
 
     def loop_around(self, offset: int, after: int = -1) -> frozenset[int]:
@@ -129,22 +133,22 @@ class Flow:
             is_head = self.operation(offset) == "FOR_ITER"
             start = self._instructions[offset].argval if is_head else self._next.get(offset, offset)
             ahead = self._reachable(start, without=after)
-            before: dict[int, list[int]] = {one: [] for one in ahead}
-            for one in ahead:
-                for target in self._successors_or_handler(one):
-                    before.get(target, []).append(one)
+            before: dict[int, list[int]] = {at: [] for at in ahead}
+            for at in ahead:
+                for target in self._successors_or_handler(at):
+                    before.get(target, []).append(at)
             self._cache[key] = _closure(offset, before.__getitem__) if offset in ahead else frozenset()
         return self._cache[key]  # type: ignore[no-any-return]
 
     def set_in_loop(self, offset: int, after: int) -> set[str]:
         """Returns the variables that the loop around an instruction may set, also through a closure."""
-        accesses = (access for one in self.loop_around(offset, after) for access in self._accesses(one))
+        accesses = (access for at in self.loop_around(offset, after) for access in self._accesses(at))
         return {name for sets, name in accesses if sets} | {*self._code.co_cellvars, *self._code.co_freevars}
 
     def targets_around(self, offset: int) -> list[str]:
         """Returns the variables that the `for`s around an instruction set to their items."""
         names = []
-        for head in (one for one in self._instructions.values() if one.opname == "FOR_ITER"):
+        for head in (instruction for instruction in self._instructions.values() if instruction.opname == "FOR_ITER"):
             at = self._next[head.offset]
             while head.offset < offset < head.argval and self.operation(at).startswith(_ASSIGNING):
                 names += [name for sets, name in self._accesses(at) if sets]
@@ -155,8 +159,10 @@ class Flow:
         """Returns whether this piece of the source lies in a loop. The compiler copies the condition of a `while`."""
         if (key := (f"repeats after {after}", offset)) not in self._cache:
             place = self._instructions[offset].positions
-            copies = [one.offset for one in self._instructions.values() if one.positions == place]
-            self._cache[key] = any(self.loop_around(one, after) for one in copies if one in self._depths)
+            copies = [
+                instruction.offset for instruction in self._instructions.values() if instruction.positions == place
+            ]
+            self._cache[key] = any(self.loop_around(at, after) for at in copies if at in self._depths)
         return self._cache[key]  # type: ignore[no-any-return]
 
     def exits_around(self, offset: int, after: int) -> list[dict[int, Any]]:
@@ -170,17 +176,17 @@ class Flow:
         They are those above the instruction. A `while True` may have none there, and then its last `break` counts.
         """
         found: dict[int, Any] = {}
-        for one in (self._instructions[at] for at in sorted(loop, key=self._line)):
-            leaving = [target for target in self._successors(one.offset) if target not in loop]
+        for instruction in (self._instructions[at] for at in sorted(loop, key=self._line)):
+            leaving = [target for target in self._successors(instruction.offset) if target not in loop]
             if not (leaving and any(self.operation(at) in _RETURNS for at in _closure(leaving[0], self._successors))):
                 continue
-            jumps = leaving[0] == one.argval
-            if one.opname == "FOR_ITER" and one.offset == self.offset_at(min(loop)):
-                return {one.offset: iter(())}
-            if one.opname.startswith("POP_JUMP") and one.opname.endswith("NONE"):
-                found[one.offset] = None if jumps != one.opname.endswith("NOT_NONE") else False
-            elif one.opname.startswith("POP_JUMP"):
-                found[one.offset] = jumps == one.opname.endswith("TRUE")
+            jumps = leaving[0] == instruction.argval
+            if instruction.opname == "FOR_ITER" and instruction.offset == self.offset_at(min(loop)):
+                return {instruction.offset: iter(())}
+            if instruction.opname.startswith("POP_JUMP") and instruction.opname.endswith("NONE"):
+                found[instruction.offset] = None if jumps != instruction.opname.endswith("NOT_NONE") else False
+            elif instruction.opname.startswith("POP_JUMP"):
+                found[instruction.offset] = jumps == instruction.opname.endswith("TRUE")
         above = {at: value for at, value in found.items() if self._line(at) < self._line(offset)}
         return above or dict(list(found.items())[-1:])
 
@@ -218,25 +224,27 @@ class Flow:
         return (positions and positions.lineno) or 0
 
     def _successors(self, offset: int) -> list[int]:
-        one = self._instructions[offset]
-        following = [] if one.opname in _NO_NEXT or offset not in self._next else [self._next[offset]]
-        return [*following, one.argval] if one.opcode in dis.hasjrel else following
+        instruction = self._instructions[offset]
+        following = [] if instruction.opname in _NO_NEXT or offset not in self._next else [self._next[offset]]
+        return [*following, instruction.argval] if instruction.opcode in dis.hasjrel else following
 
     def _successors_or_handler(self, offset: int) -> list[int]:
         handler = self._handlers.get(offset)
         return [*self._successors(offset), *([handler.target] if handler else [])]
 
     def _reachable(self, start: int, without: int = -1) -> frozenset[int]:
-        return _closure(start, lambda at: [one for one in self._successors_or_handler(at) if one != without])
+        return _closure(
+            start, lambda at: [successor for successor in self._successors_or_handler(at) if successor != without]
+        )
 
     def _accesses(self, offset: int) -> Iterator[tuple[bool, str]]:
         """Yields whether the instruction sets a variable, and its name. One instruction may do two things."""
-        one = self._instructions[offset]
-        is_variable = any(kind in one.opname for kind in ("_FAST", "_DEREF", "_CLOSURE", "CLASSDEREF"))
-        if is_variable or one.opname in ("LOAD_NAME", "STORE_NAME", "DELETE_NAME"):
-            verbs = [word for word in one.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
-            names = one.argval if isinstance(one.argval, tuple) else (one.argval,)
-            if one.opname != "LOAD_FAST_AND_CLEAR":  # A comprehension only puts the variable aside.
+        instruction = self._instructions[offset]
+        is_variable = any(kind in instruction.opname for kind in ("_FAST", "_DEREF", "_CLOSURE", "CLASSDEREF"))
+        if is_variable or instruction.opname in ("LOAD_NAME", "STORE_NAME", "DELETE_NAME"):
+            verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
+            names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            if instruction.opname != "LOAD_FAST_AND_CLEAR":  # A comprehension only puts the variable aside.
                 yield from ((verb == "STORE", name) for verb, name in zip(verbs, names, strict=True))
 
     def _reads(self, offset: int) -> list[str]:
@@ -268,13 +276,19 @@ class Flow:
             offset, depth = work.pop()
             if offset in depths:
                 continue
-            depths[offset], one = depth, self._instructions[offset]
+            depths[offset], instruction = depth, self._instructions[offset]
             if handler := self._handlers.get(offset):
                 work.append((handler.target, handler.depth + 1 + handler.lasti))
-            if one.opcode in dis.hasjrel:
-                work.append((one.argval, depth + dis.stack_effect(one.opcode, one.arg, jump=True)))
-            if one.opname not in _NO_NEXT and offset in self._next:
-                effect = 1 if one.opname == "RETURN_GENERATOR" else dis.stack_effect(one.opcode, one.arg, jump=False)
+            if instruction.opcode in dis.hasjrel:
+                work.append(
+                    (instruction.argval, depth + dis.stack_effect(instruction.opcode, instruction.arg, jump=True))
+                )
+            if instruction.opname not in _NO_NEXT and offset in self._next:
+                effect = (
+                    1
+                    if instruction.opname == "RETURN_GENERATOR"
+                    else dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+                )
                 work.append((self._next[offset], depth + effect))
         return depths
 
@@ -313,7 +327,7 @@ def variables_in(frame: FrameType) -> dict[str, Any]:
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
     found = {name: read_variable(frame, name) for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
-    return found | {f"self.{name}": one for name, one in getattr(found.get("self"), "__dict__", {}).items()}
+    return found | {f"self.{name}": value for name, value in getattr(found.get("self"), "__dict__", {}).items()}
 
 
 def read_variable(frame: FrameType, name: str) -> Any:
@@ -341,7 +355,7 @@ def write_variable(frame: FrameType, name: str, value: Any) -> None:
 def cells_of(frame: FrameType) -> dict[str, CellType]:
     code, names = frame.f_code, flow_of(frame.f_code).fast_names
     held = {name: _object_in(_word(frame, names.index(name))) for name in code.co_cellvars + code.co_freevars}
-    return {name: one for name, one in held.items() if type(one) is CellType}
+    return {name: value for name, value in held.items() if type(value) is CellType}
 
 
 def read_cell(cell: CellType) -> Any:

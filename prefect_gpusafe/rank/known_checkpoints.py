@@ -52,7 +52,7 @@ class KnownCheckpoints:
     def begin_fit(self, fit_id: int, *, is_stale: bool) -> None:
         if is_stale:
             del self.offers[fit_id], self._offered[fit_id]
-            self._checkpoints = [one for one in self._checkpoints if one[0] != fit_id]
+            self._checkpoints = [known for known in self._checkpoints if known[0] != fit_id]
         if newest := self.newest(fit_id):
             self._checkpoints.append((fit_id, newest))
 

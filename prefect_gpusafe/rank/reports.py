@@ -112,7 +112,9 @@ def _start_copies(on_gpu: Mapping[Any, Any]) -> tuple[dict[Any, Any], list[Any]]
     cuda = sys.modules["torch"].cuda
     with default_modes():
         on_host = {name: value.detach().to("cpu", non_blocking=True) for name, value in on_gpu.items()}
-    return on_host, [cuda.current_stream(device).record_event() for device in {one.device for one in on_gpu.values()}]
+    return on_host, [
+        cuda.current_stream(device).record_event() for device in {tensor.device for tensor in on_gpu.values()}
+    ]
 
 
 def _filled(placeholder: Value | Share, value: Any) -> Value | Share:

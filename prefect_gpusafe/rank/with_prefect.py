@@ -77,7 +77,9 @@ def _log_to_output() -> None:
     root.handlers = [handler for handler in root.handlers if not type(handler).__module__.startswith("prefect.")]
     root.setLevel(logging.INFO)
     for logger in list(root.manager.loggerDict.values()):
-        if isinstance(logger, logging.Logger) and any(isinstance(one, APILogHandler) for one in logger.handlers):
+        if isinstance(logger, logging.Logger) and any(
+            isinstance(handler, APILogHandler) for handler in logger.handlers
+        ):
             logger.handlers, logger.propagate = [output], False
     for name in ("httpx", "websockets"):  # They would log each request to the API.
         logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.WARNING)

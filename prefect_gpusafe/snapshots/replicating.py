@@ -63,7 +63,7 @@ class Replicator:
         """Starts to replicate a snapshot, if that is due. It waits only where all parts are small."""
         if self._info.num_nodes == 1:
             return
-        own, shared = (sum(one.size for one in whole.entries if one.shared == kind) for kind in (False, True))
+        own, shared = (sum(entry.size for entry in whole.entries if entry.shared == kind) for kind in (False, True))
         needed = 4 * own + 2 * shared // self._info.local_world_size  # for two replicas, and two more snapshots
         is_large = own > SMALL_PART
         lacks_room = is_large and needed > self._granted and needed - self._granted > self._room()

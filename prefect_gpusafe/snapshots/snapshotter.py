@@ -125,7 +125,9 @@ class Snapshotter:
     ) -> WholeSnapshot | Miss:
         began, digests = monotonic(), staging.wait_for_digests()
         gpu_work.raise_if_aborted()
-        large = {digest for digest, one in zip(digests, staging.bundles, strict=True) if one.nbytes >= SHARED_BYTES}
+        large = {
+            digest for digest, bundle in zip(digests, staging.bundles, strict=True) if bundle.nbytes >= SHARED_BYTES
+        }
         local = large, self.memory.pinned(), staging.is_not_finite, staging.frozen_has_changed
         common, pinned, is_not_finite, frozen_has_changed = self._peers.reduce(
             local, lambda a, b: (a[0] & b[0], a[1] | b[1], a[2] or b[2], a[3] or b[3])
@@ -179,13 +181,18 @@ class Snapshotter:
         kept = pinned | ({self.newest.slot} if self.newest else set())
         if len(kept) >= MOST_HELD:
             return Miss.STORING
-        for_replicas = {one.slot for one in self.replicator.held} - kept
+        for_replicas = {whole.slot for whole in self.replicator.held} - kept
         free = [slot for slot in SLOTS if slot not in kept | for_replicas]
         headers = [snapshots.read_header(self._header_file(slot)) for slot in pinned]
-        held = [entry for one in (self.newest, *headers, *self.replicator.held) if one for entry in one.entries]
+        held = [
+            entry
+            for snapshot in (self.newest, *headers, *self.replicator.held)
+            if snapshot
+            for entry in snapshot.entries
+        ]
         entries, new = lay_out(staging.bundles, digests, common, held)
         ends = {
-            shared: max((one.offset + one.size for one in entries if one.shared == shared), default=0)
+            shared: max((entry.offset + entry.size for entry in entries if entry.shared == shared), default=0)
             for shared in (True, False)
         }
         if miss := self._reserve(ends, must_count, gpu, is_storing=len(kept | for_replicas) > bool(self.newest)):
@@ -249,7 +256,7 @@ def lay_out(
 
     All ranks give the shared bundles the same places. It has no effects.
     """
-    known = {(entry.digest, entry.shared): entry for entry in sorted(held, key=lambda one: one.offset)}
+    known = {(entry.digest, entry.shared): entry for entry in sorted(held, key=lambda entry: entry.offset)}
     in_order = sorted(range(len(bundles)), key=lambda index: next(iter(bundles[index].shapes)))
     entries, new = [], {}
     for shared in (True, False):
@@ -258,8 +265,8 @@ def lay_out(
         indices = [index for index in indices if (digests[index], shared) not in known]
         taken = [(entry.offset, entry.size) for entry in held if entry.shared == shared]
         for index, offset in zip(indices, allocate([bundles[index].nbytes for index in indices], taken), strict=True):
-            one = bundles[index]
-            new[index] = Entry(one.shapes, one.dtype, one.nbytes, offset, shared, digests[index])
+            bundle = bundles[index]
+            new[index] = Entry(bundle.shapes, bundle.dtype, bundle.nbytes, offset, shared, digests[index])
     return (*entries, *new.values()), new
 
 

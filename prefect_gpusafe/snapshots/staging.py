@@ -22,7 +22,7 @@ import torch
 
 from ..rank import gpu_work
 from ..rank.modes import default_modes
-from ..state.bundles import Bundle, bundle
+from ..state.bundles import Bundle, bundles_of
 from ..state.captured import Captured
 from ..state.checksums import LARGEST_PIECE, Checksums, Joined, Piece, checksums, pieces_of, queue_checksums
 from ..state.tensors import JUDGED, copy_into, sum_of
@@ -188,19 +188,23 @@ class Staging:
         Without `start_finite_check`, any value that is not finite counts against the weights, which costs far less.
         """
         parts = {key: part for part, keys in captured.keys_of.items() for key in keys}
-        live = bundle(captured.tensors, lambda key: (parts[key], key in captured.optimized, key in changes_early))
-        on_host = (tensor for one in live if one.device.type == "cpu" for tensor in one.tensors)
+        live = bundles_of(captured.tensors, lambda key: (parts[key], key in captured.optimized, key in changes_early))
+        on_host = (tensor for bundle in live if bundle.device.type == "cpu" for tensor in bundle.tensors)
         if gpu_work.local_gpus() and any(tensor.is_pinned() for tensor in on_host):
             gpu_work.finish()  # A copy into pinned memory may be under way, and only the host can wait for that.
         gpu_work.order_after_other_streams()
-        keys = [next(iter(one.shapes)) for one in live]
-        early = {index for index, one in enumerate(live) if one.device.type == "cpu" or keys[index] in changes_early}
-        cloned = _small_ones({n: one for n, one in enumerate(live) if n in early or keys[n] not in captured.optimized})
-        self.bundles = [one.clone() if index in cloned else one for index, one in enumerate(live)]
+        keys = [next(iter(bundle.shapes)) for bundle in live]
+        early = {
+            index for index, bundle in enumerate(live) if bundle.device.type == "cpu" or keys[index] in changes_early
+        }
+        cloned = _small_ones(
+            {n: bundle for n, bundle in enumerate(live) if n in early or keys[n] not in captured.optimized}
+        )
+        self.bundles = [bundle.clone() if index in cloned else bundle for index, bundle in enumerate(live)]
         # The training must not go on until these are copied.
         self.early = {index for index in early - cloned if live[index].nbytes}
-        self.is_on_gpu = any(one.device.type == "cuda" for one in live)
-        self.pieces, self.piece_size = [one.pieces(piece_size) for one in self.bundles], piece_size
+        self.is_on_gpu = any(bundle.device.type == "cuda" for bundle in live)
+        self.pieces, self.piece_size = [bundle.pieces(piece_size) for bundle in self.bundles], piece_size
         self._frozen = [(pieces_of(tensor), expected) for tensor, expected in captured.frozen if not tensor.is_cpu]
         self._frozen_on_host = [(tensor, expected) for tensor, expected in captured.frozen if tensor.is_cpu]
 
@@ -232,14 +236,14 @@ class Staging:
         self._checksums = list(map(take, self.pieces))
         self.frozen_has_changed = any([take(pieces) != expected for pieces, expected in self._frozen])  # noqa: C419
         pairs = zip(self.bundles, self._checksums, strict=True)
-        return [one.digest(one.dtype, self.piece_size, sums) for one, sums in pairs]
+        return [bundle.digest(bundle.dtype, self.piece_size, sums) for bundle, sums in pairs]
 
     def copy(
         self, transfers: Sequence[Transfer]
     ) -> tuple[list[tuple[int, torch.cuda.Event]], list[tuple[int, torch.cuda.Event]]]:
         """Host tensors are copied when it returns. Each GPU gets two events: after the early copies, and after all."""
         by_device = defaultdict(list)
-        for transfer in sorted(transfers, key=lambda one: one.bundle not in self.early):
+        for transfer in sorted(transfers, key=lambda transfer: transfer.bundle not in self.early):
             by_device[self.bundles[transfer.bundle].device].append(transfer)
         after_early, after_all = [], []
         for device, on_device in by_device.items():
@@ -313,8 +317,8 @@ def _small_ones(bundles: dict[int, Bundle]) -> set[int]:
     For those, a clone costs less than waiting for their copy.
     """
     chosen, used = set(), defaultdict[str, int](int)
-    for index, one in sorted(bundles.items(), key=lambda item: item[1].nbytes):
-        used[one.device.type] += one.nbytes
-        if used[one.device.type] <= CLONED_BYTES:
+    for index, bundle in sorted(bundles.items(), key=lambda item: item[1].nbytes):
+        used[bundle.device.type] += bundle.nbytes
+        if used[bundle.device.type] <= CLONED_BYTES:
             chosen.add(index)
     return chosen

@@ -46,7 +46,9 @@ class Bundle(NamedTuple):
         return int.from_bytes(hashlib.blake2b(facts.encode(), digest_size=8).digest())
 
 
-def bundle(tensors: Mapping[str, torch.Tensor], kind_of: Callable[[str], Hashable] = lambda key: None) -> list[Bundle]:
+def bundles_of(
+    tensors: Mapping[str, torch.Tensor], kind_of: Callable[[str], Hashable] = lambda key: None
+) -> list[Bundle]:
     """Only tensors of one kind come together."""
     bundles, groups = [], dict[Hashable, list[tuple[str, torch.Tensor, int]]]()
     for key, tensor in tensors.items():

@@ -54,8 +54,10 @@ class _Seen:
     """Some parameters' gradients at one moment. It does not keep them alive."""
 
     def __init__(self, of: Iterable[torch.Tensor]) -> None:
-        gradients = ((id(one), one.grad) for one in of)
-        self._marks = {key: (TensorWeakRef(one), version_of(one)) for key, one in gradients if one is not None}
+        gradients = ((id(parameter), parameter.grad) for parameter in of)
+        self._marks = {
+            key: (TensorWeakRef(gradient), version_of(gradient)) for key, gradient in gradients if gradient is not None
+        }
 
     def still_holds(self, parameter: torch.Tensor) -> bool:
         """Returns whether the parameter has the very gradient that it had then, unchanged."""
@@ -81,7 +83,7 @@ class _StandIns:
     """The parameters whose gradients are still the stand-ins of a restore, or sums that began with those."""
 
     def __init__(self, of: list[torch.Tensor]) -> None:
-        self.left, self._seen = {id(one): one for one in of}, _Seen(of)
+        self.left, self._seen = {id(parameter): parameter for parameter in of}, _Seen(of)
         self._backward_ran = False
         self.may_have_been_read = False  # A backward pass has added to one, and no other optimizer has stepped since.
 
@@ -89,7 +91,11 @@ class _StandIns:
         return id(parameter) in self.left and not self._backward_ran and self._seen.still_holds(parameter)
 
     def before_backward(self) -> None:
-        self.left = {key: one for key, one in self.left.items() if self._seen.still_holds(one) and _has_bits(one)}
+        self.left = {
+            key: parameter
+            for key, parameter in self.left.items()
+            if self._seen.still_holds(parameter) and _has_bits(parameter)
+        }
 
     def after_backward(self) -> None:
         self._seen, self._backward_ran = _Seen(self.left.values()), True
@@ -98,7 +104,7 @@ class _StandIns:
     def reached_a_step(self) -> bool:
         if not self._backward_ran:  # After a backward pass, a change is no clearing: it may be clipping.
             self.before_backward()
-        return any(one.grad is not None for one in self.left.values())
+        return any(parameter.grad is not None for parameter in self.left.values())
 
 
 def _has_bits(parameter: torch.Tensor) -> bool:
@@ -119,7 +125,7 @@ class _Watch:
         self.at_boundary = self._seen()
 
     def with_gradients(self) -> list[torch.Tensor]:
-        return [one for one in parameters(self.optimizer) if one.grad is not None]
+        return [parameter for parameter in parameters(self.optimizer) if parameter.grad is not None]
 
     def note_step(self) -> None:
         if not self.has_unused:  # The code has set the gradients itself, or has used them twice.
@@ -148,9 +154,11 @@ class _Watch:
 
     def to_save(self) -> dict[int, Any]:
         params = parameters(self.optimizer)
-        saved = {index: self._to_save(one) for index, one in enumerate(params) if one.grad is not None}
+        saved = {
+            index: self._to_save(parameter) for index, parameter in enumerate(params) if parameter.grad is not None
+        }
         if self.clearing is Clearing.SETS_TO_NONE:  # One small stand-in is enough to show whether that goes on.
-            used = sorted((params[index].numel(), index) for index, one in saved.items() if one is USED)
+            used = sorted((params[index].numel(), index) for index, gradient in saved.items() if gradient is USED)
             for _, index in used[1:]:
                 del saved[index]
         return saved

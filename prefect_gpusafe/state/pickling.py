@@ -24,10 +24,10 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, protocol)
         self._references = references
 
-    def reducer_override(self, one: Any) -> Any:
-        if _is_storage(one):
+    def reducer_override(self, value: Any) -> Any:
+        if _is_storage(value):
             raise _HoldsAStorage
-        return (Reference, (self._references[id(one)].key,)) if id(one) in self._references else NotImplemented
+        return (Reference, (self._references[id(value)].key,)) if id(value) in self._references else NotImplemented
 
 
 def save(tree: Any, references: References) -> bytes:
@@ -63,10 +63,10 @@ def digest(value: Any, references: References, storages: list[torch.Tensor], *, 
 class _Digester(_Pickler):
     storages: list[torch.Tensor]
 
-    def reducer_override(self, one: Any) -> Any:
-        if not _is_storage(one):
-            return super().reducer_override(one)
-        storage = torch_private.untyped(one) if isinstance(one, torch.TypedStorage) else one
+    def reducer_override(self, value: Any) -> Any:
+        if not _is_storage(value):
+            return super().reducer_override(value)
+        storage = torch_private.untyped(value) if isinstance(value, torch.TypedStorage) else value
         self.storages.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
         return int, (len(self.storages),)
 

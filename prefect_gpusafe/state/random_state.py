@@ -26,7 +26,7 @@ def get_random_state() -> list[Any]:
 @default_modes()
 def random_state_as_bytes() -> list[Any]:
     """Does what `get_random_state` does, with bytes in the place of each tensor."""
-    return [one.numpy().tobytes() if isinstance(one, torch.Tensor) else one for one in get_random_state()]
+    return [state.numpy().tobytes() if isinstance(state, torch.Tensor) else state for state in get_random_state()]
 
 
 @default_modes()
@@ -75,7 +75,7 @@ class Seeds(NamedTuple):
         return cls(random.getrandbits(32), int(np.random.randint(2**31)), int(of_torch))
 
     def derived(self, purpose: object) -> "Seeds":
-        return Seeds(*(derived_seed((one, purpose)) for one in self))
+        return Seeds(*(derived_seed((seed, purpose)) for seed in self))
 
     def apply(self) -> None:
         """Seeds the global generators. It leaves the GPUs alone, which a loader's worker must not touch."""
@@ -150,7 +150,7 @@ def random_state_kept() -> Iterator[None]:
 
 
 def gpu_random_state() -> list[bytes]:
-    return [one.get_state().numpy().tobytes() for one in torch_generators()[1:]]
+    return [generator.get_state().numpy().tobytes() for generator in torch_generators()[1:]]
 
 
 def set_gpu_random_state(states: list[bytes]) -> None:

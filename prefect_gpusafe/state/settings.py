@@ -36,7 +36,7 @@ class Settings:
             for name in self._parts
             for owner, holder in self._holders(name)
         }
-        self.values = {_name(key, owner): one for owner, made in self._as_made.items() for key, one in _plain(made)}
+        self.values = {_name(key, owner): value for owner, made in self._as_made.items() for key, value in _plain(made)}
         self.values |= {_name("trained parameters", name): _flags(part) for name, part in self._modules()}
         self._saved: Mapping[str, Any] = {}
         self._win = False
@@ -57,7 +57,7 @@ class Settings:
     def go_on_from(self, saved: Mapping[str, Any], *, win: bool) -> dict[str, tuple[Any, Any]]:
         """Returns the old and the new value of each setting of an optimizer or a scheduler that is to win."""
         self._saved, self._win = saved, win
-        self.values |= {name: one for name, one in saved.items() if name.endswith(_IN_THE_BLOCK) or not win}
+        self.values |= {name: value for name, value in saved.items() if name.endswith(_IN_THE_BLOCK) or not win}
         found: dict[str, tuple[Any, Any]] = {}
         for owner in (owner for name in sorted(self.names_of_optimizing_parts) for owner, _ in self._holders(name)):
             for key, pair in self._changed(owner).items():
@@ -84,16 +84,16 @@ class Settings:
     @classmethod
     def of_schedules(cls, variables: Mapping[str, Any], given: Collection[Any]) -> "Settings":
         """Takes each new scheduler among the variables that alone sets its optimizer's rate, with that optimizer."""
-        given_ids = {id(_unwrapped(one)) for one in given}
-        found = {id(one): one for one in (*map(_unwrapped, given), *variables.values()) if _is_scheduler(one)}
-        inner = {id(part) for one in found.values() for part in torch_private.inner_schedulers(one)}
-        counts = Counter(id(one.optimizer) for key, one in found.items() if key not in inner)
+        given_ids = {id(_unwrapped(part)) for part in given}
+        found = {id(value): value for value in (*map(_unwrapped, given), *variables.values()) if _is_scheduler(value)}
+        inner = {id(part) for scheduler in found.values() for part in torch_private.inner_schedulers(scheduler)}
+        counts = Counter(id(scheduler.optimizer) for key, scheduler in found.items() if key not in inner)
         parts: dict[str, Any] = {}
-        for name, one in variables.items():
-            is_alone = id(one) in found and id(one) not in inner | given_ids and counts[id(one.optimizer)] == 1
-            if is_alone and getattr(one, "last_epoch", None) == 0:
-                parts |= {f"the optimizer under {name}": one.optimizer, f"the variable {name}": one}
-                given_ids.add(id(one))  # Another name may have it too.
+        for name, value in variables.items():
+            is_alone = id(value) in found and id(value) not in inner | given_ids and counts[id(value.optimizer)] == 1
+            if is_alone and getattr(value, "last_epoch", None) == 0:
+                parts |= {f"the optimizer under {name}": value.optimizer, f"the variable {name}": value}
+                given_ids.add(id(value))  # Another name may have it too.
         return cls(parts)
 
     @property
@@ -144,7 +144,7 @@ class Settings:
 
     def _has_a_new_schedule(self, name: str) -> bool:
         of_groups = (key for owner, group in self._holders(name) for key in self._changed(owner, restored=group))
-        of_schedulers = (owner for one in self._schedulers[name] for owner, _ in self._holders(one))
+        of_schedulers = (owner for scheduler in self._schedulers[name] for owner, _ in self._holders(scheduler))
         return any(key.endswith("lr") for key in of_groups) or any(map(self._changed, of_schedulers))
 
     def _can_fast_forward(self, schedulers: list[str], groups: Mapping[str, Any]) -> bool:
@@ -204,7 +204,9 @@ class Settings:
 
     def _schedulers_of(self, optimizer: Any) -> list[str]:
         schedulers = {name: part for name, part in self._parts.items() if isinstance(part, LRScheduler)}
-        return [name for name, one in schedulers.items() if one.optimizer.param_groups is optimizer.param_groups]
+        return [
+            name for name, scheduler in schedulers.items() if scheduler.optimizer.param_groups is optimizer.param_groups
+        ]
 
 
 def _follow_new_functions(scheduler: Any) -> None:
@@ -243,7 +245,9 @@ def _flags(module: nn.Module) -> str:
 
 def _copy(holder: Mapping[str, Any]) -> dict[str, Any]:
     """A rate may be a tensor, which a restore changes in place."""
-    return {key: float(one) if key == "lr" and isinstance(one, torch.Tensor) else one for key, one in holder.items()}
+    return {
+        key: float(value) if key == "lr" and isinstance(value, torch.Tensor) else value for key, value in holder.items()
+    }
 
 
 def _plain(holder: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -77,7 +77,7 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> None:
 
     memmove is up to twice as fast as one of torch's threads.
     """
-    plain = all(one.is_cpu and one.is_contiguous() and not one.is_conj() for one in (destination, source))
+    plain = all(tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() for tensor in (destination, source))
     if not plain or torch.get_num_threads() > 1 or destination.nbytes != source.nbytes:
         destination.copy_(source)
     else:
@@ -100,7 +100,7 @@ class SavedTensor:
         self._saved, self._stub, self._path = saved, stub, path
         self.is_lazy, self.is_sharded = bool(stub.get("lazy")), "offset" in stub
         self._parts = {
-            name: SavedTensor(saved, one, (*path, "parts", name)) for name, one in stub.get("parts", {}).items()
+            name: SavedTensor(saved, part, (*path, "parts", name)) for name, part in stub.get("parts", {}).items()
         }
         dense = None if stub[TENSOR] is None else saved.tensors[stub[TENSOR]]
         self.shape = tuple(stub.get("shape", () if dense is None else dense.shape))
@@ -166,8 +166,8 @@ class SavedTensor:
         if not self._parts:
             return rebuild(self._stub, self._block(offset, size).to(device, copy=True), size)
         parts = {
-            name: one._new_local(device, offset, size) if "offset" in one._stub else one.new(device)
-            for name, one in self._parts.items()
+            name: part._new_local(device, offset, size) if "offset" in part._stub else part.new(device)
+            for name, part in self._parts.items()
         }
         return rebuild(self._stub, parts, size)
 

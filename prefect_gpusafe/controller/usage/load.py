@@ -64,7 +64,7 @@ class Load:
         self._rank_of: dict[tuple[str, str], int] = {}
 
     def place(self, ranks: Sequence[PlacedRank]) -> None:
-        self._rank_of = {(one.node, uuid): one.info.rank for one in ranks for _, uuid in one.info.gpus}
+        self._rank_of = {(placed.node, uuid): placed.info.rank for placed in ranks for _, uuid in placed.info.gpus}
 
     def add(self, seconds: float, sample: NodeLoad) -> None:
         self.hosts[sample.node].add(seconds, sample.available_bytes / 1e9)
@@ -113,7 +113,7 @@ class Stragglers:
         return {
             rank: ratio
             for rank, ratios in by_rank
-            if sum(one > BEHIND for one in ratios) >= MOSTLY * count and (ratio := statistics.median(ratios)) > SLOW
+            if sum(ratio > BEHIND for ratio in ratios) >= MOSTLY * count and (ratio := statistics.median(ratios)) > SLOW
         }
 
     def _compare(self, windows: list[tuple[Heartbeat, Heartbeat]]) -> None:

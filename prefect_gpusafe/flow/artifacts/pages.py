@@ -155,7 +155,7 @@ class ArtifactState:
     def metrics(self) -> str:
         rows = [(name, s.last, s.low, s.high, s.count, s.rank) for name, s in self._metrics.items()]
         parts = [table(("Metric", "Last", "Min", "Max", "Reports", "Rank"), rows)]
-        if curves := {name: one.series.points() for name, one in self._metrics.items() if one.series.last}:
+        if curves := {name: metric.series.points() for name, metric in self._metrics.items() if metric.series.last}:
             parts.insert(0, image("Metrics by step", chart(curves)))
         if odd := [f"{text(name)} ({s.not_finite})" for name, s in self._metrics.items() if s.not_finite]:
             parts.append(f"Reports of NaN or infinity, which are drawn as red lines: {', '.join(odd)}.")
@@ -254,7 +254,7 @@ def _charts(monitor: UsageMonitor) -> str:
     }
     hosts = sorted(monitor.load.hosts.values(), key=lambda curve: curve.overall() or 0)[:RANK_LINES]
     lines["Free memory of each host, GB"] = [line(curve, "#0f172a") for curve in hosts]
-    drawn = {title: kept for title, panel in lines.items() if (kept := [one for one in panel if one.points])}
+    drawn = {title: kept for title, panel in lines.items() if (kept := [line for line in panel if line.points])}
     return image("Load over time", panels(drawn, _clock, legend, from_zero=True)) if drawn else ""
 
 

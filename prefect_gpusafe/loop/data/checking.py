@@ -58,7 +58,7 @@ class DataCheck:
         is_retry = self._changes.step and self._changes.origin in ("this run", "an earlier try")
         if not self._began_empty or self._state.gradients.updates or is_stopped or is_retry:
             return
-        if self._state.optimizers or any(issubclass(type(one), Optimizer) for one in gc.get_objects()):
+        if self._state.optimizers or any(issubclass(type(value), Optimizer) for value in gc.get_objects()):
             self._refuse_empty_data()
 
     def _refuse_empty_data(self) -> None:

@@ -51,7 +51,9 @@ def _members(part: Any) -> Iterable[Any]:
         return ()
     is_loader = isinstance(part, DataLoader)
     return [
-        one for name, one in getattr(part, "__dict__", {}).items() if not (is_loader and name == torch_private.ITERATOR)
+        value
+        for name, value in getattr(part, "__dict__", {}).items()
+        if not (is_loader and name == torch_private.ITERATOR)
     ]
 
 
@@ -102,7 +104,7 @@ def forget_loaded_states(parts: list[Any]) -> None:
 
 def carriers(parts: list[Any]) -> list[Any]:
     """Returns the parts that carry a state from one pass into the next."""
-    return [one for one in parts if isinstance(one, GENERATORS) or (has_state_dict(one) and not begins_anew(one))]
+    return [part for part in parts if isinstance(part, GENERATORS) or (has_state_dict(part) and not begins_anew(part))]
 
 
 def state_of(part: Any) -> bytes:
@@ -137,9 +139,9 @@ def set_state(part: Any, saved: bytes) -> None:
 class _Pickler(pickle.Pickler):
     """Equal states give equal bytes. Torch would write each tensor's address."""
 
-    def reducer_override(self, one: Any) -> Any:
-        if type(one) is torch.Tensor and one.is_cpu and one.dtype in (torch.uint8, torch.int64):
-            return torch.tensor, (one.numpy(),)
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.is_cpu and value.dtype in (torch.uint8, torch.int64):
+            return torch.tensor, (value.numpy(),)
         return NotImplemented
 
 

@@ -69,7 +69,9 @@ class Pass:
         self._state, self._surplus = state, Surplus(uneven, saver)
         part_ids = set(map(id, reader.parts))
         self._given = [
-            one for one in state.adapters.values() if isinstance(one, LoaderAdapter) and id(one.part) in part_ids
+            adapter
+            for adapter in state.adapters.values()
+            if isinstance(adapter, LoaderAdapter) and id(adapter.part) in part_ids
         ]
         last = self._data.last_pass
         self._saved = last if last and last.place == place else None

@@ -186,15 +186,15 @@ class Reader:
         self._loader = loader
         self.parts = parts.parts_of(loader)
         self.carriers = parts.carriers(self.parts)
-        loaders = [one for one in self.parts if parts.is_torch_loader(one)]
-        self._indexed = [one for one in loaders if not isinstance(one.dataset, IterableDataset)]
+        loaders = [part for part in self.parts if parts.is_torch_loader(part)]
+        self._indexed = [inner for inner in loaders if not isinstance(inner.dataset, IterableDataset)]
         # The one DataLoader whose sampler decides all batches, if there is such a one.
         self.sampled: DataLoader[Any] | None = self._indexed[0] if len(self._indexed) == len(loaders) == 1 else None
         self.can_skip = self.sampled is not None and _can_skip(loader, self.sampled)
         is_in_order = getattr(self.sampled, "in_order", True)
         self.fetching = self.sampled if self.can_skip and is_in_order else None  # It can load any batch by itself.
         self.stateful = None if self.can_skip else _part_with_state(loader)
-        self._is_stream = any(isinstance(one, IterableDataset) for one in self.parts)
+        self._is_stream = any(isinstance(part, IterableDataset) for part in self.parts)
         self.length = None if self._is_stream else _length(loader)  # That of a stream is only an estimate.
         # Its batches are new objects that other threads have made, so asking for one runs none of the user's code.
         self.is_of_ray_data = type(loader).__module__.startswith("ray.data.")
@@ -212,13 +212,13 @@ class Reader:
 
     @property
     def has_workers(self) -> bool:
-        return any(one.num_workers for one in self.parts if parts.is_torch_loader(one))
+        return any(part.num_workers for part in self.parts if parts.is_torch_loader(part))
 
     def set_epoch(self, epoch: int, *, code_sets_epoch: bool) -> None:
         """Gives the epoch to each part whose own the code has not chosen."""
-        takers = [one for one in self.parts if hasattr(type(one), "set_epoch")]
-        takers = [one for one in takers if _is_ours_to_set(getattr(one, "epoch", None), epoch, code_sets_epoch)]
-        self._epochs_before = [(one, one.epoch) for one in takers if getattr(one, "epoch", epoch) != epoch]
+        takers = [part for part in self.parts if hasattr(type(part), "set_epoch")]
+        takers = [taker for taker in takers if _is_ours_to_set(getattr(taker, "epoch", None), epoch, code_sets_epoch)]
+        self._epochs_before = [(taker, taker.epoch) for taker in takers if getattr(taker, "epoch", epoch) != epoch]
         for part in takers:
             part.set_epoch(CountedEpoch(epoch))
 
@@ -247,7 +247,9 @@ class Reader:
         seeds = Seeds(*record.seeds)
         random = self._random = PrivateRandom(seeds)
         tapped = self._indexed if self.stateful is None or rest else []
-        self._taps = [Tap(one, seeds.derived(index), skip, rest, on_skipped) for index, one in enumerate(tapped)]
+        self._taps = [
+            Tap(dataset, seeds.derived(index), skip, rest, on_skipped) for index, dataset in enumerate(tapped)
+        ]
         state = record.loader_state if from_anchor else None
         with default_modes():
             loader_state, random_state = pickle.loads(state) if state else (None, None)

@@ -150,8 +150,8 @@ def weighted(
 
 
 def _scale_gradients(state: State, weight: float, hooks: contextlib.ExitStack, say: Callable[[str], None]) -> None:
-    found = [one for optimizer in state.optimizers.values() for one in parameters(optimizer)]
-    found += [one for one in state.live_objects().values() if isinstance(one, torch.nn.Parameter)]
+    found = [parameter for optimizer in state.optimizers.values() for parameter in parameters(optimizer)]
+    found += [live for live in state.live_objects().values() if isinstance(live, torch.nn.Parameter)]
     if any(map(is_dtensor, found)):
         say(
             "A batch does not divide evenly among the ranks: with a sharded model, the weights then depend a little "
@@ -162,5 +162,5 @@ def _scale_gradients(state: State, weight: float, hooks: contextlib.ExitStack, s
     def scale(gradient: torch.Tensor) -> torch.Tensor:
         return gradient * weight
 
-    for parameter in {id(one): one for one in found if one.requires_grad}.values():
+    for parameter in {id(parameter): parameter for parameter in found if parameter.requires_grad}.values():
         hooks.callback(parameter.register_hook(scale).remove)

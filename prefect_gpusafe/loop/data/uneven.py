@@ -32,7 +32,7 @@ class ReadAhead(Iterator[Any]):
         while len(self.ready) <= max(0, self._depth) and (batch := next(self._batches, NO_BATCH)) is not NO_BATCH:
             self.ready.append(batch)
             if self._depth < 0:
-                size = sum(getattr(one, "nbytes", None) or sys.getsizeof(one) for one in leaves(batch).values())
+                size = sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for leaf in leaves(batch).values())
                 self._depth = min(MOST_AHEAD, MOST_BYTES_AHEAD // max(1, size))
         if not self.ready:
             raise StopIteration

@@ -94,7 +94,7 @@ class Classifier:
             return kind if kinds.has_plain_keys(value) else kinds.ITEMS
         if kind is kinds.NAMED:
             return self._of_named(value, view)
-        if kind is kinds.RANDOM and any(value is one for one in _global_generators()):
+        if kind is kinds.RANDOM and any(value is generator for generator in _global_generators()):
             return kinds.HANDLE
         if kind is iterators.READER:
             return _of_file(value)
@@ -110,11 +110,13 @@ class Classifier:
             return kinds.MODULE if is_users else kinds.LIBRARY_MODULE
         if known := [kind for bases, kind in _OF_ANY_PACKAGE if issubclass(cls, bases)]:
             return known[0]
-        if any(map(_is_of_the_process, {module, *(str(one.__module__) for one in cls.__mro__ if not _is_mixin(one))})):
+        if any(
+            map(_is_of_the_process, {module, *(str(base.__module__) for base in cls.__mro__ if not _is_mixin(base))})
+        ):
             return kinds.HANDLE
         if known := [kind for bases, kind in _CONTAINERS if issubclass(cls, bases)]:
             return known[0]
-        is_python = all(_is_written_in_python(one) for one in cls.__mro__[:-1])
+        is_python = all(_is_written_in_python(base) for base in cls.__mro__[:-1])
         if is_users and is_python:
             return kinds.OBJECT
         if is_stateful(cls) and not parts.begins_anew(value) and not module.startswith(("accelerate", "deepspeed")):
@@ -138,7 +140,7 @@ class Classifier:
 
     def _of_iterator(self, value: Any, view: View) -> Kind:
         owners = iterators.owners_of(value)
-        if any(id(one) in view.given and not isinstance(one, nn.Module | torch.Tensor) for one in owners):
+        if any(id(owner) in view.given and not isinstance(owner, nn.Module | torch.Tensor) for owner in owners):
             return kinds.HANDLE  # A loader that was given keeps its own place.
         if view.is_new and iterators.has_ended(value):
             return iterators.ENDED
@@ -177,9 +179,9 @@ def _holds_only_data(value: Any) -> bool:
     """Returns whether a library's object is free of locks, connections and open files, which pickle refuses."""
 
     class Trial(pickle.Pickler):
-        def persistent_id(self, one: Any) -> int | None:
-            is_long = type(one) in (list, dict) and len(one) > 1000
-            return 0 if is_long or isinstance(one, (torch.Tensor, np.ndarray, nn.Module, *_NAMED)) else None
+        def persistent_id(self, inner: Any) -> int | None:
+            is_long = type(inner) in (list, dict) and len(inner) > 1000
+            return 0 if is_long or isinstance(inner, (torch.Tensor, np.ndarray, nn.Module, *_NAMED)) else None
 
     try:
         Trial(io.BytesIO()).dump(value)

@@ -31,7 +31,11 @@ def inner_iterators(iterator: Any) -> list[Any]:
         return list(filter(is_iterator, iterator.__reduce__()[1]))
     if type(iterator).__module__ != "itertools":
         return []
-    referents = (inner for one in gc.get_referents(iterator) for inner in (one if type(one) is tuple else [one]))
+    referents = (
+        inner
+        for referent in gc.get_referents(iterator)
+        for inner in (referent if type(referent) is tuple else [referent])
+    )
     return list(filter(is_iterator, referents))
 
 
@@ -53,7 +57,7 @@ def place_of(iterator: Any) -> Hashable:
         return iterator.buffer.tell(), _tell(iterator)
     if hasattr(iterator, "__dict__"):
         return tuple(map(_mark, vars(iterator).values()))
-    sizes = [len(one) for one in gc.get_referents(iterator) if type(one) is list]
+    sizes = [len(referent) for referent in gc.get_referents(iterator) if type(referent) is list]
     return interpreter.fields_of(iterator), *sizes, *map(place_of, inner_iterators(iterator))
 
 
@@ -85,7 +89,7 @@ class HalfRead(Kind):
     must_be_built = True
 
     def members(self, value: Any, view: View) -> Members:
-        return {(index,): one for index, one in enumerate(inner_iterators(value))}
+        return {(index,): inner for index, inner in enumerate(inner_iterators(value))}
 
     def place(self, value: Any, view: View) -> Hashable | None:
         if not is_waiting(value):
@@ -168,11 +172,11 @@ class Wrappers(Kind):
         arguments = value.__reduce__()[1]
         if type(value) is enumerate:
             return {(0,): arguments[0], "count": arguments[1]}
-        return {(index,): one for index, one in enumerate(arguments)}
+        return {(index,): argument for index, argument in enumerate(arguments)}
 
     def place(self, value: Any, view: View) -> Hashable | None:
         """A `zip` that waits for its second iterator already holds the item of its first, out of sight."""
-        drawn = [one for one in drawn_ahead(value) if id(one) not in view.given]
+        drawn = [inner for inner in drawn_ahead(value) if id(inner) not in view.given]
         return tuple(map(place_of, drawn)) or None
 
     def write(self, value: Any, members: Members, view: View) -> None:
@@ -180,12 +184,12 @@ class Wrappers(Kind):
             interpreter.set_count(value, members["count"])
 
     def make(self, cls: Any, members: Members, view: View) -> Any:
-        return EMPTY if any(one is EMPTY for one in members.values()) else cls(*members.values())
+        return EMPTY if any(member is EMPTY for member in members.values()) else cls(*members.values())
 
 
 def drawn_ahead(wrapper: Any) -> Iterator[Any]:
     inner = inner_iterators(wrapper)
-    return itertools.takewhile(lambda one: not is_waiting(one), inner if any(map(is_waiting, inner)) else ())
+    return itertools.takewhile(lambda iterator: not is_waiting(iterator), inner if any(map(is_waiting, inner)) else ())
 
 
 class GeneratorFrames(Kind):
@@ -204,14 +208,14 @@ class GeneratorFrames(Kind):
     def members(self, value: Any, view: View) -> Members:
         found = self.all_members(value.gi_frame)
         if self._is_bar(value):
-            return {key: one for key, one in found.items() if isinstance(key, int) and is_iterator(one)}
+            return {key: member for key, member in found.items() if isinstance(key, int) and is_iterator(member)}
         return found | {"has_begun": self._has_begun(value)}
 
     def all_members(self, frame: types.FrameType) -> Members:
         flow, offset = interpreter.flow_of(frame.f_code), interpreter.offset_of(frame)
         found: Members = {f" {name}": interpreter.read_variable(frame, name) for name in sorted(flow.live(offset))}
         found |= {index: interpreter.read_slot(frame, index) for index in range(flow.slots(offset))}
-        return {key: one for key, one in found.items() if one is not EMPTY}
+        return {key: member for key, member in found.items() if member is not EMPTY}
 
     def begin(self, value: Any) -> None:
         """Takes a generator to its `yield`."""
@@ -220,12 +224,12 @@ class GeneratorFrames(Kind):
 
     def write(self, value: Any, members: Members, view: View) -> None:
         live = self.all_members(value.gi_frame)
-        for key, one in members.items():
-            if isinstance(key, int) and key in live and one is not EMPTY:
+        for key, member in members.items():
+            if isinstance(key, int) and key in live and member is not EMPTY:
                 if not (value.gi_running and interpreter.is_being_read(value.gi_frame, key)):
-                    interpreter.write_slot(value.gi_frame, key, one)
-            elif isinstance(key, str) and key[0] == " " and one is not EMPTY:
-                interpreter.write_variable(value.gi_frame, key[1:], one)
+                    interpreter.write_slot(value.gi_frame, key, member)
+            elif isinstance(key, str) and key[0] == " " and member is not EMPTY:
+                interpreter.write_variable(value.gi_frame, key[1:], member)
 
     def _has_begun(self, value: Any) -> bool:
         return inspect.getgeneratorstate(value) != inspect.GEN_CREATED

@@ -63,10 +63,12 @@ class Keeper:
         # A replay may drop or change what the training had not, so a resume holds it all until it has arrived.
         self._held = [node.value for node in walk.nodes if node.kind is not SCOPE] if is_resume else []
         small = [
-            (node, one) for node, one in walk.tensors() if is_resume and is_dense(one) and one.nbytes <= CLONED_BYTES
+            (node, tensor)
+            for node, tensor in walk.tensors()
+            if is_resume and is_dense(tensor) and tensor.nbytes <= CLONED_BYTES
         ]
         with default_modes():
-            self._first_values = {node.origin: one.to("cpu", copy=True) for node, one in small}
+            self._first_values = {node.origin: tensor.to("cpu", copy=True) for node, tensor in small}
 
     def close(self) -> None:
         """The frame holds the loop, and a cycle would keep the model alive."""
@@ -113,7 +115,7 @@ class Keeper:
         if added:
             self.check_tensors()
         values = self.start(self.look(site)).values
-        self._set_once = {path: one for path, one in values.items() if self._is_set_once(site, path, one)}
+        self._set_once = {path: value for path, value in values.items() if self._is_set_once(site, path, value)}
 
     def start(self, walk: Walk) -> Start:
         return start_of(walk, self.identities, self._spoiled)
@@ -154,7 +156,7 @@ class Keeper:
         record = recorder.run()
         unchanged = () if is_waypoint else recorder.unchanged
         return record, [
-            pair for origin, one in unchanged for pair in zip(dense_parts(one), origin.sums or (), strict=False)
+            pair for origin, tensor in unchanged for pair in zip(dense_parts(tensor), origin.sums or (), strict=False)
         ]
 
     def check_tensors(self) -> None:
@@ -181,10 +183,10 @@ class Keeper:
     def undo_changes_of_tensors(self, site: Site, restored: Collection[Origin]) -> list[str]:
         """Undoes what a replay has done to tensors that the training had left alone. Names those without a copy."""
         walk = self.look(site)
-        unsaved = [(node, one) for node, one in walk.tensors() if node.is_needed and node.origin not in restored]
-        known = [(node, one, node.origin.sums) for node, one in unsaved if node.origin and node.origin.sums]
-        found = iter(checksums([part for _, one, _ in known for part in dense_parts(one)]))
-        changed = [(node, one) for node, one, sums in known if [next(found) for _ in dense_parts(one)] != sums]
+        unsaved = [(node, tensor) for node, tensor in walk.tensors() if node.is_needed and node.origin not in restored]
+        known = [(node, tensor, node.origin.sums) for node, tensor in unsaved if node.origin and node.origin.sums]
+        found = iter(checksums([part for _, tensor, _ in known for part in dense_parts(tensor)]))
+        changed = [(node, tensor) for node, tensor, sums in known if [next(found) for _ in dense_parts(tensor)] != sums]
         for node, tensor in changed:
             if node.origin in self._first_values:
                 tensor.copy_(self._first_values[node.origin])
@@ -199,12 +201,15 @@ class Keeper:
             return False
         walk = self.within(source)
         young = [node for node in walk.nodes if not node.origin]
-        older = {storage_of(one) for node, one in walk.tensors() if node.origin}
+        older = {storage_of(tensor) for node, tensor in walk.tensors() if node.origin}
         size = sum(
-            part.nbytes for node, one in walk.tensors() if storage_of(one) not in older for part in dense_parts(one)
+            part.nbytes
+            for node, tensor in walk.tensors()
+            if storage_of(tensor) not in older
+            for part in dense_parts(tensor)
         )
         has_a_large_pickle = any(
-            type(one) is Pickled and not one.small for node in young for one in node.members.values()
+            type(member) is Pickled and not member.small for node in young for member in node.members.values()
         )
         return len(young) <= MOST_OBJECTS_OF_A_LOADER and size <= MOST_BYTES_OF_A_LOADER and not has_a_large_pickle
 
@@ -243,21 +248,23 @@ class Keeper:
     def _walk(self, scopes: list[Scope], baseline: Baseline | None, is_quick: bool) -> Walk:
         view = self._view(is_quick=is_quick, given=(all_given := self._given()))
         view.cells = {
-            (one.key, name): cell
-            for one in scopes
-            if one.holder
-            for name, cell in interpreter.cells_of(one.holder).items()
+            (scope.key, name): cell
+            for scope in scopes
+            if scope.holder
+            for name, cell in interpreter.cells_of(scope.holder).items()
         }
         given = Scope(("given",), {f" {name}": part for name, part in all_given[0].items()}, ())
-        given.members |= {("parameter", index): one for index, one in enumerate(view.optimized.values())}
+        given.members |= {("parameter", index): parameter for index, parameter in enumerate(view.optimized.values())}
         walk = Walk([*scopes, *self.globals.scopes(), given], self._classifier, view, baseline, self.ignored)
         self._runs = view.runs
         return walk
 
     def _view(self, *, is_quick: bool, given: Given | None = None) -> View:
         parts, kept, optimized = given or self._given()
-        by_id = {id(one): one for one in (*parts.values(), *kept)}
-        view = View(by_id, {id(one): one for one in optimized}, self.step, is_quick, earlier_runs=self._runs)
+        by_id = {id(part): part for part in (*parts.values(), *kept)}
+        view = View(
+            by_id, {id(parameter): parameter for parameter in optimized}, self.step, is_quick, earlier_runs=self._runs
+        )
         view.codes, view.is_old = self.globals.codes, lambda value: self._baseline.origin_of(value) is not None
         return view
 
@@ -270,12 +277,12 @@ class Keeper:
 
         The walk finds a generator's frame through what holds the generator.
         """
-        running = {id(one): one for one in running_frames(self.holder)}
+        running = {id(frame): frame for frame in running_frames(self.holder)}
         if not site and running:
             yield 0, self.holder, offset_of(self.holder)
         calls = [call for index, call in enumerate(site) if not (index and interpreter.is_generator(call.code))]
         for depth, call in enumerate(calls):
-            anew = (one for one in running.values() if call.hands_items_on and one.f_code is call.code)
+            anew = (frame for frame in running.values() if call.hands_items_on and frame.f_code is call.code)
             if (frame := next(anew, running.get(call.frame_id))) and frame.f_code is call.code:
                 del running[id(frame)]
                 yield depth, frame, call.offset
@@ -297,11 +304,11 @@ class Keeper:
     def _first_objects(self, frame: FrameType) -> list[str]:
         """Returns the variables that still hold what they held at first. The caller may read those objects later."""
         first = self._baseline.scopes.get(("frame", 0, frame.f_code.co_qualname))
-        objects = [(key[1:], one) for key, one in first.members.items() if isinstance(key, str)] if first else []
+        objects = [(key[1:], member) for key, member in first.members.items() if isinstance(key, str)] if first else []
         return [
             name
-            for name, one in objects
-            if isinstance(one, Origin) and one.get() is interpreter.read_variable(frame, name)
+            for name, member in objects
+            if isinstance(member, Origin) and member.get() is interpreter.read_variable(frame, name)
         ]
 
 

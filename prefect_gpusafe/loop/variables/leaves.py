@@ -42,7 +42,7 @@ def leaves_of(
             if tag != BUILT or name in earlier or (not only_carried and type(content) in (int, float)):
                 found[name] = stored["tensors"][content] if tag == RUN and isinstance(content, str) else content
     prefixes = tuple(name + mark for name in ignored for mark in ".[ ")
-    return {name: one for name, one in found.items() if not f"{name} ".startswith(prefixes)}
+    return {name: leaf for name, leaf in found.items() if not f"{name} ".startswith(prefixes)}
 
 
 def carried_from(legs: Iterable[dict[str, Any]]) -> set[str]:
@@ -64,18 +64,20 @@ def _member_name(owner: str, key: Any) -> str:
 @default_modes()
 def digests_of(leaves: Mapping[str, Any]) -> dict[str, Hashable]:
     """It waits for the GPU if a leaf is there. A sharded tensor is left out, since a resume splits it anew."""
-    leaves = {name: one for name, one in leaves.items() if not (is_dtensor(one) or getattr(one, "is_sharded", False))}
-    on_host = {
-        name: one.new(torch.device("cpu")) if isinstance(one, SavedTensor) else one for name, one in leaves.items()
+    leaves = {
+        name: leaf for name, leaf in leaves.items() if not (is_dtensor(leaf) or getattr(leaf, "is_sharded", False))
     }
-    parts = {name: dense_parts(one) for name, one in on_host.items() if isinstance(one, torch.Tensor)}
-    sums = iter(checksums([one for dense in parts.values() for one in dense]))
-    plain = {name: zlib.crc32(repr(one).encode()) for name, one in leaves.items() if name not in parts}
+    on_host = {
+        name: leaf.new(torch.device("cpu")) if isinstance(leaf, SavedTensor) else leaf for name, leaf in leaves.items()
+    }
+    parts = {name: dense_parts(leaf) for name, leaf in on_host.items() if isinstance(leaf, torch.Tensor)}
+    sums = iter(checksums([part for dense in parts.values() for part in dense]))
+    plain = {name: zlib.crc32(repr(leaf).encode()) for name, leaf in leaves.items() if name not in parts}
     return plain | {name: tuple(next(sums) for _ in dense) for name, dense in parts.items()}
 
 
 def differing(by_rank: Iterable[Mapping[str, Hashable]]) -> list[str]:
     """Returns the names whose values differ between ranks. What only rank 0 has, such as a best score, does not."""
     first, *others = by_rank
-    names = {name for one in others for name in one}
-    return sorted(name for name in names if any(one.get(name) != first.get(name) for one in others))
+    names = {name for other in others for name in other}
+    return sorted(name for name in names if any(other.get(name) != first.get(name) for other in others))

@@ -159,7 +159,7 @@ class Rebuilder:
         if "view" in entry or entry.get("has_graph"):
             return False
         if isinstance(twin.value, np.ndarray):
-            members = {key: self._member(*one) for key, one in entry["members"].items()}
+            members = {key: self._member(*stored) for key, stored in entry["members"].items()}
             saved = (
                 members["values"]
                 if "values" in members
@@ -177,7 +177,7 @@ class Rebuilder:
         from_members = kind.is_immutable or not isinstance(kind, kinds.Attributes | kinds.Tensors | kinds.Functions)
         self._objects[index] = EMPTY  # for a cycle through an immutable object
         recorded = entry.get("members", {})
-        members = {key: self._member(*one) for key, one in recorded.items() if from_members or one[0] != NODE}
+        members = {key: self._member(*stored) for key, stored in recorded.items() if from_members or stored[0] != NODE}
         is_rebuilt = entry.get("set_up") and not self._terms.is_same_call
         if (
             twin
@@ -186,7 +186,7 @@ class Rebuilder:
                 is_rebuilt
                 or (
                     len(members) == len(twin.members)
-                    and all(_holds(twin.members.get(key, EMPTY), one) for key, one in members.items())
+                    and all(_holds(twin.members.get(key, EMPTY), member) for key, member in members.items())
                 )
             )
         ):
@@ -201,8 +201,10 @@ class Rebuilder:
         if made is EMPTY and kind is kinds.INNER_FUNCTION and entry["needed"]:
             self.missing.append(entry["name"])
         if made is not EMPTY and not kind.is_immutable:
-            members |= {key: self._member(*one) for key, one in recorded.items() if key not in members}
-            members = {key: None if one is EMPTY and not kind.is_whole else one for key, one in members.items()}
+            members |= {key: self._member(*stored) for key, stored in recorded.items() if key not in members}
+            members = {
+                key: None if member is EMPTY and not kind.is_whole else member for key, member in members.items()
+            }
             kind.write(made, members, view)
             if kind is kinds.ARRAY:
                 self._fill(entry, made, None, is_new=True)
@@ -259,9 +261,9 @@ class Rebuilder:
                     wanted[key] = (live.value if isinstance(live, Node) else live) if value is EMPTY else value
         # A variable may be both a frame's and a closure's, so what the walk has read of it may be out of date.
         differing = {
-            key: one
-            for key, one in wanted.items()
-            if key == "state" or str(key)[0] == " " or not _holds(node.members.get(key, EMPTY), one)
+            key: member
+            for key, member in wanted.items()
+            if key == "state" or str(key)[0] == " " or not _holds(node.members.get(key, EMPTY), member)
         }
         if kind.is_whole and (differing or ("members" in entry and len(wanted) != len(node.members))):
             kind.write(node.value, wanted, self._walk.view)
@@ -272,9 +274,9 @@ class Rebuilder:
         """A dict changes its kind when it grows long, or gets an object as a key."""
         kind, origin = KINDS[entry["kind"]], node.origin
         is_a_change = origin and origin.kind is kind and not (kind.is_whole and "members" in entry)
-        wanted = {key: _first_value(one) for key, one in origin.members.items()} if origin and is_a_change else {}
-        wanted = {key: one for key, one in wanted.items() if key not in entry.get("removed", ())}
-        wanted |= {key: self._member(*one) for key, one in entry.get("members", {}).items()}
+        wanted = {key: _first_value(member) for key, member in origin.members.items()} if origin and is_a_change else {}
+        wanted = {key: member for key, member in wanted.items() if key not in entry.get("removed", ())}
+        wanted |= {key: self._member(*stored) for key, stored in entry.get("members", {}).items()}
         node.value.clear()
         kind.write(node.value, wanted, self._walk.view)
 
@@ -292,7 +294,7 @@ class Rebuilder:
             keys = [key for key in keys if not self._is_left_alone(node, key)]
         keys = [key for key in keys if node.kind.is_whole or not self._is_set_once(node, key)]
         first = {key: _first_value(was.get(key, EMPTY)) for key in keys}
-        return {key: one for key, one in first.items() if one is not None or was.get(key) is None}
+        return {key: member for key, member in first.items() if member is not None or was.get(key) is None}
 
     def _is_set_once(self, node: Node, key: Any) -> bool:
         live = node.members.get(key, EMPTY)

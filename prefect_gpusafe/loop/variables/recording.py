@@ -54,12 +54,17 @@ def start_of(walk: Walk, identities: Identities, spoiled: frozenset[Hashable]) -
     changes = {node: node.origin.changed(node) if node.origin else node.members for node in walk.nodes}
     paths = {node: node.path for node, members in changes.items() if members or not node.origin}
     values = {
-        (*path, key): one for node, path in paths.items() for key, one in changes[node].items() if type(one) is not Node
+        (*path, key): member
+        for node, path in paths.items()
+        for key, member in changes[node].items()
+        if type(member) is not Node
     }
     values |= {
         path: len(node.members) for node, path in paths.items() if node.kind.is_whole or node.kind is kinds.ARRAY
     }
-    values |= {paths[node]: version_of(one) for node, one in walk.tensors() if not node.origin and one is node.value}
+    values |= {
+        paths[node]: version_of(tensor) for node, tensor in walk.tensors() if not node.origin and tensor is node.value
+    }
     places = {node: place for node, place in unkept(walk) if identities.of(node.value) not in spoiled}
     return Start(
         {identities.of(node.value): path for node, path in paths.items() if not node.origin and node.kind is not SCOPE},
@@ -112,7 +117,7 @@ class Record:
     tensors: dict[str, Any] = field(default_factory=dict)  # A saved record has a SavedTensor for each.
 
     def drop_large_tensors(self) -> None:
-        self.tensors = {name: one for name, one in self.tensors.items() if one.nbytes <= CLONED_BYTES}
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if tensor.nbytes <= CLONED_BYTES}
         for node in self.nodes:
             if node.get("tensor") not in self.tensors:
                 node.pop("tensor", None)
@@ -184,7 +189,7 @@ class Recorder:
         changed = origin.changed(node)
         if isinstance(node.kind, kinds.Modules):
             view = self._walk.view
-            return {key: one for key, one in changed.items() if not node.kind.is_managed(node.value, key, view)}
+            return {key: member for key, member in changed.items() if not node.kind.is_managed(node.value, key, view)}
         return changed
 
     def _removed(self, node: Node, origin: Origin) -> list[Any]:
@@ -202,12 +207,12 @@ class Recorder:
             entry["first"] = origin.path
         elif built := self._start.paths.get(self._identities.of(node.value), None if node.kind.can_be_made else path):
             entry["built"] = built
-        if any(isinstance(one.kind, kinds.Modules) for one in node.lineage()):
+        if any(isinstance(ancestor.kind, kinds.Modules) for ancestor in node.lineage()):
             entry["in_module"] = True
         changed = self._changes(node, origin) if origin else node.members
         if (node.kind.is_whole or node.kind is kinds.ARRAY) and changed and self._is_as_built(node, path):
             entry["set_up"] = True
-        members = {key: self._member(node, path, key, one) for key, one in changed.items()}
+        members = {key: self._member(node, path, key, member) for key, member in changed.items()}
         if node.kind is SCOPE:
             members = dict.fromkeys(node.members, (AS_BEFORE, None)) | members
             entry["needed"] = [key for key in members if key in node.value.needed]
@@ -234,10 +239,10 @@ class Recorder:
         """Returns whether a list or the like holds what it held when the iterator began."""
         start, members = self._start, node.members.items()
         return start.values.get(path) == len(members) and all(
-            one.origin or self._identities.of(one.value) in start.paths
-            if type(one) is Node
-            else is_same(start.values.get((*path, key), node), one)
-            for key, one in members
+            member.origin or self._identities.of(member.value) in start.paths
+            if type(member) is Node
+            else is_same(start.values.get((*path, key), node), member)
+            for key, member in members
         )
 
     def _content(self, node: Node, path: Path, tensor: torch.Tensor) -> dict[str, Any]:
@@ -247,7 +252,7 @@ class Recorder:
             layout = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()) if is_dense(tensor) else None
             return entry | {"view": (self._index(viewed), layout)}
         if is_dtensor(tensor) and not node.origin:
-            alike = (one for one in self._walk.nodes if one.origin and _is_sharded_alike(one.value, tensor))
+            alike = (node for node in self._walk.nodes if node.origin and _is_sharded_alike(node.value, tensor))
             entry |= {"like": self._index(like)} if (like := next(alike, None)) else {}
         if node.origin and node.origin.version is not None:
             self.unchanged.append((node.origin, tensor))
@@ -276,7 +281,7 @@ class Recorder:
 
 
 def _is_in_a_dataset(node: Node) -> bool:
-    return any(isinstance(one.value, torch.utils.data.Dataset) for one in node.lineage())
+    return any(isinstance(ancestor.value, torch.utils.data.Dataset) for ancestor in node.lineage())
 
 
 def _without_graph(tensor: torch.Tensor) -> torch.Tensor:

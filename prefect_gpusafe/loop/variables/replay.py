@@ -29,7 +29,7 @@ class Replay:
     def find(self, opened: Opened, *, by_site: bool) -> Stored | None:
         """Returns the saved leg that an iterator is the visit of."""
         legs = self._legs if len(opened.numbers) > 1 else self._saved["legs"]
-        keys = [Opened.from_stored(one["entered"]).key(by_site=by_site) for one in legs]
+        keys = [Opened.from_stored(leg["entered"]).key(by_site=by_site) for leg in legs]
         return legs[keys.index(key)] if (key := opened.key(by_site=by_site)) in keys else None
 
     def begin(self, leg: Leg, saved: Stored | None, *, is_passed_over: bool) -> None:
@@ -114,4 +114,4 @@ class Replay:
 
 
 def _plain(node: Node) -> dict[Any, Any]:
-    return {key: id(one.value) if isinstance(one, Node) else one for key, one in node.members.items()}
+    return {key: id(member.value) if isinstance(member, Node) else member for key, member in node.members.items()}

@@ -87,7 +87,7 @@ class Leg:
             "begin": self.begin and self.begin.stored(),
             "end": self.end and self.end.stored(),
             "epoch": self.epoch.stored() if self.epoch and not between_epochs else None,
-            "inner": [] if between_epochs else [one.stored() for one in self.inner],
+            "inner": [] if between_epochs else [leg.stored() for leg in self.inner],
         }
 
 
@@ -117,23 +117,27 @@ class Route:
         frames = running_frames(self.keeper.holder)
         site, legs = site_of(frames), self.epochs.inner if self.epochs else self._legs
         self.keeper.note_iterator(site)
-        for ended in (one for one in legs if not one.asked):  # Only a resume within an iterator needs its start.
+        for ended in (leg for leg in legs if not leg.asked):  # Only a resume within an iterator needs its start.
             ended.begin = None
         walk = self.keeper.look(site, source=arguments[0], is_quick=True)
         start = self.keeper.start(walk)
         leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
         leg.problem = leg.problem_at_start = out_of_sight(frames)
         wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
-        leg.drawn_first = frozenset(id(one) for wrapper in wrappers for one in iterators.drawn_ahead(wrapper))
+        leg.drawn_first = frozenset(id(iterator) for wrapper in wrappers for iterator in iterators.drawn_ahead(wrapper))
         if self.is_judging and not self.epochs and (problem := self.keeper.problem(walk, start)):
             raise refusal(problem)
-        alike = (one for one in legs if (one.arguments, one.first.signature) == (leg.arguments, start.signature))
-        if earlier := next((one for one in alike if place_of(one.site) == place_of(site) and not leg.problem), None):
+        alike = (
+            other for other in legs if (other.arguments, other.first.signature) == (leg.arguments, start.signature)
+        )
+        if earlier := next(
+            (other for other in alike if place_of(other.site) == place_of(site) and not leg.problem), None
+        ):
             del legs[legs.index(earlier) :]
             leg.entered, leg.first = earlier.entered, earlier.first
         self._note_start(leg, walk, start, is_recorded=bool(earlier) or leg.source is not None)
         legs.append(leg)
-        for visit in [one for one in legs if place_of(one.site) == place_of(site)][-3:-2]:
+        for visit in [other for other in legs if place_of(other.site) == place_of(site)][-3:-2]:
             if visit.end and visit.end.record:  # The visits that a resume has to make one by one may be many.
                 visit.end.record.drop_large_tensors()
         self.steps, self.epochs = (None, leg) if of_epochs else (leg, self.epochs)
@@ -172,8 +176,8 @@ class Route:
         self.keeper.note_work(walk, leg.start, source)
         leg.end_signature = self.keeper.signature_at_end(walk, leg.site) if is_now else None
         legs = self._legs if leg in self._legs else self._legs[-1].inner
-        alike = (one for one in legs if one.end_signature == leg.end_signature and is_now)
-        earlier = next((one for one in alike if place_of(one.site) == place_of(leg.site)), leg)
+        alike = (other for other in legs if other.end_signature == leg.end_signature and is_now)
+        earlier = next((other for other in alike if place_of(other.site) == place_of(leg.site)), leg)
         if earlier is not leg and leg in legs:
             del legs[legs.index(earlier) : legs.index(leg)]
             leg.entered, leg.first, leg.arguments = earlier.entered, earlier.first, earlier.arguments
@@ -182,7 +186,7 @@ class Route:
 
     def note_closed(self, leg: Leg) -> None:
         """The code has let go of an iterator. If it has done so by `break` or `return`, its frames are still there."""
-        running = {id(one): one for one in running_frames(self.keeper.holder)} if leg.is_open else {}
+        running = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.is_open else {}
         calls = [call for call in leg.site if call is leg.site[0] or not call.hands_items_on]
         if calls and all(call.frame_id in running and running[call.frame_id].f_code is call.code for call in calls):
             flow, reader = interpreter.flow_of(calls[-1].code), running[calls[-1].frame_id]
@@ -195,7 +199,7 @@ class Route:
 
     def leave(self) -> None:
         holder = self.keeper.holder
-        for leg in (one for one in (self.steps, self.epochs) if one and one.is_open and one.site):
+        for leg in (leg for leg in (self.steps, self.epochs) if leg and leg.is_open and leg.site):
             flow, head = interpreter.flow_of(holder.f_code), leg.site[0].offset
             if flow.operation(head) == "FOR_ITER":
                 leg.ends_alike = flow.follows_the_end_of(head, interpreter.offset_of(holder))
@@ -215,9 +219,9 @@ class Route:
         if epochs and leg is not epochs:
             if not epochs.epoch:
                 return "no earlier epoch had any steps"
-            if earlier := next((one.problem_at_start for one in epochs.inner if one.problem_at_start), None):
+            if earlier := next((leg.problem_at_start for leg in epochs.inner if leg.problem_at_start), None):
                 return earlier
-            if not all(one.ends_alike for one in epochs.inner):
+            if not all(leg.ends_alike for leg in epochs.inner):
                 return "the code has left an earlier iterator of the epoch otherwise than by a plain `break`"
         if not (leg.problem or is_first):
             leg.problem = self._elsewhere(leg) or self.keeper.problem(self._look(), leg.start)
@@ -242,7 +246,7 @@ class Route:
         leg = self.current
         record = self.keeper.record(self._look(), leg.start if leg else _NOTHING_BUILT)[0]
         with default_modes():
-            earlier = carried_from(one.stored() for one in self._legs) if only_carried else ()
+            earlier = carried_from(leg.stored() for leg in self._legs) if only_carried else ()
             return leaves_of(record.stored(), only_carried=only_carried, earlier=earlier)
 
     @property
@@ -251,7 +255,7 @@ class Route:
 
     def leaves_at_epoch_start(self) -> dict[str, Any]:
         record = self.epochs and self.epochs.epoch and self.epochs.epoch.record
-        earlier = carried_from(one.stored(between_epochs=True) for one in self._legs)
+        earlier = carried_from(leg.stored(between_epochs=True) for leg in self._legs)
         return leaves_of(record.stored(), only_carried=True, earlier=earlier) if record else {}
 
     def check_frozen(self) -> None:
@@ -269,7 +273,7 @@ class Route:
         with default_modes():
             stored = {
                 "entry": self.entry.stored(),
-                "legs": [one.stored(between_epochs=one is leg) for one in self._legs],
+                "legs": [other.stored(between_epochs=other is leg) for other in self._legs],
                 "at": record.stored(),
             }
         return stored | {"has_left": not leg, "problem": None if leg else self.keeper.problem(walk, start)}, frozen

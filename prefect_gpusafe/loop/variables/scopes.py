@@ -61,7 +61,7 @@ def running_frames(holder: FrameType) -> list[FrameType]:
 
 
 def site_of(frames: list[FrameType]) -> Site:
-    return tuple(Call(id(one), one.f_code, offset_of(one)) for one in frames)
+    return tuple(Call(id(frame), frame.f_code, offset_of(frame)) for frame in frames)
 
 
 def place_of(site: Site) -> tuple[tuple[int, int], ...]:
@@ -97,7 +97,7 @@ def frame_scope(
     names = sorted(flow.live(offset).union(also))
     members: Members = {f" {name}": interpreter.read_variable(frame, name) for name in names}
     members |= {index: interpreter.read_slot(frame, index) for index in slots}
-    bound = {key: one for key, one in members.items() if one is not EMPTY}
+    bound = {key: member for key, member in members.items() if member is not EMPTY}
     read = flow.needed(offset, has_ended=False) | flow.needed(offset, has_ended=has_ended)  # A later call may go on.
     needed = {*(f" {name}" for name in read), *slots}
     return Scope(("frame", depth, frame.f_code.co_qualname), bound, needed, frame)
@@ -113,15 +113,15 @@ class _Scopes(Kind):
         return value.members
 
     def write(self, value: Scope, members: Members, view: View) -> None:
-        for key, one in members.items():
-            if one is EMPTY or value.holder is None:
+        for key, member in members.items():
+            if member is EMPTY or value.holder is None:
                 continue
             if isinstance(value.holder, dict):
-                value.holder[key[1:]] = one
+                value.holder[key[1:]] = member
             elif isinstance(key, str):
-                interpreter.write_variable(value.holder, key[1:], one)
+                interpreter.write_variable(value.holder, key[1:], member)
             elif key in value.members and not interpreter.is_being_read(value.holder, key):
-                interpreter.write_slot(value.holder, key, one)
+                interpreter.write_slot(value.holder, key, member)
 
 
 SCOPE = _Scopes("scope")
@@ -170,7 +170,7 @@ class Globals:
         elif isinstance(value, ModuleType) and self._classifier.is_users(value.__name__):
             self._named.add(self._add(vars(value)))
         elif isinstance(value, type):
-            for cls in (one for one in value.__mro__ if self._classifier.is_users(str(one.__module__))):
+            for cls in (base for base in value.__mro__ if self._classifier.is_users(str(base.__module__))):
                 for method in vars(cls).values():
                     function = method.fget if isinstance(method, property) else getattr(method, "__func__", method)
                     if isinstance(function, FunctionType):
@@ -181,9 +181,9 @@ class Globals:
             self.codes.add_within(code, variables)
             names, attributes, inner = flow_of(code).names_ahead(offset)
             self._used[self._add(variables)] |= names
-            self._attributes |= {one for one in attributes if not one.startswith("__") and one != code.co_name}
-            for one in inner:
-                self._note_code(one, variables)
+            self._attributes |= {name for name in attributes if not name.startswith("__") and name != code.co_name}
+            for member in inner:
+                self._note_code(member, variables)
 
     def _add(self, variables: dict[str, Any]) -> str:
         module = sys.intern(str(variables.get("__name__")))

@@ -97,7 +97,7 @@ class Run:
     def _of_all(cls, items: list[Any]) -> "Run | None":
         types = set(map(type, items))
         if types == {torch.Tensor}:
-            layouts = {(one.shape, one.dtype, one.device, one.layout) for one in items}
+            layouts = {(item.shape, item.dtype, item.device, item.layout) for item in items}
             is_alike = len(layouts) == 1 and items[0].layout is torch.strided and items[0].nbytes <= 4096
             return cls(items, len(items)) if is_alike else None
         inner = set(map(type, itertools.chain.from_iterable(items))) if types == {tuple} else types
@@ -142,9 +142,9 @@ def imported(module: str, name: str) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, one: Any) -> Any:
-        is_local = isinstance(one, type) and "<locals>" in one.__qualname__
-        return (find_class, name_of(one)) if is_local else NotImplemented
+    def reducer_override(self, inner: Any) -> Any:
+        is_local = isinstance(inner, type) and "<locals>" in inner.__qualname__
+        return (find_class, name_of(inner)) if is_local else NotImplemented
 
 
 def dumps(value: Any, *, by_value: bool = False) -> bytes:

@@ -79,7 +79,7 @@ class Origin:
         was = self.members
         if node.kind is not self.kind:
             return node.members
-        found = {key: one for key, one in node.members.items() if key not in was or not _is_as(one, was[key])}
+        found = {key: member for key, member in node.members.items() if key not in was or not _is_as(member, was[key])}
         return node.members if self.kind.is_whole and (found or len(was) != len(node.members)) else found
 
 
@@ -94,8 +94,8 @@ def _is_as(member: Any, was: Any) -> bool:
 
 def version_of(tensor: torch.Tensor) -> Hashable:
     """It misses a write through `.data`, which only the checksums show."""
-    versions = [0 if one.is_inference() else torch_private.version_of(one) for one in (tensor, *dense_parts(tensor))]
-    return *versions, *((one.data_ptr(), one.shape) for one in dense_parts(tensor))
+    versions = [0 if part.is_inference() else torch_private.version_of(part) for part in (tensor, *dense_parts(tensor))]
+    return *versions, *((part.data_ptr(), part.shape) for part in dense_parts(tensor))
 
 
 def _is_mapped(value: Any) -> bool:
@@ -135,7 +135,7 @@ class Baseline:
             node.origin = self._origin(node, node.path if is_first else (_ADDED, *node.path), view)
         for node in nodes:
             assert node.origin
-            node.origin.members = {key: self._link(one) for key, one in node.members.items()}
+            node.origin.members = {key: self._link(member) for key, member in node.members.items()}
             if not is_first:
                 self._added[node.origin.path] = node.origin
 
@@ -146,7 +146,10 @@ class Baseline:
     def check_tensors(self, view: View) -> None:
         """Notes which tensors have changed, or at the first call their checksums. It waits for the GPUs."""
         alive = (
-            (one, value) for one in self._by_id.values() if one.version is not None if (value := one.get()) is not None
+            (origin, value)
+            for origin in self._by_id.values()
+            if origin.version is not None
+            if (value := origin.get()) is not None
         )
         tensors = [
             (origin, dense_parts(origin.kind.tensor(value, view))) for origin, value in alive if not _is_mapped(value)

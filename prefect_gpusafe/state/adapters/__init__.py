@@ -29,7 +29,7 @@ def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, A
         return {name: TensorAdapter(name, part)}
     module = part.module if isinstance(part, Trainable) else part
     if isinstance(module, nn.Module):
-        if any(hasattr(one, "ds_id") for one in module.parameters()):
+        if any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
             raise _cannot_keep(name, "a model under DeepSpeed's ZeRO 3", _USE_DEEPSPEEDS_OWN)
         kind = TrainableAdapter if isinstance(part, Trainable) else ModuleAdapter
         adapters: dict[str, Adapter] = {name: kind(name, module)}

@@ -59,30 +59,30 @@ class Adapter:
         It first gets the state in host memory. An object that copies is then restored. One that keeps what it is given
         has let go of its device tensors, which makes room for the new ones.
         """
-        sharded = {path: one for path, one in leaves(self.state()).items() if is_dtensor(one)}
+        sharded = {path: leaf for path, leaf in leaves(self.state()).items() if is_dtensor(leaf)}
         devices = self._devices()
         wanted = {
-            path: devices.get(path, one.device) if saved.from_cpu else one.device
-            for path, one in leaves(saved.state).items()
-            if isinstance(one, SavedTensor)
+            path: devices.get(path, leaf.device) if saved.from_cpu else leaf.device
+            for path, leaf in leaves(saved.state).items()
+            if isinstance(leaf, SavedTensor)
         }
         if any(device.type != "cpu" for device in devices.values()):
             with contextlib.suppress(RuntimeError):  # It may insist on device tensors.
-                self._load(saved.build(lambda one, path: one.new(torch.device("cpu"), like=sharded.get(path))))
+                self._load(saved.build(lambda tensor, path: tensor.new(torch.device("cpu"), like=sharded.get(path))))
                 if self._devices() == wanted:
                     return
-        self._load(saved.build(lambda one, path: one.new(wanted[path], like=sharded.get(path))))
+        self._load(saved.build(lambda tensor, path: tensor.new(wanted[path], like=sharded.get(path))))
 
     def replaying(self) -> contextlib.AbstractContextManager[object]:
         """Lasts from the restore at the loop's entry until the code has come back to the saved position."""
         return contextlib.nullcontext()
 
     def _devices(self) -> dict[TreePath, torch.device]:
-        return {path: one.device for path, one in leaves(self.state()).items() if isinstance(one, torch.Tensor)}
+        return {path: leaf.device for path, leaf in leaves(self.state()).items() if isinstance(leaf, torch.Tensor)}
 
     def _load(self, state: Any) -> None:
         """An inner object with a state of its own, such as a scheduler within a scheduler, stays the same object."""
-        live = {path: one for path, one in leaves(self.state()).items() if is_stateful(one)}
+        live = {path: leaf for path, leaf in leaves(self.state()).items() if is_stateful(leaf)}
 
         def in_place(value: Any, path: TreePath) -> Any:
             if path not in live or type(live[path]) is not type(value) or live[path] is value:
@@ -120,7 +120,7 @@ class AttributesAdapter(Adapter):
 
     def __init__(self, name: str, part: Any, attributes: list[str]) -> None:
         super().__init__(name, part)
-        self._attributes = [one for one in attributes if hasattr(part, one)]
+        self._attributes = [name for name in attributes if hasattr(part, name)]
 
     def state(self) -> dict[str, Any]:
         return {name: getattr(self.part, name) for name in self._attributes}

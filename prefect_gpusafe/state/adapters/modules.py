@@ -53,8 +53,8 @@ class ModuleAdapter(Adapter):
         at_entry = self._buffers_at_entry
         return {
             "kind": "module",
-            "training": [one.training for one in self._modules()],
-            "requires_grad": [one.requires_grad for one in self.part.parameters()],
+            "training": [module.training for module in self._modules()],
+            "requires_grad": [parameter.requires_grad for parameter in self.part.parameters()],
             "resized": {
                 key: at_entry.get(key) for key, now in self._buffer_shapes().items() if now != at_entry.get(key)
             },
@@ -76,13 +76,13 @@ class ModuleAdapter(Adapter):
         wrapped = copy.copy(self.part.state_dict())  # It has the wrappers' prefixes, and the layers' versions.
         keys = dict(zip(plain_keys(self.part, list(wrapped)), wrapped, strict=True))
 
-        def tensor_for(one: SavedTensor, path: TreePath) -> Any:
+        def tensor_for(tensor: SavedTensor, path: TreePath) -> Any:
             live = wrapped[keys[path[0]]] if len(path) == 1 else None
-            if one.is_lazy:
+            if tensor.is_lazy:
                 return live
             if path[0].endswith("_extra_state"):
-                return one.new(like=live)
-            return one.copy_to(live) if one.fits(live) else one.new(torch.device("cpu"), like=live)  # type: ignore[arg-type]
+                return tensor.new(like=live)
+            return tensor.copy_to(live) if tensor.fits(live) else tensor.new(torch.device("cpu"), like=live)  # type: ignore[arg-type]
 
         wrapped.update({keys[key]: value for key, value in saved.build(tensor_for).items()})
         if type(self.part).load_state_dict is nn.Module.load_state_dict:
@@ -100,9 +100,9 @@ class ModuleAdapter(Adapter):
 
     def _modules(self) -> list[nn.Module]:
         return [
-            one
-            for one in self.part.modules()
-            if not any(_is_wrapper(one, name) for name in torch_private.children_of(one))
+            module
+            for module in self.part.modules()
+            if not any(_is_wrapper(module, name) for name in torch_private.children_of(module))
         ]
 
     def _buffer_shapes(self) -> dict[str, tuple[int, ...] | None]:
@@ -184,14 +184,16 @@ class TrainableAdapter(ModuleAdapter):
         self._checksums = {key: sums for key, sums in self._checksums.items() if key not in keys}
 
     def _changing(self) -> set[str]:
-        training = [name for name, one in self.part.named_parameters(remove_duplicate=False) if one.requires_grad]
+        training = [
+            name for name, parameter in self.part.named_parameters(remove_duplicate=False) if parameter.requires_grad
+        ]
         return {*plain_keys(self.part, training), *self._buffer_shapes()}
 
 
 @default_modes()
 def _checksums_of(values: Mapping[str, Any]) -> dict[str, list[tuple[int, ...]]]:
     parts = {key: dense_parts(value) for key, value in values.items()}
-    found = iter(checksums([one for dense in parts.values() for one in dense]))
+    found = iter(checksums([part for dense in parts.values() for part in dense]))
     return {key: [next(found) for _ in dense] for key, dense in parts.items()}
 
 

@@ -21,22 +21,23 @@ class OptimizerAdapter(Adapter):
     def describe(self) -> dict[str, Any]:
         """A group that was added in the loop has the keys of its parameters among the live objects."""
         added = [group["params"] for group in self.part.param_groups[self._groups_at_entry :]]
-        keys = {id(one): key for key, one in self._live_objects().items()} if added else {}
+        keys = {id(live): key for key, live in self._live_objects().items()} if added else {}
         return {
             "kind": type(self.part).__name__,
-            "groups": [[shape_of(one) for one in group["params"]] for group in self.part.param_groups],
-            "added": [[keys.get(id(one)) for one in group] for group in added],
-            "requires_grad": [one.requires_grad for one in parameters(self.part)],
+            "groups": [[shape_of(parameter) for parameter in group["params"]] for group in self.part.param_groups],
+            "added": [[keys.get(id(parameter)) for parameter in group] for group in added],
+            "requires_grad": [parameter.requires_grad for parameter in parameters(self.part)],
         }
 
     def misfits(self, saved: SavedPart) -> Iterator[str]:
         missing = self._missing_groups(saved)
-        if any(one is None for group in missing for one in group):
+        if any(key is None for group in missing for key in group):
             yield f"{self.name} was given a parameter group in the loop, whose parameters are in no given module"
             return
         then = saved.description["groups"]
         now = [
-            [shape_of(one) for one in group] for group in (*(one["params"] for one in self.part.param_groups), *missing)
+            [shape_of(parameter) for parameter in group]
+            for group in (*(group["params"] for group in self.part.param_groups), *missing)
         ]
         if list(map(len, then)) != list(map(len, now)):
             sizes = [list(map(len, groups)) for groups in (then, now)]
@@ -50,18 +51,18 @@ class OptimizerAdapter(Adapter):
         for group in self._missing_groups(saved):
             type(self.part).add_param_group(self.part, {"params": group})
         live, params = leaves(self.state()), parameters(self.part)
-        taken = {part.data_ptr() for one in params for part in dense_parts(one)}
+        taken = {part.data_ptr() for parameter in params for part in dense_parts(parameter)}
 
-        def tensor_for(one: SavedTensor, path: TreePath) -> torch.Tensor:
+        def tensor_for(tensor: SavedTensor, path: TreePath) -> torch.Tensor:
             held = live.get(path)
-            if one.fits(held) and taken.isdisjoint(addresses := [part.data_ptr() for part in dense_parts(held)]):
+            if tensor.fits(held) and taken.isdisjoint(addresses := [part.data_ptr() for part in dense_parts(held)]):
                 taken.update(filter(None, addresses))
-                return one.copy_to(held)  # type: ignore[arg-type]
+                return tensor.copy_to(held)  # type: ignore[arg-type]
             if path[0] != "state" or not isinstance(path[1], int) or path[1] >= len(params):
-                return one.new(like=held)
+                return tensor.new(like=held)
             parameter = params[path[1]]
-            stays_on_cpu = one.device.type == "cpu" and (path[-1] == "step" or not saved.from_cpu)
-            return one.new(torch.device("cpu") if stays_on_cpu else parameter.device, like=parameter)
+            stays_on_cpu = tensor.device.type == "cpu" and (path[-1] == "step" or not saved.from_cpu)
+            return tensor.new(torch.device("cpu") if stays_on_cpu else parameter.device, like=parameter)
 
         state, groups = saved.build(tensor_for), self.part.param_groups
         self._load(state)
@@ -82,7 +83,7 @@ class OptimizerAdapter(Adapter):
         def add_unless_present(group: dict[str, Any]) -> None:
             members = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
             present = set(map(id, parameters(self.part)))
-            if not all(id(one[1] if isinstance(one, tuple) else one) in present for one in members):
+            if not all(id(member[1] if isinstance(member, tuple) else member) in present for member in members):
                 add(group | {"params": members})
 
         self.part.add_param_group = add_unless_present
@@ -103,7 +104,9 @@ class OptimizerAdapter(Adapter):
 
         with (
             self.part.register_load_state_dict_pre_hook(withhold),
-            self.part.register_load_state_dict_post_hook(lambda one: one.state.update(withheld), prepend=True),
+            self.part.register_load_state_dict_post_hook(
+                lambda optimizer: optimizer.state.update(withheld), prepend=True
+            ),
         ):
             self.part.load_state_dict(state)
 
@@ -119,7 +122,9 @@ class PartitionedOptimizerAdapter(OptimizerAdapter):
 
     def state(self) -> dict[str, Any]:
         local = self.part.optim.state
-        partition = {index: local[one] for index, one in enumerate(parameters(self.part)) if one in local}
+        partition = {
+            index: local[parameter] for index, parameter in enumerate(parameters(self.part)) if parameter in local
+        }
         return Optimizer.state_dict(self.part) | {"state": partition}
 
     def describe(self) -> dict[str, Any]:
@@ -130,7 +135,7 @@ class PartitionedOptimizerAdapter(OptimizerAdapter):
         for group in self._missing_groups(saved):
             type(self.part).add_param_group(self.part, {"params": group})
         local = set(map(id, parameters(self.part.optim)))
-        partition = [index for index, one in enumerate(parameters(self.part)) if id(one) in local]
+        partition = [index for index, parameter in enumerate(parameters(self.part)) if id(parameter) in local]
         saved.state["state"] = {
             index: saved.state["state"][index] for index in partition if index in saved.state["state"]
         }

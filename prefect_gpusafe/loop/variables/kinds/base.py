@@ -24,7 +24,7 @@ class Codes:
 
     def add_within(self, outer: types.CodeType, variables: dict[str, Any], prefix: str = "") -> None:
         prefix = prefix or f"{variables.get('__name__')}:{outer.co_qualname}"
-        for number, code in enumerate(one for one in outer.co_consts if isinstance(one, types.CodeType)):
+        for number, code in enumerate(constant for constant in outer.co_consts if isinstance(constant, types.CodeType)):
             if id(code) not in self.names:
                 name = self.names[id(code)] = f"{prefix}/{number} {code.co_name}"
                 self.by_name[name] = code, variables
@@ -93,31 +93,31 @@ class Attributes(Kind):
         if view.is_new and hasattr(type(value), "__setstate__"):
             with contextlib.suppress(Exception):  # It may refuse to be pickled.
                 if type(state := value.__getstate__()) is dict:
-                    return {f".{name}": one for name, one in state.items()}
+                    return {f".{name}": member for name, member in state.items()}
         hides = self.only_public and not view.is_new
-        return {f".{name}": one for name, one in _attributes(value) if not (hides and name[0] == "_")}
+        return {f".{name}": member for name, member in _attributes(value) if not (hides and name[0] == "_")}
 
     def write(self, value: Any, members: Members, view: View) -> None:
-        attributes = {key[1:]: one for key, one in members.items() if isinstance(key, str) and key[0] == "."}
+        attributes = {key[1:]: member for key, member in members.items() if isinstance(key, str) and key[0] == "."}
         if view.is_new and hasattr(type(value), "__setstate__") and not _slots_of(type(value)):
             value.__setstate__(attributes)
             return
-        for name, one in attributes.items():
+        for name, member in attributes.items():
             if self.only_public and name[0] == "_" and not view.is_new:
                 continue
             if slot := _slots_of(type(value)).get(name):
-                slot.__delete__(value) if one is EMPTY else slot.__set__(value, one)
+                slot.__delete__(value) if member is EMPTY else slot.__set__(value, member)
             else:
-                set_item(vars(value), name, one)
+                set_item(vars(value), name, member)
 
     def make(self, cls: Any, members: Members, view: View) -> Any:
-        return next(one for one in cls.__mro__ if isinstance(one.__new__, types.BuiltinMethodType)).__new__(cls)
+        return next(base for base in cls.__mro__ if isinstance(base.__new__, types.BuiltinMethodType)).__new__(cls)
 
 
 @by_class
 def _slots_of(cls: type) -> dict[str, Any]:
-    members = (pair for one in cls.__mro__ for pair in vars(one).items() if not pair[0].startswith("__"))
-    return {name: one for name, one in members if isinstance(one, types.MemberDescriptorType)}
+    members = (pair for base in cls.__mro__ for pair in vars(base).items() if not pair[0].startswith("__"))
+    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:

@@ -29,15 +29,15 @@ class Items(Attributes):
         if len(items) > LONG and (run := Run.of(items, view.earlier_runs.get(id(value)), is_quick=view.is_quick)):
             view.runs[id(value)] = run
             return found | {"items": run}
-        return found | {(index,): one for index, one in enumerate(items)}
+        return found | {(index,): item for index, item in enumerate(items)}
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
         base, items = _base_of(type(value)), _items_among(members)
         base.clear(value)
         if isinstance(value, dict):
-            for key, one in zip(items[::2], items[1::2], strict=False):
-                set_item(value, key, one)
+            for key, member in zip(items[::2], items[1::2], strict=False):
+                set_item(value, key, member)
         else:
             base.update(value, items) if base is set else base.extend(value, items)
 
@@ -49,8 +49,8 @@ class Items(Attributes):
 
 
 def _items_among(members: Members) -> list[Any]:
-    items: Iterable[Any] = members.get("items") or (one for key, one in members.items() if isinstance(key, tuple))
-    return [one for one in items if one is not EMPTY]
+    items: Iterable[Any] = members.get("items") or (member for key, member in members.items() if isinstance(key, tuple))
+    return [item for item in items if item is not EMPTY]
 
 
 @by_class
@@ -63,10 +63,10 @@ class Tuples(Items):
     is_immutable = True
 
     def members(self, value: Any, view: View) -> Members:
-        return {key: one for key, one in super().members(value, view).items() if key[0] != "."}
+        return {key: member for key, member in super().members(value, view).items() if key[0] != "."}
 
     def make(self, cls: Any, members: Members, view: View) -> Any:
-        items = members.get("items") or [None if one is EMPTY else one for one in members.values()]
+        items = members.get("items") or [None if member is EMPTY else member for member in members.values()]
         return _base_of(cls).__new__(cls, items)
 
 
@@ -76,13 +76,13 @@ class Entries(Attributes):
     def members(self, value: Any, view: View) -> Members:
         found = {} if type(value) is dict else super().members(value, view)
         entries = dict(list(_base_of(type(value)).items(value)))
-        return found | {(key,): one for key, one in entries.items()} | {"order": dumps([*entries], by_value=True)}
+        return found | {(key,): member for key, member in entries.items()} | {"order": dumps([*entries], by_value=True)}
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
-        for key, one in members.items():
+        for key, member in members.items():
             if isinstance(key, tuple):
-                set_item(value, key[0], one)
+                set_item(value, key[0], member)
         for key in pickle.loads(members["order"]) if "order" in members else ():
             if dict.__contains__(value, key):
                 set_item(value, key, _base_of(type(value)).pop(value, key))

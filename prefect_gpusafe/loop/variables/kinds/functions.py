@@ -29,12 +29,14 @@ class Classes(Kind):
     """A class of the user's, which may hold a counter."""
 
     def members(self, value: Any, view: View) -> Members:
-        attributes = ((name, one) for name, one in vars(value).items() if name[:2] != "__" and name != "_abc_impl")
-        return {f".{name}": one for name, one in attributes if not hasattr(type(one), "__get__")}
+        attributes = (
+            (name, member) for name, member in vars(value).items() if name[:2] != "__" and name != "_abc_impl"
+        )
+        return {f".{name}": member for name, member in attributes if not hasattr(type(member), "__get__")}
 
     def write(self, value: Any, members: Members, view: View) -> None:
-        for key, one in members.items():
-            type.__delattr__(value, key[1:]) if one is EMPTY else type.__setattr__(value, key[1:], one)
+        for key, member in members.items():
+            type.__delattr__(value, key[1:]) if member is EMPTY else type.__setattr__(value, key[1:], member)
 
 
 class Functions(Kind):
@@ -44,16 +46,16 @@ class Functions(Kind):
 
     def members(self, value: Any, view: View) -> Members:
         cells = zip(value.__code__.co_freevars, map(read_cell, value.__closure__ or ()), strict=True)
-        found = {f" {name}": one for name, one in cells if one is not EMPTY and name != "__class__"}
-        return found | {f".{name}": one for name, one in vars(value).items()} | {"defaults": value.__defaults__}
+        found = {f" {name}": content for name, content in cells if content is not EMPTY and name != "__class__"}
+        return found | {f".{name}": member for name, member in vars(value).items()} | {"defaults": value.__defaults__}
 
     def write(self, value: Any, members: Members, view: View) -> None:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if members.get(f" {name}", EMPTY) is not EMPTY:
                 cell.cell_contents = members[f" {name}"]
-        for key, one in members.items():
+        for key, member in members.items():
             if key[0] == ".":
-                set_item(vars(value), key[1:], one)
+                set_item(vars(value), key[1:], member)
         value.__defaults__ = members.get("defaults", value.__defaults__)
 
 
@@ -70,13 +72,13 @@ class InnerFunctions(Functions):
 
     def write(self, value: Any, members: Members, view: View) -> None:
         value.__kwdefaults__ = members.get(".__kwdefaults__", value.__kwdefaults__)
-        super().write(value, {key: one for key, one in members.items() if key != ".__kwdefaults__"}, view)
+        super().write(value, {key: member for key, member in members.items() if key != ".__kwdefaults__"}, view)
 
     def make(self, cls: Any, members: Members, view: View) -> Any:
         if members["code"] not in view.codes.by_name:
             return EMPTY
         code, variables = view.codes.by_name[members["code"]]
-        cells = [view.cells[one] if one in view.cells else types.CellType() for one in pickle.loads(members["shared"])]
+        cells = [view.cells[key] if key in view.cells else types.CellType() for key in pickle.loads(members["shared"])]
         return types.FunctionType(code, variables, None, None, tuple(cells))
 
 
@@ -94,7 +96,7 @@ class Bound(Kind):
         )
 
     def make(self, cls: Any, members: Members, view: View) -> Any:
-        if any(one is EMPTY for one in members.values()):
+        if any(member is EMPTY for member in members.values()):
             return EMPTY
         if ".func" in members:
             return functools.partial(members[".func"], *members[".args"], **members[".keywords"])

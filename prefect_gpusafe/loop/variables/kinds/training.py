@@ -33,8 +33,8 @@ class Modules(Attributes):
             if name not in _MODULE_INTERNALS and not (hides and name[0] == "_")
         }
         for table in _MODULE_TABLES:
-            for name, one in attributes[table].items():
-                found[table, name] = one
+            for name, member in attributes[table].items():
+                found[table, name] = member
         for table in HOOK_TABLES:
             for number, key in enumerate(_own_hooks(attributes[table]) if attributes[table] else ()):
                 found[table, number] = attributes[table][key]
@@ -43,13 +43,13 @@ class Modules(Attributes):
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
         hooks = {table: _own_hooks(vars(value).get(table, {})) for table in HOOK_TABLES}
-        for (table, name), one in ((key, one) for key, one in members.items() if isinstance(key, tuple)):
+        for (table, name), member in ((key, member) for key, member in members.items() if isinstance(key, tuple)):
             if table not in hooks:
-                set_item(vars(value)[table], name, one)
+                set_item(vars(value)[table], name, member)
             elif name < len(hooks[table]):
-                set_item(vars(value)[table], hooks[table][name], one)
-            elif one is not EMPTY:
-                getattr(value, HOOK_TABLES[table])(one)
+                set_item(vars(value)[table], hooks[table][name], member)
+            elif member is not EMPTY:
+                getattr(value, HOOK_TABLES[table])(member)
 
     @staticmethod
     def is_managed(module: Any, key: Any, view: View) -> bool:
@@ -63,7 +63,7 @@ class Modules(Attributes):
 
 def _own_hooks(table: Mapping[int, Any]) -> list[int]:
     """Torch's own hooks come and go with a layer's first pass, or with FSDP's."""
-    return [key for key, one in table.items() if not str(getattr(one, "__module__", "")).startswith(_HOOKING)]
+    return [key for key, hook in table.items() if not str(getattr(hook, "__module__", "")).startswith(_HOOKING)]
 
 
 class Stateful(Attributes):
@@ -94,7 +94,7 @@ class Loaders(Attributes):
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
         if members.get("has_workers") and value.persistent_workers and torch_private.iterator_of(value) is None:
-            carriers = [(one, parts.state_of(one)) for one in parts.carriers(parts.parts_of(value))]
+            carriers = [(carrier, parts.state_of(carrier)) for carrier in parts.carriers(parts.parts_of(value))]
             with random_state_kept():
                 torch_private.start_workers(value)
             for carrier, state in carriers:
@@ -138,9 +138,9 @@ class Tensors(Kind):
         return None if is_freed else value
 
     def write(self, value: Any, members: Members, view: View) -> None:
-        for key, one in members.items():
-            if value.is_leaf and one is not EMPTY and not value.is_inference():
-                setattr(value, key[1:], one)
+        for key, member in members.items():
+            if value.is_leaf and member is not EMPTY and not value.is_inference():
+                setattr(value, key[1:], member)
 
 
 class Arrays(Kind):
