@@ -105,7 +105,7 @@ def time_snapshots(same):
     with me.resumable(model=model) as loop:
         ended = None
         for _ in loop.steps(10**6):
-            newest = loop._checkpointer._snapshotter.newest  # None is taken while memory is being reserved.
+            newest = loop._block.checkpointer._snapshotter.newest  # None is taken while memory is being reserved.
             if newest and newest.part.step == loop.step - 1:
                 seconds["gpusafe"].append(time.perf_counter() - ended)
             dist.barrier()

@@ -30,7 +30,7 @@ def time_boundaries(layers=500, steps=25, clock=time.perf_counter):
         for _ in loop.steps(steps):
             boundaries += [clock() - ended] if ended else []
             model(torch.ones(1, 32, device=me.device)).sum().backward()
-            loop._checkpointer.wait()  # A real pass takes longer than this copy.
+            loop._block.checkpointer.wait()  # A real pass takes longer than this copy.
             began = clock()
             optimizer.step()
             updates.append(clock() - began)

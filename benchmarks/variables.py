@@ -57,7 +57,7 @@ def large_graphs():
         optimizer, samples = torch.optim.SGD(model.parameters()), [(f"{index}.jpg", 0) for index in range(files)]
         with current_rank().resumable(model=model, optimizer=optimizer) as loop:
             for _ in loop.steps(1):
-                found[name] = statistics.median(_timed(loop._route.capture) for _ in range(9))
+                found[name] = statistics.median(_timed(loop._block.route.capture) for _ in range(9))
         assert len(samples) == files  # This keeps the list live.
     return found
 
@@ -79,7 +79,7 @@ def on_a_gpu():
             for _ in loop.steps(6):
                 times += [time.perf_counter() - ended] if ended else []
                 torch.cuda.synchronize()
-                loop._checkpointer.wait()
+                loop._block.checkpointer.wait()
                 activation = None
                 found[f"MiB, {name}"] = torch.cuda.memory_allocated() / 2**20
                 activation = torch.empty(1 << 24, device=me.device)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .flow.scripts import ScriptResult
     from .flow.tasks import GPUTask, gpu_script, gpu_task
     from .loop.loop import Loop
-    from .rank.context import Rank, current_rank
+    from .rank.current import Rank, current_rank
     from .state.adapters.modules import trainable
     from .task.targets import FOLDER
 
@@ -59,12 +59,12 @@ _MODULES = {
     "GPUSafeTaskRunner": ".flow.runner",
     "GPUTask": ".flow.tasks",
     "Loop": ".loop.loop",
-    "Rank": ".rank.context",
+    "Rank": ".rank.current",
     "Rehearsal": ".controller.rehearsal",
     "ScriptResult": ".flow.scripts",
     "Usage": ".controller.usage.monitor",
     "audit": ".cli.auditing",
-    "current_rank": ".rank.context",
+    "current_rank": ".rank.current",
     "gpu_script": ".flow.tasks",
     "gpu_task": ".flow.tasks",
     "list_checkpoints": ".flow.earlier_runs",

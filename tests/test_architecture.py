@@ -28,7 +28,7 @@ MAY_IMPORT = dict.fromkeys([*BASE, "checkpoints", "devices", "task"], frozenset(
 }
 IN_A_RANK = {"rank", "state", "snapshots", "proofs", "loop"}
 # These imports run only once the user's code has asked for them.
-ON_REQUEST = {"rank.with_prefect": "prefect", "rank.with_ray": "ray", "rank.context": "loop"}
+ON_REQUEST = {"rank.with_prefect": "prefect", "rank.with_ray": "ray", "rank.current": "loop"}
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
     for file in PACKAGE.rglob("*.py")

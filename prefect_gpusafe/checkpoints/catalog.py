@@ -15,8 +15,9 @@ from uuid import UUID
 from ..errors import StorageError
 from . import damage, rank_output, storage
 from .format import PRUNED, is_key_folder, key_folder, slug
+from .lease import live_leases
 from .markers import StoredCheckpoint, scan
-from .retention import live_leases, surplus
+from .retention import surplus
 
 _UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _CALL = rf"(-[0-9a-f]{{16}}-\d+|-{_UUID})"  # what follows the task's name in a call's folder

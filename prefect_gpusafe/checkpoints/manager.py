@@ -1,27 +1,24 @@
-"""The checkpoints of one task run, as its controller knows them: where to resume, and what to prune.
+"""The checkpoints of one task run, as its controller knows them: what was saved, and where to resume.
 
 Under a checkpoint_key, it begins once it has the folder's lease, and inherits what earlier runs have left there.
 """
 
-import contextlib
-import math
-import os
 import secrets
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ..common.timeouts import TIMEOUTS
 from ..errors import StorageError, suggestion
 from . import damage, storage
 from .checkpoint import Checkpoint
 from .dropped_files import DroppedFiles
 from .format import MARKER_NAME, PRUNED, Marker, RankSave, is_key_folder
+from .kept import KeptCheckpoints
+from .lease import Lease
 from .markers import StoredCheckpoint, refuse_unknown_format, scan
 from .resume_plan import Offer, ResumePlan, StartingPoint, plan_resume, worth_storing
-from .retention import Lease, has_metric, surplus
+from .retention import has_metric
 from .writing import empty_save, with_position
 
 SHRINK_WARNING = 0.5  # A checkpoint gets a warning below this share of the size of the one before it.
@@ -54,7 +51,7 @@ class CheckpointManager:
     ) -> None:
         """`had_checkpoints` asks Prefect's records whether any were saved in the folder before."""
         self.folder, self._warn, self.has_saved = folder, warn, False
-        self._keep_last, self._keep_best = keep_last, keep_best
+        self._keep_best = keep_best
         names = storage.names(folder)  # This check comes first, since the lease makes the folder anew.
         self._was_pruned = PRUNED in names
         self._goes_on_from_key = is_key_folder(folder) and not resume_from
@@ -71,24 +68,13 @@ class CheckpointManager:
         self._metrics: set[str] = set()  # the names of the numbers that any checkpoint has had
         self._tokens: list[str] = []
         self._inherited: set[str] | None = None
-        self._whole: dict[str, StoredCheckpoint] = {}
-        self._verified: set[str] = set()
         self._parts: defaultdict[str, dict[int, Marker]] = defaultdict(dict)
         self._generation = 0
         self._failing: str | None = None  # the checkpoint that the next attempt is to pass over, if it can
         self._passed_over: set[str] = set()
-        # Pruning spares the checkpoints that were passed over, and those that were taken instead.
-        self._protected: set[str] = set()
-        self._late_saves = False
         self._sizes: dict[int, int] = {}  # the size of each fit's newest checkpoint
         self._warned_of_size = False
-        self._lock = threading.Lock()  # It guards _whole.
-        self._pruning = threading.Lock()
-        self._deleting = threading.Lock()
-        self._wake = threading.Event()
-        self._closing = False
-        self._thread = threading.Thread(target=self._maintain, name="gpusafe-prune", daemon=True)
-        self._thread.start()
+        self._kept = KeptCheckpoints(self.lease, keep_last, keep_best, self._wrote, warn)
 
     def begin_attempt(
         self,
@@ -101,15 +87,15 @@ class CheckpointManager:
 
         The `snapshots` are whole in the nodes' memory. With `ranks`, it goes back to where that many lose no sample.
         """
-        self._late_saves, self._dropped, passed_over = False, DroppedFiles(), []
-        with self._deleting:
+        self._kept.expects_late_saves, self._dropped, passed_over = False, DroppedFiles(), []
+        with self._kept.deleting:
             listing = scan(self.folder)
             refuse_unknown_format(listing.unknown_format)
             for marker in listing.unreadable:
                 self._warn(f"Passing over a damaged checkpoint: {marker} cannot be read.")
             if self._inherited is None:
                 self._inherited = {stored.uri for stored in listing.stored if self._may_inherit(stored)}
-            ours = self._newest_first(stored for stored in listing.stored if stored.complete and self._is_ours(stored))
+            ours = self._kept.sort(stored for stored in listing.stored if stored.complete and self._is_ours(stored))
             if self.has_saved and not (ours or listing.unreadable or snapshots):
                 raise self._vanished()
             passed_over += self._choose_other(ours, snapshots, verify)
@@ -118,14 +104,13 @@ class CheckpointManager:
             for uri, problem in plan.damaged:
                 self._warn(f"Passing over the damaged checkpoint {uri}: {problem}.")
             passed_over += plan.damaged
-            with self._lock:
-                self._whole = {stored.uri: stored for stored in plan.usable}
+            self._kept.reset(plan.usable)
             # The clock sets attempts apart that left nothing to count from, and the count outlasts a wrong clock.
             seen = [self._generation, *(stored.markers[0].part.generation for stored in listing.stored)]
             self._generation = max(max(seen) + 1, time.time_ns() // 1_000_000)
         self.has_saved = self.has_saved or bool(plan.usable)
         self._metrics |= {name for stored in plan.usable for name in stored.metrics if has_metric(stored, name)}
-        self._verified |= {offer.checkpoint.uri for offer in plan.offers.values() if not offer.in_memory}
+        self._kept.verified |= {offer.checkpoint.uri for offer in plan.offers.values() if not offer.in_memory}
         self._sizes, self._warned_of_size = {stored.fit_id: stored.size for stored in reversed(plan.usable)}, False
         self._tokens.append(secrets.token_hex(6))
         own = {fit_id: replace(offer, is_own=self._wrote(offer.part.uri)) for fit_id, offer in plan.offers.items()}
@@ -145,7 +130,7 @@ class CheckpointManager:
 
     def expect_late_saves(self) -> None:
         """A node that has lost its agent stores its last snapshot by itself, so what is unfinished must stay."""
-        self._late_saves = True
+        self._kept.expects_late_saves = True
 
     def lacking(self, snapshots: Sequence[RankSave]) -> list[RankSave]:
         return worth_storing(self.kept(), snapshots)
@@ -175,16 +160,12 @@ class CheckpointManager:
         if not stored.files():
             raise empty_save(stored.step)
         self._compare_size(stored)
-        if not storage.is_local(uri):  # an object store checks each upload itself
-            self._verified.add(uri)
-        with self._lock:
-            self._whole[uri] = stored
+        self._kept.add(stored)
         self._metrics |= {name for name in stored.metrics if has_metric(stored, name)}
         if self._was_pruned:
             self._was_pruned = False
             storage.remove(f"{self.folder}/{PRUNED}")
         self.has_saved = True
-        self._wake.set()
 
     def record_dropped(self, part: RankSave, names: Iterable[str]) -> None:
         self._dropped.note_dropped(part, names)
@@ -203,25 +184,14 @@ class CheckpointManager:
         """Rank 0's marker has been replaced. Other ranks' markers may still be missing."""
         if first := self._parts.get(part.uri, {}).get(0):
             self._parts[part.uri][0] = with_position(first, part)
-        with self._lock:
-            if stored := self._whole.get(part.uri):
-                self._whole[part.uri] = StoredCheckpoint((with_position(stored.markers[0], part), *stored.markers[1:]))
-        self._wake.set()
+        self._kept.set_position(part)
 
     def kept(self) -> list[StoredCheckpoint]:
         """Returns the whole checkpoints of this run, newest first."""
-        with self._lock:
-            return self._newest_first(self._whole.values())
-
-    def prune(self) -> None:
-        """A thread does this after each save."""
-        with self._pruning:
-            self._prune()
+        return self._kept.newest_first()
 
     def close(self, seconds: float | None) -> None:
-        self._closing = True
-        self._wake.set()
-        self._thread.join(seconds)
+        self._kept.close(seconds)
 
     def _choose_other(
         self, ours: list[StoredCheckpoint], snapshots: Sequence[RankSave], verify: damage.Check
@@ -246,7 +216,7 @@ class CheckpointManager:
         older = offer.checkpoint
         # A snapshot from just before it would most likely fail too.
         self._passed_over |= no_older | {part.uri for part in snapshots if part.fit_id == failing.fit_id} - {older.uri}
-        self._protected |= self._passed_over | {older.uri}
+        self._kept.protected |= self._passed_over | {older.uri}
         reason = "every attempt has failed on it before any progress"
         self._warn(
             f"Passing over the checkpoint of step {failing.step} for that of step {older.step}: {reason}. "
@@ -274,17 +244,6 @@ class CheckpointManager:
         lost += [f"{marker} cannot be read" for marker in unreadable if not (plan.offers or self._wrote(marker))]
         if lost:
             raise StorageError(f"Every checkpoint under this checkpoint_key is damaged, such as {lost[0]}. {_AFRESH}")
-
-    def _newest_first(self, checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
-        """Sorts the checkpoints.
-
-        Those of this run go by their attempts, so that a late save by an old attempt does not lead.
-        """
-        return sorted(
-            checkpoints,
-            key=lambda stored: (math.inf, *stored.order[1:]) if self._wrote(stored.name) else stored.order,
-            reverse=True,
-        )
 
     def _with_start(self, from_this_run: dict[int, Offer], verify: damage.Check) -> dict[int, Offer]:
         return from_this_run | self._start.offers(from_this_run, verify) if self._start else from_this_run
@@ -321,63 +280,3 @@ class CheckpointManager:
                 f"The checkpoint of step {stored.step} has {stored.size:,} bytes, far smaller than the {before:,} "
                 "of the one before it. Check that every file is written and closed within the save."
             )
-
-    def _maintain(self) -> None:
-        closing = False
-        while not closing:
-            self._wake.wait(TIMEOUTS.lease_renewal)  # It also wakes without a save, since another run may have ended.
-            self._wake.clear()
-            closing = self._closing
-            with self._warning_of_errors():
-                self.prune()
-        with self._warning_of_errors():
-            if not self._late_saves:
-                self._sweep()
-        with self._warning_of_errors():
-            self.lease.release()
-        if storage.is_local(self.folder) and not (is_key_folder(self.folder) or self._late_saves):
-            with contextlib.suppress(OSError):  # The folder goes only if it is empty.
-                os.rmdir(self.folder)
-
-    @contextlib.contextmanager
-    def _warning_of_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (StorageError, OSError) as error:
-            self._warn(f"Old checkpoints were not pruned: {error}")
-
-    def _prune(self) -> None:
-        generation, kept = self._generation, self.kept()
-        if not surplus(kept, self._keep_last, self._keep_best) or self.lease.is_lost:
-            return
-        # Verifying takes long, so a new attempt may begin meanwhile. What it has found then counts instead.
-        unwanted = surplus(kept, self._keep_last, self._keep_best, self._is_good)
-        with self._deleting:
-            for stored in unwanted if generation == self._generation else ():
-                if stored.uri not in self._protected:
-                    stored.delete()
-                    self._forget(stored)
-
-    def _is_good(self, stored: StoredCheckpoint) -> bool:
-        check = damage.quick if stored.uri in self._verified else damage.full
-        if problem := check(stored):
-            self._warn(f"The checkpoint {stored.uri} is damaged, so the one before it is kept: {problem}.")
-            self._forget(stored)
-            return False
-        self._verified.add(stored.uri)
-        return True
-
-    def _forget(self, stored: StoredCheckpoint) -> None:
-        self._verified.discard(stored.uri)
-        with self._lock:
-            self._whole.pop(stored.uri, None)
-
-    def _sweep(self) -> None:
-        """Removes the saves of this run that were cut short or empty."""
-        names = [name for name in storage.names(self.folder) if self._wrote(name)]
-        known = {stored.name for stored in self.kept()}
-        for name in {name.partition(".rank-")[0] for name in names} - known:
-            if not any(stored.complete and stored.files() for stored in scan(self.folder, only=name).stored):
-                for marker in (other for other in names if other.startswith(f"{name}.rank-")):
-                    storage.remove(f"{self.folder}/{marker}")
-                storage.remove_tree(f"{self.folder}/{name}")

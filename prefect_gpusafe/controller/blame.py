@@ -9,18 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import RankError
+from ..protocol import watchdog
 from ..protocol.messages import Collectives, Exited, Raised
 
-_TIMED_OUT = re.compile(
-    r"Watchdog caught collective|dump signal (due to a collective timeout|from another rank)"
-    r"|\[TC\].* Operation timed out after|watchdog detected operation timeout|NCCL operation timed out"
-)
 _COLLATERAL = re.compile(
     r"gloo/transport|Gloo connectFullMesh|Dist(Network|Store)Error|gloo::\w+Exception|Connection closed by remote peer"
     r"|Another rank has not answered for"
-    rf"|ncclRemoteError|remote process exit|NCCL communicator was aborted|{_TIMED_OUT.pattern}"
+    rf"|ncclRemoteError|remote process exit|NCCL communicator was aborted|{watchdog.TIMED_OUT.pattern}"
 )
-_WATCHDOG = re.compile(rf"{_TIMED_OUT.pattern}|watchdog (thread terminated with|got stuck)|Aborting process on rank ")
 # Running out of memory and a failed assertion in a kernel are the code's doing.
 _DEVICE_FAULT = re.compile(
     r"(CUDA|HIP|[Cc]uda)( driver)? (error|failure):?(?!.*(out of memory|device-side assert|invalid device ordinal))"
@@ -68,13 +64,13 @@ class RankStatus:
         """A crash in an exit handler spoils no result. NCCL's watchdog shows that the GPU's work never ended."""
         if self.raised or not self.exited:
             return bool(self.raised)
-        return not self.returned or bool(self.exited.status and _WATCHDOG.search(self.exited.last_output))
+        return not self.returned or bool(self.exited.status and watchdog.GAVE_UP.search(self.exited.last_output))
 
     @property
     def timed_out(self) -> bool:
         """Whether it failed after NCCL's watchdog had given up on a collective."""
         end = self.raised or self.exited
-        return bool(self.failed and end and _TIMED_OUT.search(end.last_output))
+        return bool(self.failed and end and watchdog.TIMED_OUT.search(end.last_output))
 
     @property
     def collateral(self) -> bool:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..rank import context
+from ..rank import current
 from ..rank.importing import after_import
 
 
@@ -43,7 +43,7 @@ def _unless_left_by_an_attempt(resume: Any, output_dir: str) -> Any:
 
     if resume is True:
         resume = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None  # type: ignore[no-untyped-call]
-    attempt = context.saver_of(context.current_rank()).assignment.attempt
+    attempt = current.context_of(current.current_rank()).assignment.attempt
     if resume and attempt.number > 1 and Path(resume).resolve().is_relative_to(Path(output_dir).resolve()):
         return None if os.path.isdir(resume) and os.path.getmtime(resume) > attempt.first_launch else resume
     return resume

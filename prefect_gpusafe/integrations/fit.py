@@ -16,9 +16,9 @@ from ..errors import GPUSafeError, PayloadError, StorageError
 from ..proofs.changes import Changes, Circumstances
 from ..proofs.watching import Watcher
 from ..proofs.weights import Trained
-from ..rank.context import Rank, current_rank, saver_of
+from ..rank.adopting import copy_local_share
+from ..rank.current import Rank, context_of, current_rank
 from ..rank.fit import Decision, Fit, StopReason
-from ..rank.saving import copy_local_share
 from ..state.settings import Settings
 
 T = TypeVar("T")
@@ -33,8 +33,8 @@ def resume_folder(telltale: str) -> Path | None:
 
     The first fit also takes a checkpoint from outside any fit, if that has the file `telltale`.
     """
-    saver = saver_of(current_rank())
-    known, (fit_id, _, is_stale) = saver.known, saver.fit_ids.choose()
+    context = context_of(current_rank())
+    known, (fit_id, _, is_stale) = context.known, context.fit_ids.choose()
     last = None if is_stale else known.newest(fit_id) or (known.newest(0) if fit_id == 1 else None)
     is_chosen = last is not None and last == known.chosen
     folder = last.path if last else None
@@ -52,7 +52,7 @@ def resume_folder(telltale: str) -> Path | None:
 def say(me: Rank, text: str) -> None:
     """Says once, on rank 0, what holds on all ranks."""
     if me.rank == 0:
-        saver_of(me).channel.say_once(text)
+        context_of(me).channel.say_once(text)
 
 
 def rehearsal_folder(me: Rank) -> Path | None:
@@ -60,7 +60,7 @@ def rehearsal_folder(me: Rank) -> Path | None:
 
     In its own folder, it could replace the checkpoints of a real run.
     """
-    assignment = saver_of(me).assignment
+    assignment = context_of(me).assignment
     return assignment.scratch / f"rehearsal-{assignment.attempt.token}" if assignment.attempt.rehearsal else None
 
 
@@ -72,7 +72,7 @@ class FrameworkFit(Fit):
     circumstances: dict[str, Any]
 
     def __init__(self, me: Rank, resumed_folder: Path | None) -> None:
-        super().__init__(saver_of(me))
+        super().__init__(context_of(me))
         self._me, self._is_timed = me, False
         if resumed_folder and _meant_for.get(resumed_folder, self.fit_id) != self.fit_id:
             raise PayloadError(
@@ -82,7 +82,7 @@ class FrameworkFit(Fit):
 
     @property
     def newest(self) -> Checkpoint | None:
-        return self.saver.known.newest(self.fit_id)
+        return self.context.known.newest(self.fit_id)
 
     @property
     def must_finish(self) -> bool:
@@ -94,15 +94,15 @@ class FrameworkFit(Fit):
 
         `saved` is the checkpoint's `circumstances`. It is {} for one that has none, and None without a checkpoint.
         """
-        now = Circumstances.now(self.saver, [self.saver.code], settings)
+        now = Circumstances.now(self.context, [self.context.code], settings)
         now.facts |= facts
-        self.changes, self._was_restored = Changes(self.saver), saved is not None and self.newest is not None
+        self.changes, self._was_restored = Changes(self.context), saved is not None and self.newest is not None
         if saved is not None:
-            offers = self.saver.known.offers
+            offers = self.context.known.offers
             offer = offers.get(self.fit_id) or offers.get(0)
-            origin = self.saver.known.origin(offer) if offer else "another call"
+            origin = self.context.known.origin(offer) if offer else "another call"
             before = Circumstances(**saved) if saved else Circumstances({}, {}, {})
-            self.changes = now.go_on_from(before, step, self.saver, settings, origin)
+            self.changes = now.go_on_from(before, step, self.context, settings, origin)
             settings.apply()
             self.changes.say()
         self.circumstances = vars(now)
@@ -117,7 +117,7 @@ class FrameworkFit(Fit):
         self.watcher.begin(step, self.changes, was_restored=self._was_restored)
 
     def refuse_empty_data(self) -> None:
-        self.saver.refuse(
+        self.context.channel.refuse(
             GPUSafeError(
                 "The training has made no step, since its loader has no batch. Check that the data is there, that "
                 "each rank gets some, and that drop_last leaves a batch."
@@ -151,27 +151,27 @@ class FrameworkFit(Fit):
         say(self._me, text)
 
     def gather(self, value: T) -> list[T]:
-        return self.saver.peers.gather(value)
+        return self.context.peers.gather(value)
 
     def private_name(self) -> str:
         """Returns a name for a temporary folder that all ranks share."""
-        return f"saving-{self.saver.assignment.attempt.token}"
+        return f"saving-{self.context.assignment.attempt.token}"
 
     def save(
         self, step: int, metrics: Mapping[str, Any], *, has_ended: bool, resize: str
     ) -> AbstractContextManager[Path]:
         """`resize` says how well another number of ranks could go on from it: "exact", "rounded" or "lossy"."""
-        job = self.saver.assignment.job
+        job = self.context.assignment.job
         position = {
             "ended_by": job.call_id if has_ended else None,
             "resize": resize if job.options.most_elastic_workers else "exact",
         }
-        part = self.saver.next_part(step, True, metrics, self.fit_id)
-        return self.saver.save_part(replace(part, position=position, is_timed=self._is_timed))
+        part = self.context.saver.next_part(step, True, metrics, self.fit_id)
+        return self.context.saver.save_part(replace(part, position=position, is_timed=self._is_timed))
 
     def copy_in(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Copies a framework's files into a checkpoint. All ranks call it, within `save`."""
-        copy_local_share(source, folder, self.saver, skip=skip)
+        copy_local_share(source, folder, self.context, skip=skip)
 
     def copy_out(self, source: Path, folder: Path, *, skip: tuple[str, ...] = ()) -> None:
         """Puts a checkpoint's files on each node, whether or not the nodes share `folder`. All ranks call it."""

@@ -20,7 +20,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..errors import PayloadError
 from ..proofs.changes import facts_of
-from ..rank.context import Rank, current_rank
+from ..rank.current import Rank, current_rank
 from ..state.settings import Settings
 from . import huggingface_state, metric_states
 from .fit import FrameworkFit, rehearsal_folder, resume_folder, say, settings_of, trained_by
@@ -139,7 +139,7 @@ class _Training:
         self.hooks.enter_context(hooked(trainer, "_finalize_training", before=self._commit_the_end))
         if trainer.args.enable_jit_checkpoint:  # its handler saves within a step, and lets `train` return
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            fit.saver.channel.take_sigterm()
+            fit.context.channel.take_sigterm()
         self.hooks.enter_context(fit.listening())
         self._data = TrainerData(trainer, fit, self.hooks)
         extras = huggingface_state.extras_in(resumed) if resumed else None

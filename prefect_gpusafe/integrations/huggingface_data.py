@@ -13,7 +13,7 @@ import torch
 from transformers import Trainer
 
 from ..proofs.samples import Fetch
-from ..rank.context import current_rank
+from ..rank.current import current_rank
 from ..rank.modes import default_modes
 from ..state.random_state import PrivateRandom, Seeds
 from .fit import FrameworkFit
@@ -23,7 +23,7 @@ from .loading import Carried, FirstBatch, Requests, draws_while_loading, fetch_o
 
 class TrainerData:
     def __init__(self, trainer: Any, fit: FrameworkFit, hooks: contextlib.ExitStack) -> None:
-        self._trainer, self._fit, rank = trainer, fit, fit.saver.rank
+        self._trainer, self._fit, rank = trainer, fit, fit.context.rank
         self._loader = trainer.callback_handler.train_dataloader
         # A dispatcher loads all ranks' batches on rank 0, so its requests are not those of this rank's batches.
         is_sharded = type(self._loader).__name__ != "DataLoaderDispatcher"
@@ -99,4 +99,4 @@ class TrainerData:
             if not number:
                 saved = self._saved.get("first") if self._fit.has_the_same_data else None
                 step = self._trainer.state.global_step
-                self._first.check(saved, batch, fetch_of(requests, 0), self._fit.saver, step)
+                self._first.check(saved, batch, fetch_of(requests, 0), self._fit.context, step)

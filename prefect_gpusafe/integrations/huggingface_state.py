@@ -195,14 +195,14 @@ def _find_best_among_checkpoints(trainer: Any, fit: FrameworkFit, folder: Path, 
     if not all(fit.gather(found.is_dir())):
         candidates = (
             stored
-            for stored in scan(fit.saver.folder).stored
+            for stored in scan(fit.context.folder).stored
             if stored.complete and name == f"checkpoint-{stored.step}"
         )
         if not (stored := next((stored for stored in candidates if "trainer_state.json" in stored.files()), None)):
             text = (
                 f"The best model so far, {name}, is gone. Put it beside the checkpoint that the Trainer resumes from."
             )
-            fit.saver.note_difference(state.global_step, ("the best model",), text)
+            fit.context.note_difference(state.global_step, ("the best model",), text)
             return
         found = reference_to(stored).path
     state.best_model_checkpoint = str(output / name)

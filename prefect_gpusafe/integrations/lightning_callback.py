@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..proofs.changes import facts_of
-from ..rank.context import current_rank, saver_of
+from ..rank.current import context_of, current_rank
 from ..state.settings import Settings
 from . import lightning_state
 from .fit import FrameworkFit, rehearsal_folder, resume_folder, settings_of, trained_by
@@ -24,7 +24,7 @@ def trainer_options() -> dict[str, Any]:
     """Returns the arguments that make a Trainer use all of the task's ranks, and start no others."""
     me = current_rank()
     # Only DDP gives the loaders a sampler whose order is the same for any number of ranks.
-    strategy = "ddp" if me.world_size > 1 or saver_of(me).assignment.job.options.most_elastic_workers else "auto"
+    strategy = "ddp" if me.world_size > 1 or context_of(me).assignment.job.options.most_elastic_workers else "auto"
     return {
         "accelerator": me.device.type,
         "devices": me.local_world_size,
@@ -101,7 +101,7 @@ class CallbackHooks:
         signal.signal(signal.SIGTERM, self._sigterm)  # Lightning's own handler exits without a save
         self._saved_step = self._watched_step = trainer.global_step
         if self._fit:
-            self._fit.saver.channel.note_sigterm_first()
+            self._fit.context.channel.note_sigterm_first()
             facts = facts_of(next(iter(loaders_of(trainer)), None))
             self._fit.go_on_from(self._saved_circumstances, trainer.global_step, self._settings, facts)
             self._fit.watch(trained_by(module, trainer.optimizers), trainer.global_step)

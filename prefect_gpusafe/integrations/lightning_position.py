@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from ..proofs.samples import Fetch
-from ..rank.context import current_rank
+from ..rank.current import current_rank
 from ..state.random_state import derived_seed, get_random_state, seed_all, set_random_state
 from . import lightning_state, metric_states
 from .fit import FrameworkFit
@@ -155,7 +155,7 @@ class FitPosition:
                 "in this epoch, and as many not at all, since the loader has no DistributedSampler. Resume with "
                 f"{before} ranks, or from an epoch's end."
             )
-            self._fit.saver.note_difference(trainer.global_step, ("the batch",), text)
+            self._fit.context.note_difference(trainer.global_step, ("the batch",), text)
         elif repeated := taken - self._batches * ranks:
             changes.append(f"The samples of {repeated} of one rank's batches come twice in this epoch.")
         if changes:
@@ -245,7 +245,7 @@ class FitPosition:
                 if not number:
                     saved = self._local.get("first") if self._fit.has_the_same_data else None
                     fetch = fetch_of(self._requests, 0)
-                    self._first.check(saved, batch, fetch, self._fit.saver, self._trainer.global_step)
+                    self._first.check(saved, batch, fetch, self._fit.context, self._trainer.global_step)
                 current_rank().report()
         if self._resumes_within_epoch:
             self._restore_metrics()  # A hook at the epoch's start may have reset them.

@@ -20,7 +20,7 @@ from ..loop.data import parts
 from ..loop.data.passes import OTHER_SAMPLES
 from ..proofs.digests import digest_of, settled
 from ..proofs.samples import Fetch, are_same_samples
-from ..rank.saving import Saver
+from ..rank.context import RankContext
 from ..state.random_state import PrivateRandom, SeededRequest, Seeds, derived_seed, seed_all
 from .hooks import replaced
 
@@ -186,20 +186,22 @@ class FirstBatch:
 
     def __init__(self) -> None:
         self._request: int | None = None
-        self._mark: Any = None
+        self._digest: Any = None
 
     def note(self, batch: Any, fetch: Fetch | None) -> None:
-        self._request, self._mark = fetch.digest if fetch else None, digest_of(batch)
+        self._request, self._digest = fetch.digest if fetch else None, digest_of(batch)
 
     def save(self) -> dict[str, Any] | None:
-        return None if self._mark is None else {"request": self._request, "mark": settled(self._mark)}
+        return None if self._digest is None else {"request": self._request, "mark": settled(self._digest)}
 
-    def check(self, saved: dict[str, Any] | None, batch: Any, fetch: Fetch | None, saver: Saver, step: int) -> None:
+    def check(
+        self, saved: dict[str, Any] | None, batch: Any, fetch: Fetch | None, context: RankContext, step: int
+    ) -> None:
         self.note(batch, fetch)
         if not saved:
             return
         has_other_indices = None not in (saved["request"], self._request) and saved["request"] != self._request
         loads = fetch.load_again(under_its_seed=False) if fetch else None
-        if has_other_indices or not are_same_samples(saved["mark"], settled(self._mark), loads=loads):
+        if has_other_indices or not are_same_samples(saved["mark"], settled(self._digest), loads=loads):
             text = f"The epoch begins with other samples than before the restart, {OTHER_SAMPLES}"
-            saver.note_difference(step, ("the batch",), text)
+            context.note_difference(step, ("the batch",), text)

@@ -28,7 +28,7 @@ def save(owners: Iterable[Any]) -> bytes | None:
 
 def restore(owners: Iterable[Any], of_ranks: Sequence[bytes | None], fit: FrameworkFit, step: int) -> None:
     """With fewer ranks than before, each also takes over the sums of some that are gone."""
-    ours = [pickle.loads(pickled) for pickled in of_ranks[fit.saver.rank :: fit.saver.world_size] if pickled]
+    ours = [pickle.loads(pickled) for pickled in of_ranks[fit.context.rank :: fit.context.world_size] if pickled]
     for name, metric in _metrics(owners).items():
         for index, (updates, state) in enumerate(states[name] for states in ours if name in states):
             if state.keys() != metric.metric_state.keys():
@@ -42,7 +42,7 @@ def restore(owners: Iterable[Any], of_ranks: Sequence[bytes | None], fit: Framew
             try:
                 metric.merge_state(state)
             except RuntimeError as error:
-                fit.saver.note_difference(step, (name,), f"The sums of {name} cannot go on with fewer ranks: {error}")
+                fit.context.note_difference(step, (name,), f"The sums of {name} cannot go on with fewer ranks: {error}")
 
 
 def _metrics(owners: Iterable[Any]) -> dict[str, Any]:

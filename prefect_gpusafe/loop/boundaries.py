@@ -28,7 +28,7 @@ class Boundaries:
         last_save: LastSave,
         progress: ProgressReporter,
     ) -> None:
-        self._state, self._fit, self._saver, self._channel = state, fit, fit.saver, fit.saver.channel
+        self._state, self._fit, self._context, self._channel = state, fit, fit.context, fit.context.channel
         self._cursor, self._route, self._safety, self._watcher = cursor, route, safety, watcher
         self._checkpointer, self._last_save, self._progress = checkpointer, last_save, progress
         self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
@@ -38,7 +38,7 @@ class Boundaries:
         if self._fit.has_stopped:
             return
         position, safety = self._cursor.position, self._safety
-        if not can_resize and self._saver.assignment.job.options.most_elastic_workers:
+        if not can_resize and self._context.assignment.job.options.most_elastic_workers:
             position = replace(position, resize="lossy")
         self._end_step()
         self._most_stop_calls = max(self._most_stop_calls, self._channel.calls - self._stop_calls)
@@ -96,7 +96,7 @@ class Boundaries:
         if not self._is_safe():
             self._fit.keep_soon()
             self._last_save.forget()
-        elif self._last_save.save_if_changed(position) and self._saver.rank == 0:
+        elif self._last_save.save_if_changed(position) and self._context.rank == 0:
             self._channel.say_once(
                 "The state or the random state changed after loop.save(), so it is saved again. Call loop.save() "
                 "last in a step or an epoch."
@@ -107,19 +107,19 @@ class Boundaries:
 
         After `should_stop()`, the step is whole only if it asked once, after its optimizer's step, and then left.
         """
-        if self._cursor.target or self._fit.has_stopped:
+        if self._cursor.is_replaying or self._fit.has_stopped:
             return
         channel, cursor, gradients = self._channel, self._cursor, self._state.gradients
         if left_early:
             self._fit.exit_if_ended_by_sigterm()
-        if not self._saver.peers.all(channel.told_to_stop and channel.calls > self._stop_calls):
+        if not self._context.peers.all(channel.told_to_stop and channel.calls > self._stop_calls):
             return
         has_worked = gradients.any_stepped if gradients.are_watched else self._fit.stop_reason is StopReason.FINISH
         asked_once = max(channel.calls - self._stop_calls, self._most_stop_calls) == 1
         within_epoch = cursor.steps is not None and len(cursor.steps.numbers) > 1
         gradients.note_boundary()
         is_whole = left_early and asked_once and has_worked and not within_epoch and not gradients.are_pending
-        if self._saver.peers.all(is_whole):
+        if self._context.peers.all(is_whole):
             cursor.leave_epochs()
             self._route.leave()
             self._last_save.save_if_changed(cursor.position)
@@ -148,9 +148,9 @@ class Boundaries:
         self._end_step()
         self._watcher.end()
         self._route.leave()
-        if must_be_redone := self._saver.peers.any(not self._route.can_be_passed_over):
+        if must_be_redone := self._context.peers.any(not self._route.can_be_passed_over):
             self._checkpointer.store_newest()
-        ended_by = self._saver.assignment.job.call_id
+        ended_by = self._context.assignment.job.call_id
         self._last_save.save_if_changed(replace(cursor.position, ended_by=ended_by, must_be_redone=must_be_redone))
-        if left_early and self._saver.peers.any(self._channel.preempted):
+        if left_early and self._context.peers.any(self._channel.preempted):
             raise SystemExit("Interrupted, after a last checkpoint.")

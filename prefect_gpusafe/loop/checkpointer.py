@@ -19,10 +19,10 @@ from ..common.timeouts import TIMEOUTS
 from ..proofs.watching import Watcher
 from ..protocol.messages import CommitSnapshot, Overdue
 from ..rank import gpu_work
+from ..rank.context import RankContext
 from ..rank.fit import Fit
 from ..rank.gpu_work import Span
 from ..rank.modes import default_modes
-from ..rank.saving import Saver
 from ..snapshots.replicating import WholeSnapshot
 from ..snapshots.schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Pace, Schedule, slowdown
 from ..snapshots.snapshotter import SHARED_BYTES, Events, Miss, NoRoom, PendingSnapshot, Snapshotter
@@ -59,13 +59,13 @@ class Checkpointer:
 
     def __init__(self, state: State, fit: Fit, watcher: Watcher, pace: Mapping[str, Any]) -> None:
         """`pace` holds the measurements of the attempt that this one goes on from."""
-        saver, self._watcher = fit.saver, watcher
-        self._state, self._saver, self._assignment, self._fit_id = state, saver, saver.assignment, fit.fit_id
-        self._channel, self._peers = saver.channel, saver.peers
-        self._snapshotter = _snapshotter(saver) if saver.assignment.memory else None
-        self._save_every = saver.assignment.job.options.save_every_seconds or math.inf
-        self._schedule = Schedule(saver.assignment.attempt.seconds_between_failures, pace.get("costs", ()))
-        if not saver.peers.any(bool(gpu_work.local_gpus())):
+        context, self._watcher = fit.context, watcher
+        self._state, self._context, self._assignment, self._fit_id = state, context, context.assignment, fit.fit_id
+        self._channel, self._peers = context.channel, context.peers
+        self._snapshotter = _snapshotter(context) if context.assignment.memory else None
+        self._save_every = context.assignment.job.options.save_every_seconds or math.inf
+        self._schedule = Schedule(context.assignment.attempt.seconds_between_failures, pace.get("costs", ()))
+        if not context.peers.any(bool(gpu_work.local_gpus())):
             self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
         self.pace = Pace(pace.get("steps", ()))
         self._jobs: list[PendingSnapshot] = []  # the snapshots that have not been seen to end
@@ -100,7 +100,7 @@ class Checkpointer:
         self.pace.note_step()
         if time.monotonic() > self._overdue_at and self._steps < self._schedule.steps:  # Steps have become much slower.
             self._overdue_at = math.inf
-            self._channel.send(Overdue(self._saver.rank))
+            self._channel.send(Overdue(self._context.rank))
         self._warn_of_risk()
         return self._steps >= self._schedule.steps
 
@@ -182,8 +182,8 @@ class Checkpointer:
             self.wait()
             self._wait_for(placing := self._snapshotter.place(part))
             placing.result()
-        if self._saver.rank == 0:
-            self._saver.commits.commit_position(part)
+        if self._context.rank == 0:
+            self._context.saver.commits.commit_position(part)
         self._peers.barrier()  # A rank that failed in the next step would end rank 0 before it had sent the position.
 
     def store_newest(self) -> None:
@@ -192,7 +192,7 @@ class Checkpointer:
         newest = self._snapshotter and self._snapshotter.newest
         if newest and (newest.part.fit_id, newest.part.generation) == (
             self._fit_id,
-            self._saver.assignment.attempt.generation,
+            self._context.assignment.attempt.generation,
         ):
             self._store(newest)
 
@@ -308,7 +308,7 @@ class Checkpointer:
         self._miss = result if isinstance(result, Miss) else None
         if isinstance(result, WholeSnapshot) and result.part.resumable:
             self._kept_at, self._steps_at_risk = max(self._kept_at, result.taken_at), min(0, self._steps_at_risk)
-            self._saver.channel.snapshot_at = result.taken_at
+            self._context.channel.snapshot_at = result.taken_at
         return result
 
     def _note_kept(self) -> None:
@@ -321,8 +321,8 @@ class Checkpointer:
         if whole.part.uri != self._stored_uri:
             memory, part, self._stored_uri = self._snapshotter.memory, whole.part, whole.part.uri
             files = memory.files(whole.slot, self._assignment.info.local_rank)
-            self._saver.commits.submit(CommitSnapshot(part.rank, part, memory.pin(whole.slot), files))
-            self._saver.note_saved(part)
+            self._context.saver.commits.submit(CommitSnapshot(part.rank, part, memory.pin(whole.slot), files))
+            self._context.saver.note_saved(part)
 
     def _give_up_snapshots(self, reason: str) -> None:
         self._snapshotter = None
@@ -349,39 +349,39 @@ class Checkpointer:
         )
 
     def _warn(self, text: str) -> None:
-        if self._saver.rank == 0:
+        if self._context.rank == 0:
             self._channel.warn_once(text)
 
     def _next_part(self, position: Position | None, step: int, metrics: Mapping[str, Any] | None) -> RankSave:
-        part = self._saver.next_part(step, True, metrics, self._fit_id)
+        part = self._context.saver.next_part(step, True, metrics, self._fit_id)
         return replace(part, resumable=bool(position), position=position.to_json() if position else None, is_timed=True)
 
     def _tree(self, captured: Captured) -> bytes:
         pace = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
-        more = {"layout": loop_files.LAYOUT, "world_size": self._saver.world_size, "pace": pace}
+        more = {"layout": loop_files.LAYOUT, "world_size": self._context.world_size, "pace": pace}
         more["circumstances"] = vars(self._state.circumstances)
         return captured.tree_bytes(**more, random=random_state_as_bytes())
 
     @default_modes()
     def _write_to_storage(self, captured: Captured, part: RankSave) -> None:
         """Writes this rank's files to the storage directly, where there is no snapshot memory."""
-        rank, tensors, common = self._saver.rank, captured.tensors, set()
-        if self._saver.world_size > 1:
+        rank, tensors, common = self._context.rank, captured.tensors, set()
+        if self._context.world_size > 1:
             large = {key: tensor for key, tensor in tensors.items() if tensor.nbytes >= SHARED_BYTES}
             found = zip(large.items(), checksums(list(large.values())), strict=True)
-            marks = {(key, str(tensor.dtype), tuple(tensor.shape), checksum) for (key, tensor), checksum in found}
-            common = {key for key, *_ in self._peers.reduce(marks, set.intersection)}
-        with self._saver.save_part(part) as folder:
+            contents = {(key, str(tensor.dtype), tuple(tensor.shape), checksum) for (key, tensor), checksum in found}
+            common = {key for key, *_ in self._peers.reduce(contents, set.intersection)}
+        with self._context.saver.save_part(part) as folder:
             compact = {key: _compact(tensor) for key, tensor in tensors.items()}
-            loop_files.write_rank(folder, rank, self._saver.world_size, self._tree(captured), compact, common)
+            loop_files.write_rank(folder, rank, self._context.world_size, self._tree(captured), compact, common)
 
 
 @functools.cache
-def _snapshotter(saver: Saver) -> Snapshotter:
-    assignment = saver.assignment
+def _snapshotter(context: RankContext) -> Snapshotter:
+    assignment = context.assignment
     assert assignment.memory
     return Snapshotter(
-        assignment.memory, assignment.info, saver.peers.for_another_thread(), saver.known.newest_in_memory
+        assignment.memory, assignment.info, context.peers.for_another_thread(), context.known.newest_in_memory
     )
 
 

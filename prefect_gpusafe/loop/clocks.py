@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from ..rank.saving import CLOCK_TICK_SECONDS
+from ..rank.adopting import CLOCK_TICK_SECONDS
 
 
 class Clocks:

@@ -23,7 +23,7 @@ class LastSave:
     """It counts for as long as no step has begun since. All ranks call each method together."""
 
     def __init__(self, state: State, fit: Fit, checkpointer: Checkpointer) -> None:
-        self._state, self._fit, self._saver, self._checkpointer = state, fit, fit.saver, checkpointer
+        self._state, self._fit, self._context, self._checkpointer = state, fit, fit.context, checkpointer
         self._stored: _Stored | None = None
 
     @property
@@ -40,7 +40,7 @@ class LastSave:
         self, step: int, position: Position | None, metrics: Mapping[str, Any] | None, *, is_timed: bool = False
     ) -> None:
         captured = self._state.settled_capture()
-        with self._saver.channel.stopwatch.timing("saving"):
+        with self._context.channel.stopwatch.timing("saving"):
             fingerprint = self._state.fingerprint(captured)
         self._stored = _Stored(
             fingerprint,
@@ -56,12 +56,12 @@ class LastSave:
         """
         stored, metrics, has_changed = self._stored, None, False
         if stored:
-            with self._saver.channel.stopwatch.timing("saving"):
+            with self._context.channel.stopwatch.timing("saving"):
                 now = self._state.fingerprint(self._state.settled_capture())
             is_same_state = now.is_same_but_for_variables(stored.fingerprint)
             ends_there = position.ended_by and stored.position == replace(position, ended_by=None, must_be_redone=False)
             local = (now == stored.fingerprint or (is_same_state and ends_there)), is_same_state
-            is_same, is_same_state, has_same_weights = self._saver.peers.reduce(
+            is_same, is_same_state, has_same_weights = self._context.peers.reduce(
                 (*map(bool, local), now.has_same_weights(stored.fingerprint)), lambda a, b: tuple(map(min, a, b))
             )
             if is_same and not (stored.part and stored.part.is_timed and not is_timed):

@@ -103,6 +103,10 @@ class Cursor:
         self._top = self._scope = _Scope()
 
     @property
+    def is_replaying(self) -> bool:
+        return self.target is not None
+
+    @property
     def in_epoch(self) -> bool:
         return self._scope is not self._top
 
@@ -167,7 +171,7 @@ class Cursor:
     def leave_epochs(self) -> None:
         """The epoch under way counts as done, unless one of its iterators was left early."""
         self._left_epochs |= self.epochs is not None
-        if self.epochs and self.in_epoch and not (self.steps or self.target):
+        if self.epochs and self.in_epoch and not (self.steps or self.is_replaying):
             self.before_epoch(self.epochs, self.position.epoch + 1)
         self.epochs, self._scope = None, self._top
 

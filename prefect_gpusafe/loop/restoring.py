@@ -16,8 +16,8 @@ from ..checkpoints.resume_plan import Offer
 from ..errors import StorageError
 from ..proofs.changes import Circumstances
 from ..rank import gpu_work
+from ..rank.context import RankContext
 from ..rank.modes import default_modes, without_autograd
-from ..rank.saving import Saver
 from ..state.adapters.base import SavedPart
 from ..state.adapters.optimizers import MasterWeightsAdapter
 from ..state.checksums import checksums
@@ -39,16 +39,16 @@ class Restorer:
     pace: dict[str, Any]  # what the last attempt has measured
     circumstances: Circumstances  # those of the save
 
-    def __init__(self, state: State, saver: Saver) -> None:
-        self._state, self._saver = state, saver
+    def __init__(self, state: State, context: RankContext) -> None:
+        self._state, self._context = state, context
         self._replay = contextlib.ExitStack()
         self._adapters_replay = self._replay.enter_context(contextlib.ExitStack())
 
     def open(self, offer: Offer, fit_id: int) -> None:
         self._saved, self._source = self._open(offer, fit_id), f"The checkpoint of step {offer.checkpoint.step}"
         self._replay.callback(delattr, self, "_saved")  # Its files stay mapped for as long as it lives.
-        self.is_resized = self._saved.tree["world_size"] != self._saver.world_size
-        self.is_new_rank = self._saver.rank >= self._saved.tree["world_size"]
+        self.is_resized = self._saved.tree["world_size"] != self._context.world_size
+        self.is_new_rank = self._context.rank >= self._saved.tree["world_size"]
         self.position = Position.from_json(offer.position or self._saved.tree["position"])
         self.pace = self._saved.tree.get("pace", {}) if offer.in_memory else {}
         # Of the first layout's, only the number of ranks and the arguments are known.
@@ -74,7 +74,7 @@ class Restorer:
         with self._adapters_replay:
             now = self._fingerprint_as_restored()
             # A load may be collective, so all ranks restore the same parts.
-            if changed := self._saver.peers.reduce(now.changed_parts(self._restored), set.union):
+            if changed := self._context.peers.reduce(now.changed_parts(self._restored), set.union):
                 together = self._state.settings.names_of_optimizing_parts
                 self._restored = self._restore(changed | together if changed & together else changed)
             self._state.settings.apply_set_up()
@@ -93,7 +93,7 @@ class Restorer:
         self._replay.close()
 
     def _open(self, offer: Offer, fit_id: int) -> SavedRank:
-        checkpoint, assignment = self._saver.known.newest(fit_id), self._saver.assignment
+        checkpoint, assignment = self._context.known.newest(fit_id), self._context.assignment
         memory, local_rank = assignment.memory, assignment.info.local_rank
         assert checkpoint
         uri = checkpoint.uri  # Asking for it tells the controller that this attempt resumes.
@@ -101,7 +101,7 @@ class Restorer:
             self._replay.callback(memory.pin(slot).unlink)  # A fit within the replay must not overwrite it.
             return read_snapshot(memory.files(slot, local_rank), to_local_gpu)
         files = LoopCheckpoint.in_folder(checkpoint.path) if offer.in_memory else LoopCheckpoint.offered_at(uri)
-        return files.of_rank(self._saver.rank % files.world_size, to_local_gpu)
+        return files.of_rank(self._context.rank % files.world_size, to_local_gpu)
 
     def _refuse_misfit(self) -> None:
         saved, adapters = self._saved.tree["kinds"], self._state.adapters
@@ -130,7 +130,7 @@ class Restorer:
                 self._restore_part(name)
             elif name in names and isinstance(adapter, MasterWeightsAdapter):
                 adapter.part.refresh_fp32_params()
-                self._saver.channel.warn_once(
+                self._context.channel.warn_once(
                     f"{self._source} is from an older release, and lacks the state of "
                     f"{name.partition('.')[0]}'s optimizer."
                 )
@@ -158,10 +158,10 @@ class Restorer:
         by_rank = [leaves_of(record, only_carried=True, ignored=ignored, earlier=earlier) for record in records]
         if names := differing(map(digests_of, by_rank)):
             raise StorageError(
-                f"{self._source} is of {len(records)} ranks, and cannot be resumed from with {self._saver.world_size}: "
-                f"`{names[0]}` differs from rank to rank, so some of it would count twice or not at all. Nothing was "
-                f"overwritten. Resume with {len(records)} ranks, or from the start of an epoch. If the variable does "
-                'not matter to the training, call loop.ignore("its name").'
+                f"{self._source} is of {len(records)} ranks, and cannot be resumed from with "
+                f"{self._context.world_size}: `{names[0]}` differs from rank to rank, so some of it would count twice "
+                f"or not at all. Nothing was overwritten. Resume with {len(records)} ranks, or from the start of an "
+                'epoch. If the variable does not matter to the training, call loop.ignore("its name").'
             )
 
     def _restore_part(self, name: str) -> None:
@@ -217,7 +217,7 @@ class Restorer:
     def _set_random_state(self) -> None:
         set_random_state(self._saved.tree["random"])
         if self.is_new_rank:  # A new rank must not draw what another one does.
-            seed = (random.getrandbits(32) + self._saver.rank) % 2**32
+            seed = (random.getrandbits(32) + self._context.rank) % 2**32
             random.seed(seed)
             np.random.seed(seed)
             torch.manual_seed(seed)

@@ -40,13 +40,13 @@ class Resume:
         self, restorer: Restorer | None, state: State, cursor: Cursor, route: Route, last_save: LastSave, fit: Fit
     ) -> None:
         self._restorer, self._state, self._cursor, self._route = restorer, state, cursor, route
-        self._last_save, self._saver, self._fit_id = last_save, fit.saver, fit.fit_id
+        self._last_save, self._context, self._fit_id = last_save, fit.context, fit.fit_id
         self._replay: Replay | None = None  # Checkpoints before layout 3 have no route.
         self._passed_over: Counter[Any] = Counter()
         self._was_told_the_step = False
         self._after_reading: tuple[Callable[[bool], None], Restorer] | None = None
 
-    def set_out(self) -> None:
+    def begin_replay(self) -> None:
         """The code is about to run from the top of the block."""
         restorer, cursor = self._restorer, self._cursor
         if not restorer:
@@ -61,7 +61,7 @@ class Resume:
 
     def repeats_earlier_lines(self) -> bool:
         """The set-up of other code, or of a call with other arguments, is no repeat."""
-        return self._cursor.target is not None and (self._cursor.is_same_program or self._cursor.has_begun)
+        return self._cursor.is_replaying and (self._cursor.is_same_program or self._cursor.has_begun)
 
     def step_seen_by_code(self) -> int:
         """Returns the step that the code had when it last was where the replay is now.
@@ -141,7 +141,7 @@ class Resume:
         leg, saved = (visit.leg, visit.saved) if visit else (None, None)
         if visit and visit.relation is not Relation.AFTER and not (replay and replay.is_exact_at(saved)):
             self._advance_counts(visit, target)
-        with self._saver.channel.busy("start"):
+        with self._context.channel.busy("start"):
             restorer.arrive()
             self._state.files.note_arrival()
             self._state.variables = self._route
@@ -176,7 +176,7 @@ class Resume:
         # The restored step may have told the code that all is done.
         has_decided = self._was_told_the_step and not cursor.has_begun
         if not (cursor.has_begun or has_decided):
-            self._saver.known.note_only_read(self._fit_id)
+            self._context.known.note_only_read(self._fit_id)
         if target.iterator and not (target.ended_by or is_stopped or has_decided):
             where = f"the iterator in line {target.sites[-1][0]}" if target.sites else "its iterator"
             raise StorageError(

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from ..rank.saving import Saver
+from ..rank.context import RankContext
 from ..snapshots.schedule import Pace
 from .state import State
 from .variables.leaves import differing, digests_of
@@ -14,13 +14,13 @@ class Safety:
     """All ranks call each method together, except those that only note something."""
 
     def __init__(
-        self, route: Route, state: State, pace: Pace, saver: Saver, is_within_a_loop: Callable[[], bool]
+        self, route: Route, state: State, pace: Pace, context: RankContext, is_within_a_loop: Callable[[], bool]
     ) -> None:
         """`is_within_a_loop` says whether the code may come back to this iterator, for another pass."""
-        self._route, self._gradients, self._saver = route, state.gradients, saver
+        self._route, self._gradients, self._context = route, state.gradients, context
         self._data = state.data
         self._pace, self._is_within_a_loop = pace, is_within_a_loop
-        self._is_elastic = bool(saver.assignment.job.options.most_elastic_workers)
+        self._is_elastic = bool(context.assignment.job.options.most_elastic_workers)
         self._is_first = self._is_last = False
         self._work = 0  # the steps and epochs that this attempt has begun
         self._updates = -1  # as of the start of the last of those
@@ -45,7 +45,7 @@ class Safety:
             return False
         if self._data.reads_a_shard:
             self._unsafe = self._route.current
-            self._saver.channel.say_once(
+            self._context.channel.say_once(
                 "A resume goes back to the start of its pass: Ray Data's order does not repeat."
             )
             return False
@@ -55,7 +55,7 @@ class Safety:
         waits = self._gradients.are_pending or (is_idle and self._route.holds_a_graph())
         with contextlib.nullcontext() if waits else self._pace.look():
             local = waits, None if waits else self._problem()
-        waits, problem = self._saver.peers.reduce(local, lambda a, b: (a[0] or b[0], a[1] or b[1]))
+        waits, problem = self._context.peers.reduce(local, lambda a, b: (a[0] or b[0], a[1] or b[1]))
         if self._is_elastic and not (waits or problem) and (name := self._differing_by_rank()):
             problem = self._judge_for_a_resize(name)
         if problem:
@@ -77,19 +77,21 @@ class Safety:
 
     def _differing_by_rank(self) -> str | None:
         """It waits for the GPU if a variable holds a tensor there."""
-        if self._saver.world_size == 1:
+        if self._context.world_size == 1:
             return None
-        return next(iter(differing(self._saver.peers.gather(digests_of(self._route.leaves(only_carried=True))))), None)
+        return next(
+            iter(differing(self._context.peers.gather(digests_of(self._route.leaves(only_carried=True))))), None
+        )
 
     def _judge_for_a_resize(self, name: str) -> str | None:
         """An elastic gang goes back to the start of its epoch, unless that has such a variable too."""
         route = self._route
         if route.epochs and route.current is not route.epochs and route.epochs.epoch:
             at_start = digests_of(route.leaves_at_epoch_start())
-            if not differing(self._saver.peers.gather(at_start)):
+            if not differing(self._context.peers.gather(at_start)):
                 return f"`{name}` differs from rank to rank, and the gang may change its size"
-        if self._saver.rank == 0:
-            self._saver.channel.warn_once(
+        if self._context.rank == 0:
+            self._context.channel.warn_once(
                 f"This gang cannot change its size: `{name}` differs from rank to rank. It will not grow, and fails if "
                 "it has to shrink. Reduce the variable over the ranks, or name it in loop.ignore()."
             )
@@ -97,11 +99,11 @@ class Safety:
 
     def _say(self, problem: str | None) -> None:
         if problem and self._route.has_a_safe_start:
-            self._saver.channel.warn_once(
+            self._context.channel.warn_once(
                 f"A resume goes back to the start of the epoch: {problem}. So a failure loses up to an epoch of work."
             )
         elif problem:
-            self._saver.channel.warn_once(
+            self._context.channel.warn_once(
                 f"A resume goes back to before this iterator's first pass: {problem}. So a failure loses all the work "
                 "since then. Read it in a `for`, or within loop.epochs()."
             )

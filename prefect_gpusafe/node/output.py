@@ -6,6 +6,7 @@ from collections import deque
 from ..common.bounded import Bucket
 from ..common.redaction import Redactor
 from ..common.text import printable
+from ..protocol import watchdog
 
 LINE_BYTES = 8000
 BURST_CHARACTERS = 500_000
@@ -17,9 +18,7 @@ VERDICT_LINES = 4
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\x08]")
 # NCCL's watchdog follows these with backtraces of any length, and the blame rests on them.
-_VERDICT = re.compile(
-    r"Watchdog caught|watchdog (thread terminated with|got stuck)|nccl[A-Z]\w+: |dump signal|Aborting process on rank "
-)
+_VERDICT = re.compile(rf"{watchdog.GAVE_UP.pattern}|nccl[A-Z]\w+: ")
 _FRAME = re.compile(r'frame #\d+: |  Binary file "')
 _NOISE = "[c10d] The hostname of the client socket cannot be retrieved"  # torch wanted it only for a debug line
 # tqdm's "45%|##  | 9/20" and "[00:03<00:04, 2.9it/s]", for bars that are printed on new lines

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..common.metrics import Value, format_value
+from ..rank.context import RankContext
 from ..rank.importing import is_users_file
 from ..rank.known_checkpoints import Origin
-from ..rank.saving import Saver
 from ..state.settings import Settings
 
 MOST_NAMED, MOST_FILES = 12, 256
@@ -34,13 +34,13 @@ class Circumstances:
     settings: dict[str, Any] = field(default_factory=dict)  # They are as the code has made them.
 
     @classmethod
-    def now(cls, saver: Saver, code: Iterable[Path | None], settings: Settings) -> "Circumstances":
-        facts: dict[str, Value] = {RANKS: saver.world_size}
+    def now(cls, context: RankContext, code: Iterable[Path | None], settings: Settings) -> "Circumstances":
+        facts: dict[str, Value] = {RANKS: context.world_size}
         for name, file in (_users_modules(len(sys.modules)) | {file.name: file for file in code if file}).items():
             with contextlib.suppress(OSError):
                 facts[f"{_CODE}{name}"] = _checksum(file, file.stat().st_mtime_ns)
-        arguments = saver.parameters
-        digests = {key: digest for key, digest in saver.assignment.job.call.items() if key.startswith("argument ")}
+        arguments = context.saver.parameters
+        digests = {key: digest for key, digest in context.assignment.job.call.items() if key.startswith("argument ")}
         digests = {key: digest for key, digest in digests.items() if key.removeprefix("argument ") not in arguments}
         return cls(facts, arguments, digests, settings.values)
 
@@ -48,7 +48,7 @@ class Circumstances:
         self,
         saved: "Circumstances",
         step: int,
-        saver: Saver,
+        context: RankContext,
         settings: Settings,
         origin: Origin,
         schedules: Settings | None = None,
@@ -66,7 +66,7 @@ class Circumstances:
         phrases = _describe({f"the argument {name}": pair for name, pair in arguments.items()})
         phrases += [f"the {name} has another value" for name in digests] + _describe(new_settings)
         highest_rate = max(settings.highest_rate, schedules.highest_rate)
-        changes = Changes(saver, step, origin, is_edited or bool(new_settings), highest_rate, phrases)
+        changes = Changes(context, step, origin, is_edited or bool(new_settings), highest_rate, phrases)
         changes.other_optimizers = schedules.optimizers
         changes.is_resized = RANKS in facts
         changes.note(facts)
@@ -75,7 +75,7 @@ class Circumstances:
 
 @dataclass
 class Changes:
-    saver: Saver
+    context: RankContext
     step: int = 0
     origin: Origin | None = None  # None where nothing was resumed
     is_deliberate: bool = False  # The training is meant to go on otherwise than it would have.
@@ -94,8 +94,8 @@ class Changes:
         phrases, self.phrases = self.phrases or [], None
         if len(phrases) > MOST_NAMED:
             phrases[MOST_NAMED:] = [f"and {len(phrases) - MOST_NAMED} more"]
-        if phrases and self.saver.rank == 0:
-            self.saver.channel.say_once(f"This has changed since the save at step {self.step}: {'; '.join(phrases)}.")
+        if phrases and self.context.rank == 0:
+            self.context.channel.say_once(f"This has changed since the save at step {self.step}: {'; '.join(phrases)}.")
 
 
 def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

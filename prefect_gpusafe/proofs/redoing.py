@@ -11,7 +11,7 @@ from typing import Literal
 
 from ..protocol.messages import ResumeDiffers
 from ..protocol.step_digests import StepDigest, StepKey
-from ..rank.saving import Saver
+from ..rank.context import RankContext
 from .samples import Fetch, are_same_samples
 
 # For the first redone steps in turn: the share of a weight's change that may be noise.
@@ -28,17 +28,17 @@ _CAUSES = {
 
 
 class Redoing:
-    def __init__(self, saver: Saver) -> None:
-        self._saver, self._plan = saver, saver.assignment.attempt.redo
+    def __init__(self, context: RankContext) -> None:
+        self._context, self._plan = context, context.assignment.attempt.redo
         self._age = 0  # the steps since the resume
         self._has_other_random_numbers = self._is_wrong = False
 
     def has_first_run(self, key: StepKey) -> bool:
-        return not self._is_wrong and (self._saver.rank, key) in self._plan.first
+        return not self._is_wrong and (self._context.rank, key) in self._plan.first
 
     def judge(self, digest: StepDigest, fetch: Fetch | None) -> bool:
         """Returns whether the step agrees. The task may end here, or the attempt."""
-        first, age = self._plan.first[self._saver.rank, digest.key], self._age
+        first, age = self._plan.first[self._context.rank, digest.key], self._age
         self._age += 1
         if not self._has_same_samples(first, digest, fetch):
             return self._wrong(BATCH, digest)
@@ -66,7 +66,7 @@ class Redoing:
         others = [
             first.batch
             for (rank, key), first in self._plan.first.items()
-            if rank == self._saver.rank and key != digest.key
+            if rank == self._context.rank and key != digest.key
         ]
         has_its_seed = digest.seed is not None and first.seed == digest.seed
         return are_same_samples(
@@ -77,8 +77,8 @@ class Redoing:
         self, part: str, digest: StepDigest, distance: Callable[[StepDigest, StepDigest], float], least: float
     ) -> bool:
         """Without a measure of the noise, it waits for the attempt to be ended."""
-        key = self._saver.rank, digest.key
-        if self._saver.assignment.job.options.on_difference != "fail":
+        key = self._context.rank, digest.key
+        if self._context.assignment.job.options.on_difference != "fail":
             return False
         if not self._plan.second:
             self._say(part, digest, "noise", "The steps are done once more, to measure the noise.")
@@ -94,16 +94,18 @@ class Redoing:
     def _wrong(self, part: str, digest: StepDigest) -> bool:
         self._is_wrong = True
         text = f"{self._head(part, digest)} {_CAUSES[part]} task.rehearse() shows more."
-        self._saver.note_difference(digest.step, (part,), text)
+        self._context.note_difference(digest.step, (part,), text)
         return False
 
     def _say(self, part: str, digest: StepDigest, verdict: Literal["harmless", "noise"], more: str) -> None:
-        self._saver.channel.send(
-            ResumeDiffers(self._saver.rank, digest.step, (part,), f"{self._head(part, digest)} {more}", verdict)
+        self._context.channel.send(
+            ResumeDiffers(self._context.rank, digest.step, (part,), f"{self._head(part, digest)} {more}", verdict)
         )
 
     def _head(self, part: str, digest: StepDigest) -> str:
-        return f"After the resume, step {digest.step} of rank {self._saver.rank} differs from its first run in {part}."
+        return (
+            f"After the resume, step {digest.step} of rank {self._context.rank} differs from its first run in {part}."
+        )
 
 
 def _rate_distance(a: StepDigest, b: StepDigest) -> float:

@@ -13,15 +13,15 @@ from ..protocol.step_digests import Disturbance, RehearsalPlan, StepKey
 from ..rank import gpu_work
 
 if TYPE_CHECKING:
+    from ..rank.context import RankContext
     from ..rank.fit import Fit
-    from ..rank.saving import Saver
 
 
 class Rehearser:
     """A rank has one for all its fits."""
 
-    def __init__(self, plan: RehearsalPlan, saver: "Saver") -> None:
-        self._plan, self._saver = plan, saver
+    def __init__(self, plan: RehearsalPlan, context: "RankContext") -> None:
+        self._plan, self._context = plan, context
         self._updates = 0
         self._outermost: int | None = None
         self._kill_follows: int | None = None  # the next snapshot or save of this fit
@@ -41,7 +41,7 @@ class Rehearser:
         self._updates += is_update
         plan = self._plan
         if self._is_to_be_killed:  # One step is lost, as it would be at night.
-            self._saver.commits.wait_until_done()
+            self._context.saver.commits.wait_until_done()
             self._die()
         if key == plan.last or self._updates >= plan.steps:
             self._end()
@@ -57,24 +57,24 @@ class Rehearser:
 
     def _disturb(self, disturbance: Disturbance, fit: "Fit") -> None:
         if disturbance is Disturbance.PREEMPTION:
-            self._saver.peers.barrier()
+            self._context.peers.barrier()
             os.kill(os.getpid(), signal.SIGTERM)
             return
         self._kill_follows = fit.fit_id
         fit.keep_soon(in_memory=disturbance is Disturbance.KILL_AFTER_SNAPSHOT)
 
     def _die(self) -> None:
-        self._saver.peers.barrier()
-        if self._saver.rank == self._saver.world_size - 1:
+        self._context.peers.barrier()
+        if self._context.rank == self._context.world_size - 1:
             os.kill(os.getpid(), signal.SIGKILL)
         threading.Event().wait()
 
     def _end(self) -> NoReturn:
         """Ends the process. No line of the user's code runs after that, not even a `finally`."""
         gpu_work.finish()
-        self._saver.commits.wait_until_done()
-        self._saver.peers.barrier()
-        self._saver.channel.send(Returned(self._saver.rank))
+        self._context.saver.commits.wait_until_done()
+        self._context.peers.barrier()
+        self._context.channel.send(Returned(self._context.rank))
         os._exit(0)
 
     def _share_start(self, folder: str, state: Any) -> None:
@@ -86,9 +86,9 @@ class Rehearser:
         from ..state.random_state import get_random_state, set_random_state
         from ..state.tensors import dense_parts
 
-        name = f"start-{self._saver.rank}.pt"
-        file = self._saver.assignment.scratch / name
-        with default_modes(), self._saver.channel.busy("start"):
+        name = f"start-{self._context.rank}.pt"
+        file = self._context.assignment.scratch / name
+        with default_modes(), self._context.channel.busy("start"):
             tensors = [part for leaf in leaves(state).values() for part in dense_parts(leaf)]
             if self._plan.writes_start:
                 torch.save((tensors, get_random_state()), file)
@@ -102,5 +102,5 @@ class Rehearser:
 
 
 @functools.cache
-def rehearser_of(plan: RehearsalPlan, saver: "Saver") -> Rehearser:
-    return Rehearser(plan, saver)
+def rehearser_of(plan: RehearsalPlan, context: "RankContext") -> Rehearser:
+    return Rehearser(plan, context)

@@ -28,18 +28,18 @@ class Watcher:
     """
 
     def __init__(self, fit: Fit, trained: Trained) -> None:
-        attempt = fit.saver.assignment.attempt
-        self._fit, self._saver, self._nan, self._trained = fit, fit.saver, attempt.nan, trained
+        attempt = fit.context.assignment.attempt
+        self._fit, self._context, self._nan, self._trained = fit, fit.context, attempt.nan, trained
         self._finite = FiniteCheck(trained) if attempt.nan.checks else None
-        self._digester = StepDigester(trained, fit.fit_id, fit.saver.readbacks)
-        self._rehearser = rehearser_of(attempt.rehearsal, fit.saver) if attempt.rehearsal else None
+        self._digester = StepDigester(trained, fit.fit_id, fit.context.readbacks)
+        self._rehearser = rehearser_of(attempt.rehearsal, fit.context) if attempt.rehearsal else None
         self._to_digest = 0
         self._step = 0  # the step that is under way, or the last one
         self._is_in_step = False
         self._last_update = 0  # the last step after which no gradients were pending
         self._has_left = False  # The code has left its loop in this step.
         self._fetch: Fetch | None = None  # that of this step's batch
-        self._changes, self._redoing = Changes(fit.saver), Redoing(fit.saver)
+        self._changes, self._redoing = Changes(fit.context), Redoing(fit.context)
         self._may_have_run_out = False  # The schedule may have, and no update has shown otherwise yet.
 
     @property
@@ -57,7 +57,7 @@ class Watcher:
     @property
     def rehearsed_epoch_steps(self) -> int:
         """The steps after which a rehearsal ends each of its first passes, or 0."""
-        plan = self._saver.assignment.attempt.rehearsal
+        plan = self._context.assignment.attempt.rehearsal
         return max(2, plan.steps // 5) if plan else 0
 
     def compare_also(self, variables: Callable[[], Mapping[str, Any]]) -> None:
@@ -82,7 +82,7 @@ class Watcher:
             return False
         reseed_from_present_state()
         self._step = self._last_update = step
-        self._saver.channel.defers_finish &= self._is_replay_ahead
+        self._context.channel.defers_finish &= self._is_replay_ahead
         return True
 
     def undoing(self, step: int) -> contextlib.AbstractContextManager[None] | None:
@@ -93,11 +93,11 @@ class Watcher:
         self._has_left = True
 
     def begin_step(self, step: int, batch: Any, fetch: Fetch | None = None) -> None:
-        self._saver.channel.profiler.note_step("fit")
+        self._context.channel.profiler.note_step("fit")
         if fetch and self._fetch and self._is_in_step and step == self._step:
             fetch = dataclasses.replace(fetch, earlier=(*self._fetch.earlier, self._fetch))
         self._step, self._is_in_step, self._has_left, self._fetch = step, True, False, fetch
-        self._saver.known.has_trained = True
+        self._context.known.has_trained = True
         self._may_have_run_out = self._may_have_run_out and self._has_no_rate()
         if self._to_digest or self._rehearser:
             self._digester.begin_step(batch)
@@ -118,12 +118,12 @@ class Watcher:
         step, self._is_in_step = self._step, False
         if self._is_replay:
             self.require_finite()
-            if (self._fit.fit_id, step) == self._nan.replay_until and not self._nan.skipped and self._saver.rank == 0:
-                self._saver.channel.warn_once(
+            if (self._fit.fit_id, step) == self._nan.replay_until and not self._nan.skipped and self._context.rank == 0:
+                self._context.channel.warn_once(
                     f"The weights have stayed finite through step {step} this time, so the training goes on: the "
                     "fault did not repeat, and may lie in the hardware."
                 )
-        self._saver.channel.defers_finish &= self._is_replay_ahead
+        self._context.channel.defers_finish &= self._is_replay_ahead
         if not gradients_are_pending:
             self._last_update = step
             self._require_a_rate()
@@ -135,15 +135,15 @@ class Watcher:
 
     def note_kept(self) -> None:
         """Notes that a resume could go on from here, so that the next steps are digested."""
-        self._to_digest = DIGESTED_STEPS if self._saver.channel.connected else 0
+        self._to_digest = DIGESTED_STEPS if self._context.channel.connected else 0
         if self._rehearser:
             self._rehearser.note_kept(self._fit.fit_id)
 
     def end(self) -> None:
         """The fit has made its last step. In a rehearsal, the process may end here."""
-        self._saver.channel.profiler.finish()
+        self._context.channel.profiler.finish()
         if self._nan.replay_until and self._nan.replay_until[0] == self._fit.fit_id:
-            self._saver.channel.defers_finish = False
+            self._context.channel.defers_finish = False
         if self._rehearser:
             self._rehearser.end_fit(self._fit.fit_id)
 
@@ -160,11 +160,11 @@ class Watcher:
             return
         local = self._finite.start()()
         gpu_work.raise_if_aborted()
-        if name := self._saver.peers.reduce(local, lambda a, b: a or b):
+        if name := self._context.peers.reduce(local, lambda a, b: a or b):
             step = self._step
             steps = range(min(self._last_update + 1, step), step + 1) if self._is_replay else None
-            found = NotFinite(self._saver.rank, self._fit.fit_id, step, name, steps, was_restored, self._has_left)
-            self._saver.channel.send(found)
+            found = NotFinite(self._context.rank, self._fit.fit_id, step, name, steps, was_restored, self._has_left)
+            self._context.channel.send(found)
             raise RankError(
                 f"The weights are not finite after step {step}, first in {name}. They were not saved. With "
                 'on_nan="ignore", a task goes on all the same.',
@@ -192,7 +192,7 @@ class Watcher:
         """A call that asks for more steps must not make them at the rate of a schedule that has ended."""
         had_none, self._may_have_run_out = self._may_have_run_out, False
         if had_none and self._has_no_rate():
-            self._saver.refuse(
+            self._context.channel.refuse(
                 StorageError(
                     f"The schedule has run out, so step {self._step} and those after it would train at a rate of 0. "
                     "Give resumable() the scheduler and let its length follow the number of steps, or pass the "
@@ -209,10 +209,10 @@ class Watcher:
 
         def send(digest: StepDigest) -> None:
             digests.append(digest := digest._replace(is_update=is_update, **facts))  # type: ignore[arg-type]
-            self._saver.channel.send(StepDigested(self._saver.rank, digest))
+            self._context.channel.send(StepDigested(self._context.rank, digest))
 
         self._digester.end_step(step, send, with_state=self.is_rehearsal)
         if self.is_rehearsal or is_redone:
-            self._saver.readbacks.deliver_all()
+            self._context.readbacks.deliver_all()
         if is_redone and self._redoing.judge(digests[0], fetch):
-            self._saver.channel.send(StepAgrees(self._saver.rank, digests[0].key))
+            self._context.channel.send(StepAgrees(self._context.rank, digests[0].key))

@@ -29,8 +29,9 @@ from ..protocol.messages import Began, CheckFailed, Raised, Returned, Starting
 from ..protocol.wire import Wire
 from ..task import payload
 from ..task.targets import INTERNAL_FILES, FunctionTarget, ScriptTarget, Target
-from . import context, gpu_work, importing, with_prefect, with_ray
+from . import current, gpu_work, importing, with_prefect, with_ray
 from .channel import Channel
+from .context import RankContext
 from .distributed import (
     give_each_group_its_own_keys,
     join_group,
@@ -50,7 +51,6 @@ from .importing import (
     show_logging,
 )
 from .rendezvous import allow_other_ports, store_address
-from .saving import Saver
 
 STACK_SIGNAL = signal.SIGRTMIN + 3  # frameworks take the USR signals
 
@@ -71,9 +71,9 @@ def main(handover: Handover) -> NoReturn:
     TIMEOUTS.adopt(handover.timeouts)
     gpu_work.granted = tuple(ordinal for ordinal, _ in assignment.info.gpus)
     channel = _connect(handover)
-    context.launched = context.Rank(Saver(assignment, channel))
+    current.launched = current.Rank(RankContext(assignment, channel))
     importing.warn = channel.warn_once
-    with_prefect.provide_context(context.saver_of(context.launched))
+    with_prefect.provide_context(current.context_of(current.launched))
     with_ray.join_on_init(list(map(os.path.abspath, assignment.job.import_paths)))
     rank = assignment.info.rank
     allow_other_ports(store_address(), assignment.info.world_size)
@@ -201,8 +201,8 @@ def _notice_training() -> None:
     """Code that saves by hand has no fit to tell that it has trained on."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    assert context.launched
-    known = context.launched._saver.known
+    assert current.launched
+    known = current.launched._context.known
     register_optimizer_step_post_hook(lambda *_: setattr(known, "has_trained", True))
 
 
@@ -220,34 +220,34 @@ def _attach_integration(job: Job) -> None:
 @contextlib.contextmanager
 def _finishing_work(job: Job) -> Iterator[None]:
     """A target has succeeded only when its GPUs have finished without an error, and its saves are committed."""
-    assert context.launched
-    saver = context.launched._saver
+    assert current.launched
+    context = current.launched._context
 
     def finish() -> None:
         gpu_work.finish()
-        saver.channel.profiler.finish()
-        saver.readbacks.deliver_finished()
-        saver.channel.stopwatch.catch_up()
-        saver.commits.finish()
-        if saver.rank == 0 and not saver.assignment.attempt.finishing:
-            saver.known.require_chosen_is_opened()
-            saver.known.judge_reuse()
+        context.channel.profiler.finish()
+        context.readbacks.deliver_finished()
+        context.channel.stopwatch.catch_up()
+        context.saver.commits.finish()
+        if context.rank == 0 and not context.assignment.attempt.finishing:
+            context.known.require_chosen_is_opened()
+            context.known.judge_reuse()
 
     try:
         yield
     except SystemExit as exit:
         if exit.code:  # The attempt fails anyway, and a peer may never join the collectives that are queued.
-            saver.commits.finish()
+            context.saver.commits.finish()
         else:
             finish()
         raise
     except Exception:
         with contextlib.suppress(RuntimeError):  # CUDA's own error may be the cause.
-            saver.readbacks.deliver_finished()
+            context.readbacks.deliver_finished()
         raise
     finish()
-    if job.options.integration and not saver.fit_ids.labels:
-        saver.channel.warn_once(
+    if job.options.integration and not context.fit_ids.labels:
+        context.channel.warn_once(
             f"integration={job.options.integration!r} found no Trainer that trained, so nothing was saved."
         )
 
@@ -318,8 +318,8 @@ def _seed_for_rehearsal(assignment: Assignment) -> None:
 
 
 def _check_source(target: Target, digest: str | None) -> None:
-    assert context.launched
-    file = context.launched._saver.code = target.locate()
+    assert current.launched
+    file = current.launched._context.code = target.locate()
     if digest and file and hashlib.sha256(file.read_bytes()).hexdigest() != digest:
         raise PayloadError(
             f"{file} differs from the flow's copy, so the nodes would not run the same code. Keep it in the "
@@ -336,8 +336,8 @@ def _read_arguments(assignment: Assignment) -> Any:
                 "The arguments cannot be unpickled. Install the same packages as beside the flow, and define their "
                 f"classes outside any `if __name__` block.\n\n{_trace(error)}"
             ) from error
-    assert context.launched
-    context.launched._saver.redact.add(secrets_in(arguments))
+    assert current.launched
+    current.launched._context.redact.add(secrets_in(arguments))
     return arguments
 
 

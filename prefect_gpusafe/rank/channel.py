@@ -9,13 +9,16 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from types import FrameType
+from typing import NoReturn
 
 from ..common.metrics import Report, Share, Value
+from ..errors import GPUSafeError
 from ..protocol.messages import (
     Ack,
     ActAt,
     Action,
     Busy,
+    CheckFailed,
     Collectives,
     DumpCollectives,
     Event,
@@ -100,6 +103,11 @@ class Channel:
                 self._wire.send(Reports(self.rank, items, dropped))
             for event in events:
                 self._wire.send(event)
+
+    def refuse(self, error: GPUSafeError) -> NoReturn:
+        """Raises, and ends the attempt even if the user's code catches that."""
+        self.send(CheckFailed(error))
+        raise error
 
     @contextlib.contextmanager
     def busy(self, activity: Activity = "saving") -> Iterator[None]:

@@ -7,8 +7,8 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator
 
+from .context import RankContext
 from .fit_ids import Weights
-from .saving import Saver
 
 
 class Decision(enum.IntEnum):
@@ -36,13 +36,13 @@ class FitState(enum.Enum):
 class Fit:
     """The state of one fit between its boundaries. All ranks come to the same decision at the same boundary."""
 
-    def __init__(self, saver: Saver, weights: Weights | None = None, *, takes_snapshots: bool = False) -> None:
+    def __init__(self, context: RankContext, weights: Weights | None = None, *, takes_snapshots: bool = False) -> None:
         """`weights` is for a fit whose state has not been restored yet."""
-        saver.require_lasting_storage()
-        self.saver, self._channel, self._known = saver, saver.channel, saver.known
+        context.saver.require_lasting_storage()
+        self.context, self._channel, self._known = context, context.channel, context.known
         # The code before this fit may have stopped by itself.
-        self._known.cut_short |= saver.peers.all(self._channel.told_to_stop)
-        self.fit_id, _, is_stale = saver.fit_ids.begin(weights)
+        self._known.cut_short |= context.peers.all(self._channel.told_to_stop)
+        self.fit_id, _, is_stale = context.fit_ids.begin(weights)
         self._known.begin_fit(self.fit_id, is_stale=is_stale)
         if is_stale:
             self._channel.say_once("A fit starts afresh: one before it has trained further since its last checkpoint.")
@@ -118,12 +118,12 @@ class Fit:
             raise SystemExit("Interrupted, after a last checkpoint.")
 
     def end(self, step: int) -> None:
-        self.saver.fit_ids.end(self.fit_id, step, self._weights)
+        self.context.fit_ids.end(self.fit_id, step, self._weights)
 
     def exit_if_ended_by_sigterm(self) -> None:
         """Exits if the user's own SIGTERM handler may have ended the training early, which must not pass for its end.
 
         All ranks call it.
         """
-        if self.saver.peers.any(self._channel.code_saw_sigterm):
+        if self.context.peers.any(self._channel.code_saw_sigterm):
             raise SystemExit("Interrupted.")

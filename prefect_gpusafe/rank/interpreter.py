@@ -12,6 +12,7 @@ import builtins
 import ctypes
 import dis
 import functools
+import gc
 import inspect
 import itertools
 import sys
@@ -497,3 +498,8 @@ def _try_everything() -> bool:
     for count, item in counter:
         total += count + item
     return total == 1230
+
+
+def has_instances(cls: type) -> bool:
+    """Searches the whole heap. `isinstance` would wake lazy modules and proxies, by asking them for their class."""
+    return any(issubclass(type(value), cls) for value in gc.get_objects())

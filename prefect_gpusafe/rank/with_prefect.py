@@ -13,19 +13,19 @@ from collections.abc import Callable
 from typing import Any
 
 from ..common.redaction import share_secret
+from .context import RankContext
 from .importing import after_import
-from .saving import Saver
 
 parameters: dict[str, Any] = {}  # the arguments of the target's call, by name
 
 
-def provide_context(saver: Saver) -> None:
-    if described := saver.assignment.attempt.prefect_context:
-        after_import("prefect.context", lambda: _fall_back_on(functools.partial(_contexts, described), saver))
+def provide_context(context: RankContext) -> None:
+    if described := context.assignment.attempt.prefect_context:
+        after_import("prefect.context", lambda: _fall_back_on(functools.partial(_contexts, described), context))
     after_import("prefect.main", _log_to_output)
 
 
-def _fall_back_on(build: Callable[[], dict[type, Any]], saver: Saver) -> None:
+def _fall_back_on(build: Callable[[], dict[type, Any]], context: RankContext) -> None:
     """A context variable would reach neither other threads nor the code that is importing Prefect now."""
     module, lock, built = sys.modules["prefect.context"], threading.RLock(), list[dict[type, Any]]()
 
@@ -37,9 +37,9 @@ def _fall_back_on(build: Callable[[], dict[type, Any]], saver: Saver) -> None:
         return kind.__var__.get(None) or built[0].get(kind)
 
     module.FlowRunContext.get = module.TaskRunContext.get = classmethod(get)
-    _learn_secrets(saver)
-    after_import("prefect.client.schemas.actions", lambda: _hide_secrets(saver, "client.schemas.actions", "Artifact"))
-    after_import("prefect.events.schemas.events", lambda: _hide_secrets(saver, "events.schemas.events", "Event"))
+    _learn_secrets(context)
+    after_import("prefect.client.schemas.actions", lambda: _hide_secrets(context, "client.schemas.actions", "Artifact"))
+    after_import("prefect.events.schemas.events", lambda: _hide_secrets(context, "events.schemas.events", "Event"))
 
 
 def _contexts(described: str) -> dict[type, Any]:
@@ -85,14 +85,14 @@ def _log_to_output() -> None:
         logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.WARNING)
 
 
-def _learn_secrets(saver: Saver) -> None:
+def _learn_secrets(context: RankContext) -> None:
     """Every block holds its secrets in pydantic's types. Each is hidden from the moment that the code takes it out."""
     import pydantic
 
     def revealing(get: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def get_secret_value(secret: Any) -> Any:
             with contextlib.suppress(OSError):  # The task has ended, and its folder is gone.
-                share_secret(get(secret), saver.redact, saver.assignment.scratch)
+                share_secret(get(secret), context.redact, context.assignment.scratch)
             return get(secret)
 
         return get_secret_value
@@ -101,9 +101,9 @@ def _learn_secrets(saver: Saver) -> None:
         kind.get_secret_value = revealing(kind.get_secret_value)  # type: ignore[assignment, method-assign]
 
 
-def _hide_secrets(saver: Saver, module: str, stem: str) -> None:
+def _hide_secrets(context: RankContext, module: str, stem: str) -> None:
     def hiding(construct: Callable[..., None]) -> Callable[..., None]:
-        return lambda self, /, **fields: construct(self, **saver.redact.within(fields))
+        return lambda self, /, **fields: construct(self, **context.redact.within(fields))
 
     for name in (stem, f"{stem}Create", f"{stem}Update"):
         if model := vars(sys.modules[f"prefect.{module}"]).get(name):

@@ -1,7 +1,6 @@
 """Lets a rank's code use the flow's Ray, and gives it its shards of Ray Data's datasets."""
 
 import functools
-import gc
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import Any
 
 from ..protocol.assignment import RAY_VARIABLE, Assignment
 from .importing import after_import
+from .interpreter import has_instances
 
 _FOR_A_DRIVER = ("namespace", "log_to_driver", "logging_level", "logging_format", "logging_config", "configure_logging")
 
@@ -88,16 +88,11 @@ def _as_in_a_rank(iterator: Any, own_device: str) -> Any:
             """Outside the loop, a training needs equal shards, or a rank with one more batch would wait for ever."""
             global passes
             passes += 1
-            keeps = is_read_by_loop or not _has_an_optimizer()
+            keeps = is_read_by_loop or not has_instances(sys.modules["torch"].optim.Optimizer)
             sys.modules["ray"].get(self._coord_actor.__ray_call__.remote(_set_remainder, keeps))
             return super()._to_ref_bundle_iterator(*args, **kwargs)
 
     return Shard
-
-
-def _has_an_optimizer() -> bool:
-    optimizer = sys.modules["torch"].optim.Optimizer
-    return any(issubclass(type(value), optimizer) for value in gc.get_objects())
 
 
 def _set_remainder(_coordinator: Any, keeps: bool) -> None:

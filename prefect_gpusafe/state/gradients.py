@@ -55,14 +55,14 @@ class _Seen:
 
     def __init__(self, of: Iterable[torch.Tensor]) -> None:
         gradients = ((id(parameter), parameter.grad) for parameter in of)
-        self._marks = {
+        self._seen = {
             key: (TensorWeakRef(gradient), version_of(gradient)) for key, gradient in gradients if gradient is not None
         }
 
     def still_holds(self, parameter: torch.Tensor) -> bool:
         """Returns whether the parameter has the very gradient that it had then, unchanged."""
-        mark, gradient = self._marks.get(id(parameter)), parameter.grad
-        return gradient is not None and mark is not None and mark[0]() is gradient and mark[1] == version_of(gradient)
+        seen, gradient = self._seen.get(id(parameter)), parameter.grad
+        return gradient is not None and seen is not None and seen[0]() is gradient and seen[1] == version_of(gradient)
 
 
 def stand_in(parameter: torch.Tensor) -> torch.Tensor:

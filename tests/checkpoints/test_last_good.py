@@ -15,7 +15,7 @@ from saved import FakeRun
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.checkpoints import catalog, damage
-from prefect_gpusafe.checkpoints.retention import live_leases
+from prefect_gpusafe.checkpoints.lease import live_leases
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +58,7 @@ class KeyFolder(RuleBasedStateMachine):
     def settle(self):
         """Lets the pruning finish."""
         for run in self.runs.values():
-            run.manager.prune()
+            run.manager._kept.prune()
         self.good = [saved for saved in self.good[:-1] if saved.exists()] + self.good[-1:]
 
     @rule(name=RUNS)

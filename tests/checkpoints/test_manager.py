@@ -14,7 +14,8 @@ from saved import FakeRun
 
 from prefect_gpusafe import Checkpoint, StorageError
 from prefect_gpusafe.checkpoints.catalog import newest_first, prunable
-from prefect_gpusafe.checkpoints.retention import Lease, live_leases, surplus
+from prefect_gpusafe.checkpoints.lease import Lease, live_leases
+from prefect_gpusafe.checkpoints.retention import surplus
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from local import train
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.checkpoints import catalog, rank_output
+from prefect_gpusafe.checkpoints.lease import Lease
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.rank_output import About, OutputWriter
-from prefect_gpusafe.checkpoints.retention import Lease
 from prefect_gpusafe.controller.training import KeptOutput
 from prefect_gpusafe.protocol.board import Board
 

@@ -34,7 +34,7 @@ def test_sigterm_to_every_process_of_a_node_is_a_preemption():
 def test_a_checkpoint_that_fails_every_attempt_is_passed_over_and_neither_is_deleted():
     ran = train("night:saves_poison", [3], retries=3, keep_checkpoints=3)
     assert ran.result == 2
-    assert "Passing over the checkpoint of step 3 for that of step 2" in ran.warnings
+    assert list(ran.resumed.values())[-2:] == [3, 2]
     [passed] = ran.of_kind(events.CheckpointPassedOver)
     assert os.path.isdir(passed.uri)
     assert [stored.step for stored in ran.kept] == [7, 6, 5, 2]

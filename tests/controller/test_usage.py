@@ -220,8 +220,8 @@ def test_in_a_plain_ddp_loop_the_slow_rank_is_named_with_its_throttled_gpu(tmp_p
         machine.set("all.util=80 all.throttle=4 1.util=40 1.temp=91 1.watts=250 1.throttle=68")
         ran = train_on_gpus("paced:steps", kwargs={"seconds_by_rank": [0.2, 0.25], "count": 50}, workers=2)
     assert (ran.usage.usage().utilization, ran.usage.usage().slow_ranks) == ({0: 80.0, 1: 40.0}, [1])
-    assert ran.warnings.startswith("Rank 1")
-    assert "its GPU is throttled (heat)" in ran.warnings
+    [found] = ran.of_kind(events.SlowRank)
+    assert (found.rank, "heat" in found.cause) == (1, True)
     said = usage_page(ran.usage)
     slow = rows(said[said.index("| Rank") :])[0]
     assert (slow["Rank"], slow["Mean W"], slow["Peak °C"]) == ("1", "250", "91")

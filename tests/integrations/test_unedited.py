@@ -18,7 +18,7 @@ def test_a_trainer_script_resumes(tmp_path):
     )
     [weights] = re.findall("weights .*", calm.logs)
     assert weights in killed.logs
-    assert "Attempt 2 starts from the checkpoint of step 4" in killed.logs
+    assert killed.resumed == {2: 4}
 
 
 @pytest.mark.long

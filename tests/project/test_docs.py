@@ -49,7 +49,7 @@ def test_a_script_that_was_moved_as_the_manual_shows_survives_a_kill_with_the_sa
     disturbed = "import os\n" + after.replace(end_of_step, f"\n        {strike}{end_of_step}")
     calm = run_script(project("before.py", before), workers=2)
     rough = run_script(project("after.py", disturbed), workers=2, retries=1)
-    assert "Attempt 2 starts from the checkpoint of step 11" in rough.logs
+    assert rough.resumed == {2: 11}
     assert re.findall("weights .*", calm.logs)[0] in rough.logs
 
 

@@ -1,6 +1,6 @@
 """Which rank's version of each file goes into an adopted checkpoint."""
 
-from prefect_gpusafe.rank.saving import Seen, assign_copiers
+from prefect_gpusafe.rank.adopting import Seen, assign_copiers
 
 
 def new(identity):

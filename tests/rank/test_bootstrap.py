@@ -5,6 +5,7 @@ from local import train
 from processes import TARGETS, python
 
 from prefect_gpusafe import PayloadError, RankError
+from prefect_gpusafe.controller import events
 
 
 def test_ranks_get_their_place_a_group_and_random_states_of_their_own():
@@ -17,7 +18,7 @@ def test_ranks_get_their_place_a_group_and_random_states_of_their_own():
         assert (expected | {"NUMBER": "3", "TEXT": "a b; $(x)"}).items() <= rank["env"].items()
     for draws in zip(*(rank["random"] for rank in ran.result), strict=True):
         assert len(set(draws)) == 3
-    assert "The cluster has no GPU: training on CPU." in ran.logs
+    assert [event.on_gpu for event in ran.of_kind(events.DeviceKindChosen)] == [False]
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def call(tmp_path):
         calls.append(kwargs)
         me = next_attempt(tmp_path / "keys" / "nightly", call=str(len(calls)), arguments=kwargs)
         result = function(**kwargs, me=me)
-        me._saver.known.judge_reuse()
+        me._context.known.judge_reuse()
         return result
 
     return run

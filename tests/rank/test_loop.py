@@ -12,6 +12,7 @@ from tables import rows
 
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.cluster.local import LocalCluster
+from prefect_gpusafe.controller import events
 from prefect_gpusafe.controller.requests import Requests, SaveRequests
 from prefect_gpusafe.protocol.messages import Exited, Reports
 
@@ -167,7 +168,7 @@ def test_a_time_budget_spans_retries_and_ends_in_success(tmp_path):
     ran = train("loops:count", tmp_path, kwargs={"die_at": 30}, sink=use_it_up, **options)
     assert len(ran.errors) == 1
     assert ran.result["counted"] == ran.result["step"] == ran.result["last"].step > 0
-    assert ran.logs.count("time budget of 3600 s is used up") == 1
+    assert [event.action for event in ran.of_kind(events.Asking)].count("finish") == 1
 
 
 def test_a_request_to_save_lets_a_loop_go_on_and_restarts_code_that_saves_only_when_it_stops(tmp_path):

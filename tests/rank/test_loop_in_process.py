@@ -22,7 +22,7 @@ def rank(tmp_path):
     folders = (tmp_path / str(number) for number in itertools.count())
 
     def make(after=None, **options):
-        return next_attempt(after._saver.folder if after else next(folders), **options)
+        return next_attempt(after._context.folder if after else next(folders), **options)
 
     return make
 

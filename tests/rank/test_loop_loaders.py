@@ -52,7 +52,7 @@ def quick_shutdown(monkeypatch):
 def attempt(tmp_path):
     """Makes the rank of a first attempt, or of the attempt after that of another rank."""
     folders = (tmp_path / str(number) for number in itertools.count())
-    return lambda after=None, **options: next_attempt(after._saver.folder if after else next(folders), **options)
+    return lambda after=None, **options: next_attempt(after._context.folder if after else next(folders), **options)
 
 
 @pytest.fixture

@@ -178,7 +178,7 @@ def test_a_secret_in_a_variable_does_not_reach_the_checkpoint(tmp_path, is_secre
         return [len(header) for _ in steps]
 
     def program(me, token):
-        me._saver.redact = Redactor([token] * is_secret)
+        me._context.redact = Redactor([token] * is_secret)
         with me.resumable() as loop:
             for _ in loop.epochs(2):
                 lengths = one_pass(loop.steps(3), f"Bearer {token}")

@@ -30,7 +30,7 @@ def test_on_two_gpus_a_redone_step_is_said_to_agree_in_spite_of_noise(tmp_path):
     with Machine(tmp_path, 2).environment():
         ran = run(tmp_path, runner=train_on_gpus, options={"workers": 2}, kill_at=10, noise=1e-3)
     assert not ran.of_kind(ResumeDiffers)
-    assert re.search(r"has done step \d+ again, and it agrees", ran.logs)
+    assert ran.of_kind(events.ResumeAgrees)
     assert re.search(r"Attempt 2: Step \d+ was done again, and agrees", ran.artifacts["attempts"])
 
 
@@ -80,7 +80,8 @@ def test_when_nan_is_ignored_the_task_succeeds_with_it_and_a_later_call_goes_bac
     assert math.isnan(ignoring.result[0][0][0][0])
     assert [is_finite(stored) for stored in ignoring.kept[:2]] == [False, True]
     later = run(tmp_path, options=options)
-    assert "Passing over the checkpoint of step 64 for that of step 62" in later.warnings
+    assert [event.uri for event in later.of_kind(events.CheckpointPassedOver)] == [ignoring.kept[0].uri]
+    assert later.resumed == {1: 64, 2: 62}
     assert math.isfinite(later.result[0][0][0][0])
 
 

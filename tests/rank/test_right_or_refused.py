@@ -141,7 +141,7 @@ def test_a_gang_that_shrinks_within_an_epoch_of_its_own_split_goes_back_to_that_
     ran = train("wrong:on_its_own_split", on_difference=on_difference, preload=None, **preempted_and_smaller(2, 1))
     assert [(event.before, event.after) for event in ran.of_kind(events.Resized)] == [(2, 1)]
     assert ran.result == [[1] * 12] * 2 or on_difference == "continue"
-    assert ("starts from the checkpoint of step 6" in ran.logs) == (on_difference == "fail")
+    assert (6 in ran.resumed.values()) == (on_difference == "fail")
 
 
 @needs_sim

@@ -38,8 +38,7 @@ def test_a_large_file_is_verified_and_the_log_says_whether_a_checkpoint_was_open
     ran = train("saves:rot_then_ignore", retries=2)
     assert ran.result.step == 1
     assert "'state' fails its checksum" in ran.warnings
-    assert "Attempt 2 starts from the checkpoint of step 1." in ran.logs
-    assert "Attempt 3 starts from" not in ran.logs
+    assert ran.resumed == {2: 1}
     assert "Attempt 3 did not open the checkpoint of step 1" in ran.warnings
     assert "Attempt 2" not in ran.warnings
     assert [row["Resumed from"] for row in rows(ran.artifacts["attempts"])] == ["-", "step 1", "-"]

@@ -68,7 +68,7 @@ def test_a_save_of_3000_small_tensors_takes_few_kernels_and_copies_and_keeps_the
 )
 def test_bundles_hold_each_tensor_once_and_have_the_checksums_of_their_bytes(kinds):
     tensors = {str(n): (torch.arange(2 * size) % 7).to(dtype).view(2, size) for n, (size, dtype) in enumerate(kinds)}
-    bundles = bundle(tensors, lambda key: int(key) % 2)
+    bundles = bundles_of(tensors, lambda key: int(key) % 2)
     assert sorted(key for one in bundles for key in one.shapes) == sorted(tensors)
     joined = [torch.cat([tensors[key].flatten() for key in one.shapes]) for one in bundles]
     for same in (bundles, [one.clone() for one in bundles]):
@@ -203,7 +203,7 @@ def test_a_checkpoint_service_that_dies_is_started_again_and_loses_neither_its_j
 def test_a_restart_does_not_wait_for_the_storage(tmp_path):
     ran = train("snapshots:with_a_frozen_service", tmp_path, kwargs={"die": True}, retries=1)
     assert ran.result == 2
-    assert "Attempt 2 starts from the checkpoint of step 1" in ran.logs
+    assert ran.resumed == {2: 1}
     assert [(stored.step, stored.resumable) for stored in ran.kept] == [(3, True), (1, True)]
 
 
@@ -250,7 +250,7 @@ def test_such_a_late_snapshot_does_not_displace_a_later_runs_work(tmp_path, is_l
 def test_a_checkpoint_is_no_longer_mapped_once_the_training_goes_on(tmp_path):
     assert "on purpose" in str(train("snapshots:mapped_checkpoints", True, folder=tmp_path).error)
     ran = train("snapshots:mapped_checkpoints", False, folder=tmp_path)
-    assert "starts from the checkpoint of step 1" in ran.logs
+    assert ran.resumed == {1: 1}
     assert ran.result == []
 
 

@@ -7,8 +7,8 @@ from prefect_gpusafe.checkpoints.manager import CheckpointManager
 from prefect_gpusafe.protocol.assignment import Assignment, Attempt, Job, RankInfo
 from prefect_gpusafe.protocol.messages import ActAt
 from prefect_gpusafe.rank.channel import Channel
-from prefect_gpusafe.rank.context import Rank
-from prefect_gpusafe.rank.saving import Saver
+from prefect_gpusafe.rank.context import RankContext
+from prefect_gpusafe.rank.current import Rank
 from prefect_gpusafe.task.targets import ScriptTarget
 
 
@@ -26,7 +26,7 @@ def next_attempt(folder, *, call="a", arguments=None, **actions):
     job = Job(target=ScriptTarget(module=f"attempt_{plan.token}"), call_id=call, checkpoint_folder=str(folder))
     job = replace(job, call={f"argument {name}": repr(value) for name, value in (arguments or {}).items()})
     attempt = Attempt(token=plan.token, generation=plan.generation, offered=plan.offered)
-    return Rank(Saver(Assignment(job, attempt, RankInfo(), scratch=Path(folder)), channel))
+    return Rank(RankContext(Assignment(job, attempt, RankInfo(), scratch=Path(folder)), channel))
 
 
 def ask(me, action):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from prefect_gpusafe.checkpoints.manager import CheckpointManager
 from prefect_gpusafe.cluster.local import LocalCluster
 from prefect_gpusafe.controller.controller import Controller
-from prefect_gpusafe.controller.events import AttemptEnded
+from prefect_gpusafe.controller.events import AttemptEnded, Launching
 from prefect_gpusafe.controller.policy import may_retry
 from prefect_gpusafe.controller.rehearsal import Director
 from prefect_gpusafe.controller.requests import Requests
@@ -19,7 +19,7 @@ from prefect_gpusafe.controller.training import Training
 from prefect_gpusafe.controller.usage.monitor import UsageMonitor
 from prefect_gpusafe.flow.artifacts.pages import ArtifactState
 from prefect_gpusafe.protocol.assignment import Job
-from prefect_gpusafe.protocol.messages import Reports
+from prefect_gpusafe.protocol.messages import Reports, Resumed
 from prefect_gpusafe.task import payload
 from prefect_gpusafe.task.options import TaskOptions
 from prefect_gpusafe.task.targets import FunctionTarget, ScriptTarget
@@ -56,6 +56,17 @@ class Ran:
     @property
     def warnings(self):
         return "\n".join(record["message"] for record in self.records if record["level"] == logging.WARNING)
+
+    @property
+    def resumed(self):
+        """The step of the checkpoint that each attempt opened first, by the attempt's number."""
+        found, attempt = {}, 0
+        for event in self.of_kind(Launching | Resumed):
+            if isinstance(event, Launching):
+                attempt = event.number
+            else:
+                found.setdefault(attempt, event.step)
+        return found
 
     def of_kind(self, kind):
         return [event for event in self.events if isinstance(event, kind)]

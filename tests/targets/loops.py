@@ -27,14 +27,14 @@ def snapshot_every_step():
 
 def whole_snapshots():
     """Their steps, on this node."""
-    memory = current_rank()._saver.assignment.memory
+    memory = current_rank()._context.assignment.memory
     with contextlib.suppress(pickle.UnpicklingError, EOFError):  # A header is being rewritten.
         return [headers[0].part.step for headers in map(memory.headers, SLOTS) if headers]
     return []
 
 
 def held_memory():
-    memory = current_rank()._saver.assignment.memory
+    memory = current_rank()._context.assignment.memory
     return sum(os.stat(file).st_blocks * 512 for file in (memory.shared, *memory.local))
 
 

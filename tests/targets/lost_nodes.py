@@ -36,7 +36,7 @@ def learn(plan=(), kind="ddp", steps=12, is_large=False, folder=None):
 
     def send_badly(link, data):
         """It spoils the snapshot of the step before the fault's."""
-        if isinstance(data, memoryview) and loop._checkpointer._snapshotter.newest.part.step >= at - 1:
+        if isinstance(data, memoryview) and loop._block.checkpointer._snapshotter.newest.part.step >= at - 1:
             if fault == "within a transfer":
                 send(link, data[: len(data) // 2])
                 lose_this_node()
@@ -49,8 +49,8 @@ def learn(plan=(), kind="ddp", steps=12, is_large=False, folder=None):
         if fault in ("within a transfer", "a flipped bit"):
             Link.send_bytes = send_badly
         for step in loop.steps(steps):
-            loop._checkpointer.wait()
-            if under_way := loop._checkpointer._snapshotter.replicator._under_way:
+            loop._block.checkpointer.wait()
+            if under_way := loop._block.checkpointer._snapshotter.replicator._under_way:
                 under_way[1].result()
             if step == at and me.node_rank == node:
                 if fault == "from outside":

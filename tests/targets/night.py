@@ -131,7 +131,7 @@ def uploads_for_ever(folder):
     if me.attempt == 1:
         from prefect_gpusafe.protocol.messages import CommitFiles
 
-        part = me._saver.next_part(1, False, None, 0)
+        part = me._context.saver.next_part(1, False, None, 0)
         Path(folder, "state").write_text("weights")
         service = min(psutil.Process().parent().children(), key=psutil.Process.create_time)
         service.suspend()

@@ -103,7 +103,7 @@ def values_on_the_stack(me, tick):
 def plain_epochs_that_write_files(me, tick):
     """No finished epoch's code may run again, with later weights."""
     model, optimizer, loader = setup()
-    folder = Path(me._saver.folder)
+    folder = Path(me._context.folder)
     with me.resumable(model=model, optimizer=optimizer) as loop:
         for epoch in range(1, 4):
             one_epoch(model, optimizer, loop.batches(loader), tick)
@@ -114,7 +114,7 @@ def plain_epochs_that_write_files(me, tick):
 def appends_rows_and_saves_before_an_iterator(me, tick):
     """A kill after a row makes it come again, and a resume comes to the save with later weights."""
     model, optimizer, loader = setup()
-    folder = Path(me._saver.folder)
+    folder = Path(me._context.folder)
     with me.resumable(model=model, optimizer=optimizer) as loop:
         for epoch in loop.epochs(3):
             torch.save(weights(model), folder / f"before-{epoch}")
@@ -131,7 +131,7 @@ def appends_rows_and_saves_before_an_iterator(me, tick):
 
 def has_a_file_and_a_second_loader_in_each_plain_epoch(me, tick):
     model, optimizer, loader = setup()
-    folder, shards = Path(me._saver.folder), itertools.cycle([1, 2])
+    folder, shards = Path(me._context.folder), itertools.cycle([1, 2])
     with me.resumable(model=model, optimizer=optimizer) as loop:
         for epoch in range(3):
             unlabelled = iter(DataLoader(torch.randn(6, 2), 2))

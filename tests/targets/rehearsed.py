@@ -59,7 +59,7 @@ def train(folder, fault=None, *, noise=0.0, seeding="seeded", kill_at=None, nan_
 
 
 def die_once_digests_have_left(me):
-    while me._saver.readbacks.any_pending:
+    while me._context.readbacks.any_pending:
         time.sleep(0.01)
     gather(None)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -22,7 +22,7 @@ from prefect_gpusafe.state import random_state
 
 def settle(loop):
     """Waits for the snapshots, and leaves it to the loop to learn how they went."""
-    concurrent.futures.wait([job.done for job in loop._checkpointer._jobs])
+    concurrent.futures.wait([job.done for job in loop._block.checkpointer._jobs])
 
 
 def costs(tensors):

@@ -1,6 +1,5 @@
 """Checks a loop's data: that there is any, and that a resume within a pass finds the data that the pass began with."""
 
-import gc
 import pickle
 from typing import Any
 
@@ -10,7 +9,8 @@ from ...errors import GPUSafeError
 from ...proofs.changes import DATASET_LENGTH, Changes
 from ...proofs.digests import digest_of, settled
 from ...proofs.samples import Fetch, are_same_samples
-from ...rank.saving import Saver
+from ...rank.context import RankContext
+from ...rank.interpreter import has_instances
 from ..position import Cursor, Position
 from ..state import State
 from . import parts
@@ -21,8 +21,8 @@ MOST_EMPTY_PASSES = 100  # A `while` that gets no batch from this many in a row 
 
 
 class DataCheck:
-    def __init__(self, state: State, saver: Saver, changes: Changes) -> None:
-        self._state, self._data, self._saver, self._changes = state, state.data, saver, changes
+    def __init__(self, state: State, context: RankContext, changes: Changes) -> None:
+        self._state, self._data, self._context, self._changes = state, state.data, context, changes
         self._has_a_batch = self._began_empty = False
         self._empty_passes = 0  # in a row
 
@@ -58,11 +58,11 @@ class DataCheck:
         is_retry = self._changes.step and self._changes.origin in ("this run", "an earlier try")
         if not self._began_empty or self._state.gradients.updates or is_stopped or is_retry:
             return
-        if self._state.optimizers or any(issubclass(type(value), Optimizer) for value in gc.get_objects()):
+        if self._state.optimizers or has_instances(Optimizer):
             self._refuse_empty_data()
 
     def _refuse_empty_data(self) -> None:
-        self._saver.refuse(
+        self._context.channel.refuse(
             GPUSafeError(
                 "The training has made no step, since loop.batches() found no batch on at least one rank. Check that "
                 "the data is there, that each rank gets some, and that drop_last leaves a batch."
@@ -70,4 +70,4 @@ class DataCheck:
         )
 
     def _differs(self, at: Position, finding: str) -> None:
-        self._saver.note_difference(at.step, ("the batch",), f"{finding}, {OTHER_SAMPLES}")
+        self._context.note_difference(at.step, ("the batch",), f"{finding}, {OTHER_SAMPLES}")

@@ -19,7 +19,7 @@ from ...proofs.changes import facts_of
 from ...proofs.digests import digest_of, settled
 from ...proofs.samples import Fetch, are_same_samples
 from ...rank import with_ray
-from ...rank.saving import Saver
+from ...rank.context import RankContext
 from ...state.adapters.loaders import LoaderAdapter
 from ...state.random_state import Seeds
 from ..state import State
@@ -60,13 +60,13 @@ class Pass:
     """Making one is collective, and so is `load`."""
 
     def __init__(
-        self, loader: Iterable[Any], place: Place, epoch: int, uneven: Uneven, state: State, saver: Saver
+        self, loader: Iterable[Any], place: Place, epoch: int, uneven: Uneven, state: State, context: RankContext
     ) -> None:
         """`epoch` is what the loader's `set_epoch` gets."""
         self._reader = reader = Reader(loader)
         self._place, self._epoch = place, epoch
-        self._data, self._saver, self._peers = state.data, saver, saver.peers
-        self._state, self._surplus = state, Surplus(uneven, saver)
+        self._data, self._context, self._peers = state.data, context, context.peers
+        self._state, self._surplus = state, Surplus(uneven, context)
         part_ids = set(map(id, reader.parts))
         self._given = [
             adapter
@@ -75,7 +75,7 @@ class Pass:
         ]
         last = self._data.last_pass
         self._saved = last if last and last.place == place else None
-        order = None if reader.sampled is None else SharedOrder.of(reader.sampled, saver.world_size)
+        order = None if reader.sampled is None else SharedOrder.of(reader.sampled, context.world_size)
         knows_its_samples = bool(self._saved and self._saved.taken_samples is not None)
         facts = _Agreed(reader.length, reader.length or 0, bool(order), reader.can_skip, knows_its_samples)
         self._agreed = self._peers.reduce(facts, _Agreed.combine)
@@ -147,7 +147,7 @@ class Pass:
     # Beginning a pass, and taking one up
 
     def _begin(self, start: int) -> tuple[PassRecord, Iterator[Any]]:
-        reader, saved, ranks, length = self._reader, self._saved, self._saver.world_size, self._agreed.shortest
+        reader, saved, ranks, length = self._reader, self._saved, self._context.world_size, self._agreed.shortest
         self._prepare()
         global_batch = self._order.split.batch_size if self._order else None
         if not (saved and start):  # If steps were made, the code that saved them had another iterator here.
@@ -182,14 +182,14 @@ class Pass:
         self._forget_loaded_states()
         reader.set_epoch(self._epoch, code_sets_epoch=self._data.code_sets_epoch)
         if self._order and reader.sampled:  # The order is a copy of the sampler, which must have its epoch.
-            self._order = SharedOrder.of(reader.sampled, self._saver.world_size)
+            self._order = SharedOrder.of(reader.sampled, self._context.world_size)
         self._data.layout_2.restore_carriers(reader.carriers, reader.length)
 
     def _rest(self, saved: PassRecord) -> Rest | None:
         """Returns the samples that are left, if they must be split anew and can be."""
         if not (self._order and self._agreed.know_their_samples):
             return None
-        is_as_before = (saved.ranks, saved.global_batch) == (self._saver.world_size, self._order.split.batch_size)
+        is_as_before = (saved.ranks, saved.global_batch) == (self._context.world_size, self._order.split.batch_size)
         return None if is_as_before and not saved.is_split_anew else Rest(self._order, saved.taken_samples or 0)
 
     def _to_skip(self, saved: PassRecord) -> int:
@@ -197,11 +197,11 @@ class Pass:
 
         After a resize, that is as large a share of this rank's batches as was taken of the old ones.
         """
-        if saved.ranks == self._saver.world_size:
+        if saved.ranks == self._context.world_size:
             return saved.taken
         if saved.length and self._agreed.shortest:
             return saved.taken * self._agreed.shortest // saved.length
-        return saved.taken * saved.ranks // self._saver.world_size
+        return saved.taken * saved.ranks // self._context.world_size
 
     def _read_by_sampler(self, record: PassRecord, rest: Rest | None) -> Iterator[Any]:
         batches = self._reader.read(record, skip=record.taken, rest=rest, on_skipped=self._caught_up)
@@ -218,7 +218,7 @@ class Pass:
             if self._peers.all(is_same):
                 self._caught_up()
                 return batches
-            self._saver.channel.say_once(
+            self._context.channel.say_once(
                 "The loader's own state does not give the batches that it gave before: it may lack a shuffle buffer "
                 f"or random numbers. So the resume reads through the epoch's first {record.taken:,} batches."
             )
@@ -244,7 +244,7 @@ class Pass:
             if (batch := next(batches, END)) is END:
                 return False
             digests += [settled(digest_of(batch))] if anchor - ANCHOR_STEPS <= number <= anchor else ()
-            self._saver.channel.report(None, None, {})  # This is no stall.
+            self._context.channel.report(None, None, {})  # This is no stall.
         if record.anchor is None or not digests:
             return True
         then, now = settled(record.mark), digests.pop()
@@ -327,4 +327,4 @@ class Pass:
         return False
 
     def _differs(self, text: str) -> None:
-        self._saver.note_difference(self._saver.channel.step or 0, ("the batch",), text)
+        self._context.note_difference(self._context.channel.step or 0, ("the batch",), text)

@@ -11,7 +11,7 @@ import torch
 
 from ...proofs.changes import BATCH_SIZE, DATASET_LENGTH
 from ...proofs.samples import Fetch
-from ...rank.saving import Saver
+from ...rank.context import RankContext
 from ...state.gradients import parameters
 from ...state.tensors import is_dtensor
 from ..position import Position
@@ -85,7 +85,7 @@ def batches_of_dataset(
     options: dict[str, Any],
     most_ranks: int,
     state: State,
-    saver: Saver,
+    context: RankContext,
 ) -> tuple[SourceAt, Batches]:
     """`most_ranks` is that of an elastic gang, or 0."""
     size, seed, shuffle = (
@@ -94,12 +94,12 @@ def batches_of_dataset(
         options.pop("shuffle", True),
     )
     options.pop("uneven", None)  # Every rank has a part of each batch.
-    batches = Batches(dataset, size, shuffle, saver.rank, saver.world_size, options, most_ranks)
+    batches = Batches(dataset, size, shuffle, context.rank, context.world_size, options, most_ranks)
 
     def compare_stream(digests: set[Any]) -> None:
         """`digests` are those of the stream's first batch, before each rank takes its part."""
-        if not saver.peers.reduce(digests, set.intersection):
-            saver.note_difference(
+        if not context.peers.reduce(digests, set.intersection):
+            context.note_difference(
                 0,
                 ("the batch",),
                 "The stream differs from rank to rank. With a batch_size, each rank keeps only its part of what it "
@@ -111,13 +111,13 @@ def batches_of_dataset(
         if batches.count(start) == 0:
             return iter(())
         loaded = batches.load((seed, at.epoch, at.iterator), start, compare_stream, caught_up)
-        return weighted(loaded, start, batches.split, state, saver.channel.say_once) if most_ranks else loaded
+        return weighted(loaded, start, batches.split, state, context.channel.say_once) if most_ranks else loaded
 
     facts = {BATCH_SIZE: size} | ({} if batches.count(0) is None else {DATASET_LENGTH: len(dataset)})
     return lambda at: _SameAtAnySize(batches.count, functools.partial(load, at), facts, batches), batches
 
 
-def batches_of_loader(loader: Any, options: dict[str, Any], state: State, saver: Saver) -> SourceAt:
+def batches_of_loader(loader: Any, options: dict[str, Any], state: State, context: RankContext) -> SourceAt:
     uneven: Any = options.pop("uneven", None)
     uneven = uneven.strip().lower() if isinstance(uneven, str) else uneven
     if uneven not in (None, "drop", "keep"):
@@ -132,7 +132,7 @@ def batches_of_loader(loader: Any, options: dict[str, Any], state: State, saver:
     def pass_at(at: Position) -> Pass:
         # Outside loop.epochs(), the passes that one line of the code makes are its epochs.
         epoch = at.epoch if len(at.iterator) > 1 or not at.sites else at.sites[-1][1] - 1
-        return Pass(loader, (at.epoch, at.iterator), epoch, uneven, state, saver)
+        return Pass(loader, (at.epoch, at.iterator), epoch, uneven, state, context)
 
     return pass_at
 

@@ -11,8 +11,8 @@ from ...checkpoints.loop_files import leaves
 from ...common.metrics import snapshot
 from ...errors import GPUSafeError, plural
 from ...rank import gpu_work
+from ...rank.context import RankContext
 from ...rank.peers import Peers
-from ...rank.saving import Saver
 
 Uneven = Literal["drop", "keep"] | None
 
@@ -69,23 +69,23 @@ def uneven_step(peers: Peers, save: Callable[[Mapping[str, Any] | None], None]) 
 class Surplus:
     """Judges the batches that some ranks have left when the first has none. All ranks call each method together."""
 
-    def __init__(self, uneven: Uneven, saver: Saver) -> None:
-        self._uneven, self._saver = uneven, saver
+    def __init__(self, uneven: Uneven, context: RankContext) -> None:
+        self._uneven, self._context = uneven, context
         self._steps = 0
         self._collectives = 0  # the count before the steps that show whether they use any
 
     def note_step(self) -> None:
         """A first step may do more than the others, as DDP's does."""
         self._steps += 1
-        if self._steps <= 2 and self._uneven != "drop" and self._saver.world_size > 1:
+        if self._steps <= 2 and self._uneven != "drop" and self._context.world_size > 1:
             self._collectives = _count_collectives()
 
     def may_keep(self, *, trains: bool) -> bool:
         return self._uneven == "keep" or not (self._uneven or trains)
 
     def require_no_collectives(self) -> None:
-        if self._saver.peers.any(bool(self._steps) and _count_collectives() > self._collectives):
-            self._saver.refuse(
+        if self._context.peers.any(bool(self._steps) and _count_collectives() > self._collectives):
+            self._context.channel.refuse(
                 GPUSafeError(
                     "The ranks' loaders have unequal numbers of batches, and the steps use collectives, which would "
                     "wait for the ranks that have ended. Move those after the loop, or give each rank as many batches. "
@@ -97,25 +97,25 @@ class Surplus:
         """`rest` is the number of this rank's batches that are left after that many steps, or those batches."""
         if self._uneven == "drop":
             return
-        saver = self._saver
-        allowed = max(DROPPED_BATCHES, int(steps * saver.world_size * DROPPED_SHARE / (1 - DROPPED_SHARE)))
+        context = self._context
+        allowed = max(DROPPED_BATCHES, int(steps * context.world_size * DROPPED_SHARE / (1 - DROPPED_SHARE)))
         if not isinstance(rest, int):
             batches, rest = rest, 0
             for _ in itertools.islice(batches, allowed + 1):
-                saver.channel.report(None, None, {})  # This is no stall.
+                context.channel.report(None, None, {})  # This is no stall.
                 rest += 1
-        most, in_all = saver.peers.reduce((rest, rest), lambda a, b: (max(a[0], b[0]), a[1] + b[1]))
+        most, in_all = context.peers.reduce((rest, rest), lambda a, b: (max(a[0], b[0]), a[1] + b[1]))
         head = "The ranks' loaders have unequal numbers of batches: the shortest has"
         if most > DROPPED_BATCHES and in_all > allowed:
-            saver.refuse(
+            context.channel.refuse(
                 GPUSafeError(
                     f"{head} {steps:,}, so at least {in_all:,} of the others' would be left out. Split the data "
                     'evenly, as a DistributedSampler does. Or write loop.batches(loader, uneven="drop") to leave them '
                     'out, or "keep" for steps without collectives.'
                 )
             )
-        if saver.rank == 0:
-            saver.channel.say_once(f"{head} {steps:,}, which leaves out {in_all:,} {plural('batch', in_all)} in all.")
+        if context.rank == 0:
+            context.channel.say_once(f"{head} {steps:,}, which leaves out {in_all:,} {plural('batch', in_all)} in all.")
 
 
 def _count_collectives() -> int:

@@ -52,16 +52,16 @@ def place_of(iterator: Any) -> Hashable:
         return int(torch_private.batches_yielded(iterator))
     if isinstance(iterator, types.GeneratorType):
         frame = iterator.gi_frame
-        return frame and (frame.f_lasti, *map(_mark, GENERATOR.all_members(frame).values()))
+        return frame and (frame.f_lasti, *map(_place_or_identity, GENERATOR.all_members(frame).values()))
     if hasattr(iterator, "buffer"):  # a file of text
         return iterator.buffer.tell(), _tell(iterator)
     if hasattr(iterator, "__dict__"):
-        return tuple(map(_mark, vars(iterator).values()))
+        return tuple(map(_place_or_identity, vars(iterator).values()))
     sizes = [len(referent) for referent in gc.get_referents(iterator) if type(referent) is list]
     return interpreter.fields_of(iterator), *sizes, *map(place_of, inner_iterators(iterator))
 
 
-def _mark(value: Any) -> Hashable:
+def _place_or_identity(value: Any) -> Hashable:
     return repr(value) if is_value(type(value)) else place_of(value) if is_iterator(value) else id(value)
 
 
