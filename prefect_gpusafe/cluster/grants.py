@@ -80,7 +80,8 @@ class Grants:
             hosts = [host for host in shape.hosts if host.id in indices]
             if len(hosts) < len(placed):  # a node has just died
                 return None
-            probes = [_probe(group, indices[host.id], bundle["GPU"]) if "GPU" in bundle else None for host in hosts]
+            gpus = bundle.get("GPU")
+            probes = [_probe(group, indices[host.id], gpus, host) if gpus else None for host in hosts]
             nodes = [self._node(host) for host in hosts]
             try:
                 for index, node in enumerate(nodes):
@@ -176,7 +177,7 @@ class Grants:
                 group = self.ask(keep, [{"GPU": share}], [node.host], ticket)
                 if not self.granted(group, TIMEOUTS.short_placement_round):
                     return False
-                probe = _probe(group, 0, share)
+                probe = _probe(group, 0, share, node.host)
 
     def _slots(self, node: RayNode, probe: Any, ticket: Ticket) -> list[int] | None:
         """Returns the slots that Ray gave a probe.
@@ -218,7 +219,10 @@ class Grants:
 _granted_slots = ray.remote(num_cpus=0, max_calls=0)(ray_private.granted_slots)
 
 
-def _probe(group: PlacementGroup, bundle: int, gpus: float) -> Any:
+def _probe(group: PlacementGroup, bundle: int, gpus: float, host: Host) -> Any:
+    """Returns a reference to the bundle's slots. If it has all of the host's, no worker need start to ask for them."""
+    if gpus == host.gpus:
+        return ray.put(list(range(host.gpus)))
     strategy = PlacementGroupSchedulingStrategy(group, bundle)
     return _granted_slots.options(num_gpus=gpus, scheduling_strategy=strategy).remote()
 
