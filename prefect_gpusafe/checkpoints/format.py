@@ -106,7 +106,7 @@ def slug(name: str) -> str:
 
 
 def key_folder(key: str) -> str:
-    """Spaces around a key do not count."""
+    """Returns the folder of a checkpoint_key. Spaces around the key do not count."""
     key = key.strip()
     name = quote(key, safe="").replace(".", "%2E") if not key.strip(".") else quote(key, safe="")
     if len(name) > 200:
@@ -149,7 +149,7 @@ def decode(content: bytes, uri: str) -> Marker | None:
 
 
 def _encoded(values: Mapping[str, Value]) -> dict[str, object]:
-    """JSON has no NaN or infinity."""
+    """Encodes NaN and infinity, which JSON lacks."""
     return {
         name: {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in values.items()

@@ -89,7 +89,7 @@ class SavedRank:
 def write_rank(
     folder: Path, rank: int, world_size: int, tree: bytes, tensors: Mapping[str, torch.Tensor], common: Collection[str]
 ) -> None:
-    """One rank's files. The tensors of the `common` keys are the same on all ranks, and each is written by one."""
+    """Writes one rank's files. The tensors of the `common` keys are the same on all ranks, so only one writes each."""
     total = sum(tensors[key].nbytes for key in common)
     share, written, writers = max(LEAST_SHARED_FILE, total // world_size + 1), 0, {}
     for key in sorted(common):

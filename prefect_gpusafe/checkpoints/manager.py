@@ -236,7 +236,7 @@ class CheckpointManager:
         return {part.uri for part in lossy}
 
     def _refuse_total_damage(self, plan: ResumePlan, ours: list[StoredCheckpoint], unreadable: list[str]) -> None:
-        """What earlier runs have trained under a key cannot be trained again by this one."""
+        """Raises if all that earlier runs left under a key is damaged, since this run cannot train that again."""
         if not self._goes_on_from_key or self._was_pruned:
             return
         inherited = {stored.uri: stored.fit_id for stored in ours if not self._wrote(stored.name) and stored.files()}
@@ -249,7 +249,7 @@ class CheckpointManager:
         return from_this_run | self._start.offers(from_this_run, verify) if self._start else from_this_run
 
     def _may_inherit(self, stored: StoredCheckpoint) -> bool:
-        """Under a key, the checkpoints that resume_from has gone back from are neither resumed nor pruned."""
+        """Returns whether an earlier run's checkpoint counts. Those that resume_from has gone back from do not."""
         return not self._start or self._start.is_origin_of(stored)
 
     def _is_ours(self, stored: StoredCheckpoint) -> bool:

@@ -71,7 +71,7 @@ def _series_of_fits(newest_first: Sequence[StoredCheckpoint]) -> dict[int, int]:
 
 
 def _sparing_ends(unwanted: list[StoredCheckpoint], candidates: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
-    """A fit that keeps any checkpoint keeps its newest too, or it would seem unfinished."""
+    """Spares the newest checkpoint of each fit that keeps any, or that fit would seem unfinished."""
     gone = {stored.uri for stored in unwanted}
     newest = {stored.fit_id: stored.uri for stored in reversed(candidates)}
     spared = {newest[stored.fit_id] for stored in candidates if stored.uri not in gone}

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import secrets
 import sys
 import time
@@ -15,6 +14,7 @@ from prefect.settings import get_current_settings
 from rich.console import Console
 from rich.table import Table
 
+from ..cluster.address import cluster_to_join
 from ..common.text import printable
 from ..common.timeouts import TIMEOUTS, polling
 from ..errors import GPUSafeError, plural
@@ -80,11 +80,9 @@ def _boards(address: str | None) -> Generator[Board, None, None]:
 
     This machine's comes first, so that a cluster is joined only if it is needed.
     """
-    address = (address or "").strip()
-    if address in ("", "local"):
+    if (address or "").strip() in ("", "local"):
         yield Board.in_home(get_current_settings().home)
-    cluster = (address or Settings().address or os.environ.get("RAY_ADDRESS", "")).strip()
-    if cluster not in ("", "local"):
+    if cluster := cluster_to_join(address, lambda: Settings().address):
         from ..cluster.cluster import cluster_board
         from ..cluster.connection import COMMAND_LINE_OPTIONS, connect
 

@@ -108,7 +108,7 @@ class Placement:
 
     def broken_for_good(self) -> set[str]:
         return {
-            host.place(gpu.slot)
+            host.gpu_id(gpu.slot)
             for host in self._hosts
             for gpu in self._grants.broken[host.id].values()
             if gpu.fault and not gpu.fault.transient

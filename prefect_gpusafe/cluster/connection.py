@@ -22,6 +22,7 @@ from ..controller.waiter import Waiter
 from ..devices.gpu import hides_all_gpus
 from ..errors import DeviceError, GPUSafeError, PlacementError
 from . import ray_private
+from .address import cluster_to_join
 from .project import Project, ship
 
 EMBEDDED_VARIABLE = "PREFECT_GPUSAFE_IN_EMBEDDED_RAY"  # set for ordinary tasks
@@ -173,8 +174,7 @@ def connect(
     address = (init_kwargs.pop("address", None) or address or "").strip()
     with _lock:
         if _owner is None and not ray.is_initialized():
-            chosen = (address or configured() or os.environ.get("RAY_ADDRESS", "")).strip()
-            joined = None if chosen in ("", "local") else chosen
+            joined = cluster_to_join(address, configured)
             may_ship = joined or "working_dir" in (init_kwargs.get("runtime_env") or {})
             _owner = _Owner(joined, init_kwargs, flow_folders() if may_ship else ())
         if owner := _owner:

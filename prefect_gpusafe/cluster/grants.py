@@ -107,7 +107,7 @@ class Grants:
     def ask(
         self, held: contextlib.ExitStack, bundles: list[dict[str, float]], hosts: Sequence[Host], ticket: Ticket
     ) -> PlacementGroup:
-        """An autoscaler sees only a request that names no hosts."""
+        """Asks for a placement group on these hosts, or on any. An autoscaler sees only a request that names none."""
         LINK.require(self._generation)
         among = [{"ray.io/node-id": f"in({','.join(host.id for host in hosts)})"}] * len(bundles) if hosts else None
         group: PlacementGroup = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=among)
@@ -201,7 +201,7 @@ class Grants:
         gpus: list[Gpu] = reply.wait(waiter, TIMEOUTS.examination)
         for gpu in gpus:
             if gpu.fault == CLAIMED:
-                self.claimed.add(node.host.place(gpu.slot))
+                self.claimed.add(node.host.gpu_id(gpu.slot))
                 self._met_claims = True
             elif gpu.fault:
                 self.broken[node.host.id][gpu.slot] = gpu
@@ -233,7 +233,10 @@ def _all_created(groups: Sequence[str]) -> bool:
 
 
 def _refresh(hosts: Sequence[Host]) -> None:
-    """A request that fits a node's total but none of its GPUs leaves Ray's count too low until a task runs there."""
+    """Runs an empty task on each host.
+
+    A request that fits a node's total but none of its GPUs leaves Ray's count too low until a task runs there.
+    """
     for host in hosts:
         strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
         _granted_slots.options(memory=1, scheduling_strategy=strategy).remote()

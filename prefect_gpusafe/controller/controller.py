@@ -131,7 +131,7 @@ class Controller:
             raise self._failure
 
     def _is_unwanted(self) -> bool:
-        """Ranks that have never been launched have nothing to finish."""
+        """Returns whether to give up waiting: the task is cancelled, or is to finish before any rank has run."""
         return self._requests.is_cancelled() or (self._requests.finish.is_set() and self._first_launch is None)
 
     def _finish_storing(self, gang: Gang) -> None:
@@ -196,7 +196,7 @@ class Controller:
         """Does the work of a state on the way to Running."""
         match state:
             case states.Placing():
-                return states.SettingUp(self._place(waiter))
+                return states.SettingUp(self._reserve(waiter))
             case states.SettingUp(gang):
                 launch = self._training.launch(self._checkpoints)
                 gang.set_up(launch, self._training.pack_arguments, waiter)
@@ -211,7 +211,7 @@ class Controller:
                 self.release()
         return states.Placing()
 
-    def _place(self, waiter: Waiter) -> Gang:
+    def _reserve(self, waiter: Waiter) -> Gang:
         waiter = waiter.limited_to(self._training.options.placement_timeout_seconds)
         self._wait_for_key(waiter)
         self._cluster.connect(waiter)
@@ -231,7 +231,7 @@ class Controller:
         waiter.reason = ""
 
     def _request_now(self) -> ResourceRequest:
-        """An elastic gang that was interrupted within an epoch grows later, where its data allows that."""
+        """Returns what to ask for. An elastic gang keeps its size while its newest checkpoint needs that."""
         request = self._request
         ranks = self._checkpoints.ranks_to_keep() if request.least and not self._is_growing else None
         if not (ranks and request.least and request.least <= ranks < request.workers):

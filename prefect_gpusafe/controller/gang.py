@@ -159,7 +159,7 @@ class Gang:
         host, info = member.node.host, member.ranks[rank % self.reservation.ranks_per_node]
         if gpus := [member.gpus[ordinal] for ordinal, _ in info.gpus]:
             name = f"GPU {', '.join(gpu.id for gpu in gpus)} of {host.name}"
-            return Culprit(frozenset(host.place(gpu.slot) for gpu in gpus), name, certain)
+            return Culprit(frozenset(host.gpu_id(gpu.slot) for gpu in gpus), name, certain)
         return Culprit(frozenset([host.id]), host.name, certain)
 
     def keep_snapshot(self, snapshot: RankSave) -> None:

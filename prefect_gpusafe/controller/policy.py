@@ -17,7 +17,7 @@ from .monitor import Interruption, Outcome, Reason
 OnNan = Literal["fail", "skip", "ignore"]
 
 MOST_SKIPS = 5
-MOST_REPLAYS = 3  # This many replays may fail to show the fault again.
+MOST_RECHECKS = 3  # This many rechecks may fail to show the fault again.
 
 FAILED_RESUMES = 2  # A checkpoint is passed over after this many failures in a row.
 
@@ -26,7 +26,7 @@ FAILED_RESUMES = 2  # A checkpoint is passed over after this many failures in a 
 class NanHistory:
     plan: NanPlan = field(default_factory=NanPlan)
     skips: int = 0
-    open_replays: int = 0  # They have not found the step that does it.
+    open_rechecks: int = 0  # They have not found the step that does it.
     passed_over: frozenset[str] = frozenset()
 
 
@@ -53,14 +53,14 @@ def judge(found: NotFinite, on_nan: OnNan, history: NanHistory, newest: Checkpoi
     going_back = f"from step {newest.step}" if newest else "from its start"
     if found.steps is None:
         what = f"The weights were not finite by step {found.step}, first in {found.tensor}."
-        if history.open_replays >= MOST_REPLAYS:
-            hint = f"That has happened {MOST_REPLAYS} times before, and never again in a replay. Check the hardware."
+        if history.open_rechecks >= MOST_RECHECKS:
+            hint = f"That has happened {MOST_RECHECKS} times before, and never again in a recheck. Check the hardware."
             return _giving_up(history, f"{what} {hint} {last_good}")
-        plan = replace(history.plan, replay_until=(found.fit_id, found.step))
-        cause = f"{what} The training is replayed {going_back}, and each step is checked."
-        return NanVerdict(replace(history, plan=plan, open_replays=history.open_replays + 1), cause)
+        plan = replace(history.plan, recheck_until=(found.fit_id, found.step))
+        cause = f"{what} The training is repeated {going_back}, and each step is checked."
+        return NanVerdict(replace(history, plan=plan, open_rechecks=history.open_rechecks + 1), cause)
 
-    what = f"Step {found.step} has made {found.tensor} NaN or infinite, and a replay has shown that again."
+    what = f"Step {found.step} has made {found.tensor} NaN or infinite, and a recheck has shown that again."
     keys = {(found.fit_id, step) for step in found.steps}
     if on_nan == "fail":
         return _giving_up(history, f'{what} {last_good} With on_nan="skip", the task passes over such a batch.')
@@ -71,7 +71,7 @@ def judge(found: NotFinite, on_nan: OnNan, history: NanHistory, newest: Checkpoi
     batches = f"the batch of step {last}" if first == last else f"the batches of steps {first} to {last}"
     undone = history.plan.undone | ({(found.fit_id, last)} if found.has_left else set())
     plan = replace(history.plan, skipped=history.plan.skipped | keys, undone=undone)
-    history = replace(history, plan=plan, skips=history.skips + 1, open_replays=max(0, history.open_replays - 1))
+    history = replace(history, plan=plan, skips=history.skips + 1, open_rechecks=max(0, history.open_rechecks - 1))
     return NanVerdict(history, f"{what} The training goes on {going_back}, and passes over {batches}.")
 
 

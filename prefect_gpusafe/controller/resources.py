@@ -24,12 +24,12 @@ class Host:
     def name(self) -> str:
         return f"node {self.address}"
 
-    def place(self, slot: int) -> str:
-        """A place is the id of a host, or this name for one of its GPUs."""
+    def gpu_id(self, slot: int) -> str:
+        """Names one of its GPUs across the cluster. A *place* is such an id, or that of a host."""
         return f"{self.id}/{slot}"
 
     def slots_among(self, places: Collection[str]) -> set[int]:
-        return {slot for slot in range(self.gpus) if self.place(slot) in places}
+        return {slot for slot in range(self.gpus) if self.gpu_id(slot) in places}
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class FitPosition:
         """Hooks into the fit's loops until the stack is closed. Lightning may make the loaders before `begin`."""
         self._trainer, self._rank, self._hooks = trainer, rank, hooks
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._started = self._replay_due = self._has_restored_loaders = False
+        self._started = self._must_fast_forward = self._has_restored_loaders = False
         self._at_iter: Any = None  # the random state from which the epoch's iterator was made
         self._at_first: Any = None  # the random state from which its first batch was taken
         self._carried, self._first = Carried(), FirstBatch()
@@ -162,9 +162,9 @@ class FitPosition:
             self._fit.say(f"The Lightning fit goes on with {ranks} ranks in the place of {before}: {' '.join(changes)}")
 
     def _start_fit(self) -> None:
-        self._started, self._replay_due = True, bool(self._resumes_within_epoch and self._local)
+        self._started, self._must_fast_forward = True, bool(self._resumes_within_epoch and self._local)
         if self._local and not self._batches and not self._exact and self._loop.restarting:
-            self._replay_due = True  # The epoch needs a new iterator.
+            self._must_fast_forward = True  # The epoch needs a new iterator.
         if self._exact and not self._resumes_within_epoch:
             self._clear_restart()
         if self._local:
@@ -211,14 +211,14 @@ class FitPosition:
 
     def _start_epoch(self) -> None:
         self._at_first = self._random()
-        if self._replay_due:
-            self._replay_due = False
-            self._replay()
+        if self._must_fast_forward:
+            self._must_fast_forward = False
+            self._fast_forward()
         self._loader_states = None
         if self._exact:
             self._clear_restart()
 
-    def _replay(self) -> None:
+    def _fast_forward(self) -> None:
         """Reads through the batches that the epoch had done."""
         fetcher = self._loop._data_fetcher
         if self._exact:

@@ -70,7 +70,7 @@ class Block:
     def open(
         self, line: int, arguments: tuple[Any, ...], is_used_up: Callable[[Position], bool], *, of_epochs: bool
     ) -> Visit:
-        """The code has asked an iterator for its first item."""
+        """Registers an iterator when the code asks it for its first item, and returns what a resume knows of it."""
         self.boundaries.handle_should_stop(left_early=self.cursor.was_left)
         self.route.is_judging = not self.fit.has_stopped
         if not self.cursor.has_begun:
@@ -87,7 +87,7 @@ class Block:
             self.last_save.save(self.cursor.position.step, None, metrics)
 
     def leave(self) -> None:
-        """The code has come to the end of the block without an error."""
+        """Ends the fit, with a last save unless the block was only replayed. It is not called after an error."""
         self.progress.report(self.cursor, at_once=True)
         if self.cursor.is_replaying:
             self.resume.leave(is_stopped=self.fit.has_stopped)
@@ -104,7 +104,7 @@ class Block:
         stack.enter_context(state.gradients.watching())
         stack.enter_context(state.files.watching(self.resume.repeats_earlier_lines, self._is_past_set_up))
         stack.enter_context(checkpointer.guarding_optimizers())
-        stack.enter_context(context.fit_ids.around(self.fit.fit_id, self.cursor.place, checkpointer.store_newest))
+        stack.enter_context(context.fit_ids.around(self.fit.fit_id, self.cursor.fit_key, checkpointer.store_newest))
         stack.callback(setattr, context, "on_report", context.on_report)
         context.on_report = self.watcher.note_metrics
 

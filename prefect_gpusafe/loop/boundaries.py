@@ -14,7 +14,7 @@ from .variables.route import Route
 
 
 class Boundaries:
-    """All ranks call each method together."""
+    """Carries out the fit's decision at each boundary. All ranks call each method together."""
 
     def __init__(
         self,
@@ -45,13 +45,13 @@ class Boundaries:
         self._stop_calls = self._channel.calls
         self._progress.report(self._cursor)
         safety.note_boundary(is_first=is_first, is_last=is_last)
-        self._place_last_save(position)
+        self._set_position_of_last_save(position)
         if is_last or not may_act:
             return
         if not self._progress.has_begun:
             self._checkpointer.begin()
         is_due = self._progress.has_begun and self._checkpointer.is_due()
-        with self._route.looking_once():
+        with self._route.reusing_one_walk():
             decision = self._fit.decide(
                 snapshot_is_due=is_due,
                 can_resize=lambda _: can_resize and safety.outlasts_a_resize(),
@@ -89,8 +89,8 @@ class Boundaries:
         self._state.gradients.note_boundary()
         self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
 
-    def _place_last_save(self, position: Position) -> None:
-        """A resume from `loop.save()` goes on here, if all is still the same. Otherwise it is saved again."""
+    def _set_position_of_last_save(self, position: Position) -> None:
+        """Gives the last `loop.save()` this boundary as its position, or saves again if the state has changed since."""
         if not self._last_save.lacks_a_position:
             return
         if not self._is_safe():
@@ -128,14 +128,17 @@ class Boundaries:
             self._stop_where_it_is()
 
     def _stop_where_it_is(self) -> None:
-        """The result has the weights as they are, and a later call goes on from the last safe boundary."""
+        """Stops at a boundary that is not safe.
+
+        The result has the weights as they are, and a later call goes on from the last safe boundary.
+        """
         self._checkpointer.store_newest()
         if self._fit.stop_reason is StopReason.FINISH:
             self._last_save.save(self._cursor.position.step, None, None)
         self._fit.stop()
 
     def leave(self) -> None:
-        """The code has come to the end of the block, which is the last boundary."""
+        """Crosses the last boundary, which is the end of the block, and saves there."""
         cursor = self._cursor
         left_early = cursor.was_left or cursor.epochs is not None
         self.handle_should_stop(left_early=left_early)

@@ -150,7 +150,7 @@ class Checkpointer:
     ) -> RankSave:
         """Saves a capture for which the GPUs have settled.
 
-        Without a position, it cannot be resumed from until `place` gives it one.
+        Without a position, it cannot be resumed from until `set_resume_position` gives it one.
         """
         part = replace(self._next_part(position, step, metrics), is_timed=is_timed)
         with self._channel.busy():
@@ -174,14 +174,14 @@ class Checkpointer:
             self._result(job)
         self._note_kept()
 
-    def place(self, part: RankSave, position: Position) -> None:
-        """Says where a resume from a save goes on. The state is still the one that it holds."""
+    def set_resume_position(self, part: RankSave, position: Position) -> None:
+        """Records the position at which a resume from this save goes on. The state must not have changed since."""
         part = replace(part, resumable=True, position=position.to_json())
         self._note_kept()
         if self._snapshotter:
             self.wait()
-            self._wait_for(placing := self._snapshotter.place(part))
-            placing.result()
+            self._wait_for(setting := self._snapshotter.set_resume_position(part))
+            setting.result()
         if self._context.rank == 0:
             self._context.saver.commits.commit_position(part)
         self._peers.barrier()  # A rank that failed in the next step would end rank 0 before it had sent the position.
@@ -263,7 +263,10 @@ class Checkpointer:
         return job
 
     def _wait_before_a_step(self) -> None:
-        """The host waits only until the copies are queued, and the GPU has a whole pass to do meanwhile."""
+        """Makes the GPU wait for the last snapshot's copies, before an optimizer changes what they read.
+
+        The host waits only until the copies are queued, and the GPU has a whole pass to do meanwhile.
+        """
         job, self._unawaited = self._unawaited, None
         if job and not gpu_work.is_capturing():
             span = Span(on_gpu=gpu_work.can_time())
@@ -391,5 +394,5 @@ def _make_streams_wait(events: Events) -> None:
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """torch.save would write all of a view's storage."""
+    """Copies a view, since torch.save would write all of its storage."""
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.to("cpu", copy=True)

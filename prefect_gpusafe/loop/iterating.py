@@ -243,7 +243,7 @@ class _Epochs:
 
     def _reenter(self) -> Phase:
         self._block.resume.enter_epoch(self._visit)
-        self._block.route.begin_epoch(self._visit.leg, is_looked_at=True)
+        self._block.route.begin_epoch(self._visit.leg, is_walked=True)
         return Phase.IN_BODY
 
     def _cross_boundary(self) -> Phase:
@@ -252,7 +252,7 @@ class _Epochs:
         cursor.before_epoch(self._visit.opened, epoch)
         block.route.end(block.route.steps)
         if not is_last:  # Epochs without steps need no waypoint and may be short, so only epochs 0, 1, 2, 4... get one.
-            block.route.begin_epoch(self._visit.leg, is_looked_at=bool(cursor.position.step) or epoch.bit_count() < 2)
+            block.route.begin_epoch(self._visit.leg, is_walked=bool(cursor.position.step) or epoch.bit_count() < 2)
         block.boundaries.cross(is_last=is_last)
         if block.fit.has_stopped:
             return Phase.WINDING_DOWN

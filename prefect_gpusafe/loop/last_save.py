@@ -20,7 +20,7 @@ class _Stored:
 
 
 class LastSave:
-    """It counts for as long as no step has begun since. All ranks call each method together."""
+    """The newest save, for as long as no step has begun since. All ranks call each method together."""
 
     def __init__(self, state: State, fit: Fit, checkpointer: Checkpointer) -> None:
         self._state, self._fit, self._context, self._checkpointer = state, fit, fit.context, checkpointer
@@ -66,7 +66,7 @@ class LastSave:
             )
             if is_same and not (stored.part and stored.part.is_timed and not is_timed):
                 if stored.part:
-                    self._checkpointer.place(stored.part, position)
+                    self._checkpointer.set_resume_position(stored.part, position)
                 self._stored = replace(stored, position=position)
                 self._fit.note_saved()
                 return False

@@ -119,8 +119,8 @@ class Cursor:
         """Whether the code has left the last iterator before its end, as far as that is known."""
         return self.steps is not None or self._left_epochs
 
-    def place(self) -> tuple[Any, ...] | None:
-        """The same whenever the code comes here, in any attempt. None before the first iterator."""
+    def fit_key(self) -> tuple[Any, ...] | None:
+        """Returns a key for the fits that begin here, the same in every attempt, or None before the first iterator."""
         if not self.has_begun:
             return None
         epoch = (self.position.epoch, self._scope.count) if self.in_epoch else None
@@ -135,7 +135,7 @@ class Cursor:
         return self._scope.open(line)
 
     def skip_to(self, opened: Opened, later: Opened) -> Opened:
-        """Takes the iterator that was just opened for one that the same line had made later."""
+        """Renumbers the iterator that was just opened as `later`, which skips the visits of that line between them."""
         line, count = opened.sites[-1][0], later.sites[-1][1]
         counts = dict(later.counts) if self.is_same_program else {line: count}
         self._scope.count, self._scope.by_line = later.numbers[-1], self._scope.by_line | Counter(counts)
@@ -169,7 +169,7 @@ class Cursor:
         self.epochs, self._scope = opened, _Scope(opened)
 
     def leave_epochs(self) -> None:
-        """The epoch under way counts as done, unless one of its iterators was left early."""
+        """Closes the iterator of epochs. The last epoch counts as done unless an iterator in it was left early."""
         self._left_epochs |= self.epochs is not None
         if self.epochs and self.in_epoch and not (self.steps or self.is_replaying):
             self.before_epoch(self.epochs, self.position.epoch + 1)

@@ -80,7 +80,7 @@ class Restorer:
             self._state.settings.apply_set_up()
 
     def fingerprint_on_arrival(self) -> Fingerprint:
-        """The parts have just been seen to be as they were restored, so only the variables are read."""
+        """Returns the fingerprint just after `arrive`, which has checked the parts. It reads only the variables."""
         return self._fingerprint(parts_as_in=self._restored)
 
     def _fingerprint(self, parts_as_in: Fingerprint | None = None) -> Fingerprint:
@@ -145,7 +145,7 @@ class Restorer:
         return self._fingerprint()
 
     def refuse_variables_that_differ_by_rank(self, ignored: Collection[str]) -> None:
-        """Another number of ranks would count such a value twice, or not at all."""
+        """Raises on a resize if ranks saved different values, which would then count twice or not at all."""
         if not (self.is_resized and self.variables):
             return
         records = [_with_tensors(saved.tree, ("variables",), saved) for saved in self._saved.of_each_rank("variables")]
@@ -267,7 +267,7 @@ def _not_taken(saved: SavedPart, before: dict[TreePath, Any], state: Any) -> lis
 
 
 def _plain_values(state: Any) -> dict[TreePath, Any]:
-    """The leaves that can be compared, in a form that no later change reaches, and in which NaN equals itself."""
+    """Returns immutable copies of a state's plain leaves, for comparing. In them, NaN equals itself."""
 
     def frozen(value: Any) -> Any:
         if isinstance(value, np.ndarray):

@@ -47,7 +47,10 @@ class ResultFiles:
 
     @contextlib.contextmanager
     def watching(self, is_replay: Callable[[], bool], is_past_set_up: Callable[[], bool]) -> Iterator[None]:
-        """The set-up of a resume may well write a file anew, such as one with its process's id."""
+        """Patches `open` and `torch.save` within the block.
+
+        Only code after the set-up is kept from rewriting a file. The set-up may rightly do so, as for its process's id.
+        """
         real_open, real_save = builtins.open, torch.save
 
         @functools.wraps(real_open)
@@ -82,7 +85,7 @@ class ResultFiles:
             self.drop_repeats()
 
     def note_arrival(self) -> None:
-        """What the replay has written went beside each file. It takes the file's place only if it is still open."""
+        """Deletes the temporary files that the replay wrote to. One that is still open replaces its real file."""
         for path, opened in self._rewritten.items():
             if getattr(opened(), "closed", True):
                 os.remove(f"{path}{self._suffix}")
@@ -91,7 +94,7 @@ class ResultFiles:
         self._rewritten = {}
 
     def drop_repeats(self) -> None:
-        """Looks at what was appended to each file that has been closed since."""
+        """Truncates each file that has been closed, if what was appended only repeats what it already had."""
         for path, (size, in_replay) in list(self._open.items()):
             if self._is_closed(path):
                 del self._open[path]

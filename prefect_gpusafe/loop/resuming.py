@@ -18,7 +18,7 @@ from .state import State
 from .variables.rebuilding import Terms
 from .variables.replay import Replay
 from .variables.route import Leg, Route, Stored
-from .variables.scopes import place_of, running_frames
+from .variables.scopes import call_chain, running_frames
 from .winding_down import Spinning, WindDown
 
 
@@ -34,7 +34,7 @@ class Visit:
 
 
 class Resume:
-    """Without a restorer, and after the arrival, it only opens iterators."""
+    """Opens iterators, and during a replay passes over those before the saved position."""
 
     def __init__(
         self, restorer: Restorer | None, state: State, cursor: Cursor, route: Route, last_save: LastSave, fit: Fit
@@ -47,7 +47,7 @@ class Resume:
         self._after_reading: tuple[Callable[[bool], None], Restorer] | None = None
 
     def begin_replay(self) -> None:
-        """The code is about to run from the top of the block."""
+        """Prepares the replay, just before the code runs from the top of the block."""
         restorer, cursor = self._restorer, self._cursor
         if not restorer:
             self._state.variables = self._route
@@ -60,7 +60,7 @@ class Resume:
             self._state.data.layout_2.restore_random_state()
 
     def repeats_earlier_lines(self) -> bool:
-        """The set-up of other code, or of a call with other arguments, is no repeat."""
+        """Returns whether the running lines have run before the save. The set-up of edited code has not."""
         return self._cursor.is_replaying and (self._cursor.is_same_program or self._cursor.has_begun)
 
     def step_seen_by_code(self) -> int:
@@ -122,7 +122,7 @@ class Resume:
                 yield item
 
     def enter_epoch(self, visit: Visit) -> None:
-        """The position lies within this epoch."""
+        """Restores the variables of the start of the epoch in which the saved position lies."""
         if self._replay:
             self._replay.enter_epoch(visit.leg, visit.saved)
         if not (visit.saved and visit.saved["epoch"]):
@@ -167,7 +167,7 @@ class Resume:
                 self._state.schedules.apply_to_schedules()
 
     def leave(self, *, is_stopped: bool) -> None:
-        """The code has left the block without coming to an iterator that goes on."""
+        """Ends a replay that reached the end of the block, and raises if that skipped the rest of the training."""
         cursor, target = self._cursor, self._cursor.target
         assert target
         if cursor.resumes_same_program and not is_stopped:
@@ -188,9 +188,12 @@ class Resume:
             )
 
     def _pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:
-        """The code cannot have come to one place more often than the position has iterators before it."""
-        self._passed_over[place_of(leg.site)] += 1
-        if self._passed_over[place_of(leg.site)] > sum(target.iterator) + 1:
+        """Skips an iterator that had ended before the save.
+
+        It raises Spinning if the code comes here more often than the position has iterators before it.
+        """
+        self._passed_over[call_chain(leg.site)] += 1
+        if self._passed_over[call_chain(leg.site)] > sum(target.iterator) + 1:
             raise Spinning
         if self._replay:
             self._replay.pass_over(leg, saved, target)
@@ -199,9 +202,9 @@ class Resume:
             self._route.end(leg, is_now=True)
 
     def _advance_counts(self, visit: Visit, at: Position) -> None:
-        """The saved variables lack the count of an `enumerate` around this iterator, which follows from the position.
+        """Advances each `enumerate` around this iterator to the position, where the saved variables lack its count.
 
-        Code that was told the restored step may count from there itself.
+        A count that already starts at the restored step is left alone.
         """
         if visit.leg is self._route.epochs:
             self._route.advance_counts(at.epoch if visit.relation is Relation.AT else 0)

@@ -11,7 +11,7 @@ from .variables.route import Route, refusal
 
 
 class Safety:
-    """All ranks call each method together, except those that only note something."""
+    """Judges boundaries. All ranks call each method together, except those that only note something."""
 
     def __init__(
         self, route: Route, state: State, pace: Pace, context: RankContext, is_within_a_loop: Callable[[], bool]
@@ -53,7 +53,7 @@ class Safety:
             return False  # The code after a pass may need a step to have run.
         is_idle = self._gradients.updates == self._updates  # The last step has used none of the graphs that it built.
         waits = self._gradients.are_pending or (is_idle and self._route.holds_a_graph())
-        with contextlib.nullcontext() if waits else self._pace.look():
+        with contextlib.nullcontext() if waits else self._pace.safety_check():
             local = waits, None if waits else self._problem()
         waits, problem = self._context.peers.reduce(local, lambda a, b: (a[0] or b[0], a[1] or b[1]))
         if self._is_elastic and not (waits or problem) and (name := self._differing_by_rank()):
@@ -76,7 +76,7 @@ class Safety:
         return problem
 
     def _differing_by_rank(self) -> str | None:
-        """It waits for the GPU if a variable holds a tensor there."""
+        """Returns the name of a variable that differs between ranks. It waits for the GPU if one is there."""
         if self._context.world_size == 1:
             return None
         return next(
@@ -84,7 +84,10 @@ class Safety:
         )
 
     def _judge_for_a_resize(self, name: str) -> str | None:
-        """An elastic gang goes back to the start of its epoch, unless that has such a variable too."""
+        """Returns why an elastic gang cannot resume here, if the start of the epoch is a better place.
+
+        Where the variable differs there too, it only warns that the gang cannot change its size.
+        """
         route = self._route
         if route.epochs and route.current is not route.epochs and route.epochs.epoch:
             at_start = digests_of(route.leaves_at_epoch_start())

@@ -111,7 +111,7 @@ class State:
         return found
 
     def trained(self) -> Trained:
-        """A loader's state is left out, since it need not be the same after a restore."""
+        """Returns what the proofs watch. Loaders are left out, since a restore may rightly change their state."""
         kept = {name: adapter for name, adapter in self.adapters.items() if not isinstance(adapter, LoaderAdapter)}
         holders = {
             name: adapter.part for name, adapter in kept.items() if isinstance(adapter, ModuleAdapter | TensorAdapter)
@@ -214,7 +214,7 @@ class _Stubs:
         return self._dense_stub(value, path) | (sharding or {}) if is_dense(value) else value
 
     def _wrapper_stub(self, wrapper: Any, path: TreePath, sharding: dict[str, Any] | None) -> dict[str, Any]:
-        """An inner tensor of the wrapper's own shape is sharded as the wrapper is."""
+        """Describes a wrapper subclass by its inner tensors. Those of its own shape are sharded as it is."""
         names, context = wrapper.__tensor_flatten__()
         inner = {name: getattr(wrapper, name) for name in names}
         parts = {

@@ -14,7 +14,7 @@ from ..rank.interpreter import flow_of, offset_of
 from ..state.gradients import parameters
 from .variables.iterators import inner_iterators
 from .variables.keeper import Keeper
-from .variables.scopes import place_of, running_frames, site_of
+from .variables.scopes import call_chain, running_frames, site_of
 
 
 class Spinning(BaseException):
@@ -47,13 +47,13 @@ class WindDown:
         """Raises if the code is back at an iterator that has given it nothing, and none of its `for`s has moved on."""
         slots = ((frame, _slot_of_for(frame, exits)) for frame, loops in self._loops() for exits in loops)
         left = tuple(_items_left(frame, slot) for frame, slot in slots if slot is not None)
-        visit = place_of(site_of(running_frames(self._keeper.holder))), left
+        visit = call_chain(site_of(running_frames(self._keeper.holder))), left
         if visit in self._visits and visit[0]:
             raise Spinning
         self._visits.add(visit)
 
     def without_updates(self) -> contextlib.AbstractContextManager[object]:
-        """An optimizer leaves a parameter without a gradient alone. This ends with the block at the latest."""
+        """Drops all gradients before each optimizer's step, which then changes nothing. It ends with the block."""
         return self._stack.enter_context(register_optimizer_step_pre_hook(_drop_gradients))
 
     def is_within_a_loop(self) -> bool:

@@ -64,7 +64,7 @@ class Launcher:
         self._after_jobs: Event | Start | None = None  # what waits until the checkpoint service is idle
         self._target = setup.job.target
         self._memory: NodeMemory | None = None
-        self._placed: dict[str, RankSave] = {}  # the saves that have got a position, by URI
+        self._with_position: dict[str, RankSave] = {}  # the saves that have got a position, by URI
         self._waits_for_snapshots = True
         self._whole_gang = False  # is on this node
 
@@ -96,7 +96,7 @@ class Launcher:
             print("The reaper was killed.")
 
     def _save_without_agent(self, reaper: int) -> None:
-        """The flow or Ray has died, cannot be reached, or was stopped with the ranks. No retry finds this memory."""
+        """Stores the last snapshot once the flow or Ray is gone, since no retry would find this memory."""
         os.kill(reaper, LAST_SAVE_SIGNAL)
         self._agent_is_gone, self._answer_by, had_ranks = True, None, bool(self._ranks)
         if had_ranks and self._whole_gang:
@@ -137,7 +137,7 @@ class Launcher:
             self._listen()
 
     def _orphaned(self) -> bool:
-        """Across a partition, the flow has long moved on, and Ray may take many minutes to give the node up."""
+        """Returns whether the flow has been silent for too long. Ray may take many minutes to notice a partition."""
         return bool(self._ranks) and time.monotonic() > self._heard_at + TIMEOUTS.orphaned_ranks
 
     def _import(self, names: Iterable[str]) -> None:
@@ -268,7 +268,7 @@ class Launcher:
             return ()
         self._memory.unpin_all(but=[job.ticket for job in self._service.jobs if isinstance(job, messages.Commit)])
         parts = [headers[0].part for headers in map(self._memory.headers, SLOTS) if headers]
-        return tuple(self._placed.get(part.uri, part) for part in parts)
+        return tuple(self._with_position.get(part.uri, part) for part in parts)
 
     def _is_waiting_for_service(self) -> bool:
         if self._waits_for_snapshots and self._keeper.is_storing:
@@ -280,7 +280,9 @@ class Launcher:
         match event:
             case messages.Commit():
                 if isinstance(event, messages.CommitPosition):
-                    self._placed = dict([*self._placed.items(), (event.part.uri, event.part)][-2 * len(SLOTS) :])
+                    self._with_position = dict(
+                        [*self._with_position.items(), (event.part.uri, event.part)][-2 * len(SLOTS) :]
+                    )
                 self._service.submit(event)
                 return
             case messages.Printed() | messages.TraceWritten():
@@ -331,7 +333,7 @@ class Launcher:
 
 
 def _thaw_for_triton() -> None:
-    """Its bindings would report every frozen object as a leak. Without them, a frozen process exits far sooner."""
+    """Unfreezes the heap at exit if Triton is loaded, whose bindings would report each frozen object as a leak."""
     if "triton._C.libtriton" in sys.modules:
         gc.unfreeze()
 

@@ -99,7 +99,7 @@ class Changes:
 
 
 def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The old and the new value of what both have, and is not the same."""
+    """Returns the old and the new value of each key that both have, with different values."""
     return {name: (old[name], new[name]) for name in new if name in old and repr(old[name]) != repr(new[name])}
 
 

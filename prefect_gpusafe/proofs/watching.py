@@ -61,7 +61,7 @@ class Watcher:
         return max(2, plan.steps // 5) if plan else 0
 
     def compare_also(self, variables: Callable[[], Mapping[str, Any]]) -> None:
-        """A rehearsal then compares these values, by their names."""
+        """Adds these values, by their names, to what a rehearsal compares."""
         self._digester.variables = variables
 
     def begin(self, step: int, changes: Changes, *, was_restored: bool) -> None:
@@ -82,7 +82,7 @@ class Watcher:
             return False
         reseed_from_present_state()
         self._step = self._last_update = step
-        self._context.channel.defers_finish &= self._is_replay_ahead
+        self._context.channel.defers_finish &= self._is_recheck_ahead
         return True
 
     def undoing(self, step: int) -> contextlib.AbstractContextManager[None] | None:
@@ -103,7 +103,7 @@ class Watcher:
             self._digester.begin_step(batch)
 
     def cancel_step(self) -> None:
-        """A loop without steps gives its epochs as steps. This one has turned out to have steps of its own."""
+        """Stops counting an epoch as a step, once it has turned out to have steps of its own."""
         self._step, self._is_in_step = 0, False
         self._digester.cancel_step()
 
@@ -116,14 +116,18 @@ class Watcher:
         if not self._is_in_step:
             return
         step, self._is_in_step = self._step, False
-        if self._is_replay:
+        if self._is_recheck:
             self.require_finite()
-            if (self._fit.fit_id, step) == self._nan.replay_until and not self._nan.skipped and self._context.rank == 0:
+            if (
+                (self._fit.fit_id, step) == self._nan.recheck_until
+                and not self._nan.skipped
+                and self._context.rank == 0
+            ):
                 self._context.channel.warn_once(
                     f"The weights have stayed finite through step {step} this time, so the training goes on: the "
                     "fault did not repeat, and may lie in the hardware."
                 )
-        self._context.channel.defers_finish &= self._is_replay_ahead
+        self._context.channel.defers_finish &= self._is_recheck_ahead
         if not gradients_are_pending:
             self._last_update = step
             self._require_a_rate()
@@ -142,7 +146,7 @@ class Watcher:
     def end(self) -> None:
         """The fit has made its last step. In a rehearsal, the process may end here."""
         self._context.channel.profiler.finish()
-        if self._nan.replay_until and self._nan.replay_until[0] == self._fit.fit_id:
+        if self._nan.recheck_until and self._nan.recheck_until[0] == self._fit.fit_id:
             self._context.channel.defers_finish = False
         if self._rehearser:
             self._rehearser.end_fit(self._fit.fit_id)
@@ -162,7 +166,7 @@ class Watcher:
         gpu_work.raise_if_aborted()
         if name := self._context.peers.reduce(local, lambda a, b: a or b):
             step = self._step
-            steps = range(min(self._last_update + 1, step), step + 1) if self._is_replay else None
+            steps = range(min(self._last_update + 1, step), step + 1) if self._is_recheck else None
             found = NotFinite(self._context.rank, self._fit.fit_id, step, name, steps, was_restored, self._has_left)
             self._context.channel.send(found)
             raise RankError(
@@ -172,14 +176,14 @@ class Watcher:
             )
 
     @property
-    def _is_replay(self) -> bool:
+    def _is_recheck(self) -> bool:
         """Whether each step is checked, to find the one that does it."""
-        until = self._nan.replay_until
+        until = self._nan.recheck_until
         return until is not None and until[0] == self._fit.fit_id and self._step <= until[1]
 
     @property
-    def _is_replay_ahead(self) -> bool:
-        until = self._nan.replay_until
+    def _is_recheck_ahead(self) -> bool:
+        until = self._nan.recheck_until
         return until is not None and (until[0] != self._fit.fit_id or self._step < until[1])
 
     def _has_no_rate(self) -> bool:
@@ -189,7 +193,7 @@ class Watcher:
         return bool(rates) and all(rate is not None and float(rate) < least for rate in rates)
 
     def _require_a_rate(self) -> None:
-        """A call that asks for more steps must not make them at the rate of a schedule that has ended."""
+        """Raises if a call asks for more steps, but its schedule has ended at a rate of 0."""
         had_none, self._may_have_run_out = self._may_have_run_out, False
         if had_none and self._has_no_rate():
             self._context.channel.refuse(
@@ -201,7 +205,10 @@ class Watcher:
             )
 
     def _digest(self, step: int, *, is_update: bool = True) -> None:
-        """It waits for the GPU only in a rehearsal, and for the few steps that a resume does again."""
+        """Sends a step's digest.
+
+        It waits for the GPU only in a rehearsal, and for the steps that a resume does again.
+        """
         fetch, self._fetch, digests = self._fetch, None, list[StepDigest]()
         may_repeat = not (self._changes.is_deliberate or with_ray.passes)
         is_redone = may_repeat and self._redoing.has_first_run((self._fit.fit_id, step))

@@ -67,7 +67,7 @@ class Trained:
 
     @functools.cached_property
     def has_hidden_random_state(self) -> bool:
-        """cuDNN keeps the state of an RNN's dropout where no restore reaches it."""
+        """Whether an RNN has dropout under cuDNN, which keeps that state where no restore reaches it."""
         modules = (
             module for holder in self.holders.values() if isinstance(holder, nn.Module) for module in holder.modules()
         )
@@ -127,7 +127,7 @@ class FiniteCheck:
 
     @default_modes()
     def _start(self) -> Callable[[], list[str]]:
-        """The function gives the names of the tensors whose number is at fault."""
+        """Queues the check. The function that it returns waits, and gives the names of all tensors at fault."""
         groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, str, bool, torch.Tensor]]] = {}
         for index, (name, part, is_weight) in enumerate(self._parts()):
             if name in self._allowed:
@@ -152,7 +152,7 @@ class FiniteCheck:
 
 
 def _magnitudes(parts: list[torch.Tensor]) -> torch.Tensor:
-    """Gives NaN for a tensor that holds one. On a CPU, a sum is many times as fast, and clears nearly all tensors."""
+    """Returns each tensor's largest magnitude, or NaN. On a CPU it returns zeros if a quicker sum is finite."""
     if parts[0].is_cpu and all(math.isfinite(sum_of(part)) for part in parts):
         return torch.zeros(len(parts))
     return torch.stack(torch_private.norms(parts, math.inf))

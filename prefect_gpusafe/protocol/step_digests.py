@@ -73,6 +73,6 @@ class NanPlan:
     """What an attempt does about weights that are not finite."""
 
     checks: bool = True
-    replay_until: StepKey | None = None  # Up to there, each step is checked by itself.
+    recheck_until: StepKey | None = None  # Up to there, each step is checked by itself.
     skipped: frozenset[StepKey] = frozenset()
     undone: frozenset[StepKey] = frozenset()  # The code leaves its loop in these, so they run without any effect.

@@ -160,7 +160,7 @@ def _run_function(target: FunctionTarget, assignment: Assignment, channel: Chann
 
 
 def _run_script(target: ScriptTarget, assignment: Assignment, channel: Channel) -> None:
-    """The mask is final, but CUDA must not start before the script has set its variables. So the proof waits."""
+    """Runs a script. The proof of its GPU waits until it starts CUDA, since it may first set CUDA's variables."""
 
     def guarded(check: Callable[[], None]) -> None:
         try:
@@ -301,7 +301,7 @@ def _connect(handover: Handover) -> Channel:
 
 
 def _reseed() -> None:
-    """Forked ranks would share these states. Python reseeds its own `random` at a fork."""
+    """Reseeds the generators whose states forked ranks would share. Python reseeds its own `random` at a fork."""
     import numpy
     import torch
 

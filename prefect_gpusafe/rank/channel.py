@@ -62,7 +62,7 @@ class Channel:
         self._fits = 0  # This many fits are under way, which save when they are asked to.
         self.preempted = False  # SIGTERM has come, and the ranks may not have agreed on a step yet
         self._preemption_is_known = False  # The controller has been told of it.
-        self.defers_finish = False  # The ranks first replay the steps that have led to NaN.
+        self.defers_finish = False  # The ranks first recheck the steps that have led to NaN.
         self.told_to_stop = False  # should_stop() has been true
         self.peer_exchanges = 0  # the exchanges through `Peers`, which no process group counts
         self.gathering = False  # A fit is waiting for the other ranks.
@@ -128,7 +128,10 @@ class Channel:
             return any(act.poll <= self._polls for act in self._stops())
 
     def should_stop(self) -> bool:
-        """The user's calls are counted apart, so that uneven ones cannot put the ranks' loops out of step."""
+        """Returns whether the code must stop.
+
+        The user's calls are counted apart, so that uneven ones cannot put the ranks' loops out of step.
+        """
         with self._agreement:
             self._wait_for_answers()
             self.calls += 1

@@ -47,7 +47,7 @@ class CommitQueue:
         self._last_failure = None
 
     def run_later(self, step: int, commit: Callable[[], None], if_failed: Callable[[], None]) -> None:
-        """A failure is shown at once, and the training goes on."""
+        """Runs a commit in the thread. A failure is printed at once, and the training goes on."""
 
         def run() -> None:
             try:
@@ -110,7 +110,7 @@ class CommitQueue:
             self._in_thread.pop(0).result()
 
     def _wait_for_service(self, unfinished: int, kind: type[Commit]) -> None:
-        """The launcher gives up a transfer that has stalled, and removes its ticket."""
+        """Waits until at most that many jobs are left. The launcher gives up a stalled one, so this always ends."""
         while len(self._unfinished(kind)) > unfinished:
             time.sleep(0.02)
 

@@ -35,12 +35,12 @@ class RankContext:
         self.known = KnownCheckpoints(channel, job, attempt.offered)
         self.fit_ids = FitIds(self.known, self.peers, job.target)
         self.saver = Saver(assignment, channel, self.known, self.fit_ids.labels, self.redact)
-        if attempt.nan.replay_until:
-            fit_id, step = attempt.nan.replay_until
+        if attempt.nan.recheck_until:
+            fit_id, step = attempt.nan.recheck_until
             channel.defers_finish = not (fit_id in attempt.offered and attempt.offered[fit_id].progress >= step)
 
     def note_difference(self, step: int, parts: tuple[str, ...], text: str) -> None:
-        """There is evidence of another training than an undisturbed one. `on_difference` says what follows."""
+        """Reports evidence that the training differs from an undisturbed one, and raises if `on_difference` says so."""
         self.channel.send(ResumeDiffers(self.rank, step, parts, text, "wrong"))
         if self.assignment.job.options.on_difference == "fail":
             self.channel.refuse(StorageError(f'{text} With on_difference="continue", the task goes on all the same.'))

@@ -164,13 +164,16 @@ def current_rank() -> Rank:
 
 
 def context_of(me: Rank) -> RankContext:
-    """Gives the integrations what they need of a rank, and its users do not."""
+    """Returns a rank's internals, for the integrations."""
     return me._context
 
 
 @functools.cache
 def _under_torchrun() -> Rank:
-    """The ranks of a node agree on a folder and a token without talking, since not all may come here."""
+    """Makes the rank of a process that torchrun has started.
+
+    The node's ranks derive one folder and token without talking, since not all may call this.
+    """
     of_attempt = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.parent
     if not of_attempt.name.startswith("attempt_"):  # Torchrun keeps no logs.
         return _standalone()

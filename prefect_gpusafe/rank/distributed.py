@@ -70,13 +70,13 @@ def join_group(options: RankOptions, info: RankInfo) -> None:
 
 
 def set_default_timeouts(seconds: float) -> None:
-    """A subgroup or a device mesh gets them, unless it is given a timeout. NCCL's own is 10 minutes."""
+    """Sets the timeout of subgroups and device meshes that are given none. NCCL's own is 10 minutes."""
     for patch in torch_private.DEFAULT_TIMEOUTS:
         patch.apply(lambda _: timedelta(seconds=seconds))
 
 
 def give_each_group_its_own_keys() -> None:
-    """The store outlives a destroyed group, so the next one would read the addresses of the last."""
+    """Prefixes each new group's keys in the store, or it would read the addresses of a destroyed group."""
     import torch.distributed as dist
 
     numbers = itertools.count()
@@ -122,7 +122,9 @@ def patch_ddp(stopwatch: Stopwatch) -> None:
 
 
 def _needs_fixed_layout(ddp: Any, static_graph: bool) -> bool:
-    """DDP lays out its buckets anew after its first step, and so also after the first step of a resume.
+    """Returns whether DDP's buckets must keep one layout for a resume to be exact.
+
+    DDP lays out its buckets anew after its first step, and so also after the first step of a resume.
 
     With three or more ranks, the layout decides how the sums of the gradients are rounded.
     """

@@ -87,9 +87,10 @@ class Fit:
         can_resize: Callable[[int], bool],
         is_safe: Callable[[], bool] = lambda: True,
     ) -> Decision:
-        """What is wanted waits for a boundary that is safe. `is_safe` is asked only then, and may be collective.
+        """Returns what to do at this boundary. A stop, save or snapshot that is due waits for a safe one.
 
-        `can_resize` says whether the given number of ranks could go on from here, and see each sample once.
+        `is_safe` is called only when something is due, and may be collective. `can_resize` says whether the given
+        number of ranks could go on from here, and see each sample once.
         """
         must_stop = self._channel.poll()
         if not must_stop and (room := self._channel.room) and can_resize(room) and is_safe():

@@ -30,7 +30,7 @@ class _Enclosing(NamedTuple):
     """A loop that is under way."""
 
     fit_id: int
-    place: Callable[[], object]  # It gives None before the loop's first iterator.
+    fit_key: Callable[[], object]  # It gives None before the loop's first iterator.
     hand_over: Callable[[], None]  # It is called before an inner fit takes the snapshot memory.
 
 
@@ -40,7 +40,7 @@ class _End(NamedTuple):
 
 
 class FitIds:
-    """Rank 0 decides, since the ranks may come to a fit in different ways."""
+    """Matches each fit with its checkpoints. Rank 0 decides, since the ranks may come to a fit in different ways."""
 
     def __init__(self, known: KnownCheckpoints, peers: Peers, target: FunctionTarget | ScriptTarget) -> None:
         self._known, self._peers, self._target = known, peers, target
@@ -57,7 +57,7 @@ class FitIds:
         if self._next and self._next.label["items"] == label["items"]:
             return self._next
         label["after"] = {str(fit_id): end.step for fit_id, end in self._ends.get(place, {}).items()}
-        if begun := [(loop.fit_id, loop.place()) for loop in self._enclosing if loop.place() is not None]:
+        if begun := [(loop.fit_id, loop.fit_key()) for loop in self._enclosing if loop.fit_key() is not None]:
             label["within"] = [begun[0][0], repr(begun[0][1])]  # Retention asks whether the outermost loop is past it.
         self._choices += 1
         if waiting := self._waiting(place):
@@ -80,9 +80,9 @@ class FitIds:
         self._ends[place][fit_id] = _End(step, weights() if weights and self._waiting(place) else None)
 
     @contextlib.contextmanager
-    def around(self, fit_id: int, place: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
-        """Fits that begin within it are within this loop."""
-        self._enclosing.append(loop := _Enclosing(fit_id, place, hand_over))
+    def around(self, fit_id: int, fit_key: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
+        """Makes the fits that begin within the block inner fits of this loop."""
+        self._enclosing.append(loop := _Enclosing(fit_id, fit_key, hand_over))
         try:
             yield
         finally:
@@ -117,7 +117,7 @@ class FitIds:
         return fit_id in self._places or fit_id in self._known.offers
 
     def _place(self) -> object:
-        places = ((loop.fit_id, loop.place()) for loop in reversed(self._enclosing))
+        places = ((loop.fit_id, loop.fit_key()) for loop in reversed(self._enclosing))
         return next((place for place in places if place[1] is not None), None)
 
 

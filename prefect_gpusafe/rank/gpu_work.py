@@ -41,7 +41,7 @@ def local_gpus() -> list[int]:
 
 
 def _gpus_in_use() -> list[int]:
-    """Any call for another GPU would make a context there, which takes its memory."""
+    """Returns this rank's GPUs that have a context. A call for any other would make one, which takes memory."""
     return [gpu for gpu in local_gpus() if torch_private.has_context(gpu)]
 
 
@@ -79,7 +79,7 @@ def order_after_other_streams() -> None:
 
 @functools.cache
 def _all_streams(gpu: int) -> set[Any]:
-    """Torch hands out its streams in turn, from a pool for each priority."""
+    """Collects all of torch's streams on a GPU, by drawing each priority's whole pool."""
     cuda = sys.modules["torch"].cuda
     least, greatest = cuda.Stream.priority_range()
     pooled = {cuda.Stream(gpu, priority) for priority in range(greatest, least + 1) for _ in range(STREAMS_PER_POOL)}
@@ -177,7 +177,7 @@ def count_collectives() -> dict[str, Collectives] | None:
 
 
 def _is_nccl(backend: Any) -> bool:
-    """From torch 2.16 on, its name is "nccl2"."""
+    """Returns whether a backend is NCCL, which is named "nccl2" from torch 2.16 on."""
     return bool(backend.name().startswith("nccl"))
 
 

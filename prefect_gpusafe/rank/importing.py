@@ -54,7 +54,7 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
 
 
 def patch_after_import(name: str, patch: Callable[[], object], harm: str) -> None:
-    """The result is right without such a patch, so a release of torch that has moved its target only gets a warning."""
+    """Applies an optional patch once its module is imported. If torch has moved the target, it only warns."""
 
     def try_patch() -> None:
         try:

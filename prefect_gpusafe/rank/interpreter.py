@@ -332,7 +332,10 @@ def variables_in(frame: FrameType) -> dict[str, Any]:
 
 
 def read_variable(frame: FrameType, name: str) -> Any:
-    """Unlike `f_locals` before Python 3.13, this keeps no other variable alive, and leaves `locals()` alone."""
+    """Reads one variable of a frame.
+
+    Unlike `f_locals` before Python 3.13, this keeps no other variable alive, and leaves `locals()` alone.
+    """
     code, names = frame.f_code, flow_of(frame.f_code).fast_names
     value = _object_in(_word(frame, names.index(name))) if name in names else EMPTY
     if type(value) is CellType and name in code.co_cellvars + code.co_freevars:
@@ -367,7 +370,10 @@ def read_cell(cell: CellType) -> Any:
 
 
 def read_slot(frame: FrameType, index: int) -> Any:
-    """The index must be below `Flow.slots`. A slot above that may point to memory that was freed."""
+    """Reads a frame's value stack.
+
+    The index must be below `Flow.slots`, since higher slots may point to freed memory.
+    """
     return _object_in(_word(frame, len(flow_of(frame.f_code).fast_names) + index))
 
 
@@ -414,7 +420,7 @@ def force_branches(frame: FrameType, values: dict[int, Any]) -> Callable[[], Non
 
 
 def _ignore_call(*_: Any) -> None:
-    """A frame's own tracer is called only while the thread has one."""
+    """Is the thread's tracer. It does nothing, but without one a frame's own tracer is never called."""
 
 
 def _word(frame: FrameType, index: int) -> ctypes.c_size_t:
@@ -465,7 +471,7 @@ def swap_fields(first: Any, second: Any) -> None:
 
 
 def set_count(counter: "enumerate[Any]", count: int) -> None:
-    """The count is the object's first field. It is read once the item has come, so a waiting one may be changed."""
+    """Sets the count of an `enumerate`, which is its first field. This is safe while it waits for an item."""
     ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__).value = count
 
 

@@ -132,7 +132,7 @@ class _Held(Checkpoint):
 
 
 class _Offered(_Held):
-    """Asking where its files are counts as resuming from it."""
+    """A checkpoint that the attempt was offered. Asking where its files are counts as resuming from it."""
 
     opened = False
     _in_memory: bool
@@ -155,7 +155,7 @@ class _Offered(_Held):
 
 
 class _SavedHere(_Held):
-    """One of this attempt, which may still be on its way to the storage."""
+    """A checkpoint that this attempt has saved, which may still be on its way to the storage."""
 
     _wait_until_committed: Callable[[], None]
 

@@ -16,7 +16,7 @@ GREETING_SECONDS = 30  # A stranger that connects and says nothing holds a rank 
 
 
 class Link:
-    """One thread at a time may use it."""
+    """A connection to one other rank. One thread at a time may use it."""
 
     def __init__(self, connection: socket.socket, timeout_seconds: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -42,7 +42,7 @@ class Link:
 
 @contextlib.contextmanager
 def _outlasting_the_peer(timeout_seconds: float) -> Iterator[None]:
-    """A rank whose peer has gone waits to be ended, as in a collective. So only the first cause raises an error."""
+    """Holds a broken connection's error back until the timeout, so that only the first cause raises one."""
     began = time.monotonic()
     try:
         yield

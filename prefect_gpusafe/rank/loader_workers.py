@@ -28,7 +28,7 @@ def protect_workers() -> None:
         terminate(process)
 
     def start_protected_server(server: Any) -> None:
-        """Workers leave when their fork server dies, and would each import torch anew."""
+        """Starts a fork server that preloads torch and survives SIGTERM, since workers leave when it dies."""
         server.set_forkserver_preload(list(dict.fromkeys([*server._preload_modules, f"{__package__}.fork_server"])))
         start_server(server)
 
@@ -39,7 +39,7 @@ def protect_workers() -> None:
 
 
 def outlast_sigterm() -> None:
-    """It holds for this process alone."""
+    """Makes this process survive SIGTERM. Its children do not inherit that."""
 
     def restore_default() -> None:
         if signal.getsignal(signal.SIGTERM) is _do_nothing:

@@ -55,7 +55,7 @@ def allow_other_ports(launcher: Address, gang_size: int | None) -> None:
 
 
 class _InTheChild:
-    """A spawned process unpickles it before any of the user's code."""
+    """Tells a spawned process the launcher's store when it is unpickled, which is before any of the user's code."""
 
     def __init__(self, launcher: Address) -> None:
         self._launcher = launcher

@@ -47,7 +47,7 @@ class Reporter:
 
 
 class Readbacks:
-    """A value on a GPU is copied after the work that makes it. Its delivery, and each later one, waits for that."""
+    """Copies values off the GPU after the work that makes them, and delivers them in the order of asking."""
 
     def __init__(self) -> None:
         self._pending: deque[_Pending] = deque(maxlen=REPORT_BACKLOG)

@@ -22,7 +22,7 @@ is_read_by_loop = False  # `loop.batches` is asking its loader for a batch.
 
 
 def join_on_init(import_paths: Sequence[str]) -> None:
-    """`ray.init()` then joins the flow's Ray, where it would start a second one. Ray's first use calls that too."""
+    """Makes `ray.init()`, and so Ray's first use, join the flow's Ray and not start a second one."""
     if RAY_VARIABLE not in os.environ:
         return
     flows_address, runtime_env = json.loads(os.environ.pop(RAY_VARIABLE))
@@ -53,7 +53,7 @@ def join_on_init(import_paths: Sequence[str]) -> None:
 
 
 def _keeping_sigterm(call: Callable[[], Any]) -> Any:
-    """Ray's handler would end the rank without its last save."""
+    """Makes a call and puts the SIGTERM handler back, since Ray's would end the rank without its last save."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         return call()
@@ -85,7 +85,10 @@ def _as_in_a_rank(iterator: Any, own_device: str) -> Any:
             return super().iter_torch_batches(device=own_device if is_ours else device, **options)
 
         def _to_ref_bundle_iterator(self, *args: Any, **kwargs: Any) -> Any:
-            """Outside the loop, a training needs equal shards, or a rank with one more batch would wait for ever."""
+            """Begins a pass.
+
+            A training outside the loop gets equal shards, or a rank with one more batch would hang.
+            """
             global passes
             passes += 1
             keeps = is_read_by_loop or not has_instances(sys.modules["torch"].optim.Optimizer)

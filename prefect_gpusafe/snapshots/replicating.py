@@ -119,7 +119,7 @@ class Replicator:
                 link.send_bytes(memory[entry.offset : entry.offset + entry.size][start : start + SENT_AT_ONCE])
 
     def _receive(self, whole: WholeSnapshot, link: Link) -> bool:
-        """The header comes last, and only if the bytes have the checksums that they had at the boundary."""
+        """Receives a replica. It writes the header last, and only if the bytes have the checksums of the boundary."""
         files, header = self._memory.replica_files[whole.slot][self._info.local_rank], link.receive()
         assert isinstance(header, Header)
         shared = [entry for entry in header.entries if entry.shared]

@@ -55,7 +55,7 @@ class Schedule:
 
 
 def slowdown(beside_a_copy: Sequence[float], alone: Sequence[float]) -> float:
-    """A copy may slow the collectives. Steps vary, so that counts only as far as each of the last few was longer."""
+    """Returns the seconds by which a copy slows a step. Steps vary, so the quickest one beside a copy counts."""
     if min(len(beside_a_copy), 1 + len(alone)) < TRUSTED:
         return 0
     return max(0, min(beside_a_copy) - statistics.median(alone))
@@ -69,7 +69,7 @@ class Pace:
         self._spans = PendingSpans()
         self._step: Span | None = None
         self._beside_a_copy = False
-        self._cost = self._finished_cost = self._looks = 0.0
+        self._cost = self._finished_cost = self._checks = 0.0
 
     def note_step(self) -> None:
         """The first step is not measured, since it includes the warm-up."""
@@ -80,18 +80,18 @@ class Pace:
 
     @contextlib.contextmanager
     def pause(self, *, is_last: bool) -> Iterator[None]:
-        """A snapshot holds the training up at the boundary, and again before the optimizer's step."""
+        """Times a wait for a snapshot, which comes at the boundary and again before the optimizer's step."""
         span = Span(on_gpu=gpu_work.can_time())
         yield
         self._spans.add("last pause" if is_last else "pause", span)
         self._beside_a_copy = True
 
     @contextlib.contextmanager
-    def look(self) -> Iterator[None]:
-        """A look at whether a boundary is safe counts towards the cost of the next snapshot."""
+    def safety_check(self) -> Iterator[None]:
+        """Times a safety check, which counts towards the cost of the next snapshot."""
         span = Span(on_gpu=gpu_work.can_time())
         yield
-        self._spans.add("look", span)
+        self._spans.add("safety check", span)
 
     def take_cost(self) -> float:
         self._catch_up()
@@ -105,9 +105,9 @@ class Pace:
         for label, seconds in self._spans.take_finished():
             if label in self.steps:
                 self.steps[label].append(seconds)
-            elif label == "look":
-                self._looks += seconds
+            elif label == "safety check":
+                self._checks += seconds
             elif label == "pause":
                 self._cost = seconds
             else:
-                self._cost, self._looks, self._finished_cost = 0, 0, max(self._cost + self._looks + seconds, 1e-9)
+                self._cost, self._checks, self._finished_cost = 0, 0, max(self._cost + self._checks + seconds, 1e-9)

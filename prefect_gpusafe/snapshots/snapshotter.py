@@ -68,7 +68,7 @@ class Snapshotter:
         self.replicator = Replicator(memory, info, peers)
         self.changes_early: frozenset[str] = frozenset()  # the keys of the tensors that have torn a snapshot
         self.newest: WholeSnapshot | None = None  # the newest snapshot that can be resumed from
-        self._unplaced: WholeSnapshot | None = None  # a save that waits for its position
+        self._awaiting_position: WholeSnapshot | None = None  # a save that waits for its position
         if (slot := memory.find(resumed, info.local_rank)) is not None:
             header = snapshots.read_header(self._header_file(slot))
             assert header
@@ -93,13 +93,13 @@ class Snapshotter:
         job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
         return job
 
-    def place(self, part: RankSave) -> Future[None]:
-        """The last save can be resumed from. No job is under way."""
-        return self._thread.submit(self._place, part)
+    def set_resume_position(self, part: RankSave) -> Future[None]:
+        """Marks the last save as one that can be resumed from. No snapshot may be under way."""
+        return self._thread.submit(self._set_resume_position, part)
 
-    def _place(self, part: RankSave) -> None:
-        if self._unplaced and self._unplaced.part.uri == part.uri:
-            self.newest, self._unplaced = replace(self._unplaced, part=part), None
+    def _set_resume_position(self, part: RankSave) -> None:
+        if self._awaiting_position and self._awaiting_position.part.uri == part.uri:
+            self.newest, self._awaiting_position = replace(self._awaiting_position, part=part), None
             self.replicator.offer(self.newest)
 
     @functools.cached_property
@@ -134,7 +134,7 @@ class Snapshotter:
         )
         if is_not_finite or frozen_has_changed:
             return Miss.NOT_FINITE if is_not_finite else Miss.FROZEN_CHANGED
-        self._unplaced = None
+        self._awaiting_position = None
         while isinstance(plan := self._plan(staging, digests, common, pinned, must_count, gpu), Miss):
             if not must_count:
                 return plan
@@ -165,7 +165,7 @@ class Snapshotter:
             self.newest = whole
             self.replicator.offer(whole)
         else:
-            self._unplaced = whole
+            self._awaiting_position = whole
         return whole
 
     def _plan(

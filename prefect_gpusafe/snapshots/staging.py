@@ -76,7 +76,7 @@ class Arena:
 
     @property
     def allocated(self) -> int:
-        """An earlier attempt or another rank may have allocated more pages than this rank has made ready."""
+        """The file's size. An earlier attempt or another rank may have allocated more than this rank has made ready."""
         return os.fstat(self._descriptor).st_size
 
     def reserve(self, size: int, gpu: int | None) -> None:
@@ -152,7 +152,7 @@ class Transfer(NamedTuple):
 
 
 def piece_size_for(total_bytes: int, local_ranks: int) -> int:
-    """Small enough that few pieces span two ranks' stripes, and the buffer on the GPU stays small beside the state."""
+    """Returns a size at which few pieces span two ranks' stripes, and the buffer on the GPU stays small."""
     return _power_of_two(total_bytes // (PIECES_PER_RANK * local_ranks), LARGEST_PIECE)
 
 
@@ -241,7 +241,10 @@ class Staging:
     def copy(
         self, transfers: Sequence[Transfer]
     ) -> tuple[list[tuple[int, torch.cuda.Event]], list[tuple[int, torch.cuda.Event]]]:
-        """Host tensors are copied when it returns. Each GPU gets two events: after the early copies, and after all."""
+        """Queues the copies, and makes those of host tensors.
+
+        Returns each GPU's events after the early ones and after all.
+        """
         by_device = defaultdict(list)
         for transfer in sorted(transfers, key=lambda transfer: transfer.bundle not in self.early):
             by_device[self.bundles[transfer.bundle].device].append(transfer)
@@ -271,17 +274,17 @@ class Staging:
         }
 
     def copies_are_finite(self) -> bool:
-        """Call it after `wait_for_torn`. What this rank has not copied is judged by the rank that has."""
+        """Returns, after `wait_for_torn`, whether the screened pieces that this rank has copied are finite."""
         return all(sums.isfinite().all() for sums in self._sums)
 
     def frozen_on_host_has_changed(self) -> bool:
-        """A dataset may be large, so this comes after the copies, while the training goes on."""
+        """Checks the host's frozen tensors. A dataset may be large, so this runs while the training goes on."""
         return checksums([tensor for tensor, _ in self._frozen_on_host]) != [sums for _, sums in self._frozen_on_host]
 
     def _copy_from_gpu(
         self, device: torch.device, transfers: list[Transfer]
     ) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-        """The host has seen the boundary's checksums, so the side stream has nothing to wait for."""
+        """Queues the copies on the side stream. It need not wait, since the host has seen the boundary's checksums."""
         pieces = [self.pieces[transfer.bundle][transfer.piece] for transfer in transfers]
         with torch.cuda.device(device), torch.cuda.stream(stream := _side_stream(device)):
             buffer = torch.empty(max(piece.size for piece in pieces), dtype=torch.uint8, device=device)

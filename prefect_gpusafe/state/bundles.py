@@ -49,7 +49,7 @@ class Bundle(NamedTuple):
 def bundles_of(
     tensors: Mapping[str, torch.Tensor], kind_of: Callable[[str], Hashable] = lambda key: None
 ) -> list[Bundle]:
-    """Only tensors of one kind come together."""
+    """Groups small tensors of the same kind, dtype and device. Any other tensor is a bundle by itself."""
     bundles, groups = [], dict[Hashable, list[tuple[str, torch.Tensor, int]]]()
     for key, tensor in tensors.items():
         size, dtype = tensor.nbytes, tensor.dtype

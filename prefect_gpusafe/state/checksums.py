@@ -97,7 +97,7 @@ class Checksums:
         self.add_bytes(data)
 
     def add_bytes(self, data: torch.Tensor) -> None:
-        """A row of `_sums` holds the bytes past the last whole row, then the columns' sums, and then the rows'."""
+        """Sums a piece into one row of `_sums`: the bytes past its last whole row, then its columns, then its rows."""
         rows, rest = divmod(len(data), ROW_BYTES)
         sums = self._next_row()
         if rest:
@@ -124,7 +124,7 @@ class Checksums:
         return self._sums[self._filled - 1]
 
     def _weigh(self) -> None:
-        """Halves of words are weighted, since two changes of the top bits of whole ones would cancel."""
+        """Reduces each row of `_sums` to a checksum. It weights half words, or two flips of top bits would cancel."""
         if self._sums is not None:
             self._results.append((self._sums.view(torch.int32) * _weights(self._device)[: 2 * self._width]).sum(1))
             self._sums, self._filled = None, 0

@@ -174,7 +174,10 @@ class _Watch:
         return gradient if self.has_unused or not self.at_step else ZEROS
 
     def _learn_clearing(self) -> None:
-        """Code that has kept used gradients once may do so again."""
+        """Notes how the code has cleared its gradients since the last step.
+
+        Code that has kept used gradients once may do so again.
+        """
         if self.at_step and self.clearing is not Clearing.KEEPS:
             left = self.with_gradients()
             kept = any(map(self.at_step.still_holds, left))
@@ -252,7 +255,10 @@ class Gradients:
         self.updates += 1
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
-        """A wrapper such as SAM lets another optimizer make the step, on the same parameter groups."""
+        """Notes an optimizer's step.
+
+        A wrapper such as SAM lets another optimizer make the step, on the same parameter groups.
+        """
         self.updates, self._others_step, self._others_are_pending = self.updates + 1, True, False
         for name, watch in self._watches.items():
             if watch.optimizer is optimizer or watch.optimizer.param_groups is optimizer.param_groups:

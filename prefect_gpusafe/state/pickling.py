@@ -53,7 +53,7 @@ def save(tree: Any, references: References) -> bytes:
 
 
 def digest(value: Any, references: References, storages: list[torch.Tensor], *, by_value: bool) -> bytes:
-    """The bytes of any tensor within an object of another class are left out, and added to `storages`."""
+    """Returns a digest of a tree. The bytes of a tensor within another object are left out, and added to `storages`."""
     pickler = _Digester(file := io.BytesIO(), references)
     pickler.fast, pickler.storages = by_value, storages
     pickler.dump(value)

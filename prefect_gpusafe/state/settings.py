@@ -45,7 +45,7 @@ class Settings:
 
     @property
     def names_of_optimizing_parts(self) -> set[str]:
-        """They must be restored together."""
+        """The names of the optimizers and their schedulers, which must be restored together."""
         return {*self._optimizers, *(name for names in self._schedulers.values() for name in names)}
 
     @property
@@ -66,7 +66,7 @@ class Settings:
         return found
 
     def apply(self, restored: Collection[str] | None = None) -> None:
-        """It follows each restore, of all parts or of the named ones."""
+        """Applies the code's new settings after a restore of these parts."""
         for name in (name for name in self._parts if self._win and (restored is None or name in restored)):
             if name in self._optimizers:
                 self._apply_to_optimizer(name)
@@ -101,7 +101,7 @@ class Settings:
         return [self._parts[name] for name in self._optimizers]
 
     def apply_to_schedules(self) -> None:
-        """It follows the restore of the variables, which has brought back the rates and the schedulers' counts."""
+        """Applies the code's new settings to schedulers that are only variables, once those have been restored."""
         for name in self._optimizers if self._win else ():
             groups, schedulers = dict(self._holders(name)), self._schedulers[name]
             if self._can_fast_forward(schedulers, groups):
@@ -119,13 +119,13 @@ class Settings:
                     self.values[name + _IN_THE_BLOCK] = value
 
     def apply_set_up(self) -> None:
-        """It follows the restore that undoes the replay."""
+        """Applies again what the set-up had set, after the restore that undoes the replay."""
         for owner, group in (pair for name in self._optimizers for pair in self._holders(name)):
             for key in [key for key in group if _name(key, owner) in self._set_up]:
                 _set(group, key, self._set_up[_name(key, owner)])
 
     def _apply_to_optimizer(self, name: str) -> None:
-        """A new rate takes the place of the old one in the schedule, so a decay so far still counts."""
+        """Applies new settings to an optimizer. A new rate replaces the schedule's base, so the decay so far counts."""
         groups, schedulers = dict(self._holders(name)), self._schedulers[name]
         changes = {owner: self._changed(owner, restored=group) for owner, group in groups.items()}
         if self._has_a_new_schedule(name) and self._can_fast_forward(schedulers, groups):
@@ -210,7 +210,7 @@ class Settings:
 
 
 def _follow_new_functions(scheduler: Any) -> None:
-    """A LambdaLR's functions are not saved. If they are others now, its next step would still have the old rate."""
+    """Recomputes a LambdaLR's rate, since its functions are not saved and may have been edited."""
     if isinstance(scheduler, LambdaLR):
         groups = scheduler.optimizer.param_groups
         for group, base, function, last in zip(
@@ -225,7 +225,7 @@ def _is_scheduler(value: Any) -> bool:
 
 
 def _unwrapped(part: Any) -> Any:
-    """Accelerate wraps a scheduler."""
+    """Returns the scheduler within Accelerate's wrapper."""
     return part.scheduler if type(part).__module__.startswith("accelerate.") and hasattr(part, "scheduler") else part
 
 
@@ -244,7 +244,7 @@ def _flags(module: nn.Module) -> str:
 
 
 def _copy(holder: Mapping[str, Any]) -> dict[str, Any]:
-    """A rate may be a tensor, which a restore changes in place."""
+    """Copies a setting, since a rate may be a tensor that a restore changes in place."""
     return {
         key: float(value) if key == "lr" and isinstance(value, torch.Tensor) else value for key, value in holder.items()
     }

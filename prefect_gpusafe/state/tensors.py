@@ -34,7 +34,7 @@ def shard_offset(tensor: Any) -> tuple[int, ...]:
 
 
 def inner_names(tensor: Any) -> list[str]:
-    """A wrapper subclass, such as a float8 weight, has no memory of its own. These attributes hold its tensors."""
+    """Returns the attributes that hold the tensors of a wrapper subclass, such as a float8 weight."""
     return list(tensor.__tensor_flatten__()[0]) if hasattr(type(tensor), "__tensor_flatten__") else []
 
 
@@ -108,7 +108,7 @@ class SavedTensor:
 
     @property
     def device(self) -> torch.device:
-        """The same one among this rank's GPUs, which may have other ordinals than those of the rank that saved it."""
+        """The GPU with the same index among this rank's as when it was saved, or the CPU."""
         if self._parts:
             return next(iter(self._parts.values())).device
         gpus = gpu_work.local_gpus()
@@ -176,5 +176,5 @@ class SavedTensor:
 
 
 def sum_of(part: torch.Tensor) -> torch.Tensor:
-    """Any value that is not finite shows in a sum."""
+    """Sums a tensor without overflow in float16. The sum is finite only if all values are."""
     return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None)

@@ -1,4 +1,4 @@
-"""What the releases at commits 3ed3ae5, 864050c and a5c9004 stored still opens. tests/stored/record.py wrote it."""
+"""What each release has stored still opens. tests/stored/record.py wrote it, into a folder for its commit or layout."""
 
 import json
 import runpy
@@ -16,8 +16,9 @@ from prefect_gpusafe import GPUSafeTaskRunner
 
 STORED = Path(__file__).parents[1] / "stored"
 RECORDED = runpy.run_path(STORED / "record.py")
-RELEASES = "3ed3ae5", "864050c", "a5c9004"
+RELEASES = "3ed3ae5", "864050c", "a5c9004", "layout-3"
 ONE_OF_EACH_LAYOUT = ("864050c", "ddp"), ("864050c", "lightning"), ("a5c9004", "fsdp"), ("a5c9004", "trainer")
+ONE_OF_EACH_LAYOUT += (("layout-3", "own-loader"),)
 
 pytestmark = needs_sim
 
@@ -54,7 +55,7 @@ def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(machine,
     ("release", "name"),
     [
         pytest.param(*stored, marks=() if stored in ONE_OF_EACH_LAYOUT else pytest.mark.long)
-        for stored in sorted((key.parts[-3], key.name) for key in STORED.glob("???????/keys/*"))
+        for stored in sorted((key.parts[-3], key.name) for name in RELEASES for key in STORED.glob(f"{name}/keys/*"))
     ],
 )
 def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, release, name):

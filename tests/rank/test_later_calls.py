@@ -1,6 +1,8 @@
 """A later call under a key goes on with the code's own settings, and each fit with its own checkpoints."""
 
+import collections
 import math
+import time
 
 import pytest
 import torch
@@ -205,3 +207,52 @@ def test_retention_removes_the_passes_of_an_inner_fit_that_its_loop_has_been_sav
         one.delete()
     assert len({one.fit_id for one in scan(str(tmp_path)).stored}) == 1 + 2, "that of this epoch, and the one before"
     assert program() == (4 * sum(range(8)), [6, 7])
+
+
+@pytest.mark.parametrize("is_made_in_the_block", [False, True])
+@pytest.mark.parametrize("base", [list, collections.deque, set, dict])
+def test_a_new_setting_in_a_container_that_the_training_fills_wins_over_the_restore(call, base, is_made_in_the_block):
+    class Buffer(base):
+        def __init__(self, scale):
+            super().__init__()
+            self.scale, self.added = scale, 0
+
+        def put(self, step):
+            item, self.added = (step, self.scale), self.added + 1
+            self.update([(item, None)]) if base is dict else self.add(item) if base is set else self.append(item)
+
+    def fill(scale, steps, me):
+        buffer = None if is_made_in_the_block else Buffer(scale)
+        with me.resumable(weight=torch.zeros(())) as loop:
+            buffer = Buffer(scale) if buffer is None else buffer
+            for step in loop.steps(steps):
+                buffer.put(step)
+        return sorted(buffer), buffer.added
+
+    call(fill, scale=0.5, steps=2)
+    assert call(fill, scale=0.25, steps=3) == ([(1, 0.5), (2, 0.5), (3, 0.25)], 3)
+
+
+@pytest.mark.parametrize("is_made_in_the_block", [False, True])
+def test_a_new_setting_in_a_list_wins_where_the_training_changes_only_its_other_items(call, is_made_in_the_block):
+    def anneal(fixed, steps, me):
+        weights = None if is_made_in_the_block else [fixed, 8.0]
+        with me.resumable(weight=torch.zeros(())) as loop:
+            weights = weights or [fixed, 8.0]
+            for _ in loop.steps(steps):
+                weights[1] /= 2
+        return weights
+
+    call(anneal, fixed=0.5, steps=2)
+    assert call(anneal, fixed=0.25, steps=3) == [0.25, 1.0]
+
+
+def test_a_list_that_begins_with_a_reading_of_the_clock_keeps_its_length(call):
+    def timed(steps, me):
+        with me.resumable(weight=torch.zeros(())) as loop:
+            times = [time.time()]
+            for _ in loop.steps(steps):
+                times.append(time.time())
+        return len(times)
+
+    assert [call(timed, steps=steps) for steps in (2, 3)] == [3, 4]

@@ -329,13 +329,13 @@ def test_the_loop_keeps_no_activation_alive(tmp_path):
 
 
 def test_a_boundary_that_takes_no_snapshot_does_not_look_at_the_variables(tmp_path, monkeypatch):
-    looks, look = Ticks(None, None), Keeper.look
+    looks, look = Ticks(None, None), Keeper.walk
 
     def counted(*args, **options):
         looks.count += 1
         return look(*args, **options)
 
-    monkeypatch.setattr(Keeper, "look", counted)
+    monkeypatch.setattr(Keeper, "walk", counted)
     with next_attempt(tmp_path).resumable() as loop:
         for _ in loop.steps(2000):
             pass

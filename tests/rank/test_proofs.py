@@ -13,7 +13,7 @@ from sim import Machine, needs_sim
 from prefect_gpusafe import RankError, StorageError
 from prefect_gpusafe.checkpoints.checkpoint import reference_to
 from prefect_gpusafe.controller import events
-from prefect_gpusafe.controller.policy import MOST_REPLAYS, NanHistory, judge
+from prefect_gpusafe.controller.policy import MOST_RECHECKS, NanHistory, judge
 from prefect_gpusafe.proofs.digests import digest_of
 from prefect_gpusafe.protocol.messages import NotFinite, ResumeDiffers
 
@@ -63,7 +63,7 @@ def is_finite(stored):
 
 
 @pytest.mark.slow
-def test_a_bad_batch_fails_the_task_after_a_replay_and_leaves_only_finite_checkpoints(tmp_path):
+def test_a_bad_batch_fails_the_task_after_a_recheck_and_leaves_only_finite_checkpoints(tmp_path):
     ran = run(tmp_path, nan_at=[11], options={"keep_checkpoints": 2})
     assert isinstance(ran.error, RankError)
     assert re.match(
@@ -86,7 +86,7 @@ def test_when_nan_is_ignored_the_task_succeeds_with_it_and_a_later_call_goes_bac
 
 
 @pytest.mark.long
-def test_a_fault_that_does_not_repeat_costs_a_replay_and_changes_nothing(tmp_path):
+def test_a_fault_that_does_not_repeat_costs_a_recheck_and_changes_nothing(tmp_path):
     ran = run(tmp_path, "hardware", nan_at=[11])
     assert ran.result == run(tmp_path).result
     assert "stayed finite through step" in ran.warnings
@@ -119,12 +119,12 @@ def test_skip_gives_up_after_five_batches(tmp_path):
     assert re.match(r"Step 13 has made .* has passed over a batch 5 times, so it gives up", str(ran.error))
 
 
-def test_replays_that_never_show_the_fault_again_have_an_end():
+def test_rechecks_that_never_show_the_fault_again_have_an_end():
     history, found = NanHistory(), NotFinite(0, fit_id=1, step=9, tensor="w")
-    for _ in range(MOST_REPLAYS):
+    for _ in range(MOST_RECHECKS):
         verdict = judge(found, "fail", history, None)
         history = verdict.history
-        assert (verdict.error, history.plan.replay_until) == (None, (1, 9))
+        assert (verdict.error, history.plan.recheck_until) == (None, (1, 9))
     assert "Check the hardware" in str(judge(found, "fail", history, None).error)
 
 

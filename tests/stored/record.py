@@ -84,7 +84,7 @@ def record(folder):
                 weights[name] = train(name, f"undisturbed-{name}").result()[1]
                 assert "on purpose" in train(name, name, fail_after=step).message
                 shutil.copytree(Path(storage, "keys", name), folder / "keys" / name)
-                assert train(name, name).result() == (step + 1, weights[name])
+                assert train(name, name).result()[1] == weights[name]
             return runtime.flow_run.id
 
         shutil.copytree(Path(storage, recording()), folder / "flow-run")

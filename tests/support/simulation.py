@@ -172,7 +172,7 @@ class World:
 
     def gpu(self, host, slot):
         fault = Fault("lost") if slot in self._broken[host.id] else None
-        return Gpu(slot, str(slot), host.place(slot), fault=fault)
+        return Gpu(slot, str(slot), host.gpu_id(slot), fault=fault)
 
     # The cluster
 

@@ -63,7 +63,7 @@ class Load:
         self.hosts: defaultdict[str, Series] = defaultdict(lambda: Series(POINTS, lowest))  # available gigabytes
         self._rank_of: dict[tuple[str, str], int] = {}
 
-    def place(self, ranks: Sequence[PlacedRank]) -> None:
+    def set_ranks(self, ranks: Sequence[PlacedRank]) -> None:
         self._rank_of = {(placed.node, uuid): placed.info.rank for placed in ranks for _, uuid in placed.info.gpus}
 
     def add(self, seconds: float, sample: NodeLoad) -> None:

@@ -64,7 +64,7 @@ class UsageMonitor:
             self._began = now if self._began is None else self._began
             match event:
                 case events.Placed(ranks):
-                    self.load.place(ranks)
+                    self.load.set_ranks(ranks)
                     self._ranks = len(ranks)
                 case events.Launching():
                     self._stragglers, self._window = Stragglers(self._ranks), None

@@ -121,7 +121,7 @@ class Batches:
         fetching, unfetched = self.fetching, deque[tuple[Fetch, int]]()
 
         def requests() -> Iterator[Any]:
-            """What a worker draws must not depend on which batches it has loaded before."""
+            """Yields each batch's request with its own seed, so that no batch depends on earlier ones."""
             for begin, end in self.split.bounds(count, start):
                 indices, of_batch = (
                     self.split.local_part(order[begin:end].tolist()),

@@ -54,7 +54,11 @@ class DataCheck:
             self._refuse_empty_data()
 
     def require_training(self, *, is_stopped: bool) -> None:
-        """A retry may find only empty passes left. Code that has no optimizer may well have no rows to score."""
+        """Raises if the loop has made no update because its data was empty.
+
+        A retry is exempt, since only empty passes may be left for it. So is code without an optimizer, which may well
+        have no rows to score.
+        """
         is_retry = self._changes.step and self._changes.origin in ("this run", "an earlier try")
         if not self._began_empty or self._state.gradients.updates or is_stopped or is_retry:
             return

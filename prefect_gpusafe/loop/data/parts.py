@@ -28,7 +28,7 @@ _DATA = (str, bytes, range, torch.Tensor, np.ndarray, torch.nn.Module, type, typ
 
 
 def parts_of(loader: Any) -> list[Any]:
-    """The loader comes first, and the order is the same in every process."""
+    """Lists the loader and the objects within it, such as samplers, in an order that every process finds."""
     found, queue = {id(loader): loader}, [loader]
     for part in queue:
         for inner in _members(part):
@@ -70,12 +70,15 @@ def _package(part: Any) -> str:
 
 
 def is_torch_loader(part: Any) -> bool:
-    """A loader that Accelerate has prepared only passes for one, and holds the real one."""
+    """Returns whether it is a real DataLoader. Accelerate's wrapper passes `isinstance`, and is none."""
     return issubclass(type(part), DataLoader)
 
 
 def has_state_dict(part: Any) -> bool:
-    """Some streams have a `state_dict` that only their own loader can call, since it takes the loader's counts."""
+    """Returns whether its `state_dict` can be called without arguments.
+
+    Some streams have a `state_dict` that only their own loader can call, since it takes the loader's counts.
+    """
     if not (is_stateful(part) and not isinstance(part, _DATA) and getattr(part, "use_stateful_dataloader", True)):
         return False
     try:

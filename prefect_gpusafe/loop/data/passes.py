@@ -25,7 +25,7 @@ from ...state.random_state import Seeds
 from ..state import State
 from . import parts
 from .reader import END, Reader, Rest, SharedOrder
-from .record import PassRecord, Place
+from .record import PassKey, PassRecord
 from .uneven import NO_BATCH, ReadAhead, Surplus, Uneven
 
 ANCHOR_STEPS = 4
@@ -57,10 +57,10 @@ class _Agreed:
 
 
 class Pass:
-    """Making one is collective, and so is `load`."""
+    """One iteration over a loader of the user's. Its constructor and `load` are collective."""
 
     def __init__(
-        self, loader: Iterable[Any], place: Place, epoch: int, uneven: Uneven, state: State, context: RankContext
+        self, loader: Iterable[Any], place: PassKey, epoch: int, uneven: Uneven, state: State, context: RankContext
     ) -> None:
         """`epoch` is what the loader's `set_epoch` gets."""
         self._reader = reader = Reader(loader)
@@ -136,7 +136,7 @@ class Pass:
             self._forget_loaded_states()
 
     def _noting_shards(self, read: Callable[..., Any], *args: Any) -> Any:
-        """A shard of Ray Data's may be behind any wrapper, so it shows only when it is read."""
+        """Calls `read`, and notes whether that began a pass over a Ray Data shard, which any wrapper may hide."""
         passes_before, with_ray.is_read_by_loop = with_ray.passes, True
         try:
             return read(*args)

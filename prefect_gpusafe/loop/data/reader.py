@@ -107,7 +107,10 @@ class Tap:
 
     @contextlib.contextmanager
     def in_place(self, loader: DataLoader[Any]) -> Iterator[None]:
-        """A DataLoader forbids a new sampler, hence `vars`. It draws from its generator only when its workers start."""
+        """Replaces the loader's sampler within the block.
+
+        A DataLoader forbids a new sampler, hence `vars`. It draws from its generator only when its workers start.
+        """
         attributes = vars(loader)
         if attributes.get("_initial_iter_for_state_dict"):  # Asked for its state, torchdata has begun the pass already.
             attributes |= {torch_private.ITERATOR: None, "_initial_iter_for_state_dict": False}
@@ -180,7 +183,10 @@ class _StandIn:
 
 
 class Reader:
-    """The loader draws its random numbers from a private state, so they do not depend on what the training draws."""
+    """Reads one rank's pass over a loader, in a way that a resume can repeat.
+
+    The loader draws its random numbers from a private state, so they do not depend on what the training draws.
+    """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self._loader = loader
@@ -291,7 +297,10 @@ class Reader:
 
 
 def _is_ours_to_set(present: Any, wanted: int, code_sets_epoch: bool) -> bool:
-    """For a part that hides its epoch, or keeps it as a plain number, it counts whether the code has such a call."""
+    """Returns whether the loop may call this part's `set_epoch`, which it may unless the user's code does.
+
+    Where the part's own epoch does not tell, any call of `set_epoch` in the code decides.
+    """
     if isinstance(present, CountedEpoch) or present == wanted == 0:
         return True
     return not code_sets_epoch and present in (None, 0, wanted - 1)

@@ -15,7 +15,7 @@ from . import parts
 
 REMEMBERED_ITERATORS = 16
 
-Place = tuple[int, tuple[int, ...]]  # the epoch, and the iterator's numbers
+PassKey = tuple[int, tuple[int, ...]]  # the epoch, and the iterator's numbers
 # The digest of a carrier's first state with its number among those that began alike, and its loader's length
 _Key = tuple[tuple[bytes, int], int | None]
 
@@ -24,7 +24,7 @@ _Key = tuple[tuple[bytes, int], int | None]
 class PassRecord:
     """A *pass* is one iteration over a loader."""
 
-    place: Place
+    place: PassKey
     seeds: tuple[int, int, int]
     carried: list[bytes]  # the states of the carriers when the pass began
     ranks: int
@@ -54,7 +54,10 @@ class _Layout2:
         )  # the random state with which the code set out for the position
 
     def restore_carriers(self, carriers: list[Any], length: int | None) -> None:
-        """Two loaders may share a generator. So the loader's length decides only between two that began alike."""
+        """Restores each generator, which is found by a digest of its first state.
+
+        Two loaders may share a generator, so the loader's length only decides between generators that began alike.
+        """
         seen = Counter[bytes]()
         for carrier in carriers if self.carried else ():
             seen[state := parts.state_of(carrier)] += 1

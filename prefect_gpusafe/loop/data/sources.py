@@ -140,7 +140,7 @@ def batches_of_loader(loader: Any, options: dict[str, Any], state: State, contex
 def weighted(
     batches: Iterator[tuple[Any, int]], start: int, split: Split, state: State, say: Callable[[str], None]
 ) -> Iterator[tuple[Any, int]]:
-    """While a batch is out, this rank's gradients are scaled by its share of it, before DDP averages them."""
+    """Yields the batches, and meanwhile scales this rank's gradients by its share of each, before DDP's mean."""
     for batch, end in batches:
         with contextlib.ExitStack() as hooks:
             if (end - start) % split.world_size:

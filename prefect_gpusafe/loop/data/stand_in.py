@@ -18,7 +18,7 @@ class LoopLoader(Generic[T]):
         vars(self).update(_loader=loader, _length=length, _new_pass=new_pass, _asked=None)
 
     def __iter__(self) -> Iterator[T]:
-        """It does not hold the pass, so that the loop learns at once of a `break`."""
+        """Begins a pass. It keeps no reference to that, so a `break` closes the pass at once."""
         asked, vars(self)["_asked"] = self._asked, None
         return asked or self._new_pass()
 

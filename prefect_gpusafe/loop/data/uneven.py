@@ -75,7 +75,7 @@ class Surplus:
         self._collectives = 0  # the count before the steps that show whether they use any
 
     def note_step(self) -> None:
-        """A first step may do more than the others, as DDP's does."""
+        """Counts a step. Collectives count only from the second on, since DDP's first step has extra ones."""
         self._steps += 1
         if self._steps <= 2 and self._uneven != "drop" and self._context.world_size > 1:
             self._collectives = _count_collectives()

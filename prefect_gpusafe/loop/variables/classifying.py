@@ -75,7 +75,7 @@ class Classifier:
         self._by_module: dict[str, bool] = {}
 
     def is_users(self, module: str) -> bool:
-        """A path does not tell this package from the user's under an editable install, so its name must."""
+        """Returns whether a module is the user's. This package is told by its name, since its path may be any."""
         if module not in self._by_module:
             package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
             is_elsewhere = file is not None and not file.startswith(_LIBRARIES) and "-packages/" not in file
@@ -83,7 +83,7 @@ class Classifier:
         return self._by_module[module]
 
     def kind_of(self, value: Any, view: View) -> Kind | None:
-        """None stands for an object that only pickle can look into."""
+        """Returns how a value is looked into and restored, or None if only pickle can do that."""
         cls = type(value)
         if cls not in self._by_type:
             self._by_type[cls] = self._of_type(cls, value)
@@ -165,7 +165,7 @@ def _is_written_in_python(cls: type) -> bool:
 
 
 def _global_generators() -> tuple[Any, ...]:
-    """These are kept with the process's random state."""
+    """Returns the global generators, which are saved with the process's random state and not as variables."""
     return torch.default_generator, *torch.cuda.default_generators, np.random.rand.__self__, random.random.__self__  # type: ignore[attr-defined]
 
 

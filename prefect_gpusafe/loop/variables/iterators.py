@@ -105,7 +105,7 @@ class Ended(Kind):
 
 
 class Ranges(Kind):
-    """Its end is a member of its own, so that a call which asks for more epochs gets them."""
+    """An iterator over a range. Its end is a separate member, so that a call which asks for more epochs gets them."""
 
     can_be_made = True
 

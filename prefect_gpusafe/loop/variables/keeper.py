@@ -20,7 +20,7 @@ from . import iterators, kinds
 from .classifying import Classifier
 from .kinds import View
 from .rebuilding import Rebuilder, Terms
-from .recording import CLONED_BYTES, Record, Recorder, Start, lost, matters, signature_of, start_of, storage_of
+from .recording import CLONED_BYTES, Record, Recorder, Start, matters, signature_of, start_of, storage_of, unrestorable
 from .scopes import SCOPE, Globals, Scope, Site, frame_scope, running_frames, source_scope
 from .values import Pickled, Run
 from .walking import Baseline, Identities, Node, Origin, Path, Walk, name_of_path
@@ -71,14 +71,14 @@ class Keeper:
             self._first_values = {node.origin: tensor.to("cpu", copy=True) for node, tensor in small}
 
     def close(self) -> None:
-        """The frame holds the loop, and a cycle would keep the model alive."""
+        """Drops the frame and the baseline. The frame refers to the loop, and that cycle would keep the model alive."""
         self.note_arrival()
         del self.holder, self._given, self._baseline, self._runs
 
     def note_arrival(self) -> None:
         self._held, self._first_values = [], {}
 
-    def look(
+    def walk(
         self,
         site: Site,
         *,
@@ -87,22 +87,22 @@ class Keeper:
         is_quick: bool = False,
         slots: Slots = "all",
     ) -> Walk:
-        """Follows the variables that are live at a site. An empty site stands for the end of the block.
+        """Walks the variables that are live at a site. An empty site stands for the end of the block.
 
-        `source` is the loader that is being read. Its own iterators are its affair, since a resume reads it again.
-        With `keeps_source`, it counts as a variable.
+        `source` is the loader that is being read. Its inner iterators are not judged, since a resume reads it again.
+        With `keeps_source`, the loader itself is walked like a variable.
         """
         scopes = [*self._scopes(site, slots), *([source_scope(source)] if keeps_source else [])]
         walk = self._walk(scopes, self._baseline, is_quick)
         unkept = [node for node in walk.nodes if node.kind.must_be_built or node.kind is iterators.WRAPPER]
-        within = self.within(source).by_id if unkept and source is not None else {}
+        within = self.walk_loader(source).by_id if unkept and source is not None else {}
         for node in unkept:
             is_a_loaders = id(node.value) in within or self.identities.of(node.value) in self._of_loaders
             node.is_needed = matters(node) and not is_a_loaders
         return walk
 
     def note_iterator(self, site: Site) -> None:
-        """At the first one, the set-up is over: the code that the block runs before it."""
+        """At the first iterator, adds what the set-up has built to the baseline. Later calls do nothing."""
         if self._has_begun:
             return
         self._has_begun, known = True, {scope.key: set(scope.members) for scope in self.globals.scopes()}
@@ -114,14 +114,14 @@ class Keeper:
                 node.origin.is_saved = storage_of(tensor) not in storages - {None}
         if added:
             self.check_tensors()
-        values = self.start(self.look(site)).values
+        values = self.start(self.walk(site)).values
         self._set_once = {path: value for path, value in values.items() if self._is_set_once(site, path, value)}
 
     def start(self, walk: Walk) -> Start:
         return start_of(walk, self.identities, self._spoiled)
 
     def signature_at_end(self, walk: Walk, site: Site) -> frozenset[Hashable]:
-        """It leaves out the open files, and what only the steps read."""
+        """Returns the signature at an iterator's end, without open files and what only its steps read."""
         live = {f" {name}" for call in site for name in flow_of(call.code).live_after_loop(call.offset)}
 
         def counts(node: Node) -> bool:
@@ -132,12 +132,12 @@ class Keeper:
 
     def problem(self, walk: Walk, start: Start) -> str | None:
         """Says which variable cannot be kept, if there is one."""
-        return next((_describe(node) for node in lost(walk, start, self.identities) if node.is_needed), None)
+        return next((_describe(node) for node in unrestorable(walk, start, self.identities) if node.is_needed), None)
 
     def note_work(self, walk: Walk, start: Start, source: Any = None) -> None:
         """Notes what an iterator's steps have made or moved, which no later iterator may count on."""
-        found = {self.identities.of(node.value): node for node in lost(walk, start, self.identities)}
-        within = self.within(source).by_id if found and source is not None else {}
+        found = {self.identities.of(node.value): node for node in unrestorable(walk, start, self.identities)}
+        within = self.walk_loader(source).by_id if found and source is not None else {}
         for identity, node in found.items():
             if id(node.value) in within:
                 is_older = node.origin is not None or identity in start.paths
@@ -149,7 +149,7 @@ class Keeper:
 
     @default_modes()
     def record(self, walk: Walk, start: Start, *, is_waypoint: bool = False) -> tuple[Record, Frozen]:
-        """Also returns the tensors that seem unchanged, with the checksums that they must still have."""
+        """Returns a record of the walk, and the tensors that it leaves out with the checksums that they must have."""
         recorder = Recorder(
             walk, start, self.identities, self.clocks, self._set_once, self._redact, is_waypoint=is_waypoint
         )
@@ -172,7 +172,7 @@ class Keeper:
     ) -> Rebuilder:
         rebuilder = Rebuilder(stored, self._baseline, self._set_once, terms)
         with random_state_kept(), without_autograd():
-            rebuilder.restore(lambda: self.look(site, source=source, keeps_source=source is not None), spare)
+            rebuilder.restore(lambda: self.walk(site, source=source, keeps_source=source is not None), spare)
         return rebuilder
 
     def restore_old_tensors(self, stored: dict[str, Any], terms: Terms) -> None:
@@ -182,7 +182,7 @@ class Keeper:
     @default_modes()
     def undo_changes_of_tensors(self, site: Site, restored: Collection[Origin]) -> list[str]:
         """Undoes what a replay has done to tensors that the training had left alone. Names those without a copy."""
-        walk = self.look(site)
+        walk = self.walk(site)
         unsaved = [(node, tensor) for node, tensor in walk.tensors() if node.is_needed and node.origin not in restored]
         known = [(node, tensor, node.origin.sums) for node, tensor in unsaved if node.origin and node.origin.sums]
         found = iter(checksums([part for _, tensor, _ in known for part in dense_parts(tensor)]))
@@ -193,13 +193,14 @@ class Keeper:
         return [name_of_path(node.path) for node, _ in changed if node.origin not in self._first_values]
 
     def is_worth_keeping(self, source: Any) -> bool:
-        """A loader that the block has made may hold what the model had predicted, or the rollouts of its policy.
+        """Returns whether to save a loader that the block has made.
 
-        A resume would compute those from later weights. So it is saved, unless it is as large as a shard of the data.
+        It may hold the model's predictions or rollouts, which a resume would compute from later weights. So it is
+        saved, unless it is as large as a shard of the data.
         """
         if source is None or self._baseline.origin_of(source):
             return False
-        walk = self.within(source)
+        walk = self.walk_loader(source)
         young = [node for node in walk.nodes if not node.origin]
         older = {storage_of(tensor) for node, tensor in walk.tensors() if node.origin}
         size = sum(
@@ -226,7 +227,10 @@ class Keeper:
         return list(found)
 
     def _is_set_once(self, site: Site, path: Path, value: Any) -> bool:
-        """Such a value may tell of this process, as the restored step does. One that a loop sets anew does not."""
+        """Returns whether this is a whole number, text or a path that the set-up assigns outside any loop.
+
+        Such a value may describe this process, as the restored step does, so a resume need not overwrite it.
+        """
         if not isinstance(value, int | str | PurePath):
             return False
         flows = [(flow_of(call.code), call.offset, -1 if depth else self.entry) for depth, call in enumerate(site)]
@@ -235,7 +239,7 @@ class Keeper:
         return not any(flow.loop_around(offset, after) for flow, offset, after in flows)
 
     def _first_walk(self, site: Site) -> Walk:
-        """Each function that it finds may use further globals, so it walks until it finds no more."""
+        """Walks without a baseline. It repeats that until the functions that it finds use no further globals."""
         for _, frame, _ in self._frames(site):
             self.globals.note_frame(frame)
         while True:
@@ -268,8 +272,8 @@ class Keeper:
         view.codes, view.is_old = self.globals.codes, lambda value: self._baseline.origin_of(value) is not None
         return view
 
-    def within(self, source: Any) -> Walk:
-        """Follows a loader to all that it holds."""
+    def walk_loader(self, source: Any) -> Walk:
+        """Walks a loader and all that it holds."""
         return Walk([source_scope(source)], self._classifier, self._view(is_quick=True), self._baseline, ())
 
     def _frames(self, site: Site) -> Iterator[tuple[int, FrameType, int]]:

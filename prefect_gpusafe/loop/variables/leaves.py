@@ -22,10 +22,10 @@ def leaves_of(
     ignored: Collection[str] = (),
     earlier: Collection[str] = (),
 ) -> dict[str, Any]:
-    """It has what the steps have changed, the names in `earlier`, and the numbers that were set between the passes.
+    """Returns a record's values by name: what the steps have changed, `earlier`, and numbers set between passes.
 
-    `only_carried` leaves out those numbers, what the next step sets before it reads it, and what belongs to its rank by
-    nature.
+    With `only_carried`, it returns only what a later step reads from an earlier one. Generators, loaders and the
+    layers' attributes are then left out, since they differ by rank anyway.
     """
     found = {}
     for entry in pickle.loads(stored["nodes"]):
@@ -63,7 +63,7 @@ def _member_name(owner: str, key: Any) -> str:
 
 @default_modes()
 def digests_of(leaves: Mapping[str, Any]) -> dict[str, Hashable]:
-    """It waits for the GPU if a leaf is there. A sharded tensor is left out, since a resume splits it anew."""
+    """Returns a digest of each leaf but sharded tensors, which a resume splits anew. It waits for the GPU."""
     leaves = {
         name: leaf for name, leaf in leaves.items() if not (is_dtensor(leaf) or getattr(leaf, "is_sharded", False))
     }

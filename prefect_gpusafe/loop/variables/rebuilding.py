@@ -33,7 +33,7 @@ _MADE_ANEW: dict[tuple[str, str], Callable[[], Any]] = {
 
 @dataclass(frozen=True)
 class Terms:
-    """How this process stands to the one that made a record."""
+    """How this process differs from the one that made a record, which decides whose values win."""
 
     is_same_call: bool  # It has the same code, arguments and number of ranks. Otherwise its own settings count.
     is_new_rank: bool
@@ -251,14 +251,17 @@ class Rebuilder:
         if entry.get("kind", kind.name) != kind.name and isinstance(node.value, dict):
             self._write_as_another_kind(node, entry)
             return
-        wanted = {} if kind.is_whole and "members" in entry else self._reverted(node, recorded)
+        wanted = self._reverted(node, recorded)
+        if kind.is_whole and "members" in entry:
+            wanted = {key: member for key, member in wanted.items() if kind.stands_alone(key) and key not in recorded}
         wanted |= dict.fromkeys(entry.get("removed", ()) if not kind.is_whole else (), EMPTY)
         for key, (tag, content) in recorded.items():
             live = node.members.get(key, EMPTY)
-            if tag != AS_BEFORE and not self._stays(tag, content, live):
-                value = self._member(tag, content)
-                if value is not EMPTY or kind.is_whole:
-                    wanted[key] = (live.value if isinstance(live, Node) else live) if value is EMPTY else value
+            value = EMPTY if tag == AS_BEFORE or self._stays(tag, content, live) else self._member(tag, content)
+            if value is not EMPTY:
+                wanted[key] = value
+            elif not kind.stands_alone(key):  # Leaving an item out would move those after it.
+                wanted[key] = live.value if isinstance(live, Node) else live
         # A variable may be both a frame's and a closure's, so what the walk has read of it may be out of date.
         differing = {
             key: member
@@ -271,12 +274,17 @@ class Rebuilder:
             kind.write(node.value, differing, self._walk.view)
 
     def _write_as_another_kind(self, node: Node, entry: dict[str, Any]) -> None:
-        """A dict changes its kind when it grows long, or gets an object as a key."""
+        """Restores a dict whose kind has changed.
+
+        A dict changes its kind when it grows long, or gets an object as a key.
+        """
         kind, origin = KINDS[entry["kind"]], node.origin
         is_a_change = origin and origin.kind is kind and not (kind.is_whole and "members" in entry)
         wanted = {key: _first_value(member) for key, member in origin.members.items()} if origin and is_a_change else {}
         wanted = {key: member for key, member in wanted.items() if key not in entry.get("removed", ())}
-        wanted |= {key: self._member(*stored) for key, stored in entry.get("members", {}).items()}
+        for key, (tag, content) in entry.get("members", {}).items():
+            if not (kinds.ITEMS.stands_alone(key) and self._stays(tag, content, node.members.get(key, EMPTY))):
+                wanted[key] = self._member(tag, content)
         node.value.clear()
         kind.write(node.value, wanted, self._walk.view)
 
@@ -332,7 +340,7 @@ class Rebuilder:
 
 
 class _WithoutItsGraph(torch.autograd.Function):
-    """A restored tensor still has a graph to the code, but one that fails rather than lose gradients in silence."""
+    """Gives a restored tensor a `grad_fn` that raises in a backward pass, so no gradient is lost in silence."""
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -364,7 +372,7 @@ def _first_value(was: Any) -> Any:
 
 
 def _is_view(value: Any) -> bool:
-    """Writing to a view would change what it is a view of, such as the dataset."""
+    """Returns whether it is a view. Writing to one would change its base, such as the dataset."""
     if isinstance(value, np.ndarray):
         return value.base is not None
     return isinstance(value, torch.Tensor) and torch_private.base_of(value) is not None

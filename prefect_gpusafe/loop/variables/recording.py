@@ -50,7 +50,10 @@ def unkept(walk: Walk) -> Iterator[tuple[Node, Hashable]]:
 
 
 def start_of(walk: Walk, identities: Identities, spoiled: frozenset[Hashable]) -> Start:
-    """`spoiled` has what an earlier iterator has made or moved. A resume skips that work."""
+    """Describes what the code has built by the start of an iterator.
+
+    `spoiled` has what an earlier iterator has made or moved. A resume skips that work, so it does not count as built.
+    """
     changes = {node: node.origin.changed(node) if node.origin else node.members for node in walk.nodes}
     paths = {node: node.path for node, members in changes.items() if members or not node.origin}
     values = {
@@ -77,7 +80,10 @@ def start_of(walk: Walk, identities: Identities, spoiled: frozenset[Hashable]) -
 def signature_of(
     walk: Walk, identities: Identities, counts: Callable[[Node], bool] = lambda node: True
 ) -> frozenset[Hashable]:
-    """What a helper or a `for` makes for itself is left out, since it does so again each time, and is then restored."""
+    """Returns the identity and the place of each object that cannot be restored.
+
+    What a helper or a `for` makes for itself is left out, since a resume makes that again and then restores it.
+    """
 
     def is_made_each_time(node: Node) -> bool:
         scope, key = node.path[:2]
@@ -97,7 +103,7 @@ def _is_new_file(node: Node) -> bool:
     return node.origin is None and hasattr(type(node.value), "writelines") and not node.value.closed
 
 
-def lost(walk: Walk, start: Start, identities: Identities) -> Iterator[Node]:
+def unrestorable(walk: Walk, start: Start, identities: Identities) -> Iterator[Node]:
     """Yields what has been made or moved since the iterator began, and cannot be kept."""
     for node, place in unkept(walk):
         identity = identities.of(node.value)
@@ -106,7 +112,7 @@ def lost(walk: Walk, start: Start, identities: Identities) -> Iterator[Node]:
 
 
 def matters(node: Node) -> bool:
-    """A library's private iterator is its own affair."""
+    """Returns whether the code will read this object, and it is no library's private iterator."""
     is_private = str(node.key).startswith("._") and getattr(node.parent and node.parent.kind, "only_public", False)
     return node.is_needed and not is_private
 
@@ -123,7 +129,10 @@ class Record:
                 node.pop("tensor", None)
 
     def stored(self) -> dict[str, Any]:
-        """Its nodes are bytes, so that a checkpoint opens where the user's classes cannot be imported."""
+        """Returns the form that is saved.
+
+        The nodes are bytes, so that a checkpoint opens without the user's classes.
+        """
         tensors, nodes = dict(self.tensors), []
         for index, node in enumerate(self.nodes):
             members = dict(node.get("members", {}))
@@ -187,6 +196,12 @@ class Recorder:
 
     def _changes(self, node: Node, origin: Origin) -> dict[Any, Any]:
         changed = origin.changed(node)
+        if node.kind.is_whole:
+            return {
+                key: member
+                for key, member in changed.items()
+                if not (node.kind.stands_alone(key) and origin.still_has(key, member))
+            }
         if isinstance(node.kind, kinds.Modules):
             view = self._walk.view
             return {key: member for key, member in changed.items() if not node.kind.is_managed(node.value, key, view)}
@@ -231,9 +246,16 @@ class Recorder:
             return SECRET, None
         if self._clocks.has_shown(value):
             return CLOCK, value
-        if node.kind.is_whole or not is_same(self._start.values.get((*path, key), node), value):
+        has_moved = not (node.kind.stands_alone(key) or self._is_a_list_of_same_length(node, path))
+        first = node.origin.members.get(key, node) if node.origin and node.kind.is_whole else node
+        if has_moved or not is_same(self._start.values.get((*path, key), first), value):
             return VALUE, value
         return SET_UP if is_same(self._set_once.get((*path, key), node), value) else BUILT, value
+
+    def _is_a_list_of_same_length(self, node: Node, path: Path) -> bool:
+        """Returns whether its items can be told apart by their index, so that an unchanged one may be a setting."""
+        before = self._start.values.get(path, node.origin and len(node.origin.members))
+        return isinstance(node.value, list) and before == len(node.members)
 
     def _is_as_built(self, node: Node, path: Path) -> bool:
         """Returns whether a list or the like holds what it held when the iterator began."""
@@ -285,7 +307,7 @@ def _is_in_a_dataset(node: Node) -> bool:
 
 
 def _without_graph(tensor: torch.Tensor) -> torch.Tensor:
-    """A subclass stays one."""
+    """Detaches a tensor, and keeps its subclass."""
     return plain_view(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else tensor.detach()
 
 

@@ -16,14 +16,14 @@ from .walking import Node
 
 
 class Replay:
-    """The live route is recorded anew meanwhile, so the next checkpoint has one too."""
+    """Restores each waypoint as the code comes to it. Meanwhile the route is recorded anew for the next save."""
 
     def __init__(self, saved: Stored, route: Route, terms: Terms) -> None:
         self._saved, self._route, self._keeper, self._terms = saved, route, route.keeper, terms
         self._legs = saved["legs"]
         self._has_begun = self._has_passed_it = False
         self.step = 0  # the step that the code had come to at this point
-        self._set_out(saved["entry"])
+        self._restore_step_and_rng(saved["entry"])
         route.entry = Waypoint(None, 0)
 
     def find(self, opened: Opened, *, by_site: bool) -> Stored | None:
@@ -42,14 +42,14 @@ class Replay:
             self._route.begin_again(leg)
 
     def pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:
-        """An iterator that had ended at the position has no waypoint, since the position's variables are those."""
+        """Restores the variables that an iterator had ended with. For the last one, those are the position's own."""
         last: Stored | None = (
             {"record": self._saved["at"], "step": target.step, "random": None} if target.ended_by else None
         )
         if end := saved and (saved["end"] or last):
             self._has_passed_it |= end is last
             self._keeper.restore(end["record"], leg.site, self._terms)
-            self._set_out(end)
+            self._restore_step_and_rng(end)
         self._keeper.step = self.step
         self._route.end(leg, is_now=True)
 
@@ -57,7 +57,7 @@ class Replay:
         self._legs = saved["inner"] if saved else []
         if saved and saved["epoch"]:
             self._keeper.restore(saved["epoch"]["record"], leg.site, self._terms)
-            self._set_out(saved["epoch"])
+            self._restore_step_and_rng(saved["epoch"])
 
     def is_exact_at(self, saved: Stored | None) -> bool:
         """Whether the saved variables are those of a boundary of this iterator, with the counts of its wrappers."""
@@ -81,10 +81,10 @@ class Replay:
 
         Until then the variables are those of the pass's start. A loader that reads ahead keeps what it has changed.
         """
-        before = self._keeper.within(leg.source)
+        before = self._keeper.walk_loader(leg.source)
 
         def arrive(reads_ahead: bool) -> None:
-            walk = self._keeper.within(leg.source)
+            walk = self._keeper.walk_loader(leg.source)
             now, then = walk.by_id, before.by_id
             moved = {key for key, node in now.items() if key not in then or _plain(then[key]) != _plain(node)}
             spared = {key for key in now if now[key].kind is kinds.STATEFUL or (reads_ahead and key in moved)}
@@ -93,7 +93,7 @@ class Replay:
         return arrive
 
     def _check(self, leg: Leg | None, saved: Stored | None, missing: list[str]) -> None:
-        """Where a resume arrives, what is live must be what was saved."""
+        """Raises unless the code has arrived by the same calls, and with the same live variables, as when it saved."""
         problem = self._saved["problem"]
         if leg and saved and saved["functions"] != leg.functions:
             problem = f"it has come to the iterator through {', '.join(leg.functions)}, and not as before"
@@ -105,8 +105,8 @@ class Replay:
                 'not matter to the training, call loop.ignore("its name").'
             )
 
-    def _set_out(self, waypoint: Stored) -> None:
-        """The code on the way to the next iterator may shuffle its data, so it gets the random state that it had."""
+    def _restore_step_and_rng(self, waypoint: Stored) -> None:
+        """Restores a waypoint's step and RNG state, since the code before the next iterator may shuffle its data."""
         self.step = waypoint["step"]
         if waypoint["random"]:
             with default_modes():

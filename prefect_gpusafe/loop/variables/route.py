@@ -23,7 +23,7 @@ from . import iterators
 from .keeper import Frozen, Keeper
 from .leaves import carried_from, leaves_of
 from .recording import Record, Start
-from .scopes import Site, out_of_sight, place_of, running_frames, site_of
+from .scopes import Site, call_chain, hidden_state_problem, running_frames, site_of
 from .values import is_value
 from .walking import Walk
 
@@ -98,7 +98,7 @@ class Route:
         self.keeper = keeper
         self.entry = Waypoint(None, 0)
         self._legs: list[Leg] = []
-        self._walks: list[Walk] | None = None  # within `looking_once`
+        self._walks: list[Walk] | None = None  # within `reusing_one_walk`
         self.is_judging = True  # After a stop, nothing more is saved, and so nothing is refused.
         self.may_release = False  # A resume has no more need for what the code has let go of.
         self.steps: Leg | None = None  # that of the last iterator of steps
@@ -110,7 +110,11 @@ class Route:
         self._legs, self.steps, self.epochs = [], None, None
 
     def begin(self, entered: Opened, opened: Opened, arguments: tuple[Any, ...], *, of_epochs: bool) -> Leg:
-        """An iterator is asked for its first item. `arguments` are those that it was made with, a loader first."""
+        """Adds a leg for an iterator that is asked for its first item.
+
+        It merges that with an earlier visit that was alike. `arguments` are those that the iterator was made with, a
+        loader first.
+        """
         self.end(self.steps)
         if of_epochs or len(opened.numbers) == 1:
             self.end(self.epochs)
@@ -119,10 +123,10 @@ class Route:
         self.keeper.note_iterator(site)
         for ended in (leg for leg in legs if not leg.asked):  # Only a resume within an iterator needs its start.
             ended.begin = None
-        walk = self.keeper.look(site, source=arguments[0], is_quick=True)
+        walk = self.keeper.walk(site, source=arguments[0], is_quick=True)
         start = self.keeper.start(walk)
         leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
-        leg.problem = leg.problem_at_start = out_of_sight(frames)
+        leg.problem = leg.problem_at_start = hidden_state_problem(frames)
         wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
         leg.drawn_first = frozenset(id(iterator) for wrapper in wrappers for iterator in iterators.drawn_ahead(wrapper))
         if self.is_judging and not self.epochs and (problem := self.keeper.problem(walk, start)):
@@ -131,29 +135,29 @@ class Route:
             other for other in legs if (other.arguments, other.first.signature) == (leg.arguments, start.signature)
         )
         if earlier := next(
-            (other for other in alike if place_of(other.site) == place_of(site) and not leg.problem), None
+            (other for other in alike if call_chain(other.site) == call_chain(site) and not leg.problem), None
         ):
             del legs[legs.index(earlier) :]
             leg.entered, leg.first = earlier.entered, earlier.first
         self._note_start(leg, walk, start, is_recorded=bool(earlier) or leg.source is not None)
         legs.append(leg)
-        for visit in [other for other in legs if place_of(other.site) == place_of(site)][-3:-2]:
+        for visit in [other for other in legs if call_chain(other.site) == call_chain(site)][-3:-2]:
             if visit.end and visit.end.record:  # The visits that a resume has to make one by one may be many.
                 visit.end.record.drop_large_tensors()
         self.steps, self.epochs = (None, leg) if of_epochs else (leg, self.epochs)
         return leg
 
     def begin_again(self, leg: Leg) -> None:
-        """A resume has restored the variables that the iterator began with."""
-        walk = self.keeper.look(leg.site, source=leg.source, is_quick=True)
+        """Records an iterator's start anew, after a resume has restored the variables that it began with."""
+        walk = self.keeper.walk(leg.site, source=leg.source, is_quick=True)
         self._note_start(leg, walk, self.keeper.start(walk), is_recorded=True)
 
-    def begin_epoch(self, leg: Leg, *, is_looked_at: bool) -> None:
-        """Raises if the epoch's start is not safe. Without a look at it, no boundary within the epoch is safe."""
+    def begin_epoch(self, leg: Leg, *, is_walked: bool) -> None:
+        """Raises if the epoch's start is not safe. Without a walk, no boundary within the epoch is safe."""
         leg.epoch, leg.inner, self.steps = None, [], None
-        if is_looked_at:
-            walk = self.keeper.look(leg.site, is_quick=True)
-            if problem := self._elsewhere(leg) or self.keeper.problem(walk, leg.start):
+        if is_walked:
+            walk = self.keeper.walk(leg.site, is_quick=True)
+            if problem := self._call_site_problem(leg) or self.keeper.problem(walk, leg.start):
                 raise refusal(problem)
             leg.epoch = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
             self.keeper.note_work(walk, leg.start)
@@ -161,7 +165,10 @@ class Route:
                 self.keeper.release(walk)
 
     def end(self, leg: Leg | None, *, is_now: bool = False) -> None:
-        """Takes the waypoint of an iterator's end. One that has a name and was left early is seen only later."""
+        """Takes the waypoint of an iterator's end.
+
+        `is_now` is false where the code had left the iterator earlier, which goes unseen while a variable holds it.
+        """
         if not (leg and leg.is_open):
             return
         if leg is self.epochs:
@@ -170,14 +177,14 @@ class Route:
         source, leg.source, leg.is_open = leg.source, None, False
         reader = next((call for call in reversed(leg.site) if not call.hands_items_on), None)
         is_asked = reader and interpreter.flow_of(reader.code).is_call(reader.offset) and not leg.problem_at_start
-        if is_asked and (not is_now or self._elsewhere(leg)):
+        if is_asked and (not is_now or self._call_site_problem(leg)):
             leg.ends_alike, leg.asked = False, leg.asked or self.keeper.step - leg.first_step
-        walk = self.keeper.look(leg.site, source=source, is_quick=True, slots="outer" if is_now else "none")
+        walk = self.keeper.walk(leg.site, source=source, is_quick=True, slots="outer" if is_now else "none")
         self.keeper.note_work(walk, leg.start, source)
         leg.end_signature = self.keeper.signature_at_end(walk, leg.site) if is_now else None
         legs = self._legs if leg in self._legs else self._legs[-1].inner
         alike = (other for other in legs if other.end_signature == leg.end_signature and is_now)
-        earlier = next((other for other in alike if place_of(other.site) == place_of(leg.site)), leg)
+        earlier = next((other for other in alike if call_chain(other.site) == call_chain(leg.site)), leg)
         if earlier is not leg and leg in legs:
             del legs[legs.index(earlier) : legs.index(leg)]
             leg.entered, leg.first, leg.arguments = earlier.entered, earlier.first, earlier.arguments
@@ -185,7 +192,7 @@ class Route:
         leg.end = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
 
     def note_closed(self, leg: Leg) -> None:
-        """The code has let go of an iterator. If it has done so by `break` or `return`, its frames are still there."""
+        """Ends the leg of an iterator that was just closed, if the frames show a `break` or a `return` from it."""
         running = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.is_open else {}
         calls = [call for call in leg.site if call is leg.site[0] or not call.hands_items_on]
         if calls and all(call.frame_id in running and running[call.frame_id].f_code is call.code for call in calls):
@@ -224,16 +231,16 @@ class Route:
             if not all(leg.ends_alike for leg in epochs.inner):
                 return "the code has left an earlier iterator of the epoch otherwise than by a plain `break`"
         if not (leg.problem or is_first):
-            leg.problem = self._elsewhere(leg) or self.keeper.problem(self._look(), leg.start)
+            leg.problem = self._call_site_problem(leg) or self.keeper.problem(self._walk(), leg.start)
         return leg.problem_at_start if is_first else leg.problem
 
     def holds_a_graph(self) -> bool:
         """Returns whether a variable holds a tensor that a backward pass could go through."""
-        return any(node.is_needed and tensor.grad_fn for node, tensor in self._look().tensors())
+        return any(node.is_needed and tensor.grad_fn for node, tensor in self._walk().tensors())
 
     def advance_counts(self, skipped: int, *, unless_at: Collection[int] = ()) -> None:
         """Advances each `enumerate` that waits for this iterator, by items that the code does not get."""
-        walk = self._look()
+        walk = self._walk()
         for node in walk.nodes:
             if (
                 type(node.value) is enumerate
@@ -244,7 +251,7 @@ class Route:
 
     def leaves(self, *, only_carried: bool) -> dict[str, Any]:
         leg = self.current
-        record = self.keeper.record(self._look(), leg.start if leg else _NOTHING_BUILT)[0]
+        record = self.keeper.record(self._walk(), leg.start if leg else _NOTHING_BUILT)[0]
         with default_modes():
             earlier = carried_from(leg.stored() for leg in self._legs) if only_carried else ()
             return leaves_of(record.stored(), only_carried=only_carried, earlier=earlier)
@@ -265,7 +272,7 @@ class Route:
         """Returns the route and the variables. Within a step, they are what the next boundary would find."""
         if not self._legs:
             return None, []
-        leg, walk = self.current, self._look()
+        leg, walk = self.current, self._walk()
         start = leg.start if leg else self.keeper.start(walk)
         record, frozen = self.keeper.record(walk, start)
         if self.may_release:
@@ -283,40 +290,40 @@ class Route:
         return next((leg for leg in (self.steps, self.epochs) if leg and leg.is_open), None)
 
     @contextlib.contextmanager
-    def looking_once(self) -> Iterator[None]:
-        """The look that finds a boundary safe also serves its snapshot. None of the code's steps may run within."""
+    def reusing_one_walk(self) -> Iterator[None]:
+        """Reuses one walk within the block, for the safety check and the snapshot. No user code may run within it."""
         self._walks = []
         try:
             yield
         finally:
             self._walks = None
 
-    def _look(self) -> Walk:
+    def _walk(self) -> Walk:
         if self._walks:
             return self._walks[0]
         leg = self.current
-        walk = self.keeper.look(leg.site, source=leg.source) if leg else self.keeper.look(())
+        walk = self.keeper.walk(leg.site, source=leg.source) if leg else self.keeper.walk(())
         if self._walks is not None:
             self._walks.append(walk)
         return walk
 
-    def _elsewhere(self, leg: Leg) -> str | None:
-        """A resume comes to an iterator where the code asks for its first item."""
-        if leg.problem_at_start or place_of(site_of(running_frames(self.keeper.holder))) == place_of(leg.site):
+    def _call_site_problem(self, leg: Leg) -> str | None:
+        """Returns a problem unless the code asks for this item where it asked for the first, as a resume will."""
+        if leg.problem_at_start or call_chain(site_of(running_frames(self.keeper.holder))) == call_chain(leg.site):
             return leg.problem_at_start
         return "the code asks the iterator for its items from more than one place"
 
     def _note_start(self, leg: Leg, walk: Walk, start: Start, *, is_recorded: bool) -> None:
-        """A resume reads a loader up to its place with the variables of this moment."""
+        """Records the variables at an iterator's start, with which a resume reads its loader up to the position."""
         leg.start = replace(start, values=leg.first.values)
         if is_recorded and self.keeper.is_worth_keeping(leg.source):
-            walk = self.keeper.look(leg.site, source=leg.source, keeps_source=True, is_quick=True)
+            walk = self.keeper.walk(leg.site, source=leg.source, keeps_source=True, is_quick=True)
             start = self.keeper.start(walk)
         if is_recorded:
             leg.begin = self.keeper.record(walk, replace(start, values=leg.first.values), is_waypoint=True)[0]
 
     def _identity(self, arguments: tuple[Any, ...], walk: Walk) -> Hashable:
-        """A new list may have the id of the last one, so it is taken to be another."""
+        """Returns a key for an iterator's arguments. A new list equals no other, since its id may have been reused."""
 
         def identity(value: Any) -> Hashable:
             if is_value(type(value)):

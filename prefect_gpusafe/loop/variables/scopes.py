@@ -64,12 +64,12 @@ def site_of(frames: list[FrameType]) -> Site:
     return tuple(Call(id(frame), frame.f_code, offset_of(frame)) for frame in frames)
 
 
-def place_of(site: Site) -> tuple[tuple[int, int], ...]:
-    """Is the same for every call that takes the same way through the code."""
+def call_chain(site: Site) -> tuple[tuple[int, int], ...]:
+    """Returns a key that is equal for all sites with the same chain of calls."""
     return tuple((id(call.code), call.offset) for call in site)
 
 
-def out_of_sight(frames: list[FrameType]) -> str | None:
+def hidden_state_problem(frames: list[FrameType]) -> str | None:
     """Says why something between the `with` block and the iterator may hold more than its variables show."""
     if not frames:
         return "the iterator is read on another thread, or outside the function with the `with` block"
@@ -104,7 +104,7 @@ def frame_scope(
 
 
 def source_scope(source: Any) -> Scope:
-    """The loader that an iterator reads, which no variable may hold."""
+    """Returns a scope for the loader that an iterator reads, since it may be in no variable."""
     return Scope(SOURCE, {" loader": source}, [" loader"])
 
 
@@ -144,7 +144,7 @@ class Globals:
         return len(self._seen)
 
     def uses_attribute(self, *names: str) -> bool:
-        """A method that passes a call on to one of its own name does not count."""
+        """Returns whether the code names any of these attributes, other than in a method of the same name."""
         return not self._attributes.isdisjoint(names)
 
     def scopes(self) -> Iterator[Scope]:

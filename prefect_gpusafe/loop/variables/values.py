@@ -148,7 +148,7 @@ class _Pickler(pickle.Pickler):
 
 
 def dumps(value: Any, *, by_value: bool = False) -> bytes:
-    """With `by_value`, equal values give equal bytes. They must then have no cycle."""
+    """Pickles a value. With `by_value`, equal values give equal bytes, and must have no cycle."""
     pickler = _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     pickler.fast = by_value
     pickler.dump(value)

@@ -82,6 +82,9 @@ class Origin:
         found = {key: member for key, member in node.members.items() if key not in was or not _is_as(member, was[key])}
         return node.members if self.kind.is_whole and (found or len(was) != len(node.members)) else found
 
+    def still_has(self, key: Any, member: Any) -> bool:
+        return key in self.members and _is_as(member, self.members[key])
+
 
 _YOUNG = Origin((), kinds.ITEMS, {}, lambda: None)  # It stands for a member that is not in the baseline.
 
@@ -93,7 +96,7 @@ def _is_as(member: Any, was: Any) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> Hashable:
-    """It misses a write through `.data`, which only the checksums show."""
+    """Returns a value that changes with the tensor, except at a write through `.data`, which only checksums show."""
     versions = [0 if part.is_inference() else torch_private.version_of(part) for part in (tensor, *dense_parts(tensor))]
     return *versions, *((part.data_ptr(), part.shape) for part in dense_parts(tensor))
 
@@ -129,7 +132,7 @@ class Baseline:
         return found if isinstance(found, Origin) else None
 
     def add(self, nodes: list[Node], view: View) -> None:
-        """The first call is for all of a walk's nodes. A later one adds some of another's."""
+        """Adds nodes: at first all of one walk's, and later some of another's."""
         is_first = not self.scopes
         for node in nodes:
             node.origin = self._origin(node, node.path if is_first else (_ADDED, *node.path), view)

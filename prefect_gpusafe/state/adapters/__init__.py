@@ -23,7 +23,7 @@ _USE_DEEPSPEEDS_OWN = "Use ZeRO 1 or 2, or call engine.save_checkpoint() and the
 
 
 def adapters_for(name: str, part: Any, live_objects: LiveObjects) -> dict[str, Adapter]:
-    """A wrapper with several kinds of state gives several parts, whose names go on after a dot."""
+    """Returns the adapters for a part. A wrapper with several kinds of state gets several, named as `part.inner`."""
     adapt = functools.partial(adapters_for, live_objects=live_objects)
     if isinstance(part, torch.Tensor):
         return {name: TensorAdapter(name, part)}

@@ -81,7 +81,7 @@ class Adapter:
         return {path: leaf.device for path, leaf in leaves(self.state()).items() if isinstance(leaf, torch.Tensor)}
 
     def _load(self, state: Any) -> None:
-        """An inner object with a state of its own, such as a scheduler within a scheduler, stays the same object."""
+        """Loads a state. An inner object with a state of its own, such as a chained scheduler, is loaded in place."""
         live = {path: leaf for path, leaf in leaves(self.state()).items() if is_stateful(leaf)}
 
         def in_place(value: Any, path: TreePath) -> Any:
@@ -135,7 +135,7 @@ def is_stateful(value: Any) -> bool:
 
 
 def _copy_of_list(value: Any) -> Any:
-    """A list of numbers is one leaf, and the object that loads it may go on to change it."""
+    """Copies a list, since the object that loads it may go on to change it."""
     return value.copy() if type(value) is list else value
 
 

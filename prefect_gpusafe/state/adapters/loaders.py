@@ -32,7 +32,7 @@ class TorchdataAdapter(LoaderAdapter):
     _had_ended = False  # The restored state is that of a pass with no batch left.
 
     def state(self) -> Any:
-        """Asked for its state, a loader that has no pass under way would begin one, in the last epoch's order."""
+        """Returns the state without beginning a pass, which `state_dict` would do in the last epoch's order."""
         if self._is_left_to_passes:
             return {}
         if self.held is not None:
@@ -53,7 +53,7 @@ class TorchdataAdapter(LoaderAdapter):
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
-        """A pass that had no batch left is ended here. The code would take it for its next epoch, and get nothing."""
+        """Ends a restored pass that has no batch left, or the code's next epoch would get nothing."""
         yield
         if self._had_ended and self._has_ended():
             with random_state_kept():
@@ -80,7 +80,10 @@ class TorchdataAdapter(LoaderAdapter):
     @staticmethod
     @contextlib.contextmanager
     def holding(adapters: list["TorchdataAdapter"], states: list[Any]) -> Iterator[None]:
-        """In `zip(loader, loop.steps(n))`, the next step's batch is drawn before the boundary. These are older."""
+        """Makes the adapters give these older states.
+
+        In `zip(loader, loop.steps(n))`, the loader is one batch ahead.
+        """
         for adapter, state in zip(adapters, states, strict=False):
             adapter.held = state
         try:

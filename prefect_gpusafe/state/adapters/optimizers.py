@@ -19,7 +19,7 @@ class OptimizerAdapter(Adapter):
         self._live_objects, self._groups_at_entry = live_objects, len(part.param_groups)
 
     def describe(self) -> dict[str, Any]:
-        """A group that was added in the loop has the keys of its parameters among the live objects."""
+        """Describes the groups. The keys of their parameters let a restore add a group that the loop had added."""
         added = [group["params"] for group in self.part.param_groups[self._groups_at_entry :]]
         keys = {id(live): key for key, live in self._live_objects().items()} if added else {}
         return {
@@ -77,7 +77,7 @@ class OptimizerAdapter(Adapter):
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
-        """The code may add a group once more that the restore has added already."""
+        """Keeps the replay from adding a group that the restore has added already."""
         add = self.part.add_param_group
 
         def add_unless_present(group: dict[str, Any]) -> None:
@@ -93,7 +93,7 @@ class OptimizerAdapter(Adapter):
             del self.part.add_param_group
 
     def _load(self, state: Any) -> None:
-        """Optimizer.load_state_dict() would cast each value to its parameter's dtype, so the values bypass it."""
+        """Loads a state. Its tensors bypass `load_state_dict`, which would cast each to its parameter's dtype."""
         params, withheld = parameters(self.part), {}
 
         def withhold(_: Optimizer, loading: dict[str, Any]) -> dict[str, Any]:

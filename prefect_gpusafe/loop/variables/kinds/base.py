@@ -48,9 +48,12 @@ class View:
 
 
 class Kind:
-    """An object of this kind belongs to its process, as an open file does. It is neither kept nor judged."""
+    """How the walk reads and restores one kind of object.
 
-    is_whole = False  # Its members are saved and written all together.
+    This base class is for what belongs to its process, as an open file does. That is neither kept nor judged.
+    """
+
+    is_whole = False  # Its members are saved and written all together, but for those that `stands_alone` names.
     is_immutable = False  # It is made from its members, and never written.
     can_be_made = False  # A resume can make one that the code has not built.
     must_be_built = False  # Without the one that the code builds, a resume would go wrong.
@@ -62,23 +65,34 @@ class Kind:
     def members(self, value: Any, view: View) -> Members:
         return {}
 
+    def stands_alone(self, key: Any) -> bool:
+        """Returns whether this member is saved only if it has changed, and may be written without the others."""
+        return not self.is_whole
+
     def tensor(self, value: Any, view: View) -> torch.Tensor | None:
         """Returns the content that takes the snapshot's path."""
         return None
 
     def place(self, value: Any, view: View) -> Hashable | None:
-        """Stands for what cannot be kept of the object. It changes when that does."""
+        """Returns a value that changes whenever the part of the object that cannot be restored does."""
         return None
 
     def write(self, value: Any, members: Members, view: View) -> None:
         """Sets these members. One whose value is EMPTY is removed."""
 
     def make(self, cls: Any, members: Members, view: View) -> Any:
-        """An immutable kind gets all members. Any other gets the plain ones, and is written to afterwards."""
+        """Creates an object.
+
+        An immutable kind gets all members. Any other gets the plain ones, and `write` the rest.
+        """
         return EMPTY
 
 
 KINDS: dict[str, Kind] = {}
+
+
+def is_attribute(key: Any) -> bool:
+    return isinstance(key, str) and key[0] == "."
 
 
 class Attributes(Kind):
@@ -98,7 +112,7 @@ class Attributes(Kind):
         return {f".{name}": member for name, member in _attributes(value) if not (hides and name[0] == "_")}
 
     def write(self, value: Any, members: Members, view: View) -> None:
-        attributes = {key[1:]: member for key, member in members.items() if isinstance(key, str) and key[0] == "."}
+        attributes = {key[1:]: member for key, member in members.items() if is_attribute(key)}
         if view.is_new and hasattr(type(value), "__setstate__") and not _slots_of(type(value)):
             value.__setstate__(attributes)
             return
@@ -121,7 +135,7 @@ def _slots_of(cls: type) -> dict[str, Any]:
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    """It calls no `__getattr__` of the user's."""
+    """Returns an object's attributes, without calling any `__getattr__` of the user's."""
     found: list[tuple[str, Any]] = []
     with contextlib.suppress(AttributeError):
         if (attributes := object.__getattribute__(value, "__dict__")) is not value:

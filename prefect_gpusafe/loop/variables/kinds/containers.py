@@ -8,13 +8,17 @@ from typing import Any
 
 from ....rank.interpreter import EMPTY
 from ..values import LONG, Run, by_class, dumps, is_value
-from .base import Attributes, Members, View, set_item
+from .base import Attributes, Members, View, is_attribute, set_item
 
 
 class Items(Attributes):
     """A list, a deque, a set, or a dict whose keys are objects. A dict gives its keys and values in turn."""
 
     is_whole = True
+
+    def stands_alone(self, key: Any) -> bool:
+        """An attribute of a subclass does, since it may be a setting, as of a replay buffer."""
+        return is_attribute(key)
 
     def members(self, value: Any, view: View) -> Members:
         is_exact = type(value) in (list, dict, set, frozenset, tuple)

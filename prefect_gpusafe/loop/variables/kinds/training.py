@@ -62,7 +62,7 @@ class Modules(Attributes):
 
 
 def _own_hooks(table: Mapping[int, Any]) -> list[int]:
-    """Torch's own hooks come and go with a layer's first pass, or with FSDP's."""
+    """Returns the keys of a layer's hooks but torch's own, which come and go with its first pass or with FSDP's."""
     return [key for key, hook in table.items() if not str(getattr(hook, "__module__", "")).startswith(_HOOKING)]
 
 
@@ -82,7 +82,10 @@ class Stateful(Attributes):
 
 
 class Loaders(Attributes):
-    """A DataLoader with `persistent_workers` draws a seed only when it starts them. So a resume starts them at once."""
+    """A DataLoader.
+
+    A DataLoader with `persistent_workers` draws a seed only when it starts them. So a resume starts them at once.
+    """
 
     def members(self, value: Any, view: View) -> Members:
         found = super().members(value, view)
@@ -122,7 +125,7 @@ class Generators(Kind):
 
 
 class Tensors(Kind):
-    """The gradients of the given optimizers are kept with those, and only as far as the code still needs them."""
+    """A tensor. The gradients of the given optimizers are saved with those, and only while they are needed."""
 
     can_be_made = True
 
