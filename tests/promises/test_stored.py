@@ -58,7 +58,7 @@ def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(machine,
         for stored in sorted((key.parts[-3], key.name) for name in RELEASES for key in STORED.glob(f"{name}/keys/*"))
     ],
 )
-def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, release, name):
+def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, caplog, release, name):
     shutil.copytree(STORED / release / "keys" / name, tmp_path / "keys" / name)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
@@ -66,7 +66,9 @@ def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(mac
         return RECORDED["train"](name, key=name).result()
 
     first_step, weights = next_night()
-    assert first_step == RECORDED["TRAININGS"][name][-1] + 1
+    if release != "layout-3" or name in ("trainer", "lightning"):  # Otherwise its list of steps is restored too.
+        assert first_step == RECORDED["TRAININGS"][name][-1] + 1
+    assert f"starts from the checkpoint of step {RECORDED['TRAININGS'][name][-1]}." in caplog.text
     # Another processor rounds otherwise. One wrong step moves a weight by about the learning rate, which is 0.01.
     assert weights == pytest.approx(json.loads((STORED / release / "weights.json").read_text())[name], abs=1e-4)
 

@@ -14,6 +14,7 @@ from wrong import SCHEDULES, towards
 from prefect_gpusafe import GPUSafeError, RankError, StorageError
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.retention import surplus
+from prefect_gpusafe.loop.variables.kinds.containers import MOST_ENTRIES
 
 
 @pytest.fixture
@@ -256,3 +257,26 @@ def test_a_list_that_begins_with_a_reading_of_the_clock_keeps_its_length(call):
         return len(times)
 
     assert [call(timed, steps=steps) for steps in (2, 3)] == [3, 4]
+
+
+def test_a_new_setting_wins_in_a_long_configuration_that_the_training_writes_to(call):
+    def configured(scale, steps, me):
+        config = {f"option {number}": number for number in range(1000)} | {"scale": scale, "total": 0}
+        with me.resumable(weight=torch.zeros(())) as loop:
+            for _ in loop.steps(steps):
+                config["total"] += config["scale"]
+        return config["total"]
+
+    call(configured, scale=1, steps=2)
+    assert call(configured, scale=10, steps=3) == 12
+
+
+def test_a_dict_that_grows_past_the_limit_of_single_entries_is_kept(call):
+    def counted(steps, me):
+        seen = {}
+        with me.resumable(weight=torch.zeros(())) as loop:
+            for step in loop.steps(steps):
+                seen |= {f"{step} {number}": step for number in range(MOST_ENTRIES // 2 + 1)}
+        return sorted(set(seen.values()))
+
+    assert [call(counted, steps=steps) for steps in (1, 2, 3)] == [[1], [1, 2], [1, 2, 3]]

@@ -366,7 +366,7 @@ def kinds_of_data(me, tick):
     losses, records, by_step, buffer = (
         [torch.zeros(())] * 300,
         [{"step": 0}] * 300,
-        dict.fromkeys(range(255)),
+        dict.fromkeys(range(4095)),
         io.BytesIO(),
     )
     ordered, latest = collections.OrderedDict(a=0, b=0), None

@@ -10,6 +10,8 @@ from ....rank.interpreter import EMPTY
 from ..values import LONG, Run, by_class, dumps, is_value
 from .base import Attributes, Members, View, is_attribute, set_item
 
+MOST_ENTRIES = 4096  # A longer dict is handled in one piece. This leaves room for any flattened configuration.
+
 
 class Items(Attributes):
     """A list, a deque, a set, or a dict whose keys are objects. A dict gives its keys and values in turn."""
@@ -93,4 +95,4 @@ class Entries(Attributes):
 
 
 def has_plain_keys(mapping: dict[Any, Any]) -> bool:
-    return len(mapping) <= LONG and all(map(is_value, set(map(type, dict.keys(mapping)))))
+    return len(mapping) <= MOST_ENTRIES and all(map(is_value, set(map(type, dict.keys(mapping)))))
