@@ -1,11 +1,13 @@
 """References to the user's code, and the arguments that go with them."""
 
 import functools
+import importlib
 from pathlib import Path
 
 import pytest
 
 from prefect_gpusafe import PayloadError
+from prefect_gpusafe.flow.call import read_source
 from prefect_gpusafe.task.targets import FunctionTarget, ScriptTarget
 
 
@@ -56,3 +58,10 @@ def test_a_package_is_located_without_being_imported_and_as_a_script_by_its_main
     init, main = project("shy_package/__init__.py", "1 / 0"), project("shy_package/__main__.py")
     assert FunctionTarget("fit", module="shy_package").locate() == init
     assert ScriptTarget(module="shy_package").locate() == main
+
+
+@pytest.mark.parametrize(("body", "loop_is_preloaded"), [("me.resumable(model=model)", True), ("me.report({})", False)])
+def test_the_loop_is_preloaded_only_for_a_file_that_uses_it(tmp_path, body, loop_is_preloaded):
+    (file := tmp_path / "training.py").write_text(f"def train(me, model):\n    {body}\n")
+    uses = read_source(FunctionTarget.of(f"{file}:train")).uses
+    assert [importlib.import_module(name).Loop.__name__ for name in uses] == ["Loop"] * loop_is_preloaded

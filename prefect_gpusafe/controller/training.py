@@ -33,7 +33,7 @@ class Training:
     pack_arguments: Callable[[], bytes]
     retries: int = 0
     secrets: tuple[str, ...] = field(default=(), repr=False)  # those within the arguments
-    imports_prefect: bool = False  # the target's file does
+    uses: tuple[str, ...] = ()  # the modules that the target's file needs, and that are safe to preload
     borrows_cpus: bool = False  # It reserves none: an ordinary task holds some for it, or a dataset needs them.
     rehearsal: Callable[[], RehearsalPlan] | None = None  # It gives the plan for each attempt in turn.
     output: KeptOutput | None = None
@@ -104,4 +104,4 @@ class Training:
             return self.options.preload
         if not (self.job.target.can_fork and (self.options.most_workers > 1 or self.retries)):
             return ()
-        return (COMPILER, "prefect.main", "prefect_gpusafe.flow.tasks") if self.imports_prefect else (COMPILER,)
+        return (COMPILER, *self.uses)

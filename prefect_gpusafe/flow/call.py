@@ -35,6 +35,9 @@ _URL_WITH_SECRET = re.compile(r"://([^/]*@|.*\?)")  # a password, or a signature
 
 train: ContextVar[Callable[[Arguments], Any]] = ContextVar("train")  # set by the engine, for one task run
 
+_MODULES_OF_PREFECT = ("prefect.main", "prefect_gpusafe.flow.tasks")
+_LOOP_MODULE = "prefect_gpusafe.loop.loop"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -43,7 +46,7 @@ class Source:
     signature: inspect.Signature | None = None
     exact: bool = False  # no decorator can have changed the signature
     problem: PayloadError | None = None
-    imports_prefect: bool = False
+    uses: tuple[str, ...] = ()  # the modules of Prefect and of this package that each rank is sure to import
 
 
 class Computed:
@@ -79,7 +82,8 @@ def _parse(target: TaskTarget, file: Path, text: bytes) -> Source:
     words = ast.dump(tree)
     if name not in bound and not any(trick in words for trick in ("name='*'", "__getattr__", "globals", "exec")):
         return Source(file, digest, problem=target.missing_function(name, bound))
-    source = Source(file, digest, imports_prefect=any(map(_imports_prefect, tree.body)))
+    uses = _MODULES_OF_PREFECT if any(map(_imports_prefect, tree.body)) else ()
+    source = Source(file, digest, uses=(*uses, _LOOP_MODULE) if "attr='resumable'" in words else uses)
     if target.flow_module == "__main__" and not _may_have_guard(tree, words):
         return replace(source, problem=missing_guard(file))
     named = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]

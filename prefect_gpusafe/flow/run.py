@@ -233,7 +233,7 @@ def training_for(
         options=options,
         pack_arguments=functools.partial(payload.pack_arguments, arguments, target.flow_module),
         secrets=call.secrets(arguments),
-        imports_prefect=source.imports_prefect,
+        uses=source.uses,
         borrows_cpus=connection.in_ray_task or leaves_cpus,
         shards=functools.partial(datasets.shards_of, found, in_order=is_rehearsal),
         project=connection.project.original(options.runtime_env),

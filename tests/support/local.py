@@ -80,7 +80,8 @@ def training_of(target, args, kwargs, options, retries=0):
         import_paths=tuple(path for path in sys.path if not path.startswith((sys.prefix, sys.base_prefix))),
         cwd=options.cwd,
     )
-    return Training(job, options, functools.partial(payload.pack_arguments, (args, kwargs or {})), retries)
+    arguments = functools.partial(payload.pack_arguments, (args, kwargs or {}))
+    return Training(job, options, arguments, retries, uses=("prefect_gpusafe.loop.loop",))
 
 
 def rehearse(target, *args, kwargs=None, steps=20, **options):
