@@ -25,6 +25,7 @@ from ..protocol.assignment import RAY_VARIABLE, Launch
 from ..protocol.messages import Command, Draining, Event, NodeLost
 from . import ray_private
 from .connection import LINK
+from .ray_private import with_usual_niceness
 
 DRAIN_CHECK_SECONDS = 1
 
@@ -70,6 +71,16 @@ class AgentActor(Agent):
 _Agent: Any = ray.remote(**_OPTIONS)(AgentActor)
 
 
+def _start_agent(host: Host, runtime_env: dict[str, Any]) -> Any:
+    strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
+    try:
+        return _Agent.options(scheduling_strategy=strategy, runtime_env=runtime_env).remote(
+            host.name, host.gpus, TIMEOUTS
+        )
+    except (ValueError, TypeError) as error:
+        raise PayloadError(f"Ray refuses the task's runtime_env: {error}") from error
+
+
 def is_ready(ref: Any, seconds: float) -> bool:
     return bool(ray.wait([ref], timeout=seconds)[0])
 
@@ -104,17 +115,15 @@ class _PollReply(RayReply):
 
 
 class RayNode:
-    def __init__(self, host: Host, runtime_env: dict[str, Any]) -> None:
+    def __init__(self, host: Host, runtime_env: dict[str, Any], *, embedded: bool) -> None:
         self.host = host
         self.gpus: list[Gpu] = []
         self._has_processes, self._generation = False, LINK.generation
         self._last_sent: Any = None
-        strategy = NodeAffinitySchedulingStrategy(host.id, soft=False)
-        try:
-            actor = _Agent.options(scheduling_strategy=strategy, runtime_env=runtime_env)
-            self._agent = actor.remote(host.name, host.gpus, TIMEOUTS)
-        except (ValueError, TypeError) as error:
-            raise PayloadError(f"Ray refuses the task's runtime_env: {error}") from error
+        # On a cluster, a spare agent would keep the autoscaler from giving up its node.
+        self._uses_a_spare = embedded and not runtime_env
+        spare = LINK.spare_agent.pop(repr(TIMEOUTS), None) if self._uses_a_spare else None
+        self._agent = spare or _start_agent(host, runtime_env if embedded else with_usual_niceness(runtime_env))
 
     def wait_until_up(self, waiter: Waiter) -> None:
         try:
@@ -148,7 +157,10 @@ class RayNode:
 
     def set_up(self, launch: Launch, gpus: Sequence[Gpu], address: str | None) -> RayReply:
         self._has_processes = True
-        return self.reply(self._agent.set_up.remote(launch, gpus, address))
+        reply = self.reply(self._agent.set_up.remote(launch, gpus, address))
+        if self._uses_a_spare and repr(TIMEOUTS) not in LINK.spare_agent:  # It starts while the launcher imports torch.
+            LINK.spare_agent = {repr(TIMEOUTS): _start_agent(self.host, {})}
+        return reply
 
     def deliver(self, arguments: Any) -> RayReply:
         return self.reply(self._agent.deliver.remote(arguments))

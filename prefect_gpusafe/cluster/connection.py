@@ -39,6 +39,8 @@ class Link:
         self.generation = 0  # it goes up at each break
         self.wanted = threading.Event()  # someone waits for a new connection
         self.problem = ""  # why the last try at one failed
+        # An agent that was started ahead for the next gang, under the timeouts that it was given.
+        self.spare_agent: dict[str, Any] = {}
         self._up = threading.Event()
         self._up.set()  # a connection that the user has made is theirs to keep
         self._lock = threading.Lock()
@@ -54,7 +56,7 @@ class Link:
         with self._lock:
             if self._up.is_set():
                 self._up.clear()
-                self.generation += 1
+                self.generation, self.spare_agent = self.generation + 1, {}
 
     def holds(self, generation: int) -> bool:
         if self._is_dead():

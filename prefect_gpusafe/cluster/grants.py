@@ -21,7 +21,6 @@ from . import ray_private
 from .agents import RayNode, RayReservation, is_ready
 from .connection import LINK
 from .queue import QUEUE, Ticket
-from .ray_private import with_usual_niceness
 
 
 class Grants:
@@ -210,8 +209,7 @@ class Grants:
 
     def _node(self, host: Host) -> RayNode:
         if host.id not in self._nodes:
-            runtime_env = self._runtime_env if self._embedded else with_usual_niceness(self._runtime_env)
-            self._nodes[host.id] = RayNode(host, runtime_env)
+            self._nodes[host.id] = RayNode(host, self._runtime_env, embedded=self._embedded)
         return self._nodes[host.id]
 
 

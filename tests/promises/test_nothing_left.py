@@ -32,10 +32,30 @@ doomed()
 pytestmark = pytest.mark.usefixtures("cpus")
 
 
+def agents():
+    """The oldest comes first, so a gang's own comes before the spare one."""
+    below = psutil.Process().children(recursive=True)
+    found = [process for process in psutil.process_iter(["name", "status"]) if process in below]
+    alive = (process for process in found if process.info["status"] != psutil.STATUS_ZOMBIE)
+    return sorted((p for p in alive if p.info["name"].startswith("ray::Agent")), key=psutil.Process.create_time)
+
+
 def find(mark, part):
-    if part == "agent":
-        return next(p for p in psutil.Process().children(recursive=True) if p.name().startswith("ray::Agent"))
-    return node_process(mark, part)
+    return agents()[0] if part == "agent" else node_process(mark, part)
+
+
+def test_one_spare_agent_waits_for_the_next_task_which_does_not_depend_on_it():
+    def run_a_task():
+        ran = train("jobs:scale", 1)
+        assert (ran.state.name, ran.errors) == ("Completed", [])
+
+    run_a_task()
+    [first] = eventually(lambda: len(found := agents()) == 1 and found)
+    run_a_task()
+    [second] = eventually(lambda: len(found := agents()) == 1 and found != [first] and found)
+    second.kill()
+    run_a_task()
+    assert eventually(all_free, 10)
 
 
 @pytest.mark.parametrize(
