@@ -48,9 +48,11 @@ def gpu_cost(options):
 def first_kill(options):
     """The finished steps that a first kill would lose. Before any failure, the loop spends least on snapshots."""
     config = model(options) | {"waits": True}
-    tiny = {"way": "tiny_ddp", "ranks": 3, "step_seconds": 0.25}
+    tiny = {"way": "tiny_ddp", "step_seconds": 0.25}
     print("\nFinished steps that a first kill loses, when the host waits for each step")
-    for saving, plain in (({"way": "with_loop"}, {"way": "without_saving"}), (tiny, tiny | {"saves": False})):
+    pairs = [({"way": "with_loop"}, {"way": "without_saving"})]
+    pairs += [(tiny | {"ranks": ranks}, tiny | {"ranks": ranks, "saves": False}) for ranks in (2, 3)]
+    for saving, plain in pairs:
         with trial(gpusafe, **config | plain) as run:
             run.launch_seconds()
             time.sleep(3)
@@ -64,7 +66,7 @@ def first_kill(options):
                 lost.append(-newest_snapshot(launcher, run.ranks) + run.steps()[0])
                 time.sleep(0.03)
         figures = f"{statistics.mean(lost):.1f} on average, and at most {max(lost):.0f}, at a cost of {cost:.2%}"
-        print(f"  {saving['way']:<10} {figures}", flush=True)
+        print(f"  {saving['way']:<10} on {run.ranks} ranks: {figures}", flush=True)
 
 
 def newest_snapshot(launcher, ranks):

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import io
+import itertools
 import math
 import mmap
 import os
 import pkgutil
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -49,7 +51,11 @@ def find_class(module: str, name: str) -> type | None:
     with contextlib.suppress(ImportError, AttributeError):
         if isinstance(found := pkgutil.resolve_name(f"{module}:{name}") if "<" not in name else None, type):
             return found
-    return next((cls for cls in _subclasses(object) if (cls.__module__, cls.__qualname__) == (module, name)), None)
+    unnamed = (
+        cls for cls in vars(types).values() if isinstance(cls, type)
+    )  # A search of all classes finds these last.
+    classes = itertools.chain(unnamed, _subclasses(object))
+    return next((cls for cls in classes if (cls.__module__, cls.__qualname__) == (module, name)), None)
 
 
 def _subclasses(cls: type) -> Iterator[type]:

@@ -34,6 +34,7 @@ from .position import Position
 from .state import State
 
 RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
+NEAR_STEPS = 8
 IDLE_SYNC_SECONDS = 5  # Ranks that take no snapshots synchronize this often.
 
 
@@ -126,11 +127,7 @@ class Checkpointer:
             elif self._snapshotter and self._wants_snapshot(agreed):
                 self._take_timed(position)
                 since_snapshot = 0
-        wait = self._schedule.interval - since_snapshot if self._snapshotter else IDLE_SYNC_SECONDS
-        if self._snapshotter and not (
-            self._has_snapshot and since_snapshot
-        ):  # The next synchronization learns how it went.
-            wait = min(wait, 2 * agreed.step_seconds if self._has_snapshot else SHORTEST_SECONDS / 5)
+        wait = self._seconds_to_next_sync(since_snapshot, agreed.step_seconds)
         wait = min(
             wait,
             SHORTEST_SECONDS if agreed.is_storing and agreed.since_stored >= every else every - agreed.since_stored,
@@ -223,6 +220,15 @@ class Checkpointer:
             any(job.done.done() and isinstance(job.done.exception(), NoRoom) for job in self._jobs),
             gpu_work.can_time() and len(steps["beside a copy"]) >= 2 > len(steps["alone"]),
         )
+
+    def _seconds_to_next_sync(self, since_snapshot: float, step_seconds: float) -> float:
+        if not self._snapshotter:
+            return IDLE_SYNC_SECONDS
+        wait = self._schedule.seconds_until_due(since_snapshot, step_seconds)
+        if not self._has_snapshot:
+            return min(wait, SHORTEST_SECONDS / 5)
+        # The ranks learn soon whether a new snapshot has counted, unless the next is near anyway.
+        return 2 * step_seconds if not since_snapshot and wait > NEAR_STEPS * step_seconds else wait
 
     def _wants_snapshot(self, agreed: _SyncReport) -> bool:
         if agreed.is_blocked:

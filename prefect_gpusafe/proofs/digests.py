@@ -93,6 +93,7 @@ class StepDigester:
         self.is_open = False
         self.variables: Callable[[], Mapping[str, Any]] = dict
 
+    @default_modes()
     def begin_step(self, batch: Any) -> None:
         """A framework calls it again for each further batch of the step."""
         if not self.is_open:
@@ -154,15 +155,19 @@ class StepDigester:
                 plain[f"the variable `{name}`"] = zlib.crc32(repr(value).encode())
         return state, plain
 
-    @default_modes()
     def _probe(self) -> torch.Tensor | None:
-        """Samples a few elements of a few weights."""
+        """Samples a few elements of a few weights. It is called under the default modes."""
         parts = [
             part for weight in self._probed for part in dense_parts(weight) if part.is_contiguous() and part.numel()
         ]
         parts = [part for part in parts if part.device == parts[0].device and part.is_floating_point()]
-        samples = [part.view(-1)[:: part.numel() // PROBED_ELEMENTS | 1][:PROBED_ELEMENTS].float() for part in parts]
+        samples = [_spread_elements(part) for part in parts]
         return torch.cat(samples) if samples else None
+
+
+def _spread_elements(tensor: torch.Tensor) -> torch.Tensor:
+    stride = tensor.numel() // PROBED_ELEMENTS | 1
+    return tensor.as_strided((min(PROBED_ELEMENTS, math.ceil(tensor.numel() / stride)),), (stride,)).float()
 
 
 @default_modes()

@@ -23,8 +23,10 @@ def default_modes() -> Iterator[None]:
             stack.enter_context(torch_private.without_dispatch_modes())
         if torch_private.default_device() != "cpu":  # torch.set_default_tensor_type() changes it without a mode.
             stack.enter_context(torch.device("cpu"))
-        if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        if torch.is_inference_mode_enabled():
             stack.enter_context(without_autograd())
+        elif torch.is_grad_enabled():
+            stack.enter_context(torch.no_grad())
         yield
 
 

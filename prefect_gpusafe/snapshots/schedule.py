@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from ..rank import gpu_work
 from ..rank.gpu_work import PendingSpans, Span
 
-# Of the training time, while nothing has failed. With the synchronizations, a GPU then loses under 1%. A CPU does all
+# Of the training time, while nothing has failed. With the digests of steps, a GPU then loses about 1%. A CPU does all
 # the work itself, and would lose too much work at that share.
-GPU_COST_SHARE, CPU_COST_SHARE = 0.007, 0.024
+GPU_COST_SHARE, CPU_COST_SHARE = 0.008, 0.024
 SHORTEST_SECONDS = 0.5
 GROWTH = 4  # The steps between two synchronizations grow by at most this factor, since a few steps are a poor measure.
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval
@@ -45,9 +45,15 @@ class Schedule:
         return replace(self, costs=(*self.costs, seconds)[-REMEMBERED:])
 
     def is_due(self, since_snapshot: float, step_seconds: float) -> bool:
-        """The cost's share is an upper bound. After failures the interval is an optimum, so the nearest step counts."""
+        return self.seconds_until_due(since_snapshot, step_seconds) <= step_seconds / 2
+
+    def seconds_until_due(self, since_snapshot: float, step_seconds: float) -> float:
+        """The next snapshot is at the boundary nearest to this time.
+
+        The cost's share is an upper bound, so the interval is rounded up. After failures it is an optimum.
+        """
         has_failed = self.seconds_between_failures < math.inf
-        return since_snapshot + (step_seconds / 2 if has_failed else 0) >= self.interval
+        return self.interval - since_snapshot + (0 if has_failed else step_seconds / 2)
 
     def with_next_sync_in(self, seconds: float, steps_made: int, step_seconds: float) -> "Schedule":
         steps = round(seconds / max(step_seconds, 1e-6))

@@ -12,7 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..rank.modes import default_modes
 
@@ -20,6 +22,7 @@ LARGEST_PIECE = 32 << 20
 WORD = 8
 COLUMNS = 1021
 ROW_BYTES = COLUMNS * WORD
+CACHED_ROWS = 256  # A CPU still has this many in its cache when it sums them a second time.
 BATCH = 32  # The sums of this many pieces are weighted together.
 
 
@@ -104,11 +107,12 @@ class Checksums:
             sums.view(torch.uint8)[:rest].copy_(data[rows * ROW_BYTES :] if rows else data)
         if rows:
             matrix = data[: rows * ROW_BYTES].view(torch.int64).view(rows, COLUMNS)
-            for axis, out in enumerate((sums[COLUMNS : 2 * COLUMNS], sums[2 * COLUMNS : 2 * COLUMNS + rows])):
-                if matrix.is_cpu:  # NumPy sums columns more than twice as fast as torch does.
-                    matrix.numpy().sum(axis, out=out.numpy())
-                else:
-                    torch.sum(matrix, axis, out=out)
+            of_columns, of_rows = sums[COLUMNS : 2 * COLUMNS], sums[2 * COLUMNS : 2 * COLUMNS + rows]
+            if matrix.is_cpu:
+                _sum_on_host(matrix.numpy(), of_columns.numpy(), of_rows.numpy())
+            else:
+                torch.sum(matrix, 0, out=of_columns)
+                torch.sum(matrix, 1, out=of_rows)
 
     def result(self) -> torch.Tensor:
         """Returns one number for each piece that was added, on the device."""
@@ -128,6 +132,14 @@ class Checksums:
         if self._sums is not None:
             self._results.append((self._sums.view(torch.int32) * _weights(self._device)[: 2 * self._width]).sum(1))
             self._sums, self._filled = None, 0
+
+
+def _sum_on_host(matrix: NDArray[np.int64], of_columns: NDArray[np.int64], of_rows: NDArray[np.int64]) -> None:
+    """NumPy sums columns more than twice as fast as torch does. `of_columns` must hold zeros."""
+    for start in range(0, len(matrix), CACHED_ROWS):
+        block = matrix[start : start + CACHED_ROWS]
+        of_columns += block.sum(0)
+        block.sum(1, out=of_rows[start : start + CACHED_ROWS])
 
 
 @default_modes()

@@ -299,25 +299,33 @@ def measured(*costs, **more):
 
 def test_the_interval_follows_the_cost_and_shortens_after_failures():
     assert measured(0.001, 0.001, 0.001) == 0.5
-    assert measured(0.07, 0.07, 0.07) == pytest.approx(10)
+    assert measured(0.08, 0.08, 0.08) == pytest.approx(10)
     assert measured(0.2, 0.2, 0.2, seconds_between_failures=40) == pytest.approx(4)
     assert measured(0.2, 0.2, 0.2, seconds_between_failures=0.1) == pytest.approx(2)
-    assert measured(0.07, 5, 0.07) == pytest.approx(10)
+    assert measured(0.08, 5, 0.08) == pytest.approx(10)
     assert measured(0.12, 0.12, 0.12, cost_share=CPU_COST_SHARE) == pytest.approx(5)
 
 
 def test_a_snapshot_comes_before_its_interval_is_over_only_after_failures():
-    calm, failing = Schedule(costs=(0.014,) * 3), Schedule(costs=(0.2,) * 3, seconds_between_failures=10)
+    calm, failing = Schedule(costs=(0.016,) * 3), Schedule(costs=(0.2,) * 3, seconds_between_failures=10)
     assert (calm.interval, failing.interval) == pytest.approx((2, 2))
     assert [calm.is_due(since, step_seconds=0.6) for since in (1.2, 1.8, 2.4)] == [False, False, True]
     assert [failing.is_due(since, step_seconds=0.6) for since in (1.2, 1.8, 2.4)] == [False, True, True]
 
 
+@pytest.mark.parametrize("between_failures", [float("inf"), 10])
+def test_the_ranks_synchronize_at_the_first_boundary_at_which_a_snapshot_is_due(between_failures):
+    for milliseconds in range(1, 60):
+        schedule = Schedule(between_failures, costs=(milliseconds / 1000,) * 3, steps=100)
+        steps = schedule.with_next_sync_in(schedule.seconds_until_due(0, 0.61), 1, 0.61).steps
+        assert steps == next(step for step in range(1, 100) if schedule.is_due(step * 0.61, 0.61))
+
+
 def test_one_slow_first_measurement_sets_no_long_interval():
-    assert (measured(3), measured(3, 0.007), measured(3, 0.007, 0.007)) == pytest.approx((3, 0.5, 1))
+    assert (measured(3), measured(3, 0.008), measured(3, 0.008, 0.008)) == pytest.approx((3, 0.5, 1))
 
 
 def test_the_interval_follows_a_slowdown_of_the_steps_but_not_their_noise():
     assert slowdown([0.70, 0.69, 0.72], alone=[0.6, 0.61, 0.6]) == pytest.approx(0.09)
     assert slowdown([0.70, 0.55, 0.72], alone=[0.6, 0.71, 0.56]) == 0
-    assert measured(0.001, 0.001, 0.001, slowdown=0.07) == pytest.approx(10)
+    assert measured(0.001, 0.001, 0.001, slowdown=0.08) == pytest.approx(10)
