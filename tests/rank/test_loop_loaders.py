@@ -39,6 +39,7 @@ IN_THIS_PROCESS = [
     "begun_before",
 ]
 PREPARED = ["prepared", "prepared_and_stateful", "prepared_stream", "prefetched_prepared"]
+ON_TWO_GPUS = ["with_workers", "torchdata", "stream", "prefetched_distributed", "prefetched_stream", *PREPARED]
 PRELOAD = ["torch._dynamo", "accelerate", "torchdata.stateful_dataloader"]
 
 
@@ -79,6 +80,16 @@ def test_a_loader_that_is_interrupted_within_or_between_epochs_ends_the_same(att
     assert len(by_epoch[0]) == len(by_epoch[1]) >= 6
     assert by_epoch[0] != by_epoch[1] or kind.startswith("stream"), "each epoch has its own order"
     assert not warned()
+
+
+READING_AHEAD = ["sharing_with_workers", "sharing_with_prefetched_workers", "counting_sampler_with_workers"]
+
+
+@pytest.mark.parametrize("kind", ["sharing_its_generator", *READING_AHEAD])
+def test_a_sampler_goes_on_from_where_it_was_however_far_its_loader_had_read_ahead(attempt, kind):
+    calm = loaders.train(kind, first := attempt())
+    polls = range(1, first._channel._polls // 2 + 2)
+    assert [poll for poll in polls if interrupted_at(poll, attempt, lambda me: loaders.train(kind, me)) != calm] == []
 
 
 @pytest.mark.parametrize("kind", ["with_generator", "torchdata_shuffled", "stream", "cursor"])
@@ -263,13 +274,19 @@ def test_a_stateful_loader_beside_the_loops_steps_resumes_exactly(attempt, warne
 
 @needs_sim
 @pytest.mark.slow
-@pytest.mark.long
-def test_on_two_gpus_each_loader_is_killed_within_its_second_epoch_and_ends_the_same(tmp_path):
-    kinds = ["with_workers", "torchdata", "stream", "prefetched_distributed", "prefetched_stream", *PREPARED]
+@pytest.mark.parametrize(
+    ("kinds", "kill_at"),
+    [
+        (["prepared"], 6),
+        pytest.param(ON_TWO_GPUS, 6, marks=pytest.mark.long),
+        pytest.param(ON_TWO_GPUS, 11, marks=pytest.mark.long),
+    ],
+)
+def test_on_two_gpus_each_loader_is_killed_late_in_an_epoch_and_ends_the_same(tmp_path, kinds, kill_at):
     with Machine(tmp_path, 2).environment():
         options = {"workers": 2, "preload": PRELOAD}
         calm = train_on_gpus("loaders:train_each", kinds, kwargs={"kill_at": None}, **options).result
-        rough = train_on_gpus("loaders:train_each", kinds, kwargs={"kill_at": 11}, retries=len(kinds), **options)
+        rough = train_on_gpus("loaders:train_each", kinds, kwargs={"kill_at": kill_at}, retries=len(kinds), **options)
     assert ["SIGKILL" in str(error) for error in rough.errors] == [True] * len(kinds), rough.errors
     assert [kind for kind in kinds for rank in range(2) if rough.result[rank][kind] != calm[rank][kind]] == []
     assert "other batches" not in rough.warnings

@@ -60,6 +60,43 @@ def persistent_workers_and_generator(me):
     return shuffled(me, generator=torch.Generator().manual_seed(me.rank), num_workers=1, persistent_workers=True)
 
 
+def sharing_its_generator(me, wrap=lambda loader: loader, **options):
+    """The training draws from the generator too."""
+    generator = torch.Generator().manual_seed(me.rank)
+    loader = shuffled(me, generator=generator, **options)()
+
+    def loader_of_epoch():
+        return wrap(loader)
+
+    loader_of_epoch.generator = generator
+    return loader_of_epoch
+
+
+def sharing_with_workers(me):
+    return sharing_its_generator(me, num_workers=1)
+
+
+def sharing_with_prefetched_workers(me):
+    return sharing_its_generator(me, one_ahead, num_workers=1)
+
+
+class CountingItsPasses:
+    def __init__(self):
+        self.passes = 0
+
+    def __len__(self):
+        return SAMPLES // 2
+
+    def __iter__(self):
+        yield from random.Random(self.passes).sample(range(len(self)), len(self))
+        self.passes += 1
+
+
+def counting_sampler_with_workers(me):
+    loader = DataLoader(Augmented(), BATCH, sampler=CountingItsPasses(), num_workers=1)
+    return lambda: loader
+
+
 def made_for_each_epoch(me):
     generator = torch.Generator().manual_seed(1)
     return lambda: DataLoader(Augmented(SAMPLES // 2), BATCH, shuffle=True, generator=generator)
@@ -242,7 +279,8 @@ def train(kind, me, after_step=lambda loop: None, *, epochs=2, give_it_too=False
         for epoch in loop.epochs(epochs):
             for batch in loop.batches(loader_of_epoch()):
                 optimizer.zero_grad()
-                ((batch.to(me.device) * torch.rand(2).to(me.device)) @ weights - 1).abs().mean().backward()
+                noise = torch.rand(2, generator=getattr(loader_of_epoch, "generator", None))
+                ((batch.to(me.device) * noise.to(me.device)) @ weights - 1).abs().mean().backward()
                 optimizer.step()
                 seen.steps.append((epoch, batch[:, 0].long().tolist()))
                 after_step(loop)

@@ -9,7 +9,6 @@ A resume comes to its batch in the first of these ways that the loader allows, a
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,7 +23,7 @@ from ...state.adapters.loaders import LoaderAdapter
 from ...state.random_state import Seeds
 from ..state import State
 from . import parts
-from .reader import END, Reader, Rest, SharedOrder
+from .reader import END, Reader, Rest, SharedOrder, Skip
 from .record import PassKey, PassRecord
 from .uneven import NO_BATCH, ReadAhead, Surplus, Uneven
 
@@ -107,9 +106,9 @@ class Pass:
         return None if shortest is None else max(0, length - (self._to_skip(saved) if saved else start))
 
     def load(self, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
-        reader, threads = self._reader, threading.active_count()
+        reader = self._reader
         left = self._count(start, self._agreed.shortest or 0)  # Every rank has this many batches.
-        self._caught_up = lambda: caught_up(reader.has_workers or threading.active_count() > threads)
+        self._caught_up = lambda: caught_up(reader.reads_on_a_thread)
         if start and self.count(start) == 0 and (not self._saved or self._saved.has_ended):
             return
         try:
@@ -204,7 +203,8 @@ class Pass:
         return saved.taken * saved.ranks // self._context.world_size
 
     def _read_by_sampler(self, record: PassRecord, rest: Rest | None) -> Iterator[Any]:
-        batches = self._reader.read(record, skip=record.taken, rest=rest, on_skipped=self._caught_up)
+        skip = Skip(record.taken, record.drawn, record.sampler_has_ended, rest, self._caught_up)
+        batches = self._reader.read(record, skip)
         first = list(itertools.islice(batches, 1))
         self._compare(set(record.first_samples) <= set(self._reader.first_samples) or record.own_end is not None)
         return itertools.chain(first, batches)
@@ -230,7 +230,7 @@ class Pass:
 
     def _read_unchecked(self, record: PassRecord, *, may_be_used_up: bool = False) -> Iterator[Any]:
         skipped = record.taken if self._reader.can_skip else 0
-        self._read_taken(batches := self._reader.read(record, skip=skipped), record, skipped)
+        self._read_taken(batches := self._reader.read(record, Skip(skipped)), record, skipped)
         self._caught_up()
         first = list(itertools.islice(batches, 1))
         if may_be_used_up and not first:  # A state from the end of a pass has made the loader finish that pass.
@@ -291,6 +291,7 @@ class Pass:
         elif self._needs_anchor(record) and (loader_state or not record.loader_state or record.anchor is None):
             record.anchor, record.mark, record.loader_state = record.taken, digest_of(batch), loader_state
         record.taken += 1
+        reader.note_sampler(record)
         is_counted = record.taken_samples is not None and reader.gives_each_batch(record.taken)
         record.taken_samples = taken_samples if is_counted else None
         if not (record.first_samples or record.is_split_anew):

@@ -42,6 +42,7 @@ MOST_AHEAD = 4096  # requests
 LOOK_AHEAD = 8  # A wrapper that has drawn more batches than this beyond those that it gave does not give one for each.
 
 _PLAIN_ITERATIONS = ("DataLoader.__iter__", "StatefulDataLoader.__iter__")
+_THREADS_OF_A_DATALOADER = ("QueueFeederThread", "(_pin_memory_loop)")  # They run none of the user's code.
 _PLAIN_WRAPPERS = ("DataLoaderShard", "_FabricDataLoader")  # Accelerate's and Fabric's
 
 
@@ -85,6 +86,19 @@ class Rest(NamedTuple):
     taken_samples: int
 
 
+class Skip(NamedTuple):
+    """Where a pass is taken up."""
+
+    taken: int = 0  # requests
+    drawn: int = 0
+    sampler_has_ended: bool = False
+    rest: Rest | None = None  # With it, the requests to come are this rank's part of that.
+    caught_up: Callable[[], None] = lambda: None  # It is called when the sampler is as far as it was at the save.
+
+
+_NO_SKIP = Skip()
+
+
 class Tap:
     """Takes the sampler's place while a pass begins. The pass's iterator then holds on to it.
 
@@ -92,16 +106,14 @@ class Tap:
     depends on which batches were loaded before.
     """
 
-    def __init__(
-        self, loader: DataLoader[Any], seeds: Seeds, skip: int, rest: Rest | None, on_skipped: Callable[[], None]
-    ) -> None:
-        """`skip` requests have been taken. With `rest`, the others are this rank's part of that."""
-        self._seeds, self._skip, self._rest, self._on_skipped = seeds, skip, rest, on_skipped
+    def __init__(self, loader: DataLoader[Any], seeds: Seeds, skip: Skip) -> None:
+        self._seeds, self._skip = seeds, skip
         self._has_persistent_workers = loader.persistent_workers
         # It must not hold the loader, which holds it. Workers that are ended by the garbage collector take 5 s.
         self._sampler, self._has_workers = torch_private.requests_of(loader), loader.num_workers > 0
         self._thread = threading.current_thread()
-        self.drawn = skip  # requests
+        self.drawn = skip.taken  # requests
+        self.sampler_has_ended = self.is_on_another_thread = False
         self.unfetched: deque[tuple[Any, int]] = deque(maxlen=MOST_AHEAD)  # each request with its seed
         self.first_samples: list[int] = []  # the samples of the first request, or with `rest` all that were taken
 
@@ -124,13 +136,14 @@ class Tap:
             _give_to_persistent_workers(loader, self._sampler)
 
     def _requests(self) -> Iterator[Any]:
-        requests = self._split_anew(*self._rest) if self._rest else self._sampled_requests()
+        requests = self._split_anew(*self._skip.rest) if self._skip.rest else self._sampled_requests()
         random = PrivateRandom(self._seeds.derived("sampler"))
         if self._has_persistent_workers and threading.current_thread() is self._thread:
             self._seeds.derived("workers").apply()  # The loader has drawn their seed only if they have just started.
         for number in itertools.count():
             # On a prefetcher's thread, the global random state is the training's once the first batch has come.
-            is_ours = number == 0 or threading.current_thread() is self._thread
+            self.is_on_another_thread = threading.current_thread() is not self._thread
+            is_ours = number == 0 or not self.is_on_another_thread
             with random if is_ours else contextlib.nullcontext():
                 request = next(requests, _NO_REQUEST)
             if request is _NO_REQUEST:
@@ -143,20 +156,32 @@ class Tap:
             yield SeededRequest(request, seed) if self._has_workers else request
 
     def _sampled_requests(self) -> Iterator[Any]:
-        for number, request in enumerate(self._sampler):
-            if number == 0:
-                self.first_samples = indices_in(request)
-            if number >= self._skip:
-                yield request
-            elif number == self._skip - 1:
-                self._on_skipped()
+        requests, skip = self._to_the_end(self._sampler), self._skip
+        first = list(itertools.islice(requests, 1))
+        self.first_samples = indices_in(first[0]) if first else []
+        requests = itertools.chain(first, requests)
+        deque(itertools.islice(requests, skip.taken), maxlen=0)
+        ahead = list(itertools.islice(requests, None if skip.sampler_has_ended else max(0, skip.drawn - skip.taken)))
+        skip.caught_up()
+        yield from itertools.chain(ahead, requests)
 
     def _split_anew(self, order: SharedOrder, taken_samples: int) -> Iterator[Any]:
-        samples = list(order.sampler)
+        drawn = self._to_the_end(order.sampler)
+        samples = list(itertools.islice(drawn, None if self._skip.sampler_has_ended else order.length))
         self.first_samples = indices_in(samples[:taken_samples])
-        self._on_skipped()
+        self._skip.caught_up()
+        samples += drawn
         for start, end in order.split.bounds(len(samples), taken_samples):
             yield order.split.local_part(samples[start:end])
+
+    def _to_the_end(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        """A sampler may change its state as it ends. Torch's RandomSampler then draws from its generator once more."""
+        yield from sampler
+        self.sampler_has_ended = True
+
+
+def is_beginning_a_pass(loader: DataLoader[Any]) -> bool:
+    return isinstance(torch_private.requests_of(loader), _StandIn)
 
 
 def _give_to_persistent_workers(loader: DataLoader[Any], sampler: Any) -> None:
@@ -205,6 +230,7 @@ class Reader:
         # Its batches are new objects that other threads have made, so asking for one runs none of the user's code.
         self.is_of_ray_data = type(loader).__module__.startswith("ray.data.")
         self._taps: list[Tap] = []
+        self._threads_before = set(threading.enumerate())
         self._random: PrivateRandom | None = None
         self._epochs_before: list[tuple[Any, int]] = []  # the parts whose epoch was changed, each with its earlier one
         self._had_begun = any(
@@ -216,9 +242,16 @@ class Reader:
     def first_samples(self) -> list[int]:
         return self._taps[0].first_samples if self._taps else []
 
+    def note_sampler(self, record: PassRecord) -> None:
+        for tap in self._taps[:1]:
+            record.drawn, record.sampler_has_ended = tap.drawn, tap.sampler_has_ended
+
     @property
-    def has_workers(self) -> bool:
-        return any(part.num_workers for part in self.parts if parts.is_torch_loader(part))
+    def reads_on_a_thread(self) -> bool:
+        """Whether a thread reads ahead for this pass. How far it has come then differs from run to run."""
+        started = set(threading.enumerate()) - self._threads_before
+        is_started = any(not thread.name.endswith(_THREADS_OF_A_DATALOADER) for thread in started)
+        return not self.can_skip and (is_started or any(tap.is_on_another_thread for tap in self._taps))
 
     def set_epoch(self, epoch: int, *, code_sets_epoch: bool) -> None:
         """Gives the epoch to each part whose own the code has not chosen."""
@@ -240,26 +273,16 @@ class Reader:
             part.set_epoch(epoch)
         return any(getattr(part, "shuffle", True) for part, _ in self._epochs_before)
 
-    def read(
-        self,
-        record: PassRecord,
-        *,
-        skip: int = 0,
-        rest: Rest | None = None,
-        from_anchor: bool = False,
-        on_skipped: Callable[[], None] = lambda: None,
-    ) -> Iterator[Any]:
-        """Yields a pass: from its start, without the first `skip` requests, over `rest`, or from the loader's state."""
+    def read(self, record: PassRecord, skip: Skip = _NO_SKIP, *, from_anchor: bool = False) -> Iterator[Any]:
+        """Yields a pass: from its start, from where `skip` says, or from the loader's state."""
         seeds = Seeds(*record.seeds)
         random = self._random = PrivateRandom(seeds)
-        tapped = self._indexed if self.stateful is None or rest else []
-        self._taps = [
-            Tap(dataset, seeds.derived(index), skip, rest, on_skipped) for index, dataset in enumerate(tapped)
-        ]
+        tapped = self._indexed if self.stateful is None or skip.rest else []
+        self._taps = [Tap(dataset, seeds.derived(index), skip) for index, dataset in enumerate(tapped)]
         state = record.loader_state if from_anchor else None
         with default_modes():
             loader_state, random_state = pickle.loads(state) if state else (None, None)
-        numbers = itertools.count((record.anchor or 0) if from_anchor else skip)
+        numbers = itertools.count((record.anchor or 0) if from_anchor else skip.taken)
         with random, _drawing_on_gpus(record, next(numbers)), contextlib.ExitStack() as stack:
             for tap, loader in zip(self._taps, tapped, strict=True):
                 stack.enter_context(tap.in_place(loader))

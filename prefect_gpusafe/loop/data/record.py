@@ -32,6 +32,9 @@ class PassRecord:
     taken: int = 0  # batches
     has_ended: bool = False
     first_samples: list[int] = field(default_factory=list)  # by which a resume checks the sampler's order
+    # How far the sampler has come, which is beyond the batches taken if the loader reads ahead:
+    drawn: int = 0  # requests
+    sampler_has_ended: bool = False
     # Where all ranks share one order of the samples:
     taken_samples: int | None = None
     global_batch: int | None = None

@@ -49,7 +49,7 @@ class Source(Protocol):
     def load(self, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
         """Yields each item, with what has been taken after it.
 
-        If it has to read up to `start`, it then calls `caught_up`, with whether it may have read beyond that.
+        If it has to read up to `start`, it then calls `caught_up`, with whether a thread may have read beyond that.
         """
 
 

@@ -79,7 +79,7 @@ class Replay:
     def arrive_after_reading(self, leg: Leg, saved: Stored | None) -> Callable[[bool], None]:
         """Returns what to call once a loader has been read up to its place, with whether it has read beyond that.
 
-        Until then the variables are those of the pass's start. A loader that reads ahead keeps what it has changed.
+        Until then the variables are those of the pass's start. A loader whose thread reads ahead keeps what it has changed.
         """
         before = self._keeper.walk_loader(leg.source)
 

@@ -14,6 +14,7 @@ from ....rank.interpreter import EMPTY
 from ....state.random_state import random_state_kept
 from ....state.tensors import is_dense, is_dtensor
 from ...data import parts
+from ...data.reader import is_beginning_a_pass
 from ..values import SMALL_BYTES, Pickled
 from .base import Attributes, Kind, Members, View, set_item
 
@@ -96,7 +97,8 @@ class Loaders(Attributes):
 
     def write(self, value: Any, members: Members, view: View) -> None:
         super().write(value, members, view)
-        if members.get("has_workers") and value.persistent_workers and torch_private.iterator_of(value) is None:
+        lacks_workers = value.persistent_workers and torch_private.iterator_of(value) is None
+        if members.get("has_workers") and lacks_workers and not is_beginning_a_pass(value):
             carriers = [(carrier, parts.state_of(carrier)) for carrier in parts.carriers(parts.parts_of(value))]
             with random_state_kept():
                 torch_private.start_workers(value)
