@@ -82,14 +82,31 @@ def test_a_loader_that_is_interrupted_within_or_between_epochs_ends_the_same(att
     assert not warned()
 
 
-READING_AHEAD = ["sharing_with_workers", "sharing_with_prefetched_workers", "counting_sampler_with_workers"]
-
-
-@pytest.mark.parametrize("kind", ["sharing_its_generator", *READING_AHEAD])
-def test_a_sampler_goes_on_from_where_it_was_however_far_its_loader_had_read_ahead(attempt, kind):
+def polls_that_end_otherwise(attempt, kind):
+    """Interrupts the training at each boundary of its first epoch."""
     calm = loaders.train(kind, first := attempt())
     polls = range(1, first._channel._polls // 2 + 2)
-    assert [poll for poll in polls if interrupted_at(poll, attempt, lambda me: loaders.train(kind, me)) != calm] == []
+    return [poll for poll in polls if interrupted_at(poll, attempt, lambda me: loaders.train(kind, me)) != calm]
+
+
+READING_AHEAD = ["sharing_with_workers", "sharing_with_prefetched_workers", "counting_sampler_with_workers"]
+SELDOM = ["sharing_with_persistent_workers", "sharing_with_a_prefetcher", "replacing_with_workers", *IN_THIS_PROCESS]
+
+
+@pytest.mark.parametrize(
+    "kind", ["sharing_its_generator", *READING_AHEAD, *(pytest.param(kind, marks=pytest.mark.long) for kind in SELDOM)]
+)
+def test_a_sampler_goes_on_from_where_it_was_however_far_its_loader_had_read_ahead(attempt, warned, kind):
+    assert polls_that_end_otherwise(attempt, kind) == []
+    assert not warned()
+
+
+@pytest.mark.parametrize("kind", ["sharing_with_replacement", "sharing_with_its_dataset"])
+def test_a_pass_is_not_taken_up_once_the_loader_and_the_steps_have_drawn_from_one_generator_in_turn(
+    attempt, warned, kind
+):
+    assert polls_that_end_otherwise(attempt, kind) == []
+    assert "draw from one random generator" in warned()
 
 
 @pytest.mark.parametrize("kind", ["with_generator", "torchdata_shuffled", "stream", "cursor"])

@@ -19,7 +19,8 @@ def machine(tmp_path):
 
 
 def calm_and_killed(target, die_at, workers=1, gpus_per_worker=1, **kwargs):
-    options = {"workers": workers, "gpus_per_worker": gpus_per_worker}
+    # A hang then fails with the ranks' stacks, and not at the test's own timeout.
+    options = {"workers": workers, "gpus_per_worker": gpus_per_worker, "stall_timeout_seconds": 90}
     killed = train(target, kwargs=kwargs | {"die_at": die_at}, retries=1, **options)
     assert ["SIGKILL" in str(error) for error in killed.errors] == [True], killed.errors
     return train(target, kwargs=kwargs, **options).result, killed.result

@@ -12,7 +12,7 @@ import time
 import numpy as np
 import torch
 from jobs import gather
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from prefect_gpusafe import current_rank
 
@@ -60,10 +60,10 @@ def persistent_workers_and_generator(me):
     return shuffled(me, generator=torch.Generator().manual_seed(me.rank), num_workers=1, persistent_workers=True)
 
 
-def sharing_its_generator(me, wrap=lambda loader: loader, **options):
+def sharing_its_generator(me, wrap=lambda loader: loader, make=None, **options):
     """The training draws from the generator too."""
     generator = torch.Generator().manual_seed(me.rank)
-    loader = shuffled(me, generator=generator, **options)()
+    loader = make(generator) if make else shuffled(me, generator=generator, **options)()
 
     def loader_of_epoch():
         return wrap(loader)
@@ -78,6 +78,41 @@ def sharing_with_workers(me):
 
 def sharing_with_prefetched_workers(me):
     return sharing_its_generator(me, one_ahead, num_workers=1)
+
+
+def sharing_with_persistent_workers(me):
+    return sharing_its_generator(me, num_workers=1, persistent_workers=True)
+
+
+def sharing_with_a_prefetcher(me):
+    return sharing_its_generator(me, one_ahead)
+
+
+def with_replacement(generator, **options):
+    """Its sampler draws 32 samples at a time."""
+    sampler = RandomSampler(Augmented(), replacement=True, num_samples=72, generator=generator)
+    return DataLoader(Augmented(), 3 * BATCH, sampler=sampler, **options)
+
+
+def replacing_with_workers(me):
+    loader = with_replacement(torch.Generator().manual_seed(0), num_workers=1)
+    return lambda: loader
+
+
+def sharing_with_replacement(me):
+    return sharing_its_generator(me, make=with_replacement)
+
+
+def sharing_with_its_dataset(me):
+    class Own(Augmented):
+        def __getitem__(self, index):
+            return torch.tensor([index, torch.rand(1, generator=self.generator).item()])
+
+    def make(generator):
+        (dataset := Own(SAMPLES // 2)).generator = generator
+        return DataLoader(dataset, BATCH, shuffle=True)
+
+    return sharing_its_generator(me, make=make)
 
 
 class CountingItsPasses:

@@ -81,7 +81,8 @@ class Pass:
         self._order = order if self._agreed.share_an_order else None
         self._has_loaded_a_state = False
         self._read_by_all = 0  # the batches that every rank has read ahead
-        self._caught_up: Callable[[], None] = lambda: None
+        self._on_caught_up: Callable[[bool], None] = lambda reads_ahead: None
+        self._generators = parts.Generators(reader.parts)
         inner = next(filter(parts.is_torch_loader, reader.parts), None)
         self.facts = facts_of(inner) or ({} if reader.length is None else {"the loader's length": reader.length})
         self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
@@ -108,7 +109,7 @@ class Pass:
     def load(self, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
         reader = self._reader
         left = self._count(start, self._agreed.shortest or 0)  # Every rank has this many batches.
-        self._caught_up = lambda: caught_up(reader.reads_on_a_thread)
+        self._on_caught_up = caught_up
         if start and self.count(start) == 0 and (not self._saved or self._saved.has_ended):
             return
         try:
@@ -125,13 +126,16 @@ class Pass:
                     )
                 if not self._goes_on(record, batch is not END, left, batches):
                     break
+                had_ended = record.sampler_has_ended
                 self._note_batch(record, batch, loader_state, next(ends))
+                self._note_draws_of_loader(record, sampler_ends=record.sampler_has_ended != had_ended)
                 left = left and left - 1
                 self._surplus.note_step()
                 yield NO_BATCH if batch is END else batch, steps
+                record.shared_generators = tuple({*record.shared_generators, *self._generators.take_moved()})
             self._data.last_pass, record.has_ended = record, True
         finally:
-            self._data.reads_a_shard = False
+            self._data.reads_a_shard, self._data.problem = False, None
             self._forget_loaded_states()
 
     def _noting_shards(self, read: Callable[..., Any], *args: Any) -> Any:
@@ -173,6 +177,10 @@ class Pass:
             )
             return record, self._read_unchecked(record)
         return record, self._read_by_sampler(record, None) if self._agreed.can_skip else self._read_to_anchor(record)
+
+    def _caught_up(self) -> None:
+        self._on_caught_up(self._reader.reads_on_a_thread)
+        self._generators.take_moved()
 
     def _prepare(self) -> None:
         reader = self._reader
@@ -298,6 +306,12 @@ class Pass:
             record.first_samples = reader.first_samples
         self._data.last_pass = record
         self.can_resize = bool(self._agreed.can_skip and is_counted and self._order and self._order.outlasts_a_resize)
+
+    def _note_draws_of_loader(self, record: PassRecord, *, sampler_ends: bool) -> None:
+        """A resume repeats the loader's draws without the steps between them. What a sampler draws last is not used."""
+        is_shared = self._generators.take_moved().intersection(record.shared_generators)
+        if is_shared and not (sampler_ends or self._reader.reads_on_a_thread):
+            self._data.problem = "the loader and the steps draw from one random generator, and need one each"
 
     def _goes_on(self, record: PassRecord, has_batch: bool, left: int | None, batches: Iterator[Any]) -> bool:
         """Returns whether there is another step. A length is only a promise that saves the ranks from asking."""

@@ -35,6 +35,7 @@ class PassRecord:
     # How far the sampler has come, which is beyond the batches taken if the loader reads ahead:
     drawn: int = 0  # requests
     sampler_has_ended: bool = False
+    shared_generators: tuple[int, ...] = ()  # the indices of the loader's generators that a step has drawn from
     # Where all ranks share one order of the samples:
     taken_samples: int | None = None
     global_batch: int | None = None
@@ -85,6 +86,7 @@ class DataState:
         self.has_trained = False  # There has been a backward pass, in any attempt.
         self.was_restored = self.code_sets_epoch = False
         self.reads_a_shard = False  # The pass under way is over a shard of Ray Data's, and cannot be taken up again.
+        self.problem: str | None = None  # why the pass under way cannot be taken up from here on
         self.is_checked = True  # A resume must give the batches that were to come.
         self._facts: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}  # each iterator's line and data
 
