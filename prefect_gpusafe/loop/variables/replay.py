@@ -77,9 +77,9 @@ class Replay:
         self._keeper.note_arrival()
 
     def arrive_after_reading(self, leg: Leg, saved: Stored | None) -> Callable[[bool], None]:
-        """Returns what to call once a loader has been read up to its place, with whether it has read beyond that.
+        """Returns what to call once a loader has been read up to its place, with whether a thread reads ahead.
 
-        Until then the variables are those of the pass's start. A loader whose thread reads ahead keeps what it has changed.
+        Until then the variables are those of the pass's start. What such a thread has changed stays as it is.
         """
         before = self._keeper.walk_loader(leg.source)
 
