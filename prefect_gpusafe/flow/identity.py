@@ -77,7 +77,9 @@ def identify(name: str, call: Call, arguments: Arguments, root: str, warn: Calla
     run_folder = f"{root}/{flow.flow_run.id}"
     if flow.detached:  # This is a Ray worker, where no count of the flow's calls is kept.
         return Identity(keyed or f"{run_folder}/{slug(name)}-{task.task_run.id}", str(task.task_run.id), parts)
-    current = _next_folder(flow, f"{slug(name)}-{by_value[:16]}")
+    stem = f"{slug(name)}-{by_value[:16]}"
+    # Calls that run side by side come here in any order, so only those that could swap their folders share a count.
+    current = f"{stem}-{_count(flow, f'{stem} in {keyed}' if keyed else stem)}"
     call_id = f"{flow.flow_run.id}/{current}"
     if keyed:
         return Identity(keyed, call_id, parts)
@@ -103,10 +105,6 @@ def _key_folder(root: str, key: str) -> str:
             f"Spaces around a checkpoint_key do not count, but {padded} has checkpoints. Rename that to {folder}."
         )
     return folder
-
-
-def _next_folder(flow: FlowRunContext, stem: str) -> str:
-    return f"{stem}-{_count(flow, stem)}"
 
 
 def _count(flow: FlowRunContext, stem: str) -> int:

@@ -70,7 +70,9 @@ def test_the_training_id_lasts_as_long_as_the_checkpoints(tmp_path):
 
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path), retries=1)
     def night():
-        seen.append([future.result()[0] for future in (task.submit(), task.with_options(checkpoint_key="k").submit())])
+        calls = [task, task.with_options(checkpoint_key="k")]
+        order = -1 if len(seen) == 1 else 1  # Calls that are submitted together may begin in either order.
+        seen.append([call.submit().result()[0] for call in calls[::order]][::order])
         assert len(seen) > 1, "the flow's first try fails"
 
     night()
