@@ -55,9 +55,12 @@ def _do_nothing(*_: object) -> None:
 
 
 def _protected_worker_loop(*args: Any, **kwargs: Any) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, END_WORKER})
-    signal.signal(END_WORKER, lambda *_: os._exit(0))  # A library's older thread may get it.
-    threading.Thread(target=_end_when_asked, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signals, wakeup = os.pipe()  # Any thread may get a signal, also one that a library started before this one.
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    signal.signal(END_WORKER, lambda *_: os._exit(0))
+    threading.Thread(target=_end_when_asked, args=(signals,), daemon=True).start()
 
     def set_handlers(set_torchs_handlers: Callable[[], None]) -> None:
         set_torchs_handlers()
@@ -68,7 +71,8 @@ def _protected_worker_loop(*args: Any, **kwargs: Any) -> None:
     _torchs_worker_loop(*args, **kwargs)
 
 
-def _end_when_asked() -> None:
+def _end_when_asked(signals: int) -> None:
     """That is how a loader ends a worker that does not leave by itself, even one that is within a library's call."""
-    signal.sigwait({END_WORKER})
+    while END_WORKER not in os.read(signals, 64):
+        pass
     os._exit(0)
