@@ -52,5 +52,6 @@ def test_a_resize_and_an_export_take_as_much_memory_for_16_ranks_as_for_4(tmp_pa
         return most
 
     for read, grows in ((hold_every_rank, True), (resize, False), (put_together, False)):
-        few, many = (peak(read, folder) for folder in folders)
+        # A peak also counts what other threads allocate meanwhile, so the least of a few stands.
+        few, many = (min(peak(read, folder) for _ in range(3)) for folder in folders)
         assert (many > 1.7 * few) == grows, (read.__name__, few, many)
