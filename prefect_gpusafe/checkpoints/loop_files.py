@@ -51,9 +51,8 @@ def find_class(module: str, name: str) -> type | None:
     with contextlib.suppress(ImportError, AttributeError):
         if isinstance(found := pkgutil.resolve_name(f"{module}:{name}") if "<" not in name else None, type):
             return found
-    unnamed = (
-        cls for cls in vars(types).values() if isinstance(cls, type)
-    )  # A search of all classes finds these last.
+    # A search of all classes would come last to the interpreter's own, such as that of functions.
+    unnamed = (cls for cls in vars(types).values() if isinstance(cls, type))
     classes = itertools.chain(unnamed, _subclasses(object))
     return next((cls for cls in classes if (cls.__module__, cls.__qualname__) == (module, name)), None)
 

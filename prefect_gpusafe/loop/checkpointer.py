@@ -34,7 +34,7 @@ from .position import Position
 from .state import State
 
 RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
-NEAR_STEPS = 8
+NEAR_STEPS = 8  # A snapshot that is due within this many steps is near.
 IDLE_SYNC_SECONDS = 5  # Ranks that take no snapshots synchronize this often.
 
 
