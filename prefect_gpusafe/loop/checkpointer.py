@@ -6,7 +6,7 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -261,7 +261,9 @@ class Checkpointer:
         finite_check = None if self._screens and not must_count else self._watcher.start_finite_check
         with default_modes():
             staging = Staging(captured, self._piece_size, early, finite_check)
-        self._jobs.append(job := snapshotter.take(staging, self._tree(captured), part, must_count=must_count))
+        self._jobs.append(job := snapshotter.take(staging, self._pickle_tree(captured), part, must_count=must_count))
+        if must_count or staging.early or not staging.is_on_gpu:
+            job.is_awaited.set()
         if not staging.is_on_gpu:
             self._wait_for(job.done)
         elif staging.early:
@@ -277,6 +279,7 @@ class Checkpointer:
         if job and not gpu_work.is_capturing():
             span = Span(on_gpu=gpu_work.can_time())
             with self.pace.pause(is_last=True):
+                job.is_awaited.set()
                 _make_streams_wait(job.queued.result()[1])
             self._channel.stopwatch.add("saving", span)
 
@@ -365,11 +368,11 @@ class Checkpointer:
         part = self._context.saver.next_part(step, True, metrics, self._fit_id)
         return replace(part, resumable=bool(position), position=position.to_json() if position else None, is_timed=True)
 
-    def _tree(self, captured: Captured) -> bytes:
+    def _pickle_tree(self, captured: Captured) -> Callable[[], bytes]:
         pace = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
         more = {"layout": loop_files.LAYOUT, "world_size": self._context.world_size, "pace": pace}
         more["circumstances"] = vars(self._state.circumstances)
-        return captured.tree_bytes(**more, random=random_state_as_bytes())
+        return captured.pickle_tree(**more, random=random_state_as_bytes())
 
     @default_modes()
     def _write_to_storage(self, captured: Captured, part: RankSave) -> None:
@@ -382,7 +385,8 @@ class Checkpointer:
             common = {key for key, *_ in self._peers.reduce(contents, set.intersection)}
         with self._context.saver.save_part(part) as folder:
             compact = {key: _compact(tensor) for key, tensor in tensors.items()}
-            loop_files.write_rank(folder, rank, self._context.world_size, self._tree(captured), compact, common)
+            tree = self._pickle_tree(captured)()
+            loop_files.write_rank(folder, rank, self._context.world_size, tree, compact, common)
 
 
 @functools.cache

@@ -7,8 +7,9 @@ tensor that an earlier snapshot holds is not copied again. Nothing that the newe
 import concurrent.futures
 import enum
 import functools
+import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from time import monotonic, sleep
@@ -30,6 +31,8 @@ from .staging import FREE_SHARE, Arena, Staging, Transfer, allocate
 SHARED_BYTES = 1024  # A smaller tensor is not worth sharing.
 MOST_HELD = 3  # snapshots, besides those that are held for their replicas
 INLINE_GROWTH = 16 << 20  # More memory than this is reserved in the background, and a timed snapshot is left out.
+# The thread leaves the interpreter to the training for this long, so that a GPU that idles gets its next kernels first.
+HEAD_START_SECONDS = 0.005
 
 Events = list[tuple[int, torch.cuda.Event]]  # each with its GPU
 
@@ -54,6 +57,7 @@ class PendingSnapshot:
     # The events after the early copies, and those after all copies.
     queued: Future[tuple[Events, Events]] = field(default_factory=Future)
     done: Future[WholeSnapshot | Miss] = field(default_factory=Future)
+    is_awaited: threading.Event = field(default_factory=threading.Event)  # Setting it ends the training's head start.
 
 
 class Snapshotter:
@@ -84,13 +88,13 @@ class Snapshotter:
     def is_registered(self) -> bool:
         return all(arena.is_registered for arena in self._arenas.values())
 
-    def take(self, staging: Staging, tree: bytes, part: RankSave, *, must_count: bool) -> PendingSnapshot:
+    def take(self, staging: Staging, tree: Callable[[], bytes], part: RankSave, *, must_count: bool) -> PendingSnapshot:
         """Starts a snapshot in the thread.
 
         With `must_count` it waits for memory and a slot, and the caller leaves the state alone until it is done.
         """
         job, gpu = PendingSnapshot(), gpu_work.first_gpu()
-        job.done = self._thread.submit(self._run, job, staging, Header(part, tree, ()), must_count, gpu)
+        job.done = self._thread.submit(self._run, job, staging, lambda: Header(part, tree(), ()), must_count, gpu)
         return job
 
     def set_resume_position(self, part: RankSave) -> Future[None]:
@@ -109,12 +113,13 @@ class Snapshotter:
         return {True: Arena(self.memory.shared, rank, ranks), False: Arena(self.memory.local[rank])}
 
     def _run(
-        self, job: PendingSnapshot, staging: Staging, header: Header, must_count: bool, gpu: int | None
+        self, job: PendingSnapshot, staging: Staging, header: Callable[[], Header], must_count: bool, gpu: int | None
     ) -> WholeSnapshot | Miss:
         try:
+            job.is_awaited.wait(HEAD_START_SECONDS)
             gpu_work.set_up_thread(gpu)
             with default_modes():
-                return self._take(job, staging, header, must_count, gpu)
+                return self._take(job, staging, header(), must_count, gpu)
         finally:
             staging.release()
             if not job.queued.done():

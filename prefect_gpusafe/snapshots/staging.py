@@ -211,14 +211,16 @@ class Staging:
         self._not_finite = start_finite_check() if start_finite_check else lambda: None
         screened = set() if start_finite_check else captured.optimized | captured.of_weights
         self._screened = {index for index, key in enumerate(keys) if key in screened}
-        self._at_boundary = self._queue_checksums()
+        self._at_boundary = self._queue_checksums(on_host=False)
         self._checksums: list[tuple[int, ...]] = []
         self._in_flight: list[tuple[list[Transfer], _Readback]] = []
         self._sums: list[torch.Tensor] = []  # of the screened pieces that have been copied, on the host
         self.frozen_has_changed = self.is_not_finite = False
 
-    def _queue_checksums(self) -> dict[torch.device, _Readback]:
+    def _queue_checksums(self, *, on_host: bool) -> dict[torch.device, _Readback]:
+        """Those on the host can wait for the thread: each of its bundles is a clone, or holds the training up."""
         groups = [*self.pieces, *(pieces for pieces, _ in self._frozen)]
+        groups = [pieces for pieces in groups if pieces and (pieces[0].device.type == "cpu") == on_host]
         return {device: _Readback(result) for device, result in queue_checksums(groups).items()}
 
     def release(self) -> None:
@@ -227,7 +229,8 @@ class Staging:
 
     def wait_for_digests(self) -> list[int]:
         """Returns each bundle's digest."""
-        found = {device: iter(readback.wait()) for device, readback in self._at_boundary.items()}
+        readbacks = self._queue_checksums(on_host=True) | self._at_boundary
+        found = {device: iter(readback.wait()) for device, readback in readbacks.items()}
 
         def take(pieces: Sequence[Piece | Joined]) -> tuple[int, ...]:
             return tuple(next(found[piece.device]) for piece in pieces)

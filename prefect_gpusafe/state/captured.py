@@ -1,5 +1,6 @@
 """A state at one moment, as a tree of small values and the tensors that it refers to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,5 +24,6 @@ class Captured:
     frozen: list[tuple[torch.Tensor, tuple[int, ...]]] = field(default_factory=list)
 
     @default_modes()
-    def tree_bytes(self, **more: Any) -> bytes:
-        return pickling.save(self.tree | more, self.references)
+    def pickle_tree(self, **more: Any) -> Callable[[], bytes]:
+        """Returns a function that gives the bytes of the tree's file, with the tree as it is now."""
+        return pickling.start_save(self.tree | more, self.references)

@@ -4,7 +4,7 @@ import hashlib
 import io
 import pickle
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import torch
@@ -30,8 +30,8 @@ class _Pickler(pickle.Pickler):
         return (Reference, (self._references[id(value)].key,)) if id(value) in self._references else NotImplemented
 
 
-def save(tree: Any, references: References) -> bytes:
-    """Returns what `torch.save` writes.
+def start_save(tree: Any, references: References) -> Callable[[], bytes]:
+    """Pickles the tree as it is now. The returned function gives what `torch.save` would have written, on any thread.
 
     Torch's search for storages calls Python for every value, and few trees hold any. So it is tried without that first.
     """
@@ -39,16 +39,21 @@ def save(tree: Any, references: References) -> bytes:
     class WithSearch(_Pickler):
         def __init__(self, file: IO[bytes], protocol: int) -> None:
             super().__init__(file, references, protocol)
-            self._file, self._protocol = file, protocol
 
-        def dump(self, value: Any) -> None:
-            try:
-                _Pickler(plain := io.BytesIO(), references, self._protocol).dump(value)
-                self._file.write(plain.getvalue())
-            except _HoldsAStorage:
-                super().dump(value)
+    class AlreadyPickled:
+        def __init__(self, file: IO[bytes], protocol: int) -> None:
+            self.dump = file.write
 
-    torch.save(tree, file := io.BytesIO(), pickle_module=types.SimpleNamespace(__name__="pickle", Pickler=WithSearch))
+    try:
+        _Pickler(plain := io.BytesIO(), references, torch.serialization.DEFAULT_PROTOCOL).dump(tree)
+    except _HoldsAStorage:
+        saved = _saved_with(WithSearch, tree)
+        return lambda: saved
+    return lambda: _saved_with(AlreadyPickled, plain.getvalue())
+
+
+def _saved_with(pickler: type, value: Any) -> bytes:
+    torch.save(value, file := io.BytesIO(), pickle_module=types.SimpleNamespace(__name__="pickle", Pickler=pickler))
     return file.getvalue()
 
 
