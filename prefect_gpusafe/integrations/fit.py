@@ -114,7 +114,7 @@ class FrameworkFit(Fit):
 
     def watch(self, trained: Trained, step: int) -> None:
         self.watcher = Watcher(self, trained)
-        self.watcher.begin(step, self.changes, was_restored=self._was_restored)
+        self.watcher.begin(step, self.changes, is_from_storage=self._was_restored)
 
     def refuse_empty_data(self) -> None:
         self.context.channel.refuse(

@@ -63,7 +63,8 @@ class Block:
         )
 
         self._watch_the_code(stack)
-        self.watcher.begin(self.cursor.position.step, self.changes, was_restored=restorer is not None)
+        is_from_storage = restorer is not None and not restorer.is_from_memory
+        self.watcher.begin(self.cursor.position.step, self.changes, is_from_storage=is_from_storage)
         self.watcher.compare_also(functools.partial(self.route.leaves, only_carried=False))
         self.resume.begin_replay()
 

@@ -50,6 +50,7 @@ class Restorer:
         self.is_resized = self._saved.tree["world_size"] != self._context.world_size
         self.is_new_rank = self._context.rank >= self._saved.tree["world_size"]
         self.position = Position.from_json(offer.position or self._saved.tree["position"])
+        self.is_from_memory = offer.in_memory
         self.pace = self._saved.tree.get("pace", {}) if offer.in_memory else {}
         # Of the first layout's, only the number of ranks and the arguments are known.
         ranks = {"the number of ranks": self._saved.tree["world_size"]}

@@ -52,9 +52,11 @@ class Safety:
         if is_to_finish and self._is_first and self._is_within_a_loop():
             return False  # The code after a pass may need a step to have run.
         is_idle = self._gradients.updates == self._updates  # The last step has used none of the graphs that it built.
+        interference = self._data.interference
         waits = self._gradients.are_pending or (is_idle and self._route.holds_a_graph())
+        waits |= bool(interference and interference.is_too_early)
         with contextlib.nullcontext() if waits else self._pace.safety_check():
-            local = waits, None if waits else self._problem() or self._data.problem
+            local = waits, None if waits else self._problem() or (interference.problem() if interference else None)
         waits, problem = self._context.peers.reduce(local, lambda a, b: (a[0] or b[0], a[1] or b[1]))
         if self._is_elastic and not (waits or problem) and (name := self._differing_by_rank()):
             problem = self._judge_for_a_resize(name)

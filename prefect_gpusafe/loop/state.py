@@ -1,7 +1,7 @@
 """Captures the objects that a loop was given, as a tree of small values and the tensors that it refers to."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -39,6 +39,12 @@ class Variables(Protocol):
         """Returns a tree to save, and the tensors that it leaves out with the checksums that they must have."""
 
     def check_frozen(self) -> None: ...
+
+    def watch_tensors(self, objects: Mapping[str, Any]) -> Callable[[], str | None]:
+        """Returns a function that names a tensor within these objects that has since been written to."""
+
+    def watch_everything(self, objects: Mapping[str, Any]) -> Callable[[], str | None]:
+        """Returns a function that names anything that has since changed within them, or among their globals."""
 
 
 @dataclass(frozen=True)

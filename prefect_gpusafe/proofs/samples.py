@@ -44,9 +44,8 @@ class Fetch:
                 yield SeededRequest(fetch.request, seed) if has_workers else fetch.request
 
         options = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "timeout")}
-        options |= (
-            {"batch_sampler": requests()} if loader.batch_sampler else {"sampler": requests(), "batch_size": None}
-        )
+        collates = loader.batch_sampler is not None
+        options |= {"batch_sampler": requests()} if collates else {"sampler": requests(), "batch_size": None}
         options |= {"num_workers": 1, "multiprocessing_context": loader.multiprocessing_context} if has_workers else {}
         with random_state_kept():
             batches = iter(DataLoader(loader.dataset, **options))

@@ -64,10 +64,11 @@ class Watcher:
         """Adds these values, by their names, to what a rehearsal compares."""
         self._digester.variables = variables
 
-    def begin(self, step: int, changes: Changes, *, was_restored: bool) -> None:
+    def begin(self, step: int, changes: Changes, *, is_from_storage: bool) -> None:
+        """A checkpoint may have been saved without the check for NaN, which this task's snapshots have passed."""
         self._step = self._last_update = step
         self._changes, self._may_have_run_out = changes, changes.is_deliberate
-        if was_restored:
+        if is_from_storage:
             self.require_finite(was_restored=True)
         self.note_kept()
         if self._rehearser and self._rehearser.begin_fit(self._fit.fit_id, self._trained.state):

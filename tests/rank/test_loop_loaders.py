@@ -2,17 +2,19 @@
 
 import itertools
 import random
+import sys
 import warnings
 from collections import Counter
 
 import loaders
 import pytest
 import torch
+import with_loaders
 from in_process import next_attempt
 from loaders import BATCH, SAMPLES, Augmented, Threaded, one_ahead
 from local import train, train_on_gpus, with_room_to_grow
 from sim import Machine, needs_sim
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from prefect_gpusafe import GPUSafeError
 from prefect_gpusafe.loop.data.passes import Pass
@@ -37,6 +39,7 @@ IN_THIS_PROCESS = [
     "prefetched_stream",
     "prefetched_by_a_thread",
     "begun_before",
+    "sampler_without_a_length",
 ]
 PREPARED = ["prepared", "prepared_and_stateful", "prepared_stream", "prefetched_prepared"]
 ON_TWO_GPUS = ["with_workers", "torchdata", "stream", "prefetched_distributed", "prefetched_stream", *PREPARED]
@@ -47,6 +50,15 @@ PRELOAD = ["torch._dynamo", "accelerate", "torchdata.stateful_dataloader"]
 def quick_shutdown(monkeypatch):
     """A loader that an exception's traceback has kept alive waits this long for each of its workers."""
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its state for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture
@@ -72,10 +84,10 @@ def interrupted_at(poll, attempt, program):
 
 @pytest.mark.parametrize("kind", IN_THIS_PROCESS)
 def test_a_loader_that_is_interrupted_within_or_between_epochs_ends_the_same(attempt, warned, kind):
-    calm = loaders.train(kind, first := attempt())
+    calm = with_loaders.train(kind, first := attempt())
     polls = first._channel._polls
     for poll in (3, polls // 2, polls // 2 + 1, polls // 2 + 2, polls):
-        assert interrupted_at(poll, attempt, lambda me: loaders.train(kind, me)) == calm, poll
+        assert interrupted_at(poll, attempt, lambda me: with_loaders.train(kind, me)) == calm, poll
     by_epoch = [[samples for epoch, samples in calm[0] if epoch == number] for number in range(2)]
     assert len(by_epoch[0]) == len(by_epoch[1]) >= 6
     assert by_epoch[0] != by_epoch[1] or kind.startswith("stream"), "each epoch has its own order"
@@ -84,9 +96,9 @@ def test_a_loader_that_is_interrupted_within_or_between_epochs_ends_the_same(att
 
 def polls_that_end_otherwise(attempt, kind):
     """Interrupts the training at each boundary of its first epoch."""
-    calm = loaders.train(kind, first := attempt())
+    calm = with_loaders.train(kind, first := attempt())
     polls = range(1, first._channel._polls // 2 + 2)
-    return [poll for poll in polls if interrupted_at(poll, attempt, lambda me: loaders.train(kind, me)) != calm]
+    return [poll for poll in polls if interrupted_at(poll, attempt, lambda me: with_loaders.train(kind, me)) != calm]
 
 
 READING_AHEAD = ["sharing_with_workers", "sharing_with_prefetched_workers", "counting_sampler_with_workers"]
@@ -109,9 +121,58 @@ def test_a_pass_is_not_taken_up_once_the_loader_and_the_steps_have_drawn_from_on
     assert "draw from one random generator" in warned()
 
 
+CHANGED_WITHIN_A_PASS = {
+    "multi_scale_with_a_prefetcher": "`dataset.scale`",
+    "multi_scale_under_accelerate": "`dataset.scale`",
+    "counting_under_accelerate": "`dataset.scale`",
+    "global_scale_with_a_prefetcher": "`SCALE`",
+    "mining": "sampler.losses",
+    "mining_in_a_large_array_with_workers": "sampler.losses`",
+    "weights_updated_in_place": "sampler.weights`",
+    "large_array_shuffled_in_place": "sampler.order`",
+    "table_without_workers": "`dataset.scale`",
+    "table_that_workers_have_copied": "`dataset.scale`",
+}
+
+
+@pytest.mark.parametrize("kind", CHANGED_WITHIN_A_PASS)
+def test_a_pass_is_not_taken_up_once_something_has_changed_that_the_resume_would_load_it_with(attempt, warned, kind):
+    assert polls_that_end_otherwise(attempt, kind) == []
+    assert CHANGED_WITHIN_A_PASS[kind] in warned()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "multi_scale",
+        "multi_scale_with_workers",
+        "mining_between_epochs",
+        "sampler_with_a_cursor",
+        "collator_that_holds_the_training",
+    ],
+)
+def test_a_change_that_a_resume_can_follow_leaves_each_boundary_safe(attempt, warned, kind):
+    assert polls_that_end_otherwise(attempt, kind) == []
+    assert not warned()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_the_loop_splits_may_have_its_labels_refined_by_the_steps(attempt, workers):
+    def program(me):
+        dataset, seen = TensorDataset(torch.arange(8), torch.arange(8.0)), []
+        with me.resumable() as loop:
+            for _ in loop.epochs(2):
+                for _, labels in loop.batches(dataset, 2, num_workers=workers):
+                    seen += labels.tolist()
+                    dataset.tensors[1].mul_(0.5)
+        return seen
+
+    assert interrupted_at(3, attempt, program) == program(attempt())
+
+
 @pytest.mark.parametrize("kind", ["with_generator", "torchdata_shuffled", "stream", "cursor"])
 def test_a_save_after_an_epochs_last_batch_is_followed_by_a_whole_epoch(attempt, warned, kind):
-    calm = loaders.train(kind, attempt())
+    calm = with_loaders.train(kind, attempt())
 
     def save_and_die(loop):
         if loop.step == len(calm[0]) // 2:
@@ -120,22 +181,22 @@ def test_a_save_after_an_epochs_last_batch_is_followed_by_a_whole_epoch(attempt,
             raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        loaders.train(kind, first := attempt(), save_and_die)
-    assert loaders.train(kind, attempt(first)) == calm
+        with_loaders.train(kind, first := attempt(), save_and_die)
+    assert with_loaders.train(kind, attempt(first)) == calm
     assert not warned()
 
 
 @pytest.mark.parametrize("kind", ["torchdata", "torchdata_shuffled", "stream_in_torchdata", "cursor"])
 def test_a_loader_may_be_given_to_resumable_too(attempt, kind):
-    calm = loaders.train(kind, first := attempt())
+    calm = with_loaders.train(kind, first := attempt())
     for poll in (3, first._channel._polls // 2 + 1):
-        assert interrupted_at(poll, attempt, lambda me: loaders.train(kind, me, give_it_too=True)) == calm
+        assert interrupted_at(poll, attempt, lambda me: with_loaders.train(kind, me, give_it_too=True)) == calm
 
 
 def test_a_pass_that_began_anew_would_end_otherwise(attempt, monkeypatch):
-    calm, load = loaders.train("shuffled", attempt()), Pass.load
+    calm, load = with_loaders.train("shuffled", attempt()), Pass.load
     monkeypatch.setattr(Pass, "load", lambda self, start, done: itertools.islice(load(self, 0, done), start, None))
-    assert interrupted_at(3, attempt, lambda me: loaders.train("shuffled", me))[0] != calm[0]
+    assert interrupted_at(3, attempt, lambda me: with_loaders.train("shuffled", me))[0] != calm[0]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +204,7 @@ def test_a_pass_that_began_anew_would_end_otherwise(attempt, monkeypatch):
     [("distributed", 11, 3 * BATCH), ("torchdata", 11, 3 * BATCH), ("stream", 11, SAMPLES // 2), ("cursor", 6, 2)],
 )
 def test_a_resume_skips_by_the_sampler_or_by_the_loaders_own_state(attempt, kind, poll, most):
-    interrupted_at(poll, attempt, lambda me: loaders.train(kind, me, epochs=1))
+    interrupted_at(poll, attempt, lambda me: with_loaders.train(kind, me, epochs=1))
     assert 0 < len(loaders.loaded) <= most
 
 
@@ -265,7 +326,7 @@ def test_a_stateful_loader_beside_the_loops_steps_resumes_exactly(attempt, warne
 
     def program(me, save_at=None):
         torch.manual_seed(0)
-        sampler, seen = StatefulDistributedSampler(range(6), 1, 0), loaders.Seen()
+        sampler, seen = StatefulDistributedSampler(range(6), 1, 0), with_loaders.Seen()
         loader = StatefulDataLoader(range(6), 2, sampler=sampler, num_workers=workers)
         with me.resumable(loader=loader, seen=seen) as loop:
             for epoch in loop.epochs(3):
@@ -302,8 +363,10 @@ def test_a_stateful_loader_beside_the_loops_steps_resumes_exactly(attempt, warne
 def test_on_two_gpus_each_loader_is_killed_late_in_an_epoch_and_ends_the_same(tmp_path, kinds, kill_at):
     with Machine(tmp_path, 2).environment():
         options = {"workers": 2, "preload": PRELOAD}
-        calm = train_on_gpus("loaders:train_each", kinds, kwargs={"kill_at": None}, **options).result
-        rough = train_on_gpus("loaders:train_each", kinds, kwargs={"kill_at": kill_at}, retries=len(kinds), **options)
+        calm = train_on_gpus("with_loaders:train_each", kinds, kwargs={"kill_at": None}, **options).result
+        rough = train_on_gpus(
+            "with_loaders:train_each", kinds, kwargs={"kill_at": kill_at}, retries=len(kinds), **options
+        )
     assert ["SIGKILL" in str(error) for error in rough.errors] == [True] * len(kinds), rough.errors
     assert [kind for kind in kinds for rank in range(2) if rough.result[rank][kind] != calm[rank][kind]] == []
     assert "other batches" not in rough.warnings
@@ -321,10 +384,12 @@ def samples_of(epoch, steps_by_rank, first_step=0):
 def test_after_a_resize_each_sample_is_seen_once_or_the_call_fails(tmp_path):
     kinds = ["distributed", "torchdata", "prepared", "prefetched_distributed", "stream"]
     options = {"folder": tmp_path / "keys" / "resized", "preload": PRELOAD}
-    before = train("loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=2, preload=PRELOAD).result
-    train("loaders:train_each_until", kinds, kwargs={"last_step": 2}, workers=2, **options)
-    after = train("loaders:train_each_until", kinds[:-1], kwargs={"last_step": None}, workers=3, **options)
-    refused = train("loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=3, **options)
+    before = train(
+        "with_loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=2, preload=PRELOAD
+    ).result
+    train("with_loaders:train_each_until", kinds, kwargs={"last_step": 2}, workers=2, **options)
+    after = train("with_loaders:train_each_until", kinds[:-1], kwargs={"last_step": None}, workers=3, **options)
+    refused = train("with_loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=3, **options)
     for kind in kinds[:-1]:
         first = samples_of(0, [one[kind][:2] for one in before])
         assert first + samples_of(0, [one[kind] for one in after.result], first_step=2) == Counter(range(SAMPLES)), kind
@@ -336,7 +401,7 @@ def test_after_a_resize_each_sample_is_seen_once_or_the_call_fails(tmp_path):
 @pytest.mark.parametrize("kind", [pytest.param("distributed", marks=pytest.mark.long), "prefetched_distributed"])
 def test_a_gang_grows_within_an_epoch_only_where_the_loader_can_be_split_anew(shorten, kind):
     shorten(growth_check=0.2)
-    by_rank, first_step = train("loaders:grows", kind, preload=None, **with_room_to_grow(1, 2)).result
+    by_rank, first_step = train("with_loaders:grows", kind, preload=None, **with_room_to_grow(1, 2)).result
     assert first_step == (3 if kind == "distributed" else SAMPLES // BATCH + 1)
     for epoch in range(2):
         seen = samples_of(epoch, by_rank[:1]) + samples_of(epoch, by_rank[1:], first_step - 1)
@@ -345,17 +410,17 @@ def test_a_gang_grows_within_an_epoch_only_where_the_loader_can_be_split_anew(sh
 
 @pytest.mark.parametrize("is_stream", [pytest.param(False, marks=pytest.mark.long), True])
 def test_ranks_that_drop_their_surplus_end_each_epoch_together(is_stream):
-    assert train("loaders:unequal", is_stream, workers=2).result == [6, 6]
+    assert train("with_loaders:unequal", is_stream, workers=2).result == [6, 6]
 
 
 def test_only_a_stream_needs_an_agreement_in_each_step():
-    assert train("loaders:agreements", kwargs={"is_stream": False}, workers=2).result < 200
-    assert train("loaders:agreements", kwargs={"is_stream": True}, workers=2).result > 1000
+    assert train("with_loaders:agreements", kwargs={"is_stream": False}, workers=2).result < 200
+    assert train("with_loaders:agreements", kwargs={"is_stream": True}, workers=2).result > 1000
 
 
 @pytest.mark.parametrize("is_split", [True, False])
 def test_a_stream_that_differs_by_rank_is_refused_if_it_comes_with_a_batch_size(is_split):
-    ran = train("loaders:stream_with_a_batch_size", is_split, workers=2)
+    ran = train("with_loaders:stream_with_a_batch_size", is_split, workers=2)
     if is_split:
         assert "Write loop.batches(DataLoader(stream, batch_size=...))" in str(ran.error)
     else:

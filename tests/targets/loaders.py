@@ -1,20 +1,13 @@
 """The loaders that people bring. Each function makes one, and returns what gives an epoch's iterable."""
 
 import collections
-import contextlib
-import os
 import queue
 import random
-import signal
 import threading
-import time
 
 import numpy as np
 import torch
-from jobs import gather
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
-
-from prefect_gpusafe import current_rank
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
 SAMPLES, BATCH = 48, 4
 loaded = []  # the samples that this process has loaded
@@ -297,109 +290,178 @@ def prefetched_by_a_thread(me):
     return lambda: loader
 
 
+class Scaled(torch.utils.data.Dataset):
+    def __init__(self, counts=False):
+        self.scale, self.counts = 1, counts
+
+    def __len__(self):
+        return SAMPLES // 2
+
+    def __getitem__(self, index):
+        if self.counts:
+            self.scale += 1 / 16
+        return torch.tensor([index, float(self.scale)])
+
+
+def changed_by_steps(loader_of_epoch, change):
+    loader_of_epoch.change = change
+    return loader_of_epoch
+
+
+def multi_scale(me, wrap=lambda loader: loader, **options):
+    """Every third step sets another scale."""
+    loader = DataLoader(dataset := Scaled(), BATCH, shuffle=True, **options)
+    return changed_by_steps(lambda: wrap(loader), lambda step, batch: setattr(dataset, "scale", 1 + step // 3))
+
+
+def multi_scale_with_workers(me):
+    return multi_scale(me, one_ahead, num_workers=1)
+
+
+def multi_scale_with_a_prefetcher(me):
+    return multi_scale(me, one_ahead)
+
+
+def as_accelerate_wraps(loader):
+    """It reads one batch ahead."""
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(loader, num_processes=1, process_index=0, use_seedable_sampler=False)
+
+
+def multi_scale_under_accelerate(me):
+    return multi_scale(me, as_accelerate_wraps)
+
+
+def counting_under_accelerate(me):
+    loader = as_accelerate_wraps(DataLoader(Scaled(counts=True), BATCH, shuffle=True))
+    return lambda: loader
+
+
+def collator_that_holds_the_training(me):
+    """As in Hugging Face's examples, it reads a setting of the accelerator and one of the model."""
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+
+    def collate_fn(batch):
+        return torch.stack(batch) * model.in_features * accelerator.num_processes
+
+    def change(step, batch):
+        with accelerator.accumulate(model), torch.no_grad():
+            model.train(step % 2 == 0).weight.add_(1)
+
+    loader = accelerator.prepare(DataLoader(Scaled(), BATCH, shuffle=True, collate_fn=collate_fn))
+    return changed_by_steps(lambda: loader, change)
+
+
+SCALE = 1
+
+
+def scaled_by_a_global(batch):
+    return torch.stack(batch) * torch.tensor([1, SCALE])
+
+
+def global_scale_with_a_prefetcher(me):
+    def change(step, batch):
+        global SCALE
+        SCALE = 1 + step // 3
+
+    change(0, None)
+    loader = DataLoader(Scaled(), BATCH, shuffle=True, collate_fn=scaled_by_a_global)
+    return changed_by_steps(lambda: one_ahead(loader), change)
+
+
+class HardestFirst:
+    def __init__(self, losses):
+        self.losses = losses
+
+    def __len__(self):
+        return SAMPLES // 2
+
+    def __iter__(self):
+        left = list(range(len(self)))
+        while left:
+            left.remove(hardest := max(left, key=lambda index: self.losses[index]))
+            yield hardest
+
+
+class SortedAtTheStart(HardestFirst):
+    def __iter__(self):
+        return iter(sorted(range(len(self)), key=lambda index: self.losses[index]))
+
+
+def mining(me, kind=HardestFirst, losses=None, **options):
+    """Each step gives the sampler new losses."""
+    sampler = kind([0.0] * (SAMPLES // 2) if losses is None else losses)
+
+    def change(step, batch):
+        sampler.losses[: len(sampler)] = torch.rand(len(sampler)).tolist()
+
+    loader = DataLoader(Augmented(), BATCH, sampler=sampler, **options)
+    return changed_by_steps(lambda: loader, change)
+
+
+def mining_in_a_large_array_with_workers(me):
+    return mining(me, losses=np.zeros(200_000), num_workers=1)
+
+
+def mining_between_epochs(me):
+    return mining(me, SortedAtTheStart)
+
+
+def weights_updated_in_place(me):
+    sampler = WeightedRandomSampler(torch.ones(SAMPLES // 2), SAMPLES // 2)
+    loader = DataLoader(Augmented(), BATCH, sampler=sampler)
+    return changed_by_steps(lambda: loader, lambda step, batch: sampler.weights.uniform_())
+
+
+class ShufflingInPlace:
+    def __init__(self):
+        self.order = np.arange(200_000) % SAMPLES
+
+    def __iter__(self):
+        np.random.shuffle(self.order)
+        return iter(self.order[: SAMPLES // 2].tolist())
+
+
+def large_array_shuffled_in_place(me):
+    loader = DataLoader(Augmented(), BATCH, sampler=ShufflingInPlace())
+    return lambda: loader
+
+
+def table_without_workers(me, **options):
+    """The steps write to a tensor of the dataset."""
+    (dataset := Scaled()).scale = torch.ones(())
+    loader = DataLoader(dataset, BATCH, shuffle=True, **options)
+    return changed_by_steps(lambda: loader, lambda step, batch: dataset.scale.add_(1))
+
+
+def table_that_workers_have_copied(me):
+    return table_without_workers(me, num_workers=1)
+
+
+class WithACursor(CountingItsPasses):
+    def __iter__(self):
+        for self.cursor in super().__iter__():
+            yield self.cursor
+
+
+def sampler_with_a_cursor(me):
+    loader = DataLoader(Augmented(), BATCH, sampler=WithACursor())
+    return lambda: loader
+
+
+class WithoutALength:
+    def __iter__(self):
+        return iter(torch.randperm(SAMPLES // 2).tolist())
+
+
+def sampler_without_a_length(me):
+    loader = DataLoader(Augmented(), BATCH, sampler=WithoutALength())
+    return lambda: loader
+
+
 def begun_before(me):
     loader = shuffled(me, num_workers=1)()
     return lambda: iter(loader)
-
-
-def train(kind, me, after_step=lambda loop: None, *, epochs=2, give_it_too=False):
-    """The samples that each step saw, the weights, and a random number from after the loop."""
-    random.seed(0), np.random.seed(0), torch.manual_seed(0)
-    loader_of_epoch, seen = globals()[kind](me), Seen()
-    weights = torch.nn.Parameter(torch.zeros(2, device=me.device))
-    optimizer = torch.optim.SGD([weights], lr=0.001, momentum=0.5)
-    more = {"loader": loader_of_epoch()} if give_it_too else {}
-    with me.resumable(weights=weights, optimizer=optimizer, seen=seen, **more) as loop:
-        loop.ignore("loaded")
-        for epoch in loop.epochs(epochs):
-            for batch in loop.batches(loader_of_epoch()):
-                optimizer.zero_grad()
-                noise = torch.rand(2, generator=getattr(loader_of_epoch, "generator", None))
-                ((batch.to(me.device) * noise.to(me.device)) @ weights - 1).abs().mean().backward()
-                optimizer.step()
-                seen.steps.append((epoch, batch[:, 0].long().tolist()))
-                after_step(loop)
-    return seen.steps, weights.tolist(), random.random() + torch.rand(1).item()
-
-
-class Seen:
-    def __init__(self):
-        self.steps = []
-
-    def state_dict(self):
-        return {"steps": self.steps}
-
-    def load_state_dict(self, state):
-        self.steps = state["steps"]
-
-
-def train_each(kinds, kill_at):
-    """Attempt n is killed in the nth training, one step after a save."""
-    me, results = current_rank(), {}
-    for number, kind in enumerate(kinds, 1):
-
-        def disturb(loop, is_due=me.attempt == number):
-            if is_due and kill_at and loop.step == kill_at - 1:
-                loop.save()
-            if is_due and loop.step == kill_at:
-                gather(None)
-                os.kill(os.getpid(), signal.SIGKILL) if me.rank else threading.Event().wait()
-
-        results[kind] = train(kind, me, disturb)
-    return gather(results)
-
-
-def train_each_until(kinds, last_step):
-    """Each training is given up one step after a save. Returns the samples of those steps that count."""
-    me, samples = current_rank(), {kind: [] for kind in kinds}
-    for kind in kinds:
-
-        def give_up(loop):
-            if loop.step == last_step:
-                loop.save()
-            if last_step and loop.step > last_step:
-                raise InterruptedError
-
-        with contextlib.suppress(InterruptedError):
-            samples[kind] = train(kind, me, give_up)[0]
-    return gather(samples)
-
-
-def unequal(is_stream):
-    """Rank 1 has two batches more than rank 0. Each step has a collective."""
-    me, steps = current_rank(), 0
-    length = BATCH * (3 + 2 * me.rank)
-    loader = DataLoader(Counting(length) if is_stream else Augmented(length), BATCH)
-    with me.resumable() as loop:
-        for _ in loop.epochs(2):
-            for _ in loop.batches(loader, uneven="drop"):
-                torch.distributed.all_reduce(torch.ones(1))
-                steps += 1
-    return gather(steps)
-
-
-def agreements(is_stream):
-    """The exchanges between the ranks within a pass of 1,000 steps."""
-    me = current_rank()
-    with me.resumable() as loop:
-        assert len(list(loop.batches(DataLoader(Counting(1000)) if is_stream else range(1000)))) == 1000
-        return me._channel.peer_exchanges
-
-
-def stream_with_a_batch_size(is_split):
-    me = current_rank()
-    with me.resumable() as loop:
-        return len(list(loop.batches(Counting(16, *((me.rank, me.world_size) if is_split else ())), 4)))
-
-
-def grows(kind):
-    """Its second step lasts until the gang is asked to grow. Returns the samples, and this attempt's first step."""
-    me = current_rank()
-
-    def wait(loop):
-        os.environ.setdefault("FIRST_STEP", str(loop.step))
-        while me.attempt == 1 and loop.step == 2 and not me._channel._actions:
-            me.report()
-            time.sleep(0.05)
-
-    return gather(train(kind, me, wait)[0]), int(os.environ["FIRST_STEP"])

@@ -34,9 +34,10 @@ class DataCheck:
         self._data.is_checked = not changes.is_deliberate
         if not (at.taken and self._data.is_checked):
             return
+        first = self._data.first_batch
         if DATASET_LENGTH in facts and not changes.is_resized:
             self._differs(at, "The dataset had {:,} samples, and has {:,} now".format(*facts[DATASET_LENGTH]))
-        elif (first := self._data.first_batch) and first["place"] == (at.epoch, at.iterator) and source.fetching:
+        elif first and first["place"] == (at.epoch, at.iterator) and source.fetching is not None:
             loads = Fetch(*pickle.loads(first["request"]), source.fetching).load_again()  # type: ignore[call-arg]
             if not are_same_samples(settled(first["mark"]), next(loads), loads=loads):
                 self._differs(at, "The dataset has other samples at the same indices than before the restart")

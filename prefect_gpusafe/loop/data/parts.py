@@ -110,19 +110,6 @@ def carriers(parts: list[Any]) -> list[Any]:
     return [part for part in parts if isinstance(part, GENERATORS) or (has_state_dict(part) and not begins_anew(part))]
 
 
-class Generators:
-    """Watches a loader's random generators."""
-
-    def __init__(self, parts: list[Any]) -> None:
-        self._generators = [part for part in parts if isinstance(part, GENERATORS)]
-        self._states = list(map(state_of, self._generators))
-
-    def take_moved(self) -> set[int]:
-        """Returns the indices of those that have been drawn from since the last call."""
-        before, self._states = self._states, list(map(state_of, self._generators))
-        return {index for index, state in enumerate(before) if state != self._states[index]}
-
-
 def state_of(part: Any) -> bytes:
     match part:
         case torch.Generator() | np.random.RandomState():

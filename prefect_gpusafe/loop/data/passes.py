@@ -23,8 +23,10 @@ from ...state.adapters.loaders import LoaderAdapter
 from ...state.random_state import Seeds
 from ..state import State
 from . import parts
-from .reader import END, Reader, Rest, SharedOrder, Skip
+from .interference import LoaderInterference
+from .reader import END, Reader
 from .record import PassKey, PassRecord
+from .tap import Rest, SharedOrder, Skip
 from .uneven import NO_BATCH, ReadAhead, Surplus, Uneven
 
 ANCHOR_STEPS = 4
@@ -82,7 +84,7 @@ class Pass:
         self._has_loaded_a_state = False
         self._read_by_all = 0  # the batches that every rank has read ahead
         self._on_caught_up: Callable[[bool], None] = lambda reads_ahead: None
-        self._generators = parts.Generators(reader.parts)
+        self._interference = LoaderInterference(reader, state)
         inner = next(filter(parts.is_torch_loader, reader.parts), None)
         self.facts = facts_of(inner) or ({} if reader.length is None else {"the loader's length": reader.length})
         self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
@@ -113,6 +115,7 @@ class Pass:
         if start and self.count(start) == 0 and (not self._saved or self._saved.has_ended):
             return
         try:
+            self._data.interference = self._interference
             record, batches = self._noting_shards(self._begin, start)
             batches, ends = ReadAhead(batches) if reader.is_of_ray_data else batches, self._ends(record)
             for steps in itertools.count(start + 1):
@@ -128,14 +131,14 @@ class Pass:
                     break
                 had_ended = record.sampler_has_ended
                 self._note_batch(record, batch, loader_state, next(ends))
-                self._note_draws_of_loader(record, sampler_ends=record.sampler_has_ended != had_ended)
+                self._interference.note_batch(record, sampler_ends=record.sampler_has_ended != had_ended)
                 left = left and left - 1
                 self._surplus.note_step()
                 yield NO_BATCH if batch is END else batch, steps
-                record.shared_generators = tuple({*record.shared_generators, *self._generators.take_moved()})
+                self._interference.note_step(record)
             self._data.last_pass, record.has_ended = record, True
         finally:
-            self._data.reads_a_shard, self._data.problem = False, None
+            self._data.reads_a_shard, self._data.interference = False, None
             self._forget_loaded_states()
 
     def _noting_shards(self, read: Callable[..., Any], *args: Any) -> Any:
@@ -180,7 +183,7 @@ class Pass:
 
     def _caught_up(self) -> None:
         self._on_caught_up(self._reader.reads_on_a_thread)
-        self._generators.take_moved()
+        self._interference.begin()
 
     def _prepare(self) -> None:
         reader = self._reader
@@ -188,7 +191,7 @@ class Pass:
             self._has_loaded_a_state |= adapter.leave_to_passes()
         self._forget_loaded_states()
         reader.set_epoch(self._epoch, code_sets_epoch=self._data.code_sets_epoch)
-        if self._order and reader.sampled:  # The order is a copy of the sampler, which must have its epoch.
+        if self._order and reader.sampled is not None:  # The order is a copy of the sampler, which must have its epoch.
             self._order = SharedOrder.of(reader.sampled, self._context.world_size)
         self._data.layout_2.restore_carriers(reader.carriers, reader.length)
 
@@ -306,12 +309,6 @@ class Pass:
             record.first_samples = reader.first_samples
         self._data.last_pass = record
         self.can_resize = bool(self._agreed.can_skip and is_counted and self._order and self._order.outlasts_a_resize)
-
-    def _note_draws_of_loader(self, record: PassRecord, *, sampler_ends: bool) -> None:
-        """A resume repeats the loader's draws without the steps between them. What a sampler draws last is not used."""
-        is_shared = self._generators.take_moved().intersection(record.shared_generators)
-        if is_shared and not (sampler_ends or self._reader.reads_on_a_thread):
-            self._data.problem = "the loader and the steps draw from one random generator, and need one each"
 
     def _goes_on(self, record: PassRecord, has_batch: bool, left: int | None, batches: Iterator[Any]) -> bool:
         """Returns whether there is another step. A length is only a promise that saves the ranks from asking."""

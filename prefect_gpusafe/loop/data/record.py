@@ -4,7 +4,7 @@ import hashlib
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from ...proofs.changes import changed
 from ...proofs.digests import BatchDigest
@@ -53,9 +53,7 @@ class _Layout2:
 
     def __init__(self, saved: dict[str, Any]) -> None:
         self.carried: dict[_Key, bytes] = {key: state for key, state in saved.get("carried", ()) if state}
-        self.lead_in: bytes | None = saved.get(
-            "lead_in"
-        )  # the random state with which the code set out for the position
+        self.lead_in: bytes | None = saved.get("lead_in")  # the random state before the code that leads to the position
 
     def restore_carriers(self, carriers: list[Any], length: int | None) -> None:
         """Restores each generator, which is found by a digest of its first state.
@@ -76,6 +74,13 @@ class _Layout2:
                 set_random_state(pickle.loads(self.lead_in))
 
 
+class PassWatcher(Protocol):
+    is_too_early: bool  # Only a later boundary can be judged.
+
+    def problem(self) -> str | None:
+        """Says why the pass cannot be taken up from this boundary, or from any later one."""
+
+
 class DataState:
     """The loop's record of its data, which is saved and restored with the state that the loop was given."""
 
@@ -86,7 +91,7 @@ class DataState:
         self.has_trained = False  # There has been a backward pass, in any attempt.
         self.was_restored = self.code_sets_epoch = False
         self.reads_a_shard = False  # The pass under way is over a shard of Ray Data's, and cannot be taken up again.
-        self.problem: str | None = None  # why the pass under way cannot be taken up from here on
+        self.interference: PassWatcher | None = None  # It watches the pass under way.
         self.is_checked = True  # A resume must give the batches that were to come.
         self._facts: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}  # each iterator's line and data
 

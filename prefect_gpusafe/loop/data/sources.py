@@ -17,6 +17,7 @@ from ...state.tensors import is_dtensor
 from ..position import Position
 from ..state import State
 from .batches import Batches, Split
+from .interference import watching_tensors
 from .passes import Pass
 
 
@@ -111,6 +112,8 @@ def batches_of_dataset(
         if batches.count(start) == 0:
             return iter(())
         loaded = batches.load((seed, at.epoch, at.iterator), start, compare_stream, caught_up)
+        if batches.fetching is not None:
+            loaded = watching_tensors(loaded, {"dataset": dataset, "collate_fn": options.get("collate_fn")}, state)
         return weighted(loaded, start, batches.split, state, context.channel.say_once) if most_ranks else loaded
 
     facts = {BATCH_SIZE: size} | ({} if batches.count(0) is None else {DATASET_LENGTH: len(dataset)})

@@ -1,6 +1,6 @@
 """Looks at the variables of the code that is running now: to judge them, to record them, or to restore them."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import PurePath
 from types import FrameType
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from .classifying import Classifier
 from .kinds import View
 from .rebuilding import Rebuilder, Terms
 from .recording import CLONED_BYTES, Record, Recorder, Start, matters, signature_of, start_of, storage_of, unrestorable
-from .scopes import SCOPE, Globals, Scope, Site, frame_scope, running_frames, source_scope
+from .scopes import SCOPE, SOURCE, Globals, Scope, Site, frame_scope, running_frames, source_scope
 from .values import Pickled, Run
 from .walking import Baseline, Identities, Node, Origin, Path, Walk, name_of_path
 
@@ -239,15 +239,10 @@ class Keeper:
         return not any(flow.loop_around(offset, after) for flow, offset, after in flows)
 
     def _first_walk(self, site: Site) -> Walk:
-        """Walks without a baseline. It repeats that until the functions that it finds use no further globals."""
+        """Walks without a baseline."""
         for _, frame, _ in self._frames(site):
             self.globals.note_frame(frame)
-        while True:
-            walk, known = self._walk(self._scopes(site, "all"), None, is_quick=False), self.globals.size
-            for node in walk.nodes:
-                self.globals.note(node.value)
-            if self.globals.size == known:
-                return walk
+        return _with_all_globals(lambda: self._walk(self._scopes(site, "all"), None, is_quick=False), self.globals)
 
     def _walk(self, scopes: list[Scope], baseline: Baseline | None, is_quick: bool) -> Walk:
         view = self._view(is_quick=is_quick, given=(all_given := self._given()))
@@ -275,6 +270,14 @@ class Keeper:
     def walk_loader(self, source: Any) -> Walk:
         """Walks a loader and all that it holds."""
         return Walk([source_scope(source)], self._classifier, self._view(is_quick=True), self._baseline, ())
+
+    def walk_objects(self, objects: Mapping[str, Any]) -> Walk:
+        """Walks some objects by their names, and the globals that their code uses."""
+        members = {f" {name}": value for name, value in objects.items()}
+        scope, used = Scope(SOURCE, members, members.keys()), Globals(self._classifier)
+        return _with_all_globals(
+            lambda: Walk([scope, *used.scopes()], self._classifier, View({}, {}), None, self.ignored), used
+        )
 
     def _frames(self, site: Site) -> Iterator[tuple[int, FrameType, int]]:
         """Yields each frame of a site that is still running, with its depth and its offset there.
@@ -314,6 +317,16 @@ class Keeper:
             for name, member in objects
             if isinstance(member, Origin) and member.get() is interpreter.read_variable(frame, name)
         ]
+
+
+def _with_all_globals(walk: Callable[[], Walk], used: Globals) -> Walk:
+    """Repeats a walk until the functions that it finds use no further globals."""
+    while True:
+        found, known = walk(), used.size
+        for node in found.nodes:
+            used.note(node.value)
+        if used.size == known:
+            return found
 
 
 def _is_global(node: Node, known: dict[Any, set[Any]]) -> bool:

@@ -9,7 +9,7 @@ leg. A resume takes its first visit for the last, and no finished epoch's code r
 """
 
 import contextlib
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from ...rank.modes import default_modes
 from ...state.random_state import get_random_state
 from ..data import parts
 from ..position import Opened
-from . import iterators
+from . import contents, iterators
 from .keeper import Frozen, Keeper
 from .leaves import carried_from, leaves_of
 from .recording import Record, Start
@@ -267,6 +267,12 @@ class Route:
 
     def check_frozen(self) -> None:
         self.keeper.check_tensors()
+
+    def watch_tensors(self, objects: Mapping[str, Any]) -> contents.Changed:
+        return contents.watch_tensors(self.keeper.walk_objects(objects))
+
+    def watch_everything(self, objects: Mapping[str, Any]) -> contents.Changed:
+        return contents.watch_everything(lambda: self.keeper.walk_objects(objects))
 
     def capture(self) -> tuple[Stored | None, Frozen]:
         """Returns the route and the variables. Within a step, they are what the next boundary would find."""

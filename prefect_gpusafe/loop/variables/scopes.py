@@ -141,7 +141,8 @@ class Globals:
 
     @property
     def size(self) -> int:
-        return len(self._seen)
+        """It grows with each global and each module that is found."""
+        return sum(1 + len(scope.members) for scope in self.scopes())
 
     def uses_attribute(self, *names: str) -> bool:
         """Returns whether the code names any of these attributes, other than in a method of the same name."""

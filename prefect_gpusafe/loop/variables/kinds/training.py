@@ -14,7 +14,7 @@ from ....rank.interpreter import EMPTY
 from ....state.random_state import random_state_kept
 from ....state.tensors import is_dense, is_dtensor
 from ...data import parts
-from ...data.reader import is_beginning_a_pass
+from ...data.tap import is_beginning_a_pass
 from ..values import SMALL_BYTES, Pickled
 from .base import Attributes, Kind, Members, View, set_item
 
