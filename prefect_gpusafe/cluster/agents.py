@@ -25,7 +25,6 @@ from ..protocol.assignment import RAY_VARIABLE, Launch
 from ..protocol.messages import Command, Draining, Event, NodeLost
 from . import ray_private
 from .connection import LINK
-from .ray_private import with_usual_niceness
 
 DRAIN_CHECK_SECONDS = 1
 
@@ -123,7 +122,8 @@ class RayNode:
         # On a cluster, a spare agent would keep the autoscaler from giving up its node.
         self._uses_a_spare = embedded and not runtime_env
         spare = LINK.spare_agent.pop(repr(TIMEOUTS), None) if self._uses_a_spare else None
-        self._agent = spare or _start_agent(host, runtime_env if embedded else with_usual_niceness(runtime_env))
+        runtime_env = runtime_env if embedded else ray_private.with_usual_niceness(runtime_env)
+        self._agent = spare or _start_agent(host, runtime_env)
 
     def wait_until_up(self, waiter: Waiter) -> None:
         try:

@@ -10,7 +10,7 @@ from ..checkpoints import rank_output, resume_plan, storage
 from ..checkpoints.manager import CheckpointManager
 from ..common.host import KnownFolder
 from ..common.torch_private import COMPILER
-from ..protocol.assignment import SCRIPT_FOLDER, Job, Launch, RankOptions
+from ..protocol.assignment import SCRIPT_FOLDER, Job, Launch
 from ..protocol.step_digests import RehearsalPlan
 from ..task.options import TaskOptions
 from .resources import ResourceRequest
@@ -72,7 +72,7 @@ class Training:
         options = self.options
         job = replace(
             self.job,
-            options=replace(RankOptions.of(options), preload=self._preload()),
+            options=replace(options.for_ranks(), preload=self._preload()),
             max_restarts=self.retries + options.max_preemptions,
             call=self.job.call | resume_plan.origin_mark(options.resume_from),
             call_id=self.call_id,

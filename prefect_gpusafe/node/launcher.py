@@ -146,13 +146,13 @@ class Launcher:
                 importlib.import_module(name)
         except Exception as error:
             remedy = "Install it there"
-            if name in self._setup.job.options.preload:
+            if name in (self._setup.job.options.preload or ()):
                 remedy += ", or leave it out of preload"
             message = f"{name} cannot be imported on {self._setup.node}: {error!r}. {remedy}."
             self._emit(messages.CheckFailed(PayloadError(message)))
 
     def _preload(self) -> None:
-        self._import(self._setup.job.options.preload)
+        self._import(self._setup.job.options.preload or ())
         gc.freeze()  # Each rank's garbage collector would otherwise copy all these pages.
         gc.enable()
         # A child has none of its parent's threads, and would wait for them in its first parallel operation.

@@ -6,13 +6,14 @@ An `Assignment` puts the three together.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..checkpoints.resume_plan import Offer
 from ..checkpoints.snapshots import NodeMemory
 from ..common.host import KnownFolder
 from ..common.metrics import Value
+from ..task.rank_options import OUTSIDE_A_TASK, RankOptions
 from ..task.targets import TaskTarget
 from .step_digests import NanPlan, RedoPlan, RehearsalPlan
 
@@ -26,33 +27,6 @@ RAY_VARIABLE = "PREFECT_GPUSAFE_RAY"  # It tells a rank the address and the runt
 # A script's folder, within the task's folder in the storage, or within the scratch folder as a mirror of that
 SCRIPT_FOLDER = "files"
 WORKING_FILES = "working-files"  # It has what a task wrote into Ray's copy of the project.
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankOptions:
-    """The task's options that its nodes and ranks need. Each is copied from `TaskOptions` by its name.
-
-    The defaults are those of a plain Python run, outside any task.
-    """
-
-    workers: int | tuple[int, int] = 1
-    backend: str | None = None
-    collective_timeout_seconds: float = 1800
-    grace_seconds: float = 30
-    save_every_seconds: float | None = None
-    integration: str | None = None
-    on_difference: str = "fail"
-    results: str = "first"
-    preload: tuple[str, ...] = ()  # The launcher imports these modules after torch.
-
-    @property
-    def most_elastic_workers(self) -> int:
-        """The most ranks of an elastic gang, or 0 for a gang of a fixed size."""
-        return self.workers[1] if isinstance(self.workers, tuple) else 0
-
-    @classmethod
-    def of(cls, options: object) -> "RankOptions":
-        return cls(**{option.name: getattr(options, option.name) for option in fields(cls)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +49,7 @@ class Job:
     modules_of_flow: tuple[str, ...] = ()  # the user's modules that the flow has imported, if it has a command line
 
     # The controller adds these when it sets up the nodes.
-    options: RankOptions = field(default_factory=RankOptions)
+    options: RankOptions = OUTSIDE_A_TASK
     max_restarts: int = 0
     checkpoint_folder: str = ""
     lease: str = ""  # The controller has written this file there, and every node must see it.

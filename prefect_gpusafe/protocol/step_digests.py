@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-DIGESTED_STEPS = (
-    4  # This many steps are digested after each snapshot, save and resume. A retry would do those again first.
-)
+# This many steps are digested after each snapshot, save and resume. A retry would do those again first.
+DIGESTED_STEPS = 4
 
 StepKey = tuple[int, int]  # a fit's id, and a step of that fit
 

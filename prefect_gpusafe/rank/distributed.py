@@ -13,7 +13,8 @@ from typing import Any
 
 from ..common import torch_private
 from ..errors import DeviceError
-from ..protocol.assignment import RankInfo, RankOptions
+from ..protocol.assignment import RankInfo
+from ..task.rank_options import RankOptions
 from .gpu_work import Span
 from .stopwatch import Stopwatch
 

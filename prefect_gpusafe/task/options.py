@@ -6,23 +6,20 @@ import re
 import shlex
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
     NonNegativeInt,
-    PositiveInt,
     ValidationError,
     field_validator,
     model_validator,
 )
 
 from ..common.redaction import WELL_KNOWN_CREDENTIALS, named_as_secrets
-
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+from .rank_options import Amount, Count, RankOptions, Seconds
 
 SMALLEST_FRACTION = 0.01
 _OWNED = re.compile(
@@ -31,36 +28,27 @@ _OWNED = re.compile(
 )
 
 
-class TaskOptions(BaseModel):
+class TaskOptions(BaseModel, RankOptions, frozen=True):
     """docs/reference.md describes each field."""
 
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, title="the GPU task")
+    model_config = ConfigDict(hide_input_in_errors=True, title="the GPU task")
 
-    workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
-    workers_per_node: PositiveInt | None = None
+    workers_per_node: Count | None = None
     gpus_per_worker: Amount | Literal["auto"] = 1
     cpus_per_worker: Amount | None = None
     accelerator_type: str | None = None
     resources: dict[str, Amount] = {}
     runtime_env: dict[str, Any] = {}
     env: dict[str, Any] = Field(default={}, repr=False)
-    preload: tuple[str, ...] | None = None
-    backend: str | None = "auto"
     placement_timeout_seconds: Seconds | None = 24 * 3600
     stall_timeout_seconds: Seconds | None = 1800
-    collective_timeout_seconds: Seconds = 3600
-    grace_seconds: Amount = 30
     max_preemptions: NonNegativeInt = 3
-    keep_checkpoints: PositiveInt | None = None
+    keep_checkpoints: Count | None = None
     keep_best: tuple[str, Literal["min", "max"]] | None = None
     checkpoint_key: str | None = None
     resume_from: str | None = None
-    save_every_seconds: Seconds | None = 300
     time_budget_seconds: Seconds | None = None
-    integration: Literal["huggingface", "lightning"] | None = None
     on_nan: Literal["fail", "skip", "ignore"] = "fail"
-    on_difference: Literal["fail", "continue"] = "fail"
-    results: Literal["first", "all"] = "first"
     cwd: str | None = None
     resume_args: tuple[str, ...] = ()
 
