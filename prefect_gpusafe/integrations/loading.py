@@ -66,10 +66,8 @@ class Requests:
             return iterator_maker_of(DataLoader)(loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (
-            iterator_maker_of(DataLoader),
-            self._loader,
-        )  # A model's hyperparameters may hold it.
+        """A model's hyperparameters may hold the loader, and are pickled."""
+        return functools.partial, (iterator_maker_of(DataLoader), self._loader)
 
     def __len__(self) -> int:
         return len(self._sampler)

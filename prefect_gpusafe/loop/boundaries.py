@@ -1,10 +1,12 @@
 """Acts at a loop's boundaries: where the code asks an iterator for an item, or leaves the block."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..proofs.watching import Watcher
 from ..rank.fit import Decision, Fit, FitState, StopReason
 from .checkpointer import Checkpointer
+from .data.interference import Interference
 from .last_save import LastSave
 from .position import Cursor, Position
 from .progress import ProgressReporter
@@ -34,7 +36,15 @@ class Boundaries:
         self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
         self._most_stop_calls = 0  # the most such calls between two boundaries
 
-    def cross(self, *, is_last: bool, is_first: bool = False, may_act: bool = True, can_resize: bool = True) -> None:
+    def cross(
+        self,
+        *,
+        is_last: bool,
+        is_first: bool = False,
+        may_act: bool = True,
+        can_resize: bool = True,
+        interference: Interference | None = None,
+    ) -> None:
         if self._fit.has_stopped:
             return
         position, safety = self._cursor.position, self._safety
@@ -45,7 +55,11 @@ class Boundaries:
         self._stop_calls = self._channel.calls
         self._progress.report(self._cursor)
         safety.note_boundary(is_first=is_first, is_last=is_last)
-        self._set_position_of_last_save(position)
+
+        def is_safe() -> bool:
+            return safety.is_safe(interference, is_to_finish=self._is_to_finish)
+
+        self._set_position_of_last_save(position, is_safe)
         if is_last or not may_act:
             return
         if not self._progress.has_begun:
@@ -55,7 +69,7 @@ class Boundaries:
             decision = self._fit.decide(
                 snapshot_is_due=is_due,
                 can_resize=lambda _: can_resize and safety.outlasts_a_resize(),
-                is_safe=self._is_safe,
+                is_safe=is_safe,
             )
             if decision is Decision.SNAPSHOT:
                 self._checkpointer.synchronize(position)
@@ -75,9 +89,6 @@ class Boundaries:
     def _is_to_finish(self) -> bool:
         return self._fit.state is FitState.STOPPING and self._fit.stop_reason is StopReason.FINISH
 
-    def _is_safe(self) -> bool:
-        return self._safety.is_safe(is_to_finish=self._is_to_finish)
-
     def begin_work(self) -> None:
         self._progress.has_begun = True
         self._last_save.forget()
@@ -89,11 +100,11 @@ class Boundaries:
         self._state.gradients.note_boundary()
         self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
 
-    def _set_position_of_last_save(self, position: Position) -> None:
+    def _set_position_of_last_save(self, position: Position, is_safe: Callable[[], bool]) -> None:
         """Gives the last `loop.save()` this boundary as its position, or saves again if the state has changed since."""
         if not self._last_save.lacks_a_position:
             return
-        if not self._is_safe():
+        if not is_safe():
             self._fit.keep_soon()
             self._last_save.forget()
         elif self._last_save.save_if_changed(position) and self._context.rank == 0:

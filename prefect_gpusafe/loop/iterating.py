@@ -113,6 +113,7 @@ class _Steps:
                 is_last=self._left == 0,
                 is_first=is_first,
                 can_resize=self._source.can_resize or not cursor.position.taken,
+                interference=self._source.interference,
             )
         if not (block.fit.has_stopped or self._rehearsal_ends_pass()):
             return Phase.LOADING

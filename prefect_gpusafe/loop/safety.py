@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ..rank.context import RankContext
 from ..snapshots.schedule import Pace
+from .data.interference import Interference
 from .state import State
 from .variables.leaves import differing, digests_of
 from .variables.route import Route, refusal
@@ -40,7 +41,8 @@ class Safety:
         if self._work and not self._work & (self._work - 1) and not is_last:
             self._say(self._problem())
 
-    def is_safe(self, *, is_to_finish: bool) -> bool:
+    def is_safe(self, interference: Interference | None, *, is_to_finish: bool) -> bool:
+        """`interference` is that of the pass whose boundary this is."""
         if self.is_unsafe_to_the_end:
             return False
         if self._data.reads_a_shard:
@@ -52,7 +54,6 @@ class Safety:
         if is_to_finish and self._is_first and self._is_within_a_loop():
             return False  # The code after a pass may need a step to have run.
         is_idle = self._gradients.updates == self._updates  # The last step has used none of the graphs that it built.
-        interference = self._data.interference
         waits = self._gradients.are_pending or (is_idle and self._route.holds_a_graph())
         waits |= bool(interference and interference.is_too_early)
         with contextlib.nullcontext() if waits else self._pace.safety_check():

@@ -170,6 +170,17 @@ def test_a_dataset_that_the_loop_splits_may_have_its_labels_refined_by_the_steps
     assert interrupted_at(3, attempt, program) == program(attempt())
 
 
+def test_a_spoiled_pass_that_a_variable_still_holds_leaves_the_next_epochs_start_safe(attempt):
+    loader = DataLoader(dataset := TensorDataset(torch.zeros(8)))
+    with pytest.raises(SystemExit), (me := attempt(interrupt=3)).resumable() as loop:  # noqa: PT012
+        for _ in loop.epochs(3):
+            batches = iter(loop.batches(loader))
+            for _ in batches:
+                if dataset.tensors[0].add_(1)[0] % 4 == 0:
+                    break
+    assert attempt(me).latest_checkpoint().step == 4
+
+
 @pytest.mark.parametrize("kind", ["with_generator", "torchdata_shuffled", "stream", "cursor"])
 def test_a_save_after_an_epochs_last_batch_is_followed_by_a_whole_epoch(attempt, warned, kind):
     calm = with_loaders.train(kind, attempt())

@@ -6,8 +6,8 @@ loads again what had been loaded ahead. So the steps must leave alone what that 
 
 import inspect
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -18,8 +18,6 @@ from . import parts
 from .reader import Reader
 from .record import PassRecord
 
-T = TypeVar("T")
-
 LOOKING_SHARE = 0.002  # Of the time. A sampler is looked at in steps 1, 2, 4 and so on, and as often as this allows.
 
 
@@ -27,7 +25,8 @@ class Interference:
     """Watches the tensors that one rank's pass reads. A resume has them only as they were at the save."""
 
     def __init__(self, state: State) -> None:
-        self._state, self.is_too_early = state, False
+        self._state = state
+        self.is_too_early = False  # Only a later boundary can be judged.
         # Each gives the name of what has changed, and comes with the reason why that matters.
         self._since_start: list[tuple[Callable[[], str | None], str]] = []
         self._problem: str | None = None
@@ -37,19 +36,11 @@ class Interference:
             self._since_start.append((variables.watch_tensors(objects), "a resume would need it as the pass found it"))
 
     def problem(self) -> str | None:
+        """Says why the pass cannot be taken up from this boundary, or from any later one."""
         for changed, reason in self._since_start:
             if not self._problem and (name := changed()):
                 self._problem = f"`{name}` has changed, and {reason}"
         return self._problem
-
-
-def watching_tensors(batches: Iterator[T], objects: Mapping[str, Any], state: State) -> Iterator[T]:
-    state.data.interference = interference = Interference(state)
-    try:
-        interference.watch_tensors(objects)
-        yield from batches
-    finally:
-        state.data.interference = None
 
 
 class LoaderInterference(Interference):
@@ -85,7 +76,9 @@ class LoaderInterference(Interference):
         shares_a_generator = self._take_moved_generators().intersection(record.shared_generators) and not sampler_ends
         ahead = [] if self._has_loaded_ahead else reader.loaded_ahead(record.taken)
         is_due = self._lazy_samplers and (self._steps.bit_count() == 1 or time.monotonic() > self._next_look)
-        if self._problem or not (shares_a_generator or ahead or is_due) or reader.reads_on_a_thread or not variables:
+        if self._problem or not variables or not (shares_a_generator or ahead or is_due):
+            return
+        if reader.reads_on_a_thread:  # Its changes cannot be told from those of the steps.
             return
         if shares_a_generator:
             self._problem = "the loader and the steps draw from one random generator, and need one each"

@@ -84,7 +84,7 @@ class Pass:
         self._has_loaded_a_state = False
         self._read_by_all = 0  # the batches that every rank has read ahead
         self._on_caught_up: Callable[[bool], None] = lambda reads_ahead: None
-        self._interference = LoaderInterference(reader, state)
+        self.interference = LoaderInterference(reader, state)
         inner = next(filter(parts.is_torch_loader, reader.parts), None)
         self.facts = facts_of(inner) or ({} if reader.length is None else {"the loader's length": reader.length})
         self.can_resize = False  # Another number of ranks could go on from here, and see each sample once.
@@ -115,7 +115,6 @@ class Pass:
         if start and self.count(start) == 0 and (not self._saved or self._saved.has_ended):
             return
         try:
-            self._data.interference = self._interference
             record, batches = self._noting_shards(self._begin, start)
             batches, ends = ReadAhead(batches) if reader.is_of_ray_data else batches, self._ends(record)
             for steps in itertools.count(start + 1):
@@ -131,14 +130,14 @@ class Pass:
                     break
                 had_ended = record.sampler_has_ended
                 self._note_batch(record, batch, loader_state, next(ends))
-                self._interference.note_batch(record, sampler_ends=record.sampler_has_ended != had_ended)
+                self.interference.note_batch(record, sampler_ends=record.sampler_has_ended != had_ended)
                 left = left and left - 1
                 self._surplus.note_step()
                 yield NO_BATCH if batch is END else batch, steps
-                self._interference.note_step(record)
+                self.interference.note_step(record)
             self._data.last_pass, record.has_ended = record, True
         finally:
-            self._data.reads_a_shard, self._data.interference = False, None
+            self._data.reads_a_shard = False
             self._forget_loaded_states()
 
     def _noting_shards(self, read: Callable[..., Any], *args: Any) -> Any:
@@ -183,7 +182,7 @@ class Pass:
 
     def _caught_up(self) -> None:
         self._on_caught_up(self._reader.reads_on_a_thread)
-        self._interference.begin()
+        self.interference.begin()
 
     def _prepare(self) -> None:
         reader = self._reader

@@ -4,7 +4,7 @@ import hashlib
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from ...proofs.changes import changed
 from ...proofs.digests import BatchDigest
@@ -74,13 +74,6 @@ class _Layout2:
                 set_random_state(pickle.loads(self.lead_in))
 
 
-class PassWatcher(Protocol):
-    is_too_early: bool  # Only a later boundary can be judged.
-
-    def problem(self) -> str | None:
-        """Says why the pass cannot be taken up from this boundary, or from any later one."""
-
-
 class DataState:
     """The loop's record of its data, which is saved and restored with the state that the loop was given."""
 
@@ -91,7 +84,6 @@ class DataState:
         self.has_trained = False  # There has been a backward pass, in any attempt.
         self.was_restored = self.code_sets_epoch = False
         self.reads_a_shard = False  # The pass under way is over a shard of Ray Data's, and cannot be taken up again.
-        self.interference: PassWatcher | None = None  # It watches the pass under way.
         self.is_checked = True  # A resume must give the batches that were to come.
         self._facts: dict[tuple[int, ...], tuple[int, dict[str, int]]] = {}  # each iterator's line and data
 

@@ -17,7 +17,7 @@ from ...state.tensors import is_dtensor
 from ..position import Position
 from ..state import State
 from .batches import Batches, Split
-from .interference import watching_tensors
+from .interference import Interference
 from .passes import Pass
 
 
@@ -44,6 +44,10 @@ class Source(Protocol):
     def fetch(self) -> Fetch | None:
         """How the last item was fetched."""
 
+    @property
+    def interference(self) -> Interference | None:
+        """It watches the data, if there is any."""
+
     def count(self, start: int) -> int | None:
         """Returns the items that are left, if that is known."""
 
@@ -63,6 +67,7 @@ class _SameAtAnySize:
     load: Callable[[int, Callable[[bool], None]], Iterator[tuple[Any, int]]]
     facts: dict[str, int] = field(default_factory=dict)
     batches: Batches | None = None
+    interference: Interference | None = None
     can_resize, is_uneven = True, False
 
     @property
@@ -108,16 +113,22 @@ def batches_of_dataset(
                 "instead, with the size for one rank.",
             )
 
-    def load(at: Position, start: int, caught_up: Callable[[bool], None]) -> Iterator[tuple[Any, int]]:
+    def load(
+        at: Position, interference: Interference, start: int, caught_up: Callable[[bool], None]
+    ) -> Iterator[tuple[Any, int]]:
         if batches.count(start) == 0:
             return iter(())
         loaded = batches.load((seed, at.epoch, at.iterator), start, compare_stream, caught_up)
         if batches.fetching is not None:
-            loaded = watching_tensors(loaded, {"dataset": dataset, "collate_fn": options.get("collate_fn")}, state)
+            interference.watch_tensors({"dataset": dataset, "collate_fn": options.get("collate_fn")})
         return weighted(loaded, start, batches.split, state, context.channel.say_once) if most_ranks else loaded
 
+    def pass_at(at: Position) -> Source:
+        interference = Interference(state)
+        return _SameAtAnySize(batches.count, functools.partial(load, at, interference), facts, batches, interference)
+
     facts = {BATCH_SIZE: size} | ({} if batches.count(0) is None else {DATASET_LENGTH: len(dataset)})
-    return lambda at: _SameAtAnySize(batches.count, functools.partial(load, at), facts, batches), batches
+    return pass_at, batches
 
 
 def batches_of_loader(loader: Any, options: dict[str, Any], state: State, context: RankContext) -> SourceAt:
