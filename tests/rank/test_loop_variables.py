@@ -120,7 +120,7 @@ def test_without_its_variables_it_would_end_otherwise(tmp_path, monkeypatch, nam
 @pytest.mark.parametrize("name", ["takes_a_part_of_each_epoch", "sums_in_a_builtin"])
 def test_a_resume_from_an_unsafe_boundary_would_end_otherwise(tmp_path, monkeypatch, name):
     calm, _ = attempt(name, tmp_path / "calm")
-    monkeypatch.setattr("prefect_gpusafe.loop.boundaries.Boundaries._is_safe", lambda self: True)
+    monkeypatch.setattr("prefect_gpusafe.loop.safety.Safety.is_safe", lambda *_, **__: True)
     attempt(name, tmp_path / "rough", kill_in=2)
     assert attempt(name, tmp_path / "rough")[0] != calm
 
