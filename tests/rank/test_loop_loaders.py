@@ -156,13 +156,21 @@ def test_a_change_that_a_resume_can_follow_leaves_each_boundary_safe(attempt, wa
     assert not warned()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_that_the_loop_splits_may_have_its_labels_refined_by_the_steps(attempt, workers):
+def test_a_tensor_that_only_moves_to_shared_memory_leaves_each_boundary_safe(attempt):
+    dataset = TensorDataset(torch.zeros(8))
+    with pytest.raises(SystemExit), (me := attempt(interrupt=3)).resumable() as loop:  # noqa: PT012
+        for _ in loop.batches(DataLoader(dataset)):
+            dataset.tensors[0].share_memory_()  # as the start of a worker does under spawn
+    assert attempt(me).latest_checkpoint().step == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
+def test_a_dataset_that_the_loop_splits_may_have_its_labels_refined_by_the_steps(attempt, options):
     def program(me):
         dataset, seen = TensorDataset(torch.arange(8), torch.arange(8.0)), []
         with me.resumable() as loop:
             for _ in loop.epochs(2):
-                for _, labels in loop.batches(dataset, 2, num_workers=workers):
+                for _, labels in loop.batches(dataset, 2, **options):
                     seen += labels.tolist()
                     dataset.tensors[1].mul_(0.5)
         return seen

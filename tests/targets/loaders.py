@@ -438,7 +438,7 @@ def table_without_workers(me, **options):
 
 
 def table_that_workers_have_copied(me):
-    return table_without_workers(me, num_workers=1)
+    return table_without_workers(me, num_workers=1, multiprocessing_context="fork")  # Others would share it.
 
 
 class WithACursor(CountingItsPasses):

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...common import torch_private
 from . import kinds
 from .values import Run, is_same
-from .walking import Node, Path, Walk, name_of_path, version_of
+from .walking import Node, Path, Walk, name_of_path
 
 Changed = Callable[[], str | None]  # It gives the name of something that has changed.
 
@@ -52,7 +53,7 @@ def _contents(walk: Walk) -> dict[Path, Any]:
     nodes = _data_nodes(walk)
     with_content = [node for node in nodes if _has_content(node, walk)]
     versions = zip(with_content, _versions([node.value for node in with_content]), strict=True)
-    contents: dict[Path, Any] = {node.path: hash(version) for node, version in versions}
+    contents: dict[Path, Any] = {node.path: version for node, version in versions}
     for node in (node for node in nodes if node.members and node.kind is not kinds.RANDOM):
         path = node.path
         for key, member in node.members.items():
@@ -92,10 +93,11 @@ def _has_content(node: Node, walk: Walk) -> bool:
 
 
 def _versions(values: list[Any]) -> Iterator[Hashable]:
+    """A tensor's address does not count, since it moves to shared memory when a worker is spawned."""
     left = COMPARED_BYTES
     for value in values:
         if not isinstance(value, np.ndarray):
-            yield version_of(value)
+            yield None if value.is_inference() else torch_private.version_of(value)
         elif value.nbytes <= left:
             left -= value.nbytes
             yield zlib.crc32(value.tobytes())
