@@ -36,7 +36,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_MADV_POPULATE_READ = 22  # It maps shared memory for writing too, in a third of the time of POPULATE_WRITE.
+_MADV_POPULATE_READ = 22  # It maps shared memory for writing too, and existing pages faster than POPULATE_WRITE.
 
 CLONED_BYTES = 4 << 20  # The clones may take this much on the GPUs in all, and as much on the host.
 SMALLEST_PIECE = 64 << 10
