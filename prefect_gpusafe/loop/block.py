@@ -15,8 +15,6 @@ from ..errors import StorageError
 from ..proofs.changes import Changes, Circumstances
 from ..proofs.watching import Watcher
 from ..rank.fit import Fit
-from ..rank.interpreter import variables_in
-from ..state.settings import Settings
 from .boundaries import Boundaries
 from .checkpointer import Checkpointer
 from .data.checking import DataCheck
@@ -42,13 +40,11 @@ class Block:
         self.watcher = Watcher(fit, state.trained())
         self.changes = Changes(self.context)  # They are said at the first iterator, whose data may have changed too.
 
-        parts = [adapter.part for adapter in state.adapters.values()]
-        state.schedules = Settings.of_schedules(variables_in(frame), parts)
         restorer = self._restore(frame, stack)
-        state.settings.values |= state.schedules.values | state.settings.values
         self.cursor = self._new_cursor(frame, restorer.position if restorer else None)
 
-        keeper = Keeper(frame, state.given, self.context.redact, is_resume=bool(restorer and restorer.variables))
+        is_resume = bool(restorer and restorer.variables)
+        keeper = Keeper(frame, state.given, self._end_set_up, self.context.redact, is_resume=is_resume)
         self.keeper = stack.enter_context(contextlib.closing(keeper))
         self.route = stack.enter_context(contextlib.closing(Route(keeper)))
         self.checkpointer = Checkpointer(state, fit, self.watcher, restorer.pace if restorer else {})
@@ -66,6 +62,7 @@ class Block:
         is_from_storage = restorer is not None and not restorer.is_from_memory
         self.watcher.begin(self.cursor.position.step, self.changes, is_from_storage=is_from_storage)
         self.watcher.compare_also(functools.partial(self.route.leaves, only_carried=False))
+        state.settings.begin_set_up(keeper.first_schedulers)
         self.resume.begin_replay()
 
     def open(
@@ -74,8 +71,6 @@ class Block:
         """Registers an iterator when the code asks it for its first item, and returns what a resume knows of it."""
         self.boundaries.handle_should_stop(left_early=self.cursor.was_left)
         self.route.is_judging = not self.fit.has_stopped
-        if not self.cursor.has_begun:
-            self.state.settings.note_set_up()
         visit = self.resume.open(line, arguments, is_used_up, self.wind_down, of_epochs=of_epochs)
         if not (visit.is_passed_over or self.fit.has_stopped or self.progress.has_begun):
             self.context.channel.training_has_begun()
@@ -109,6 +104,12 @@ class Block:
         stack.callback(setattr, context, "on_report", context.on_report)
         context.on_report = self.watcher.note_metrics
 
+    def _end_set_up(self, schedulers: Mapping[str, Any]) -> None:
+        self.state.schedules = self.state.settings.end_set_up(schedulers)
+        self.changes.note_schedules(self.state.schedules)
+        if self.state.settings.has_set_up_changed_any:  # A save within the set-up does not say so.
+            self.last_save.forget()
+
     def _is_past_set_up(self) -> bool:
         return self.cursor.has_begun or self.wind_down.is_within_a_loop()
 
@@ -121,9 +122,7 @@ class Block:
             with context.channel.busy("start"):
                 restorer.open(offer, fit_id)
                 step, origin = restorer.position.step, context.known.origin(offer)
-                self.changes = now.go_on_from(
-                    restorer.circumstances, step, context, self.state.settings, origin, self.state.schedules
-                )
+                self.changes = now.go_on_from(restorer.circumstances, step, context, self.state.settings, origin)
                 restorer.begin()
             return restorer
         is_first = fit_id == 1 and self.context.assignment.attempt.number == 1 and is_key_folder(context.folder)

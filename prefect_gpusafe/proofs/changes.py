@@ -45,29 +45,17 @@ class Circumstances:
         return cls(facts, arguments, digests, settings.values)
 
     def go_on_from(
-        self,
-        saved: "Circumstances",
-        step: int,
-        context: RankContext,
-        settings: Settings,
-        origin: Origin,
-        schedules: Settings | None = None,
+        self, saved: "Circumstances", step: int, context: RankContext, settings: Settings, origin: Origin
     ) -> "Changes":
-        """Within one task run and with the same code, a setting can differ only by chance, so the saved one stays.
-
-        `schedules` are those that a loop keeps as variables.
-        """
+        """Within one task run and with the same code, a setting can differ only by chance, so the saved one stays."""
         facts, arguments = changed(saved.facts, self.facts), changed(saved.arguments, self.arguments)
         digests = changed(saved.digests, self.digests)
         is_edited = bool(arguments or digests or origin == "another call" or any(_CODE in name for name in facts))
-        win, schedules = is_edited or RANKS in facts or origin != "this run", schedules or Settings({})
-        new_settings = settings.go_on_from(saved.settings, win=win)
-        schedules.go_on_from(saved.settings, win=win)
+        win = is_edited or RANKS in facts or origin != "this run"
+        new_settings = settings.go_on_from(saved.settings, win=win, is_edited=is_edited)
         phrases = _describe({f"the argument {name}": pair for name, pair in arguments.items()})
         phrases += [f"the {name} has another value" for name in digests] + _describe(new_settings)
-        highest_rate = max(settings.highest_rate, schedules.highest_rate)
-        changes = Changes(context, step, origin, is_edited or bool(new_settings), highest_rate, phrases)
-        changes.other_optimizers = schedules.optimizers
+        changes = Changes(context, step, origin, is_edited or bool(new_settings), settings.highest_rate, phrases)
         changes.is_resized = RANKS in facts
         changes.note(facts)
         return changes
@@ -89,6 +77,10 @@ class Changes:
         if self.phrases is not None:
             self.phrases[:0] = _describe(facts)
             self.is_deliberate |= self.origin == "the same call" and bool(facts.keys() - {RANKS})
+
+    def note_schedules(self, schedules: Settings) -> None:
+        """Adds the optimizers of the schedulers that a loop keeps as variables."""
+        self.highest_rate, self.other_optimizers = max(self.highest_rate, schedules.highest_rate), schedules.optimizers
 
     def say(self) -> None:
         phrases, self.phrases = self.phrases or [], None

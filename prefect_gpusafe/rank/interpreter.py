@@ -177,7 +177,7 @@ class Flow:
         They are those above the instruction. A `while True` may have none there, and then its last `break` counts.
         """
         found: dict[int, Any] = {}
-        for instruction in (self._instructions[at] for at in sorted(loop, key=self._line)):
+        for instruction in (self._instructions[at] for at in sorted(loop, key=self.line)):
             leaving = [target for target in self._successors(instruction.offset) if target not in loop]
             if not (leaving and any(self.operation(at) in _RETURNS for at in _closure(leaving[0], self._successors))):
                 continue
@@ -188,7 +188,7 @@ class Flow:
                 found[instruction.offset] = None if jumps != instruction.opname.endswith("NOT_NONE") else False
             elif instruction.opname.startswith("POP_JUMP"):
                 found[instruction.offset] = jumps == instruction.opname.endswith("TRUE")
-        above = {at: value for at, value in found.items() if self._line(at) < self._line(offset)}
+        above = {at: value for at, value in found.items() if self.line(at) < self.line(offset)}
         return above or dict(list(found.items())[-1:])
 
     def depth(self, offset: int) -> int:
@@ -220,7 +220,7 @@ class Flow:
         """Returns whether the code can come to an instruction once a `for`'s iterator has ended."""
         return offset in self._reachable(self._instructions[head].argval, without=head)
 
-    def _line(self, offset: int) -> int:
+    def line(self, offset: int) -> int:
         positions = self._instructions[offset].positions
         return (positions and positions.lineno) or 0
 
@@ -319,16 +319,6 @@ def is_generator(code: CodeType) -> bool:
 
 
 # Frames
-
-
-def variables_in(frame: FrameType) -> dict[str, Any]:
-    """Returns a frame's own variables, and the attributes of its `self`."""
-    require_support()
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
-        return dict(frame.f_locals)
-    found = {name: read_variable(frame, name) for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
-    return found | {f"self.{name}": value for name, value in getattr(found.get("self"), "__dict__", {}).items()}
 
 
 def read_variable(frame: FrameType, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 A *setting* is a plain value in an optimizer's group, or in the attributes of a scheduler or another given object, as
 the code has made it. Each has a name that reads well in a sentence. A module has one, for which of its parameters
-train.
+train. A loop's block may go on making those of its optimizers and schedulers until its first iterator, in its *set-up*.
 """
 
 import warnings
@@ -19,19 +19,21 @@ from ..errors import StorageError
 
 MOST_ITEMS = 64
 _NEVER_TRAINED = ("initial_lr", "weight_decay", "eps")  # An older checkpoint shows these only in its restored groups.
-_IN_THE_BLOCK = " as the block sets it"
+_SET, _FOUND, _STEPS = " as the set-up leaves it", " as the set-up finds it", "the schedulers' steps in the set-up"
 
 
 class Settings:
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        """The parts have not been restored yet."""
+    def __init__(self, parts: Mapping[str, Any], groups_as_made: Mapping[int, dict[str, Any]] | None = None) -> None:
+        """The parts have not been restored yet, except for the groups whose ids are in `groups_as_made`."""
         self._parts = {name: _unwrapped(part) for name, part in parts.items()}
         self._optimizers = [name for name, part in self._parts.items() if hasattr(part, "param_groups")]
         self._schedulers = {name: self._schedulers_of(self._parts[name]) for name in self._optimizers}
         optimizing = self.names_of_optimizing_parts
         self._as_made = {  # Of any other part only the numbers are held, so that a restore can free its tensors.
             owner: {
-                key: value for key, value in _copy(holder).items() if name in optimizing or _frozen(value) is not None
+                key: value
+                for key, value in _copy((groups_as_made or {}).get(id(holder), holder)).items()
+                if name in optimizing or _frozen(value) is not None
             }
             for name in self._parts
             for owner, holder in self._holders(name)
@@ -39,9 +41,10 @@ class Settings:
         self.values = {_name(key, owner): value for owner, made in self._as_made.items() for key, value in _plain(made)}
         self.values |= {_name("trained parameters", name): _flags(part) for name, part in self._modules()}
         self._saved: Mapping[str, Any] = {}
-        self._win = False
-        self._before_set_up = dict(self.values)
-        self._set_up: dict[str, Any] = {}  # what the block now sets otherwise than it did
+        self._win = self._is_edited = self._is_set_up = False
+        self._other_groups: dict[str, dict[str, Any]] = {}  # those of the optimizers that are only variables
+        self._found: dict[str, dict[str, Any]] = {}  # by owner, as the set-up begins
+        self._set_anew: dict[str, Any] = {}  # what the set-up of a resume has set for the restored step
 
     @property
     def names_of_optimizing_parts(self) -> set[str]:
@@ -54,12 +57,14 @@ class Settings:
         rates = (group.get("initial_lr", group.get("lr")) for group in groups)
         return max((rate for rate in rates if isinstance(rate, int | float)), default=0)
 
-    def go_on_from(self, saved: Mapping[str, Any], *, win: bool) -> dict[str, tuple[Any, Any]]:
+    def go_on_from(self, saved: Mapping[str, Any], *, win: bool, is_edited: bool) -> dict[str, tuple[Any, Any]]:
         """Returns the old and the new value of each setting of an optimizer or a scheduler that is to win."""
-        self._saved, self._win = saved, win
-        self.values |= {name: value for name, value in saved.items() if name.endswith(_IN_THE_BLOCK) or not win}
+        self._saved, self._win, self._is_edited = saved, win, is_edited
+        self.values |= {
+            name: value for name, value in saved.items() if name.endswith((_SET, _FOUND, _STEPS)) or not win
+        }
         found: dict[str, tuple[Any, Any]] = {}
-        for owner in (owner for name in sorted(self.names_of_optimizing_parts) for owner, _ in self._holders(name)):
+        for owner in self._optimizing_holders():
             for key, pair in self._changed(owner).items():
                 if not key.startswith("_") and pair not in found.values():  # A scheduler repeats its optimizer's rate.
                     found[_name(key, owner)] = pair
@@ -79,22 +84,6 @@ class Settings:
             ):
                 if old != new:
                     parameter.requires_grad = new == "1"
-        self._before_set_up = self._of_groups()
-
-    @classmethod
-    def of_schedules(cls, variables: Mapping[str, Any], given: Collection[Any]) -> "Settings":
-        """Takes each new scheduler among the variables that alone sets its optimizer's rate, with that optimizer."""
-        given_ids = {id(_unwrapped(part)) for part in given}
-        found = {id(value): value for value in (*map(_unwrapped, given), *variables.values()) if _is_scheduler(value)}
-        inner = {id(part) for scheduler in found.values() for part in torch_private.inner_schedulers(scheduler)}
-        counts = Counter(id(scheduler.optimizer) for key, scheduler in found.items() if key not in inner)
-        parts: dict[str, Any] = {}
-        for name, value in variables.items():
-            is_alone = id(value) in found and id(value) not in inner | given_ids and counts[id(value.optimizer)] == 1
-            if is_alone and getattr(value, "last_epoch", None) == 0:
-                parts |= {f"the optimizer under {name}": value.optimizer, f"the variable {name}": value}
-                given_ids.add(id(value))  # Another name may have it too.
-        return cls(parts)
 
     @property
     def optimizers(self) -> list[Any]:
@@ -105,29 +94,123 @@ class Settings:
         for name in self._optimizers if self._win else ():
             groups, schedulers = dict(self._holders(name)), self._schedulers[name]
             if self._can_fast_forward(schedulers, groups):
-                if self._has_a_new_schedule(name):
+                # One that has not stepped may have been replaced by another.
+                has_stepped = self._parts[schedulers[0]].last_epoch != self._as_made[schedulers[0]]["last_epoch"]
+                if has_stepped and self._has_a_new_schedule(name):
                     self._fast_forward(schedulers[0], groups)
                 _follow_new_functions(self._parts[schedulers[0]])
 
-    def note_set_up(self) -> None:
-        """Notes what the block has set in an optimizer before its first iterator."""
-        for name, value in self._of_groups().items():
-            if value != self._before_set_up.get(name, value):
-                if self._win and value != self._saved.get(name + _IN_THE_BLOCK):
-                    self._set_up[name] = value
-                if self._win or not self._saved:
-                    self.values[name + _IN_THE_BLOCK] = value
+    def begin_set_up(self, schedulers: Mapping[str, Any]) -> None:
+        """Gives each setting that the set-up changes the value that it had there before, and not the restored one.
+
+        So `lr *= 0.9` or a scheduler's step comes out as it did, unless the code has changed. `schedulers`
+        are those among the variables. Their optimizers are watched too.
+        """
+        watched = {id(holder) for holder in self._optimizing_holders().values()}
+        for name, scheduler in ((name, one) for name, one in schedulers.items() if _is_scheduler(one)):
+            for index, group in enumerate(scheduler.optimizer.param_groups):
+                if id(group) not in watched:
+                    watched.add(id(group))
+                    self._other_groups[owner := f"group {index} under {name}"], self._as_made[owner] = (
+                        group,
+                        _copy(group),
+                    )
+                    self.values |= {_name(key, owner): value for key, value in _plain(group)} | self.values
+        for owner, holder in self._optimizing_holders().items():
+            for key, value in self._as_made[owner].items():
+                if self._win and _name(key, owner) + _SET in self._saved:
+                    _set(holder, key, self._saved.get(_name(key, owner) + _FOUND, value))
+            # With a float of its own in each place, an assignment shows even where it changes nothing.
+            holder |= {key: value * 1.0 for key, value in holder.items() if type(value) is float}
+            self._found[owner] = _copy(holder)
+
+    def end_set_up(self, variables: Mapping[str, Any]) -> "Settings":
+        """Counts what the set-up has set as made by the code. Returns the settings of the schedulers among variables.
+
+        Where it has advanced a scheduler by the restored step, its rates follow from the resume and are no settings.
+        """
+        holders, given = self._optimizing_holders(), {id(part) for part in self._parts.values()}
+        schedulers = {name: one for name, one in variables.items() if _is_scheduler(one) and id(one) not in given}
+        steps = sum(int(getattr(scheduler, "last_epoch", 0)) for scheduler in schedulers.values())
+        steps += sum(
+            holders[owner].get("last_epoch", 0) - was.get("last_epoch", 0) for owner, was in self._found.items()
+        )
+        is_as_before = self._saved.get(_STEPS, steps) == steps
+        is_heeded = (is_as_before or self._is_edited) if self._win else not self._saved
+        self.values |= {_STEPS: steps} if is_heeded else {}
+        is_scheduled = bool(schedulers) or any(self._schedulers.values())
+        for owner, holder in holders.items():
+            for key, value in _plain(holder):
+                found = self._found[owner].get(key)
+                is_set = holder[key] is not found if type(holder[key]) is float else value != _frozen(found)
+                if is_set and is_heeded:
+                    self._note_set(owner, key, _copy(holder)[key], is_as_before, is_scheduled)
+                else:
+                    self._note_left_alone(owner, key)
+        schedules = self._of_schedules(schedulers if is_as_before else {})
+        self._is_set_up, self._found, self._other_groups = True, {}, {}
+        return schedules
+
+    @property
+    def has_set_up_changed_any(self) -> bool:
+        return any(name.endswith(_SET) for name in self.values)
 
     def apply_set_up(self) -> None:
-        """Applies again what the set-up had set, after the restore that undoes the replay."""
-        for owner, group in (pair for name in self._optimizers for pair in self._holders(name)):
-            for key in [key for key in group if _name(key, owner) in self._set_up]:
-                _set(group, key, self._set_up[_name(key, owner)])
+        """Applies what the set-up has set for the restored step, after the restore that undoes the replay."""
+        for owner, holder in self._optimizing_holders().items():
+            for key in [key for key in holder if _name(key, owner) in self._set_anew]:
+                _set(holder, key, self._set_anew[_name(key, owner)])
+
+    def _note_set(self, owner: str, key: str, value: Any, is_as_before: bool, is_scheduled: bool) -> None:
+        """A value counts as one that the code has started with, unless it may be meant for the restored step."""
+        name = _name(key, owner)
+        before, self.values[name + _SET] = self._saved.get(name + _SET), _frozen(value)
+        if self._win and before is None:
+            self._set_anew[name], self.values[name + _FOUND] = value, _frozen(self._found[owner].get(key))
+            return
+        self._as_made[owner][key] = value
+        is_new = before != _frozen(value) and self._saved.get(name) == self.values.get(name)
+        if self._win and (not is_as_before or (is_new and not is_scheduled)):
+            self._set_anew[name] = value
+
+    def _note_left_alone(self, owner: str, key: str) -> None:
+        """What the set-up sets only at the start still counts on a resume, until the code makes another value."""
+        name = _name(key, owner)
+        if name + _SET not in self._saved or key not in self._as_made[owner]:
+            return
+        if self._saved.get(name) == self.values.get(name):
+            self._as_made[owner][key] = self._saved[name + _SET]
+        else:
+            self.values.pop(name + _SET)
+            self.values.pop(name + _FOUND, None)
+
+    def _of_schedules(self, variables: Mapping[str, Any]) -> "Settings":
+        """Takes each of these schedulers that alone sets its optimizer's rate, with that optimizer."""
+        found = {id(value): value for value in (*self._parts.values(), *variables.values()) if _is_scheduler(value)}
+        inner = {id(part) for scheduler in found.values() for part in torch_private.inner_schedulers(scheduler)}
+        counts = Counter(id(scheduler.optimizer) for key, scheduler in found.items() if key not in inner)
+        parts: dict[str, Any] = {}
+        for name, value in variables.items():
+            if id(value) not in inner and counts[id(value.optimizer)] == 1 and hasattr(value, "last_epoch"):
+                parts |= {f"the optimizer under {name}": value.optimizer, f"the variable {name}": value}
+        as_made = {id(holder): self._as_made[owner] for owner, holder in self._optimizing_holders().items()}
+        schedules = Settings(parts, as_made)
+        schedules._saved, schedules._win = self._saved, self._win
+        self.values |= schedules.values | self.values
+        return schedules
 
     def _apply_to_optimizer(self, name: str) -> None:
         """Applies new settings to an optimizer. A new rate replaces the schedule's base, so the decay so far counts."""
         groups, schedulers = dict(self._holders(name)), self._schedulers[name]
         changes = {owner: self._changed(owner, restored=group) for owner, group in groups.items()}
+        for owner, group in groups.items():  # A scheduler that the block makes takes its base from there.
+            is_added = "initial_lr" in group and _name("initial_lr", owner) not in self.values
+            if (
+                is_added
+                and (rate := _name("lr", owner)) in self.values
+                and group["initial_lr"] == self._saved.get(rate)
+            ):
+                _set(group, "initial_lr", self.values[rate])
         if self._has_a_new_schedule(name) and self._can_fast_forward(schedulers, groups):
             self._fast_forward(schedulers[0], groups)
             return
@@ -180,14 +263,16 @@ class Settings:
         found = {}
         for key, new in _plain(self._as_made.get(owner, {})) if self._win else ():
             unknown = _frozen(restored.get(key, new)) if restored and key in _NEVER_TRAINED else new
-            old = self._saved.get(_name(key, owner), unknown)
-            if repr(old) != repr(new) and _name(key, owner) + _IN_THE_BLOCK not in self._saved:
+            name = _name(key, owner)
+            old = self._saved.get(name + _SET, self._saved.get(name, unknown))
+            if repr(old) != repr(new) and (self._is_set_up or name + _SET not in self._saved):
                 found[key] = old, new
         return found
 
-    def _of_groups(self) -> dict[str, Any]:
-        groups = (pair for name in self._optimizers for pair in self._holders(name))
-        return {_name(key, owner): value for owner, group in groups for key, value in _plain(group)}
+    def _optimizing_holders(self) -> dict[str, dict[str, Any]]:
+        """Returns the optimizers' groups and the schedulers' attributes, without the groups that were added later."""
+        holders = (pair for name in sorted(self.names_of_optimizing_parts) for pair in self._holders(name))
+        return {owner: holder for owner, holder in holders if owner in self._as_made} | self._other_groups
 
     def _holders(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields the dicts that hold a part's settings, each with its owner's name."""
@@ -251,7 +336,9 @@ def _copy(holder: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(holder: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    return [(key, frozen) for key, value in _copy(holder).items() if (frozen := _frozen(value)) is not None]
+    """A scheduler's `_last_lr` only repeats its optimizer's rates."""
+    frozen = ((key, _frozen(value)) for key, value in _copy(holder).items() if key != "_last_lr")
+    return [(key, value) for key, value in frozen if value is not None]
 
 
 def _frozen(value: Any) -> Any:

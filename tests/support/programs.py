@@ -125,6 +125,7 @@ OF_VARIABLES = one_line(
     "note(trace, next(stream))",
     "note(trace, ahead); ahead = torch.randint(9, (2,))",
     "schedule.step()",
+    "optimizer.param_groups[0]['lr'] *= 0.9",
     "average.data.lerp_(w.data, 0.5)",
     "best = {'w': w.detach().clone()} if int(trace) % 2 else best",
     "name = f'at {int(trace)}' if done else name",

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, Literal
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 from ...common.redaction import Redactor
@@ -18,6 +19,7 @@ from ...state.tensors import dense_parts, is_dense
 from ..clocks import Clocks
 from . import iterators, kinds
 from .classifying import Classifier
+from .deriving import Derived
 from .kinds import View
 from .rebuilding import Rebuilder, Terms
 from .recording import CLONED_BYTES, Record, Recorder, Start, matters, signature_of, start_of, storage_of, unrestorable
@@ -38,13 +40,22 @@ Frozen = list[tuple[torch.Tensor, tuple[int, ...]]]
 
 
 class Keeper:
-    def __init__(self, holder: FrameType, given: Callable[[], Given], redact: Redactor, *, is_resume: bool) -> None:
+    def __init__(
+        self,
+        holder: FrameType,
+        given: Callable[[], Given],
+        end_set_up: Callable[[dict[str, LRScheduler]], None],
+        redact: Redactor,
+        *,
+        is_resume: bool,
+    ) -> None:
         """`holder` is the frame with the `with` block, which is being entered.
 
         `given` returns the parts of the state by name, all else that they keep, and their optimizers' parameters.
+        `end_set_up` is called at the first iterator, with the schedulers that the code has by then, by their names.
         """
         interpreter.require_support()
-        self.holder, self._given, self._redact = holder, given, redact
+        self.holder, self._given, self._end_set_up, self._redact = holder, given, end_set_up, redact
         self.entry = offset_of(holder)
         self._first_slot = flow_of(holder.f_code).slots_outside_with(self.entry)
         self._classifier = Classifier()
@@ -60,6 +71,7 @@ class Keeper:
         walk = self._first_walk(())
         self._baseline.add(walk.nodes, walk.view)
         self._baseline.check_tensors(walk.view)
+        self.first_schedulers = self._lasting_schedulers(walk, ())  # by their names, until the set-up ends
         # A replay may drop or change what the training had not, so a resume holds it all until it has arrived.
         self._held = [node.value for node in walk.nodes if node.kind is not SCOPE] if is_resume else []
         small = [
@@ -73,7 +85,7 @@ class Keeper:
     def close(self) -> None:
         """Drops the frame and the baseline. The frame refers to the loop, and that cycle would keep the model alive."""
         self.note_arrival()
-        del self.holder, self._given, self._baseline, self._runs
+        del self.holder, self.first_schedulers, self._given, self._end_set_up, self._baseline, self._runs
 
     def note_arrival(self) -> None:
         self._held, self._first_values = [], {}
@@ -107,6 +119,8 @@ class Keeper:
             return
         self._has_begun, known = True, {scope.key: set(scope.members) for scope in self.globals.scopes()}
         walk = self._first_walk(site)
+        self._end_set_up(self._lasting_schedulers(walk, site))
+        self.first_schedulers = {}
         self._baseline.add(added := self._built_again(walk, known), walk.view)
         storages = {storage_of(node.value) for node in walk.nodes if node.kind is kinds.TENSOR and not node.origin}
         for node, tensor in walk.tensors():
@@ -114,8 +128,7 @@ class Keeper:
                 node.origin.is_saved = storage_of(tensor) not in storages - {None}
         if added:
             self.check_tensors()
-        values = self.start(self.walk(site)).values
-        self._set_once = {path: value for path, value in values.items() if self._is_set_once(site, path, value)}
+        self._set_once = self._of_this_process(self.walk(site), site)
 
     def start(self, walk: Walk) -> Start:
         return start_of(walk, self.identities, self._spoiled)
@@ -226,13 +239,32 @@ class Keeper:
                 found[node] = None
         return list(found)
 
-    def _is_set_once(self, site: Site, path: Path, value: Any) -> bool:
-        """Returns whether this is a whole number, text or a path that the set-up assigns outside any loop.
+    def _lasting_schedulers(self, walk: Walk, site: Site) -> dict[str, LRScheduler]:
+        """Leaves out those that a loop makes anew for each of its passes."""
+        return {
+            name_of_path(node.path): node.value
+            for node in walk.nodes
+            if issubclass(type(node.value), LRScheduler)
+            and (self._baseline.origin_of(node.value) or self._is_set_once(site, node.path))
+        }
+
+    def _of_this_process(self, walk: Walk, site: Site) -> dict[Path, Any]:
+        """Returns the whole numbers, flags, text and paths that the set-up assigns once, and not from the state.
 
         Such a value may describe this process, as the restored step does, so a resume need not overwrite it.
         """
-        if not isinstance(value, int | str | PurePath):
-            return False
+        values = {
+            path: value
+            for path, value in self.start(walk).values.items()
+            if isinstance(value, int | str | PurePath) and self._is_set_once(site, path)
+        }
+        derived = Derived(walk)
+        for depth, frame, _ in self._frames(site) if values else ():
+            derived.read(frame, depth, frame.f_code.co_firstlineno if depth else flow_of(frame.f_code).line(self.entry))
+        return {path: value for path, value in values.items() if path not in derived}
+
+    def _is_set_once(self, site: Site, path: Path) -> bool:
+        """Returns whether the set-up has assigned this outside any loop."""
         flows = [(flow_of(call.code), call.offset, -1 if depth else self.entry) for depth, call in enumerate(site)]
         if path[0][:2] == ("frame", 0) and len(path) == 2 and flows:
             return str(path[1])[1:] not in flows[0][0].set_in_loop(*flows[0][1:])
