@@ -41,7 +41,7 @@ class StoredCheckpoint:
 
     @property
     def serves_a_retry(self) -> bool:
-        """The end of a loop that was left by `return` serves only a later call."""
+        """The end of a loop serves only a later call if a retry could not pass over the loop, as after a `return`."""
         return self.resumable and not (self.markers[0].part.position or {}).get("must_be_redone")
 
     @property

@@ -27,6 +27,7 @@ class Offer:
     in_memory: bool = False  # The nodes hold it as a snapshot, which may not have reached the storage yet.
     is_chosen: bool = False  # by resume_from
     is_own: bool = False  # This task run has saved it.
+    precedes_unfinished_fit: bool = False  # Another fit has saved since, and has nothing to go on from.
 
     @property
     def position(self) -> dict[str, Any] | None:
@@ -58,12 +59,15 @@ def plan_resume(
     A loop's end that must be redone is not offered to the call that reached it, or to one that goes on in a later fit.
     """
     plan = ResumePlan({}, [], [])
+    unfinished: set[int] = set()  # the fits whose newest save is at no safe boundary
     for part, stored, in_memory in _candidates(newest_first, snapshots):
         if part.uri in passed_over:
             continue
-        position = part.position or {}
+        if part.fit_id and not part.resumable and part.fit_id not in plan.offers:
+            unfinished.add(part.fit_id)
+        position, precedes_one = part.position or {}, bool(unfinished - {part.fit_id})
         is_redone = position.get("must_be_redone") and (
-            position["ended_by"] == call_id or has_unfinished_fit(plan.offers)
+            position["ended_by"] == call_id or precedes_one or has_unfinished_fit(plan.offers)
         )
         wanted = part.resumable and part.fit_id not in plan.offers and not is_redone
         problem = None
@@ -82,13 +86,14 @@ def plan_resume(
                 if stored
                 else Checkpoint(part.step, part.uri, part.metrics, part.parameters, None, part.flow_run_id)
             )
-            plan.offers[part.fit_id] = Offer(checkpoint, part, in_memory)
+            plan.offers[part.fit_id] = Offer(checkpoint, part, in_memory, precedes_unfinished_fit=precedes_one)
     return plan
 
 
 def has_unfinished_fit(offers: Mapping[int, Offer]) -> bool:
     """Returns whether the offers are from a call that did not come to its end."""
-    return any(fit_id and not (offer.position or {}).get("ended_by") for fit_id, offer in offers.items())
+    of_fits = (offer for fit_id, offer in offers.items() if fit_id)
+    return any(offer.precedes_unfinished_fit or not (offer.position or {}).get("ended_by") for offer in of_fits)
 
 
 def worth_storing(newest_first: Sequence[StoredCheckpoint], snapshots: Sequence[RankSave]) -> list[RankSave]:

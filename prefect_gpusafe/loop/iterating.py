@@ -54,7 +54,7 @@ def steps(block: Block, line: int, source_at: SourceAt, arguments: tuple[Any, ..
             raise
     else:
         block.cursor.steps = None
-        block.route.end(visit.leg, is_now=True)
+        block.route.note_used_up(visit.leg)
 
 
 class _Steps:
@@ -249,6 +249,8 @@ class _Epochs:
 
     def _cross_boundary(self) -> Phase:
         block, cursor, epoch, is_last = self._block, self._cursor, self._epoch, self._epoch >= self._count
+        if is_last and cursor.target and cursor.target.ended_by:
+            return self._end()  # No epoch is left, and the last checkpoint includes the code after this iterator.
         block.resume.arrive(self._visit)
         cursor.before_epoch(self._visit.opened, epoch)
         block.route.end(block.route.steps)

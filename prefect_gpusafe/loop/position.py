@@ -27,8 +27,8 @@ class Position:
     sites: tuple[Site, ...] = ()  # one for each number
     first_step: int = 0  # the step at which that iterator began
     program: int | None = None  # a digest of the code and its arguments. The sites hold only for the same one.
-    # The code had left its last iterator in a way that an empty one would not repeat, as by `return`. So only a later
-    # call goes on from here, and a retry does the last steps again.
+    # The code had left its last iterator in a way that an empty one would not repeat, as by `return`, or ends with a
+    # variable that cannot be kept. So only a later call goes on from here, and a retry does the last steps again.
     must_be_redone: bool = False
     resize: Resize = "exact"  # Only an elastic gang notes anything else.
 

@@ -73,12 +73,16 @@ class Restorer:
     def arrive(self) -> None:
         """Ends the replay. The variables can be read until `close`. All ranks call it."""
         with self._adapters_replay:
-            now = self._fingerprint_as_restored()
-            # A load may be collective, so all ranks restore the same parts.
-            if changed := self._context.peers.reduce(now.changed_parts(self._restored), set.union):
-                together = self._state.settings.names_of_optimizing_parts
-                self._restored = self._restore(changed | together if changed & together else changed)
+            self.undo_replay()
             self._state.settings.apply_set_up()
+
+    def undo_replay(self) -> None:
+        """Restores again what the code has changed since. All ranks call it."""
+        now = self._fingerprint_as_restored()
+        # A load may be collective, so all ranks restore the same parts.
+        if changed := self._context.peers.reduce(now.changed_parts(self._restored), set.union):
+            together = self._state.settings.names_of_optimizing_parts
+            self._restored = self._restore(changed | together if changed & together else changed)
 
     def fingerprint_on_arrival(self) -> Fingerprint:
         """Returns the fingerprint just after `arrive`, which has checked the parts. It reads only the variables."""

@@ -195,6 +195,9 @@ class Resume:
         self._passed_over[call_chain(leg.site)] += 1
         if self._passed_over[call_chain(leg.site)] > sum(target.iterator) + 1:
             raise Spinning
+        if self._restorer and target.ended_by and leg.opened.numbers == target.iterator[:1]:
+            with self._context.channel.busy("start"):  # The rest of the block may evaluate or export the state.
+                self._restorer.undo_replay()
         if self._replay:
             self._replay.pass_over(leg, saved, target)
         else:

@@ -9,6 +9,7 @@ A *slot* is one entry of a frame's value stack. An *offset* is that of an instru
 
 import bisect
 import builtins
+import contextlib
 import ctypes
 import dis
 import functools
@@ -220,6 +221,11 @@ class Flow:
         """Returns whether the code can come to an instruction once a `for`'s iterator has ended."""
         return offset in self._reachable(self._instructions[head].argval, without=head)
 
+    def may_yield_after(self, offset: int) -> bool:
+        """Returns whether a generator may go on to a `yield` once the iterator that it waits for here has ended."""
+        start = self._successors(offset)[-1]
+        return any(self.operation(at) == "YIELD_VALUE" for at in self._reachable(start))
+
     def line(self, offset: int) -> int:
         positions = self._instructions[offset].positions
         return (positions and positions.lineno) or 0
@@ -393,20 +399,49 @@ def waits_in_plain_sight(frame: FrameType, *, for_an_item: bool) -> bool:
 
 
 def force_branches(frame: FrameType, values: dict[int, Any]) -> Callable[[], None]:
-    """Gives a frame's conditional jumps these values to test, from now on. Returns what ends that.
+    """Gives a frame's conditional jumps these values to test, from now on. Returns what ends that."""
+    flow = flow_of(frame.f_code)
 
-    It traces the frame as a debugger does, and sets a debugger's or a coverage tool's own tracing aside meanwhile.
-    """
-    flow, traced_before = flow_of(frame.f_code), sys.gettrace()
-
-    def on_event(traced: FrameType, event: str, _: Any) -> Any:
-        if event == "opcode" and (offset := flow.offset_at(traced.f_lasti)) in values:
+    def force(traced: FrameType, offset: int) -> None:
+        if offset in values:
             write_slot(traced, flow.depth(offset) - 1, values[offset])
-        return on_event
 
+    return _trace(frame, force)
+
+
+def call_after_for(frame: FrameType, callback: Callable[[], None]) -> Callable[[], None]:
+    """Calls back once the frame has left the `for` whose next item it is waiting for. Returns what cancels that.
+
+    The slots below that of the `for` are then as they were. So there is no call after a `return` or an exception.
+    """
+    flow, head = flow_of(frame.f_code), offset_of(frame)
+
+    def check(_: FrameType, offset: int) -> None:
+        operation = flow.operation(offset)
+        if operation in _RETURNS or (flow.depth(offset) < flow.depth(head) and not operation.startswith("JUMP")):
+            cancel()
+            is_below = flow.depth(offset) == flow.depth(head) - 1 and operation != "PUSH_EXC_INFO"
+            if is_below and flow.follows_the_end_of(head, offset):
+                callback()
+
+    cancel = _trace(frame, check)
+    return cancel
+
+
+def _trace(frame: FrameType, before_instruction: Callable[[FrameType, int], None]) -> Callable[[], None]:
+    """Traces a frame as a debugger does, and sets a debugger's or a coverage tool's own tracing aside meanwhile."""
+    flow, undo = flow_of(frame.f_code), contextlib.ExitStack()
+
+    def on_event(traced: FrameType, event: str, _: Any) -> None:
+        if event == "opcode":
+            before_instruction(traced, flow.offset_at(traced.f_lasti))
+
+    undo.callback(sys.settrace, sys.gettrace())
+    undo.callback(setattr, frame, "f_trace", frame.f_trace)
+    undo.callback(setattr, frame, "f_trace_opcodes", frame.f_trace_opcodes)
     frame.f_trace, frame.f_trace_opcodes = on_event, True
     sys.settrace(_ignore_call)
-    return lambda: sys.settrace(traced_before)
+    return undo.close
 
 
 def _ignore_call(*_: Any) -> None:

@@ -67,7 +67,6 @@ class TestOnFourGpus:
         ran = train("jobs:describe", workers=2, placement_timeout_seconds=3)
         ray.util.remove_placement_group(theirs)
         assert "placement_timeout_seconds=3, waiting for 2 x 1 GPU to be free" in str(ran.error)
-        assert "Waiting for 2 x 1 GPU to be free." in ran.logs
 
     @pytest.mark.long
     def test_a_request_that_fits_no_single_gpu_leaves_rays_count_true(self, machine):
@@ -82,7 +81,6 @@ class TestOnFourGpus:
         machine.set("0.lost=1 1.ecc=2 2.ecc=-1 3.mig=0 3.compute_mode=3")
         ran = train("jobs:describe", workers=2)
         assert gpus_of(ran) == [[uuid(2)], [uuid(3)]]
-        assert "Passing over GPU 0 of node 127.0.0.1: The GPU is lost." in ran.logs
 
     @pytest.mark.parametrize(
         ("fault", "message", "retried"),

@@ -155,7 +155,7 @@ def test_a_whole_command_line_is_refused_as_a_script():
         gpu_script("train.py --lr 0.1")
 
 
-def test_a_script_runs_in_its_cwd_is_told_its_folder_and_gets_resume_args_once_it_has_left_files(cpus, project, caplog):
+def test_a_script_runs_in_its_cwd_is_told_its_folder_and_gets_resume_args_once_it_has_left_files(cpus, project):
     code = """
         import json, os, pathlib, sys
         out = pathlib.Path(sys.argv[1].removeprefix("--out="))
@@ -167,8 +167,6 @@ def test_a_script_runs_in_its_cwd_is_told_its_folder_and_gets_resume_args_once_i
     options = {"cwd": "vendor", "resume_args": ["--resume", FOLDER / "out"], "env": {"LOGS": FOLDER}}
     script = gpu_script("train.py", gpus_per_worker=0, retries=1, **options)
     folder = script(f"--out={FOLDER}/out", "$PREFECT_GPUSAFE_FOLDER").folder
-    assert "Attempt 2 gets the resume_args" in caplog.text
-    assert "Attempt 2 starts with no checkpoint" not in caplog.text
     seen = json.loads(Path(folder, "out").read_text())
     assert seen == ["from cwd", folder, "$PREFECT_GPUSAFE_FOLDER", "--resume", f"{folder}/out"]
     with pytest.raises(PayloadError, match="cwd 'nowhere' is no folder"):

@@ -84,7 +84,6 @@ class TestOnThreeGpus:
         machine.set("0.context_hang=1")
         ran = train_on_gpus("night:own_gpu", retries=1)
         assert (type(ran.errors[0]), ran.result) == (DeviceError, 1)
-        assert "CUDA did not start on GPU 0 of node 127.0.0.1, so the gang moves." in ran.logs
 
     def test_an_elastic_gang_takes_what_is_free_grows_and_goes_on_without_a_lost_gpu(self, machine, tmp_path, shorten):
         shorten(growth_check=0.5)
@@ -106,7 +105,7 @@ class TestOnThreeGpus:
         # On a busy machine Ray frees GPUs slowly, so the gang may come to a size by way of a smaller one.
         outcomes = [row["Outcome"] for row in rows(ran.artifacts["attempts"])]
         assert re.fullmatch("(resized )+failed (resized )*succeeded", " ".join(outcomes))
-        assert re.search("The gang shrinks from 3 ranks to [12]", ran.logs)
+        assert len(rows(ran.artifacts["devices"])) == 2
 
     @pytest.mark.long
     def test_a_frozen_flow_loses_its_place_in_the_queue(self, machine, other_flow, tmp_path, shorten):

@@ -5,6 +5,7 @@ import os
 import pytest
 from prefect import flow
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from tables import rows
 
 from flows import train
 from prefect_gpusafe import GPUSafeTaskRunner, RankError, Rehearsal, gpu_task
@@ -39,12 +40,12 @@ def test_a_retry_that_trains_something_else_fails_once_the_noise_is_measured(cpu
     ran = train("rehearsed:train", tmp_path, "own generator", kwargs={"kill_at": 5}, retries=3, preload=None)
     assert "step 3 of rank 0 differs from its first run in the change of the weights" in str(ran.error)
     assert "Attempt 3: After the resume" in ran.artifacts["attempts"]
-    assert "Attempt 4" not in ran.logs
+    assert len(rows(ran.artifacts["attempts"])) == 3
 
 
 def test_told_to_continue_it_goes_on_and_nan_fails_the_task(cpus, tmp_path):
     options = {"kwargs": {"kill_at": 5, "nan_at": [11]}, "on_difference": "continue", "retries": 3, "preload": None}
     ran = train("rehearsed:train", tmp_path, "own generator", **options)
-    assert "differs from its first run in the change of the weights" in ran.logs
+    assert "differs from its first run in the change of the weights" in ran.artifacts["attempts"]
     assert isinstance(ran.error, RankError)
     assert str(ran.error).startswith("Step 11 has made")

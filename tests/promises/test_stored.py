@@ -10,8 +10,9 @@ import pytest
 from prefect import flow, runtime
 from prefect.results import ResultRecord
 from sim import Machine, needs_sim
+from tables import rows
 
-from flows import train
+from flows import artifacts_of, train
 from prefect_gpusafe import GPUSafeTaskRunner
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -58,17 +59,18 @@ def test_a_flow_run_that_began_under_that_release_finds_its_checkpoints(machine,
         for stored in sorted((key.parts[-3], key.name) for name in RELEASES for key in STORED.glob(f"{name}/keys/*"))
     ],
 )
-def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, caplog, release, name):
+def test_a_stored_training_resumes_to_the_weights_that_it_would_have_reached(machine, tmp_path, release, name):
     shutil.copytree(STORED / release / "keys" / name, tmp_path / "keys" / name)
 
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path))
     def next_night():
-        return RECORDED["train"](name, key=name).result()
+        state = RECORDED["train"](name, key=name)
+        return state.result(), state.state_details.task_run_id
 
-    first_step, weights = next_night()
+    (first_step, weights), run_id = next_night()
     if release != "layout-3" or name in ("trainer", "lightning"):  # Otherwise its list of steps is restored too.
         assert first_step == RECORDED["TRAININGS"][name][-1] + 1
-    assert f"starts from the checkpoint of step {RECORDED['TRAININGS'][name][-1]}." in caplog.text
+    assert rows(artifacts_of(run_id)["attempts"])[0]["Resumed from"] == f"step {RECORDED['TRAININGS'][name][-1]}"
     # Another processor rounds otherwise. One wrong step moves a weight by about the learning rate, which is 0.01.
     assert weights == pytest.approx(json.loads((STORED / release / "weights.json").read_text())[name], abs=1e-4)
 

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import sys
 import time
 
 import pytest
@@ -15,6 +16,7 @@ from prefect_gpusafe import GPUSafeError, RankError, StorageError
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.retention import surplus
 from prefect_gpusafe.loop.variables.kinds.containers import MOST_ENTRIES
+from prefect_gpusafe.loop.variables.route import Route
 
 
 @pytest.fixture
@@ -280,3 +282,63 @@ def test_a_dict_that_grows_past_the_limit_of_single_entries_is_kept(call):
         return sorted(set(seen.values()))
 
     assert [call(counted, steps=steps) for steps in (1, 2, 3)] == [[1], [1, 2], [1, 2, 3]]
+
+
+def in_pairs(batches):
+    """It gives each item only once it has the next, as a prefetcher does."""
+    held = []
+    for batch in batches:
+        yield from held
+        held = [batch]
+    yield from held
+
+
+class Prefetcher:
+    def __init__(self, batches):
+        self.batches, self.held = iter(batches), None
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        batch = self.held or next(self.batches)
+        self.held = next(self.batches, None)
+        return batch
+
+
+@pytest.mark.parametrize("waits_for_the_wrapper", [True, False])
+@pytest.mark.parametrize("wrap", [in_pairs, Prefetcher])
+def test_a_later_call_has_the_last_step_that_a_prefetcher_gave(call, monkeypatch, wrap, waits_for_the_wrapper):
+    def program(epochs, me):
+        totals = []
+        with me.resumable(weight=torch.zeros(())) as loop:
+            for _ in range(epochs):
+                total = 0
+                for batch in wrap(loop.batches([1, 2, 4])):
+                    total += batch
+                totals.append(total)
+        return totals
+
+    if not waits_for_the_wrapper:
+        monkeypatch.setattr(Route, "_end_again", lambda *_: None)
+    tracer = sys.gettrace()
+    assert call(program, epochs=2) == [7, 7]
+    assert call(program, epochs=3) == [7, 7 if waits_for_the_wrapper else 3, 7]
+    assert sys.gettrace() is tracer
+
+
+def test_a_later_call_with_nothing_left_after_a_break_does_not_repeat_the_rest_of_the_block(call):
+    def program(me):
+        weight = torch.zeros(())
+        with me.resumable(weight=weight) as loop:
+            for _ in loop.epochs(1):
+                for step in loop.steps(2):
+                    weight += 1
+                    if step == 2:
+                        break
+                if weight == 2:
+                    break
+            weight *= 10
+        return weight.item()
+
+    assert call(program) == call(program) == 20

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from prefect_gpusafe import GPUSafeError
 from prefect_gpusafe.loop.data.passes import Pass
+from prefect_gpusafe.protocol.messages import ResumeDiffers
 
 IN_THIS_PROCESS = [
     "distributed",
@@ -388,7 +389,7 @@ def test_on_two_gpus_each_loader_is_killed_late_in_an_epoch_and_ends_the_same(tm
         )
     assert ["SIGKILL" in str(error) for error in rough.errors] == [True] * len(kinds), rough.errors
     assert [kind for kind in kinds for rank in range(2) if rough.result[rank][kind] != calm[rank][kind]] == []
-    assert "other batches" not in rough.warnings
+    assert not rough.of_kind(ResumeDiffers)
     for kind in kinds:
         assert samples_of(1, [one[kind][0] for one in rough.result]) == Counter(range(SAMPLES)), kind
 

@@ -1,12 +1,14 @@
 """Generated training programs end the same, however and wherever they are disturbed."""
 
+import itertools
+import textwrap
 from collections import Counter
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from programs import HALF_READ, Program, programs
+from programs import HALF_READ, OUTCOME, PRELUDE, Program, programs
 
 from prefect_gpusafe import GPUSafeError, StorageError
 from prefect_gpusafe.loop.variables.rebuilding import Rebuilder
@@ -48,7 +50,7 @@ def accepted(source):
     try:
         program = Program(source)
     except GPUSafeError as error:
-        if HALF_READ not in source or "`cycle` is a half-read iterator" not in str(error):
+        if HALF_READ not in source or "cycle` is a half-read iterator" not in str(error):
             raise
         program = None
     OUTCOMES["ordinary" if HALF_READ not in source else "half read, exact" if program else "half read, refused"] += 1
@@ -90,3 +92,74 @@ def test_the_grammar_finds_a_loop_that_restores_no_variable(monkeypatch):
     search = settings(examples(100), phases=[Phase.generate], report_multiple_bugs=False)
     with pytest.raises((AssertionError, StorageError), match=r"at moment|without coming to"):
         seed(0)(search(given(programs().filter(lambda source: "total +=" in source))(check_everywhere)))()
+
+
+FOUND = {
+    "the set-up changes the state, which the code after the last iterator reads": """
+        with me.resumable(trace=trace) as loop:
+            note(trace, 1)
+            for item in loop.steps(2):
+                note(trace, item)
+                moment()
+                loop.save()
+            total += int(trace)
+    """,
+    "the set-up adds to a set, and had not the first time": """
+        seen.add(0)
+        with me.resumable(trace=trace) as loop:
+            seen.add(int(trace))
+            for item in loop.steps(2):
+                note(trace, item)
+                moment()
+    """,
+    "a prefetcher gives the step that ends a while": """
+        with me.resumable(trace=trace) as loop:
+            while done < 4:
+                for item in one_ahead(loop.batches([1, 2])):
+                    done += 1
+            for item in loop.steps(2):
+                note(trace, item)
+                moment()
+    """,
+    "a half-read iterator moves after a break that the loop cannot see": """
+        with me.resumable(trace=trace) as loop:
+            epochs = bar(loop.epochs(2))
+            for epoch in epochs:
+                moment()
+                break
+            for _ in range(2):
+                note(trace, next(cycle))
+    """,
+    "the code still needs a half-read iterator after the block": """
+        with me.resumable(trace=trace) as loop:
+            for item in loop.batches([1]):
+                note(trace, next(cycle))
+                moment()
+        note(trace, next(cycle))
+    """,
+    "a later fit is stopped before it has a safe boundary": """
+        with me.resumable(trace=trace) as loop:
+            total += int(trace)
+            for item in loop.steps(2):
+                note(trace, item)
+                break
+        with me.resumable(trace=trace) as loop:
+            for epoch in loop.epochs(1):
+                for item in itertools.islice(loop.steps(3), 3):
+                    note(trace, item)
+                    moment()
+    """,
+}
+
+
+def program_of(body):
+    lines = f"{textwrap.dedent(body)}moment()\nreturn {OUTCOME}, torch.rand(1).item()"
+    return PRELUDE + textwrap.indent(lines, "    ") + "\n"
+
+
+@pytest.mark.parametrize("case", FOUND)
+def test_a_program_that_the_grammar_seldom_makes_ends_the_same(case):
+    program = Program(program_of(FOUND[case]))
+    for moment, kind in itertools.product(range(program.moments - 1), KINDS):
+        check(program, kind, moment, with_snapshots=kind == "kill")
+    check(program, "kill", program.moments - 1, with_snapshots=False)

@@ -89,7 +89,7 @@ def test_when_nan_is_ignored_the_task_succeeds_with_it_and_a_later_call_goes_bac
 def test_a_fault_that_does_not_repeat_costs_a_recheck_and_changes_nothing(tmp_path):
     ran = run(tmp_path, "hardware", nan_at=[11])
     assert ran.result == run(tmp_path).result
-    assert "stayed finite through step" in ran.warnings
+    assert [event.weights_are_not_finite for event in ran.of_kind(events.Restarting)] == [True]
     assert not ran.errors
 
 

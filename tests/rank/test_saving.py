@@ -7,6 +7,7 @@ from tables import rows
 
 from prefect_gpusafe import PayloadError, StorageError
 from prefect_gpusafe.checkpoints.checkpoint import reference_to
+from prefect_gpusafe.controller.events import CheckpointPassedOver
 
 
 def test_a_step_can_be_saved_again_and_a_failed_save_changes_nothing():
@@ -34,13 +35,11 @@ def test_a_save_of_no_file_is_refused_and_the_one_before_it_stays(sharded, tmp_p
 
 
 @pytest.mark.slow
-def test_a_large_file_is_verified_and_the_log_says_whether_a_checkpoint_was_opened():
+def test_a_large_file_is_verified_and_the_artifact_says_whether_a_checkpoint_was_opened():
     ran = train("saves:rot_then_ignore", retries=2)
     assert ran.result.step == 1
-    assert "'state' fails its checksum" in ran.warnings
+    assert {"checksum" in event.reason for event in ran.of_kind(CheckpointPassedOver)} == {True}
     assert ran.resumed == {2: 1}
-    assert "Attempt 3 did not open the checkpoint of step 1" in ran.warnings
-    assert "Attempt 2" not in ran.warnings
     assert [row["Resumed from"] for row in rows(ran.artifacts["attempts"])] == ["-", "step 1", "-"]
     assert "offered and never opened in attempt 3." in ran.artifacts["attempts"]
 

@@ -89,7 +89,8 @@ class HalfRead(Kind):
     must_be_built = True
 
     def members(self, value: Any, view: View) -> Members:
-        return {(index,): inner for index, inner in enumerate(inner_iterators(value))}
+        """While it is idle, its inner iterators count only towards its place, so a restore cannot move them alone."""
+        return {(index,): inner for index, inner in enumerate(inner_iterators(value) if is_waiting(value) else ())}
 
     def place(self, value: Any, view: View) -> Hashable | None:
         if not is_waiting(value):

@@ -34,8 +34,9 @@ _NOT_SAVED_WHOLE = (
     *(kinds.STATEFUL, kinds.CLASS, kinds.HANDLE, kinds.STAND_IN),
 )
 
-# Which slots may be read. At an iterator's end, that of its `for` is being freed. After that, any of them may be.
-Slots = Literal["all", "outer", "none"]
+# Which slots may be read. At an iterator's end, that of its `for` is being freed. Just after the `for`, the outer
+# ones are whole whatever instruction comes next. Later, any of them may be freed.
+Slots = Literal["all", "outer", "outer, just after", "none"]
 Frozen = list[tuple[torch.Tensor, tuple[int, ...]]]
 
 
@@ -331,7 +332,9 @@ class Keeper:
         for depth, frame, offset in frames:
             flow = flow_of(frame.f_code)
             has_own = frame is frames[-1][1] and flow.operation(offset) == "FOR_ITER"
-            end = min(flow.slots(offset) - (has_own and slots == "outer"), flow.slots(offset_of(frame)))
+            end = flow.slots(offset) - (has_own and slots != "all")
+            if not (has_own and slots == "outer, just after"):
+                end = min(end, flow.slots(offset_of(frame)))
             read = range(0 if depth else self._first_slot, 0 if slots == "none" else end)
             scopes.append(
                 frame_scope(

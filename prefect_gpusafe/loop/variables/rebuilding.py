@@ -268,7 +268,8 @@ class Rebuilder:
             for key, member in wanted.items()
             if key == "state" or str(key)[0] == " " or not _holds(node.members.get(key, EMPTY), member)
         }
-        if kind.is_whole and (differing or ("members" in entry and len(wanted) != len(node.members))):
+        is_all_known = "members" in entry or self._has_another_length(node)
+        if kind.is_whole and (differing or (is_all_known and len(wanted) != len(node.members))):
             kind.write(node.value, wanted, self._walk.view)
         elif differing and not kind.is_whole:
             kind.write(node.value, differing, self._walk.view)
@@ -290,19 +291,26 @@ class Rebuilder:
 
     def _reverted(self, node: Node, recorded: Members) -> Members:
         """Returns the first values of the members that the replay has changed, and the training had not."""
-        if not (node.origin and node.kind is node.origin.kind and self._terms.is_same_call):
+        if not (node.origin and self._can_revert(node)):
             return {}
         was, changed = node.origin.members, node.origin.changed(node)
         if node.kind is SCOPE:
             keys = [key for key in changed if recorded.get(key, (None,))[0] == AS_BEFORE]
         elif node.kind.is_whole:
-            keys = list(was) if changed else []
+            keys = list(was) if changed or self._has_another_length(node) else []
         else:
             keys = [key for key in (*changed, *(was.keys() - node.members.keys())) if key not in recorded]
             keys = [key for key in keys if not self._is_left_alone(node, key)]
         keys = [key for key in keys if node.kind.is_whole or not self._is_set_once(node, key)]
         first = {key: _first_value(was.get(key, EMPTY)) for key in keys}
         return {key: member for key, member in first.items() if member is not None or was.get(key) is None}
+
+    def _can_revert(self, node: Node) -> bool:
+        return bool(node.origin and node.kind is node.origin.kind and self._terms.is_same_call)
+
+    def _has_another_length(self, node: Node) -> bool:
+        """Returns whether the replay has added items to a container of the baseline, or taken some out."""
+        return bool(node.origin and self._can_revert(node) and len(node.origin.members) != len(node.members))
 
     def _is_set_once(self, node: Node, key: Any) -> bool:
         live = node.members.get(key, EMPTY)

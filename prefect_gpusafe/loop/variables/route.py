@@ -61,6 +61,7 @@ class Leg:
     problem: str | None = None  # why no boundary after its first is safe
     problem_at_start: str | None = None
     ends_alike: bool = True  # The code went on after it as it does after an empty one.
+    may_be_outlasted: bool = False  # A wrapper may still have items for the code when this iterator has ended.
     first_step: int = 0
     asked: int = 0  # the items that the code took by `next`, if an empty iterator would raise where that one had not
     drawn_first: frozenset[int] = frozenset()  # the ids of the iterators that a `zip` reads just before this one
@@ -103,8 +104,10 @@ class Route:
         self.may_release = False  # A resume has no more need for what the code has let go of.
         self.steps: Leg | None = None  # that of the last iterator of steps
         self.epochs: Leg | None = None  # that of the epochs that the code is within
+        self._outlasting = contextlib.ExitStack()  # It ends the wait for such a wrapper.
 
     def close(self) -> None:
+        self._outlasting.close()
         for leg in filter(None, (self.steps, self.epochs)):
             leg.is_open, leg.source = False, None
         self._legs, self.steps, self.epochs = [], None, None
@@ -115,6 +118,7 @@ class Route:
         It merges that with an earlier visit that was alike. `arguments` are those that the iterator was made with, a
         loader first.
         """
+        self._outlasting.close()
         self.end(self.steps)
         if of_epochs or len(opened.numbers) == 1:
             self.end(self.epochs)
@@ -129,6 +133,9 @@ class Route:
         leg.problem = leg.problem_at_start = hidden_state_problem(frames)
         wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
         leg.drawn_first = frozenset(id(iterator) for wrapper in wrappers for iterator in iterators.drawn_ahead(wrapper))
+        leg.may_be_outlasted = any(call.may_hold_items for call in site[1:]) or any(
+            node.kind is iterators.HALF_READ and iterators.is_waiting(node.value) for node in walk.nodes
+        )
         if self.is_judging and not self.epochs and (problem := self.keeper.problem(walk, start)):
             raise refusal(problem)
         alike = (
@@ -154,6 +161,7 @@ class Route:
 
     def begin_epoch(self, leg: Leg, *, is_walked: bool) -> None:
         """Raises if the epoch's start is not safe. Without a walk, no boundary within the epoch is safe."""
+        self._outlasting.close()
         leg.epoch, leg.inner, self.steps = None, [], None
         if is_walked:
             walk = self.keeper.walk(leg.site, is_quick=True)
@@ -191,6 +199,22 @@ class Route:
             leg.start = replace(leg.start, values=earlier.first.values)
         leg.end = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
 
+    def note_used_up(self, leg: Leg) -> None:
+        """Ends the leg of an iterator that has no item left.
+
+        A prefetcher around it still has the last steps to give, so the waypoint is taken again after those.
+        """
+        self.end(leg, is_now=True)
+        reader = next((call for call in reversed(leg.site) if not call.hands_items_on), None)
+        frames = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.may_be_outlasted else {}
+        frame = frames.get(reader.frame_id) if reader else None
+        if frame and interpreter.flow_of(frame.f_code).operation(interpreter.offset_of(frame)) == "FOR_ITER":
+            self._outlasting.callback(interpreter.call_after_for(frame, lambda: self._end_again(leg)))
+
+    def _end_again(self, leg: Leg) -> None:
+        walk = self.keeper.walk(leg.site, is_quick=True, slots="outer, just after")
+        leg.end = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
+
     def note_closed(self, leg: Leg) -> None:
         """Ends the leg of an iterator that was just closed, if the frames show a `break` or a `return` from it."""
         running = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.is_open else {}
@@ -205,6 +229,7 @@ class Route:
                 self.end(leg, is_now=True)
 
     def leave(self) -> None:
+        self._outlasting.close()
         holder = self.keeper.holder
         for leg in (leg for leg in (self.steps, self.epochs) if leg and leg.is_open and leg.site):
             flow, head = interpreter.flow_of(holder.f_code), leg.site[0].offset
@@ -216,7 +241,9 @@ class Route:
     @property
     def can_be_passed_over(self) -> bool:
         """Whether a retry that gets nothing from the last iterator would leave the block as the code has."""
-        return all(leg.ends_alike and not leg.problem_at_start for leg in self._legs[-1:])
+        walk = self._walk()
+        is_alike = all(leg.ends_alike and not leg.problem_at_start for leg in self._legs[-1:])
+        return is_alike and not self.keeper.problem(walk, self.keeper.start(walk))
 
     def problem(self, *, is_first: bool) -> str | None:
         """Says why this boundary is not safe. The answer then stands for the rest of its iterator."""

@@ -25,6 +25,13 @@ class Call(NamedTuple):
         """Whether it is a wrapper's, which runs only while an item is being asked for."""
         return _hands_items_on(self.code)
 
+    @property
+    def may_hold_items(self) -> bool:
+        """Whether it is a wrapper's that may give further items once its own iterator has ended."""
+        if interpreter.is_generator(self.code):
+            return flow_of(self.code).may_yield_after(self.offset)
+        return self.hands_items_on
+
 
 def _hands_items_on(code: CodeType) -> bool:
     return interpreter.is_generator(code) or code.co_name == "__next__"
