@@ -15,6 +15,7 @@ from ..errors import StorageError
 from ..proofs.changes import Changes, Circumstances
 from ..proofs.watching import Watcher
 from ..rank.fit import Fit
+from ..rank.fit_ids import FitKey
 from .boundaries import Boundaries
 from .checkpointer import Checkpointer
 from .data.checking import DataCheck
@@ -51,6 +52,7 @@ class Block:
         self.last_save = LastSave(state, fit, self.checkpointer)
         self.wind_down = WindDown(keeper, stack)
         self.resume = Resume(restorer, state, self.cursor, self.route, self.last_save, fit)
+        stack.callback(self.resume.close)
         self.data_check = DataCheck(state, self.context, self.changes)
         self.progress = ProgressReporter(self.context.channel)
         safety = Safety(self.route, state, self.checkpointer.pace, self.context, self.wind_down.is_within_a_loop)
@@ -100,9 +102,12 @@ class Block:
         stack.enter_context(state.gradients.watching())
         stack.enter_context(state.files.watching(self.resume.repeats_earlier_lines, self._is_past_set_up))
         stack.enter_context(checkpointer.guarding_optimizers())
-        stack.enter_context(context.fit_ids.around(self.fit.fit_id, self.cursor.fit_key, checkpointer.store_newest))
+        stack.enter_context(context.fit_ids.around(self.fit.fit_id, self._fit_key, checkpointer.store_newest))
         stack.callback(setattr, context, "on_report", context.on_report)
         context.on_report = self.watcher.note_metrics
+
+    def _fit_key(self) -> FitKey | None:
+        return self.cursor.fit_key(is_outlasted=self.route.is_outlasted)
 
     def _end_set_up(self, schedulers: Mapping[str, Any]) -> None:
         self.state.schedules = self.state.settings.end_set_up(schedulers)

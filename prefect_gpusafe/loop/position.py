@@ -119,12 +119,15 @@ class Cursor:
         """Whether the code has left the last iterator before its end, as far as that is known."""
         return self.steps is not None or self._left_epochs
 
-    def fit_key(self) -> tuple[Any, ...] | None:
-        """Returns a key for the fits that begin here, the same in every attempt, or None before the first iterator."""
+    def fit_key(self, *, is_outlasted: bool) -> tuple[int, tuple[int, int] | None, int | None] | None:
+        """Returns a key for the fits that begin here, the same in every attempt, or None before the first iterator.
+
+        With `is_outlasted`, a prefetcher is giving the last steps of an iterator that has ended.
+        """
         if not self.has_begun:
             return None
         epoch = (self.position.epoch, self._scope.count) if self.in_epoch else None
-        return self._top.count, epoch, self.position.taken if self.steps else None
+        return self._top.count, epoch, self.position.taken if self.steps else -1 if is_outlasted else None
 
     def open(self, line: int, *, of_epochs: bool) -> Opened:
         """Opens an iterator, which shows that the code has left the one that was open in its place."""

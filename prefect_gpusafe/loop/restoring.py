@@ -70,11 +70,11 @@ class Restorer:
         for adapter in self._state.adapters.values():
             self._adapters_replay.enter_context(adapter.replaying())
 
-    def arrive(self) -> None:
+    def arrive(self, *, undoes_replay: bool) -> None:
         """Ends the replay. The variables can be read until `close`. All ranks call it."""
         with self._adapters_replay:
-            self.undo_replay()
-            self._state.settings.apply_set_up()
+            if undoes_replay:
+                self.undo_replay()
 
     def undo_replay(self) -> None:
         """Restores again what the code has changed since. All ranks call it."""
@@ -83,6 +83,7 @@ class Restorer:
         if changed := self._context.peers.reduce(now.changed_parts(self._restored), set.union):
             together = self._state.settings.names_of_optimizing_parts
             self._restored = self._restore(changed | together if changed & together else changed)
+        self._state.settings.apply_set_up()
 
     def fingerprint_on_arrival(self) -> Fingerprint:
         """Returns the fingerprint just after `arrive`, which has checked the parts. It reads only the variables."""

@@ -1,6 +1,7 @@
 """Opens a loop's iterators, and on a resume brings the code back to its position, with its state and its variables."""
 
 import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 from ..errors import StorageError
 from ..rank.fit import Fit
-from ..rank.interpreter import flow_of, offset_of
+from ..rank.interpreter import call_after_each_pass, flow_of, offset_of
 from .data.sources import SourceAt
 from .last_save import LastSave
 from .position import Cursor, Opened, Position, Relation
@@ -45,6 +46,12 @@ class Resume:
         self._passed_over: Counter[Any] = Counter()
         self._was_told_the_step = False
         self._after_reading: tuple[Callable[[bool], None], Restorer] | None = None
+        self._is_past_the_end = False  # A later call has passed over the last iterator of the call before it.
+        self._has_ended_last_pass = False  # And its own loop around that iterator has ended that pass.
+        self._tracing = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._tracing.close()
 
     def begin_replay(self) -> None:
         """Prepares the replay, just before the code runs from the top of the block."""
@@ -89,6 +96,7 @@ class Resume:
         *,
         of_epochs: bool,
     ) -> Visit:
+        self._tracing.close()
         cursor, replay, target = self._cursor, self._replay, self._cursor.target
         opened = entered = cursor.open(line, of_epochs=of_epochs)
         if saved := replay and replay.find(entered, by_site=cursor.is_same_program):
@@ -141,15 +149,17 @@ class Resume:
         leg, saved = (visit.leg, visit.saved) if visit else (None, None)
         if visit and visit.relation is not Relation.AFTER and not (replay and replay.is_exact_at(saved)):
             self._advance_counts(visit, target)
+        goes_on = bool(visit) and self._is_past_the_end
         with self._context.channel.busy("start"):
-            restorer.arrive()
+            restorer.arrive(undoes_replay=not goes_on)
             self._state.files.note_arrival()
             self._state.variables = self._route
             if not (replay and leg and after_reading):
                 if replay:
-                    replay.arrive(leg, saved)
+                    replay.arrive(leg, saved, is_past_the_end=goes_on)
                     self._state.schedules.apply_to_schedules()
-                self._last_save.note_restored(restorer.fingerprint_on_arrival(), target)
+                if not goes_on:
+                    self._last_save.note_restored(restorer.fingerprint_on_arrival(), target)
                 restorer.close()
                 return
         self._after_reading = replay.arrive_after_reading(leg, saved), restorer
@@ -168,6 +178,7 @@ class Resume:
 
     def leave(self, *, is_stopped: bool) -> None:
         """Ends a replay that reached the end of the block, and raises if that skipped the rest of the training."""
+        self._tracing.close()
         cursor, target = self._cursor, self._cursor.target
         assert target
         if cursor.resumes_same_program and not is_stopped:
@@ -195,14 +206,39 @@ class Resume:
         self._passed_over[call_chain(leg.site)] += 1
         if self._passed_over[call_chain(leg.site)] > sum(target.iterator) + 1:
             raise Spinning
-        if self._restorer and target.ended_by and leg.opened.numbers == target.iterator[:1]:
-            with self._context.channel.busy("start"):  # The rest of the block may evaluate or export the state.
-                self._restorer.undo_replay()
+        if is_last := bool(target.ended_by) and leg.opened.numbers == target.iterator[:1]:
+            self._restore_final_state()  # The rest of the block may evaluate or export it.
         if self._replay:
             self._replay.pass_over(leg, saved, target)
         else:
             self._state.data.layout_2.restore_random_state()
             self._route.end(leg, is_now=True)
+        if is_last and not self._cursor.stays_ended:
+            self._go_past_the_end(leg)
+
+    def _go_past_the_end(self, leg: Leg) -> None:
+        """Lets a later call keep what its code does on the way to a new iterator, such as setting that epoch's rate.
+
+        The last checkpoint includes the rest of the pass that the code is in. So it is restored where that pass ends.
+        """
+        self._is_past_the_end, keeper = True, self._route.keeper
+        for frame in running_frames(keeper.holder):
+            after = keeper.entry if frame is keeper.holder else -1
+            end_pass = functools.partial(self._end_pass, leg, frame is keeper.holder)
+            self._tracing.callback(call_after_each_pass(frame, after, end_pass))
+
+    def _end_pass(self, leg: Leg, is_in_holder: bool, is_outermost: bool) -> None:
+        self._restore_final_state()
+        if self._replay:
+            if is_in_holder and is_outermost and not self._has_ended_last_pass:
+                self._has_ended_last_pass = True
+                self._replay.end_last_pass(leg)
+            self._replay.restore_old_tensors()
+
+    def _restore_final_state(self) -> None:
+        assert self._restorer
+        with self._context.channel.busy("start"):
+            self._restorer.undo_replay()
 
     def _advance_counts(self, visit: Visit, at: Position) -> None:
         """Advances each `enumerate` around this iterator to the position, where the saved variables lack its count.

@@ -45,7 +45,7 @@ class Fit:
         self.fit_id, _, is_stale = context.fit_ids.begin(weights)
         self._known.begin_fit(self.fit_id, is_stale=is_stale)
         if is_stale:
-            self._channel.say_once("A fit starts afresh: one before it has trained further since its last checkpoint.")
+            self._channel.say_once("A fit starts afresh: the work that its last checkpoint rests on has changed since.")
         self._weights = weights
         self._state = FitState.TRAINING
         self._takes_snapshots = takes_snapshots

@@ -18,19 +18,22 @@ from .known_checkpoints import KnownCheckpoints
 from .peers import Peers
 
 Weights = Callable[[], set[tuple[int, ...]]]  # It gives the checksums of a fit's weights as they are now.
+FitKey = tuple[
+    int, tuple[int, int] | None, int | None
+]  # a loop's count of iterators, and its epoch and step if within one
 
 
 class Choice(NamedTuple):
     fit_id: int
     label: Label
-    is_stale: bool = False  # Its checkpoints go on from an earlier fit, which has trained further since.
+    is_stale: bool = False  # Its checkpoints rest on work that has gone further since, or that is being done again.
 
 
 class _Enclosing(NamedTuple):
     """A loop that is under way."""
 
     fit_id: int
-    fit_key: Callable[[], object]  # It gives None before the loop's first iterator.
+    fit_key: Callable[[], FitKey | None]  # It gives None before the loop's first iterator.
     hand_over: Callable[[], None]  # It is called before an inner fit takes the snapshot memory.
 
 
@@ -80,7 +83,9 @@ class FitIds:
         self._ends[place][fit_id] = _End(step, weights() if weights and self._waiting(place) else None)
 
     @contextlib.contextmanager
-    def around(self, fit_id: int, fit_key: Callable[[], object], hand_over: Callable[[], None]) -> Iterator[None]:
+    def around(
+        self, fit_id: int, fit_key: Callable[[], FitKey | None], hand_over: Callable[[], None]
+    ) -> Iterator[None]:
         """Makes the fits that begin within the block inner fits of this loop."""
         self._enclosing.append(loop := _Enclosing(fit_id, fit_key, hand_over))
         try:
@@ -102,6 +107,9 @@ class FitIds:
         }
         if (fit_id := find_saved(label, saved)) is None:
             return None, False
+        keys = (key for loop in self._enclosing if (key := loop.fit_key()))
+        if saved[fit_id].has_ended and not saved[fit_id].is_same_call and any(key[1:] != (None, None) for key in keys):
+            return fit_id, True  # Another call does the step around it again, and must not train on past its `break`.
         offered = {str(key): offer.progress for key, offer in self._known.offers.items()}
         then = (saved[fit_id].label or {"after": offered})["after"]
         moved = [end for key, end in self._ends.get(place, {}).items() if then.get(str(key)) != end.step]

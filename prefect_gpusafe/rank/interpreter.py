@@ -221,6 +221,12 @@ class Flow:
         """Returns whether the code can come to an instruction once a `for`'s iterator has ended."""
         return offset in self._reachable(self._instructions[head].argval, without=head)
 
+    def loop_ends_block(self, offset: int, entry: int) -> bool:
+        """Returns whether an instruction lies in a loop that is the last statement of the `with` block at `entry`."""
+        lines = {self.line(at) for at in self.loop_around(offset, entry)}
+        ahead = _closure(offset, lambda at: [] if self.line(at) == self.line(entry) else self._successors(at))
+        return bool(lines) and max(map(self.line, ahead)) <= max(lines)
+
     def may_yield_after(self, offset: int) -> bool:
         """Returns whether a generator may go on to a `yield` once the iterator that it waits for here has ended."""
         start = self._successors(offset)[-1]
@@ -426,6 +432,27 @@ def call_after_for(frame: FrameType, callback: Callable[[], None]) -> Callable[[
 
     cancel = _trace(frame, check)
     return cancel
+
+
+def call_after_each_pass(frame: FrameType, after: int, callback: Callable[[bool], None]) -> Callable[[], None]:
+    """Calls back whenever a pass ends of a loop that the frame is now within. Returns what ends that.
+
+    Only the loops that follow the instruction `after` count. The callback is told whether it is the outermost.
+    """
+    flow, previous = flow_of(frame.f_code), offset_of(frame)
+    outermost = loop = flow.loop_around(previous, after)
+    heads = set()
+    while loop and min(loop) > after:
+        heads.add(flow.offset_at(after := min(loop)))
+        loop = flow.loop_around(previous, after)
+
+    def check(_: FrameType, offset: int) -> None:
+        nonlocal previous
+        before, previous = previous, offset
+        if before in outermost and ((offset in heads and offset < before) or offset not in outermost):
+            callback(offset == min(heads) or offset not in outermost)
+
+    return _trace(frame, check) if outermost else lambda: None
 
 
 def _trace(frame: FrameType, before_instruction: Callable[[FrameType, int], None]) -> Callable[[], None]:

@@ -15,6 +15,7 @@ from wrong import SCHEDULES, towards
 from prefect_gpusafe import GPUSafeError, RankError, StorageError
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.retention import surplus
+from prefect_gpusafe.loop.resuming import Resume
 from prefect_gpusafe.loop.variables.kinds.containers import MOST_ENTRIES
 from prefect_gpusafe.loop.variables.route import Route
 
@@ -284,7 +285,7 @@ def test_a_dict_that_grows_past_the_limit_of_single_entries_is_kept(call):
     assert [call(counted, steps=steps) for steps in (1, 2, 3)] == [[1], [1, 2], [1, 2, 3]]
 
 
-def in_pairs(batches):
+def one_behind(batches):
     """It gives each item only once it has the next, as a prefetcher does."""
     held = []
     for batch in batches:
@@ -307,23 +308,20 @@ class Prefetcher:
 
 
 @pytest.mark.parametrize("waits_for_the_wrapper", [True, False])
-@pytest.mark.parametrize("wrap", [in_pairs, Prefetcher])
+@pytest.mark.parametrize("wrap", [one_behind, Prefetcher])
 def test_a_later_call_has_the_last_step_that_a_prefetcher_gave(call, monkeypatch, wrap, waits_for_the_wrapper):
-    def program(epochs, me):
-        totals = []
+    def program(steps, me):
+        seen = []
         with me.resumable(weight=torch.zeros(())) as loop:
-            for _ in range(epochs):
-                total = 0
-                for batch in wrap(loop.batches([1, 2, 4])):
-                    total += batch
-                totals.append(total)
-        return totals
+            for step in wrap(loop.steps(steps)):
+                seen += [step]
+        return seen
 
     if not waits_for_the_wrapper:
         monkeypatch.setattr(Route, "_end_again", lambda *_: None)
     tracer = sys.gettrace()
-    assert call(program, epochs=2) == [7, 7]
-    assert call(program, epochs=3) == [7, 7 if waits_for_the_wrapper else 3, 7]
+    assert call(program, steps=1) == [1]
+    assert call(program, steps=2) == ([1, 2] if waits_for_the_wrapper else [2])
     assert sys.gettrace() is tracer
 
 
@@ -342,3 +340,92 @@ def test_a_later_call_with_nothing_left_after_a_break_does_not_repeat_the_rest_o
         return weight.item()
 
     assert call(program) == call(program) == 20
+
+
+def in_plain_epochs(epochs, me, fine_tuning_steps=0):
+    """Returns the mode and the rate of each step, and the rate that each epoch has ended with."""
+    model, steps, ended_with = nn.Linear(1, 1), [], []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    group = optimizer.param_groups[0]
+
+    def train(loop, count):
+        model.train()
+        for _ in loop.steps(count):
+            steps.append((model.training, group["lr"]))
+
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for epoch in range(epochs):
+            for each in optimizer.param_groups:
+                each["lr"] -= 0.125 * bool(epoch)
+            train(loop, 1)
+            model.eval()
+            ended_with.append(group["lr"])
+            group["lr"] /= 2
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        train(loop, 1)
+        model.eval()
+        if fine_tuning_steps:
+            group["lr"] = 0.001
+            train(loop, fine_tuning_steps)
+    return steps, ended_with
+
+
+@pytest.mark.parametrize("more", [{"epochs": 3}, {"epochs": 2, "fine_tuning_steps": 2}], ids=["epoch", "phase"])
+@pytest.mark.parametrize("goes_past_the_end", [True, False])
+def test_a_later_call_keeps_what_its_code_does_on_the_way_to_a_new_iterator(
+    call, tmp_path, monkeypatch, more, goes_past_the_end
+):
+    if not goes_past_the_end:
+        monkeypatch.setattr(Resume, "_go_past_the_end", lambda *_: None)
+    call(in_plain_epochs, epochs=2)
+    in_one_call = in_plain_epochs(**more, me=next_attempt(tmp_path / "new"))
+    assert (call(in_plain_epochs, **more) == in_one_call) is goes_past_the_end
+
+
+@pytest.mark.slow
+def test_two_ranks_go_on_in_plain_epochs_as_one_call_does(tmp_path):
+    def run(epochs, folder):
+        return train("wrong:plain_epochs", kwargs={"epochs": epochs}, workers=2, folder=folder).result
+
+    run(2, tmp_path / "keys" / "nightly")
+    assert run(4, tmp_path / "keys" / "nightly") == run(4, tmp_path / "new")
+
+
+def test_an_inner_fit_that_had_stopped_early_does_so_again_when_another_call_redoes_its_step(tmp_path):
+    def program(steps, folder, dies=False):
+        me = next_attempt(folder, call=str(steps), arguments={"steps": steps})
+        with me.resumable(outer=(outer := torch.zeros(()))) as loop:
+            for _ in loop.steps(steps):
+                with me.resumable(inner=(inner := torch.zeros(()))) as probe:
+                    for _ in probe.steps(9):
+                        inner += 1
+                        if inner >= 2:
+                            break
+                if dies:
+                    raise InterruptedError
+                outer += inner
+        return outer.item()
+
+    with pytest.raises(InterruptedError):
+        program(1, tmp_path / "keys" / "nightly", dies=True)
+    assert program(2, tmp_path / "keys" / "nightly") == 4
+
+
+def test_a_fit_in_a_prefetchers_last_step_is_not_taken_for_the_next_one(call, tmp_path):
+    def program(epochs, me):
+        def fit(start):
+            with me.resumable(inner=(inner := torch.tensor(start))) as probe:
+                for _ in probe.steps(1):
+                    inner *= 2
+            return inner.item()
+
+        results = []
+        with me.resumable(weight=torch.zeros(())) as loop:
+            for epoch in range(epochs):
+                results += [fit(100 + epoch)] if epoch else []
+                for step in one_behind(loop.steps(1)):
+                    results += [fit(step)]
+        return results
+
+    call(program, epochs=1)
+    assert call(program, epochs=2) == [2, 202, 2]

@@ -1,5 +1,6 @@
 """Generated training programs end the same, however and wherever they are disturbed."""
 
+import contextlib
 import itertools
 import textwrap
 from collections import Counter
@@ -8,7 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from programs import HALF_READ, OUTCOME, PRELUDE, Program, programs
+from programs import HALF_READ, OUTCOME, PRELUDE, Program, nightly_programs, programs
 
 from prefect_gpusafe import GPUSafeError, StorageError
 from prefect_gpusafe.loop.variables.rebuilding import Rebuilder
@@ -34,15 +35,20 @@ def examples(count):
     )
 
 
-def check(program, kind, moment, with_snapshots):
+@contextlib.contextmanager
+def refusing_used_gradients(program):
     """A program that lets used gradients reach a later step may get an error or a warning. None may differ silently."""
     try:
-        result = program.disturbed(kind, moment, with_snapshots=with_snapshots)
+        yield
     except (StorageError, UserWarning) as error:
-        if program.clears_in_two_ways and "gradients that were left" in str(error):
-            return
-        raise
-    assert result == program.undisturbed, f"{kind} at moment {moment}, {with_snapshots=}, in\n{program.source}"
+        if not (program.clears_in_two_ways and "gradients that were left" in str(error)):
+            raise
+
+
+def check(program, kind, moment, with_snapshots):
+    with refusing_used_gradients(program):
+        result = program.disturbed(kind, moment, with_snapshots=with_snapshots)
+        assert result == program.undisturbed, f"{kind} at moment {moment}, {with_snapshots=}, in\n{program.source}"
 
 
 def accepted(source):
@@ -85,6 +91,23 @@ def test_a_program_that_is_disturbed_at_every_moment_ends_the_same(count):
 )
 def test_many_programs_that_are_each_disturbed_in_every_way_end_the_same(part, count):
     seed(part)(examples(count)(given(*DRAWN)(check_at_drawn_moments)))()
+
+
+def check_over_nights(source, kind, place):
+    program = Program(source)
+    moment = place % program.moments
+    with refusing_used_gradients(program):
+        result = program.over_nights(kind, moment, with_snapshots=kind == "kill")
+        assert result == program.undisturbed, f"{kind} at moment {moment} of the second call, in\n{source}"
+
+
+NIGHTLY = nightly_programs(), st.sampled_from([None, *KINDS]), st.integers(0, 10_000)
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("count", [25, pytest.param(1500, marks=pytest.mark.long)])
+def test_a_program_that_makes_one_more_round_in_each_call_ends_as_one_call_does(count):
+    seed(count)(examples(count)(given(*NIGHTLY)(check_over_nights)))()
 
 
 def test_the_grammar_finds_a_loop_that_restores_no_variable(monkeypatch):

@@ -6,6 +6,7 @@ It uses variables, helpers, classes and wrappers as it likes. Only one with HALF
 
 import contextlib
 import linecache
+import re
 import sys
 import tempfile
 import textwrap
@@ -93,6 +94,7 @@ OUTCOME = (
     "(loop.step, w.tolist(), int(trace), average.tolist(), done, total, best and best['w'].tolist(), name, "
     "meter.total, copy.deepcopy(dict(history)), list(recent), sorted(seen), calls, enclosed, Meter.made)"
 )
+ROUNDS = 3
 HALF_READ = "note(trace, next(cycle))"
 
 
@@ -187,12 +189,14 @@ def inner_fit(draw):
 
 
 @st.composite
-def step_loop(draw, wrappers=WRAPPERS_OF_STEPS):
+def step_loop(draw, wrappers=WRAPPERS_OF_STEPS, may_leave=True):
     """It stands in the block, in a helper that has a meter of its own, or in a comprehension."""
     count, place = draw(st.integers(1, 4)), draw(st.sampled_from(["block", "block", "helper", "comprehension"]))
     sources = [f"loop.steps({count})", f"loop.batches(range({2 * count - 1}), 2)", "loop.batches(loader)"]
     iterator = draw(st.sampled_from([*sources, f"loop.batches([torch.tensor(done % 1), torch.tensor({count})])"]))
-    ways_out = ["break", "continue", *(["return mine.total"] if place == "helper" else [])]
+    ways_out = (
+        ["break", "continue", *(["return mine.total"] if place == "helper" else [])] if may_leave else ["continue"]
+    )
     leave = st.builds(lambda when, how: block(f"if {when}:", [how]), IN_A_STEP, st.sampled_from(ways_out))
     trains = with_moments(draw(st.lists(updates(), max_size=1)))  # Without it, this is a validation.
     rest = draw(statements(st.one_of(CHANGES, SAVE, leave, leave, CHANGES, inner_fit()), least=0, most=3))
@@ -255,6 +259,28 @@ def programs(draw):
     return PRELUDE + textwrap.indent("\n".join([*body, "return results, torch.rand(1).item()"]), "    ") + "\n"
 
 
+@st.composite
+def nightly_programs(draw):
+    """Its last loop makes as many rounds as `rounds` says, and a later call asks for more.
+
+    The lines that such a call runs again see the restored state, and what they set may be a new setting. So those above
+    an iterator keep nothing that they read of the state. Those that end a plain round depend on it in no condition.
+    """
+    head = draw(st.sampled_from(["loop.epochs(rounds)", "bar(loop.epochs(rounds))", "range(rounds)", "while"]))
+    around = statements(st.one_of(CHANGES, CHANGES, SAVE, inner_fit()), least=0, most=2)
+    steps = step_loop(WRAPPERS_IN_AN_EPOCH) if "epochs" in head else step_loop(may_leave=False)
+    above = around.filter(lambda lines: "int(trace)" not in "".join(lines))
+    below = around if "epochs" in head else around.filter(lambda lines: not re.search("% [2457]", "".join(lines)))
+    body = [*draw(above), *draw(steps), *draw(below)]
+    if head == "while":
+        last = ["epoch = 0", *block("while epoch < rounds:", body, ["epoch += 1"])]
+    else:
+        last = block(f"for epoch in {head}:", body)
+    first = draw(statements(st.one_of(OF_THE_STATE, step_loop()), least=0, most=1))
+    fit = block("with me.resumable(w=w, trace=trace, optimizer=optimizer) as loop:", first, last)
+    return PRELUDE + textwrap.indent("\n".join([*fit, f"return {OUTCOME}, torch.rand(1).item()"]), "    ") + "\n"
+
+
 class Moments(threading.local):
     """Counts an attempt's moments. Like a tracker, it belongs to its process, so no resume restores the count."""
 
@@ -268,6 +294,20 @@ class Moments(threading.local):
 
 class Killed(BaseException):
     pass
+
+
+def _striking(kind, moment, with_snapshots):
+    """A save at the boundary after each of the last few moments stands for the timed snapshots."""
+
+    def strike(me, now):
+        if with_snapshots and moment - 4 <= now <= moment:
+            ask(me, "save")
+        if now == moment and kind == "kill":
+            raise Killed
+        if now == moment:
+            ask(me, {"preemption": "interrupt", "stop": "finish"}[kind])
+
+    return strike
 
 
 class Program:
@@ -284,16 +324,7 @@ class Program:
         return 0 < self.source.count(LEAVES_GRADIENTS) < self.source.count("optimizer.step()")
 
     def disturbed(self, kind, moment, *, with_snapshots):
-        """A save at the boundary after each of the last few moments stands for the timed snapshots."""
-
-        def strike(me, now):
-            if with_snapshots and moment - 4 <= now <= moment:
-                ask(me, "save")
-            if now == moment and kind == "kill":
-                raise Killed
-            if now == moment:
-                ask(me, {"preemption": "interrupt", "stop": "finish"}[kind])
-
+        strike = _striking(kind, moment, with_snapshots)
         with self._storage() as folder:
             with contextlib.suppress(Killed, SystemExit):
                 result, _ = self._attempt(next_attempt(folder), strike)
@@ -301,10 +332,26 @@ class Program:
                     return result
             return self._attempt(next_attempt(folder, call="later" if kind == "stop" else "a"))[0]
 
-    def _attempt(self, me, strike=lambda me, now: None):
+    def over_nights(self, kind=None, moment=0, *, with_snapshots=False):
+        """Each call under the key asks for one more round. The second may be disturbed, and is then tried again."""
+        with self._storage() as folder:
+
+            def call(rounds, *strike):
+                me = next_attempt(f"{folder}/keys/nightly", call=str(rounds), arguments={"rounds": rounds})
+                return self._attempt(me, *strike, rounds=rounds)[0]
+
+            call(1)
+            with contextlib.suppress(Killed, SystemExit):
+                call(2, _striking(kind, moment if kind else -1, with_snapshots))
+            if kind in ("kill", "preemption"):
+                call(2)
+            return call(ROUNDS)
+
+    def _attempt(self, me, strike=lambda me, now: None, rounds=ROUNDS):
         """Each attempt has a module of its own, as a new process would."""
         module = sys.modules["generated"] = types.ModuleType("generated")
         module.moment = moments = Moments(lambda now: strike(me, now))
+        module.rounds = rounds
         exec(self._code, vars(module))
         with warnings.catch_warnings(action="ignore"):
             warnings.filterwarnings("error", "The resume lacks the gradients")

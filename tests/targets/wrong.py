@@ -51,6 +51,24 @@ SCHEDULES = {
 }
 
 
+def plain_epochs(epochs):
+    """Each epoch sets its rate and the model's mode above its iterator."""
+    torch.manual_seed(0)
+    me, scores = current_rank(), []
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.Dropout()))
+    optimizer = torch.optim.SGD(model.parameters())
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for epoch in range(epochs):
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + epoch)
+            model.train()
+            for _ in loop.steps(2):
+                optimizer.zero_grad()
+                model(torch.randn(4, 2) + me.rank).square().mean().backward()
+                optimizer.step()
+            scores.append(model.eval().module(torch.ones(2)).sum().item())
+    return scores
+
+
 def two_phases(first_steps):
     me, weight = current_rank(), torch.zeros(())
     for steps in (first_steps, 10):

@@ -183,10 +183,13 @@ class Keeper:
         terms: Terms,
         spare: Callable[[Node], bool] = lambda node: False,
         source: Any = None,
+        slots: Slots = "all",
     ) -> Rebuilder:
         rebuilder = Rebuilder(stored, self._baseline, self._set_once, terms)
         with random_state_kept(), without_autograd():
-            rebuilder.restore(lambda: self.walk(site, source=source, keeps_source=source is not None), spare)
+            rebuilder.restore(
+                lambda: self.walk(site, source=source, keeps_source=source is not None, slots=slots), spare
+            )
         return rebuilder
 
     def restore_old_tensors(self, stored: dict[str, Any], terms: Terms) -> None:

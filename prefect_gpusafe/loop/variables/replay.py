@@ -34,12 +34,20 @@ class Replay:
 
     def begin(self, leg: Leg, saved: Stored | None, *, is_passed_over: bool) -> None:
         if not self._has_begun:  # Like the given state, these come first. A waypoint may lack a write through `.data`.
-            self._keeper.restore_old_tensors(self._saved["at"], self._terms)
+            self.restore_old_tensors()
         self._has_begun = True
         if saved and saved["begin"] and not is_passed_over:
             source = leg.source if self._terms.is_same_call else None  # Another call reads what it has made itself.
             self._keeper.restore(saved["begin"], leg.site, self._terms, source=source)
             self._route.begin_again(leg)
+
+    def restore_old_tensors(self) -> None:
+        self._keeper.restore_old_tensors(self._saved["at"], self._terms)
+
+    def end_last_pass(self, leg: Leg) -> None:
+        """The rest of that pass has run on the final state, so this restores what it had made of the variables then."""
+        if record := self._saved.get("after_last_pass"):
+            self._keeper.restore(record, leg.site[:1], self._terms, slots="none")
 
     def pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:
         """Restores the variables that an iterator had ended with. For the last one, those are the position's own."""
@@ -63,13 +71,21 @@ class Replay:
         """Whether the saved variables are those of a boundary of this iterator, with the counts of its wrappers."""
         return bool(saved) and not self._saved["has_left"]
 
-    def arrive(self, leg: Leg | None, saved: Stored | None, spare: Callable[[Node], bool] = lambda node: False) -> None:
+    def arrive(
+        self,
+        leg: Leg | None,
+        saved: Stored | None,
+        spare: Callable[[Node], bool] = lambda node: False,
+        *,
+        is_past_the_end: bool = False,
+    ) -> None:
         """Restores the variables of the position. Without a leg, the code is at the end of the block."""
         site, record = leg.site if leg else (), self._saved["at"]
         if leg and (self._saved["has_left"] or self._has_passed_it):  # A later call goes on.
             if saved and saved["end"]:
                 self._keeper.restore(saved["end"]["record"], site, self._terms, spare)
-            self._keeper.restore_old_tensors(record, self._terms)
+            if not is_past_the_end:
+                self.restore_old_tensors()
         elif leg or self._saved["has_left"] or not self._has_begun:
             restored = self._keeper.restore(record, site, replace(self._terms, has_built=self._has_begun), spare)
             if self._terms.is_same_call and self._has_begun and (saved or not leg):

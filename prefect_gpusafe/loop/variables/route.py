@@ -104,13 +104,15 @@ class Route:
         self.may_release = False  # A resume has no more need for what the code has let go of.
         self.steps: Leg | None = None  # that of the last iterator of steps
         self.epochs: Leg | None = None  # that of the epochs that the code is within
-        self._outlasting = contextlib.ExitStack()  # It ends the wait for such a wrapper.
+        self._after_last_pass: Record | None = None  # of the code's own loop, if the block ends with that
+        self.is_outlasted = False  # A wrapper is giving the last steps of an iterator that has ended.
+        self._outlasting = contextlib.ExitStack()  # It ends the wait for that wrapper.
 
     def close(self) -> None:
         self._outlasting.close()
         for leg in filter(None, (self.steps, self.epochs)):
             leg.is_open, leg.source = False, None
-        self._legs, self.steps, self.epochs = [], None, None
+        self._legs, self.steps, self.epochs, self._after_last_pass = [], None, None, None
 
     def begin(self, entered: Opened, opened: Opened, arguments: tuple[Any, ...], *, of_epochs: bool) -> Leg:
         """Adds a leg for an iterator that is asked for its first item.
@@ -209,9 +211,12 @@ class Route:
         frames = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.may_be_outlasted else {}
         frame = frames.get(reader.frame_id) if reader else None
         if frame and interpreter.flow_of(frame.f_code).operation(interpreter.offset_of(frame)) == "FOR_ITER":
+            self.is_outlasted = True
+            self._outlasting.callback(setattr, self, "is_outlasted", False)
             self._outlasting.callback(interpreter.call_after_for(frame, lambda: self._end_again(leg)))
 
     def _end_again(self, leg: Leg) -> None:
+        self.is_outlasted = False
         walk = self.keeper.walk(leg.site, is_quick=True, slots="outer, just after")
         leg.end = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
 
@@ -237,6 +242,10 @@ class Route:
                 leg.ends_alike = flow.follows_the_end_of(head, interpreter.offset_of(holder))
         self.end(self.steps)
         self.end(self.epochs)
+        for leg in (leg for leg in self._legs[-1:] if leg.site):
+            if interpreter.flow_of(holder.f_code).loop_ends_block(leg.site[0].offset, self.keeper.entry):
+                walk = self.keeper.walk(leg.site[:1], is_quick=True, slots="none")
+                self._after_last_pass = self.keeper.record(walk, leg.start, is_waypoint=True)[0]
 
     @property
     def can_be_passed_over(self) -> bool:
@@ -315,6 +324,7 @@ class Route:
                 "entry": self.entry.stored(),
                 "legs": [other.stored(between_epochs=other is leg) for other in self._legs],
                 "at": record.stored(),
+                "after_last_pass": self._after_last_pass and self._after_last_pass.stored(),
             }
         return stored | {"has_left": not leg, "problem": None if leg else self.keeper.problem(walk, start)}, frozen
 
