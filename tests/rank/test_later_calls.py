@@ -429,3 +429,18 @@ def test_a_fit_in_a_prefetchers_last_step_is_not_taken_for_the_next_one(call, tm
 
     call(program, epochs=1)
     assert call(program, epochs=2) == [2, 202, 2]
+
+
+def test_a_later_call_does_not_append_twice_after_a_break_that_the_loop_could_not_see(call):
+    def program(steps, me):
+        phases = []
+        with me.resumable(weight=torch.zeros(())) as loop:
+            warm_up = loop.steps(9)
+            for _ in warm_up:
+                break
+            phases.append("warm-up")
+            for _ in loop.steps(steps):
+                pass
+        return phases
+
+    assert [call(program, steps=steps) for steps in (1, 2, 3)] == [["warm-up"]] * 3

@@ -58,7 +58,7 @@ class Replay:
             self._has_passed_it |= end is last
             self._keeper.restore(end["record"], leg.site, self._terms)
             self._restore_step_and_rng(end)
-        self._keeper.step = self.step
+        self._keeper.step, leg.has_ended_late = self.step, bool(saved and saved.get("has_ended_late"))
         self._route.end(leg, is_now=True)
 
     def enter_epoch(self, leg: Leg, saved: Stored | None) -> None:

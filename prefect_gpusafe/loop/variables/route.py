@@ -61,6 +61,7 @@ class Leg:
     problem: str | None = None  # why no boundary after its first is safe
     problem_at_start: str | None = None
     ends_alike: bool = True  # The code went on after it as it does after an empty one.
+    has_ended_late: bool = False  # Its end includes what the code did between leaving it and the next iterator.
     may_be_outlasted: bool = False  # A wrapper may still have items for the code when this iterator has ended.
     first_step: int = 0
     asked: int = 0  # the items that the code took by `next`, if an empty iterator would raise where that one had not
@@ -84,6 +85,7 @@ class Leg:
             "opened": self.opened.stored(),
             "functions": self.functions,
             "asked": self.asked,
+            "has_ended_late": self.has_ended_late,
             "results": self.results,
             "begin": self.begin and self.begin.stored(),
             "end": self.end and self.end.stored(),
@@ -131,6 +133,8 @@ class Route:
             ended.begin = None
         walk = self.keeper.walk(site, source=arguments[0], is_quick=True)
         start = self.keeper.start(walk)
+        if legs and legs[-1].has_ended_late:
+            start = self._without_older_containers(start, walk, legs[-1].start)
         leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
         leg.problem = leg.problem_at_start = hidden_state_problem(frames)
         wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
@@ -185,6 +189,7 @@ class Route:
             self.end(self.steps)
             self.epochs = None
         source, leg.source, leg.is_open = leg.source, None, False
+        leg.has_ended_late |= not is_now
         reader = next((call for call in reversed(leg.site) if not call.hands_items_on), None)
         is_asked = reader and interpreter.flow_of(reader.code).is_call(reader.offset) and not leg.problem_at_start
         if is_asked and (not is_now or self._call_site_problem(leg)):
@@ -364,6 +369,12 @@ class Route:
             start = self.keeper.start(walk)
         if is_recorded:
             leg.begin = self.keeper.record(walk, replace(start, values=leg.first.values), is_waypoint=True)[0]
+
+    def _without_older_containers(self, start: Start, walk: Walk, earlier: Start) -> Start:
+        """After a late end, a replay adds to these once more. So they are restored, as if the training filled them."""
+        older = (node for node in walk.nodes if node.origin or self.keeper.identities.of(node.value) in earlier.paths)
+        paths = {node.path for node in older if node.kind.is_whole}
+        return replace(start, values={path: value for path, value in start.values.items() if path not in paths})
 
     def _identity(self, arguments: tuple[Any, ...], walk: Walk) -> Hashable:
         """Returns a key for an iterator's arguments. A new list equals no other, since its id may have been reused."""
