@@ -18,9 +18,8 @@ from .known_checkpoints import KnownCheckpoints
 from .peers import Peers
 
 Weights = Callable[[], set[tuple[int, ...]]]  # It gives the checksums of a fit's weights as they are now.
-FitKey = tuple[
-    int, tuple[int, int] | None, int | None
-]  # a loop's count of iterators, and its epoch and step if within one
+# A loop's count of iterators, and its epoch and its step where the code is within one.
+FitKey = tuple[int, tuple[int, int] | None, int | None]
 
 
 class Choice(NamedTuple):

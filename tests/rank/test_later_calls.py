@@ -444,3 +444,24 @@ def test_a_later_call_does_not_append_twice_after_a_break_that_the_loop_could_no
         return phases
 
     assert [call(program, steps=steps) for steps in (1, 2, 3)] == [["warm-up"]] * 3
+
+
+@pytest.mark.long
+def test_the_tracing_of_a_prefetchers_last_step_makes_torch_compile_nothing_more(tmp_path):
+    def graphs_of(wrap):
+        torch.compiler.reset()
+        model, graphs = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), []
+
+        def backend(graph, _):
+            graphs.append(len(graph.graph.nodes))
+            return graph
+
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        with next_attempt(tmp_path / wrap.__name__).resumable(model=model) as loop:
+            loop.ignore("graphs")
+            for _ in loop.epochs(2):
+                for batch in wrap(loop.batches([torch.ones(4, 2), torch.ones(4, 2), torch.ones(3, 2)])):
+                    compiled(batch).sum().backward()
+        return graphs
+
+    assert graphs_of(one_behind) == graphs_of(iter) != []
