@@ -11,7 +11,7 @@ import pkgutil
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,6 +71,7 @@ class SavedRank:
     tree: dict[str, Any]
     tensors: Mapping[str, torch.Tensor]
     checkpoint: "LoopCheckpoint | None" = None  # A snapshot needs no other rank's state, as it is from the same gang.
+    checksums: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # those that a snapshot has noted, by key
 
     def block(
         self, stub: dict[str, Any], path: TreePath, offset: tuple[int, ...], size: tuple[int, ...]
@@ -117,7 +118,8 @@ def read_snapshot(files: RankFiles, map_location: Any) -> SavedRank:
     header = read_header(files.header)
     assert header
     tree = torch.load(io.BytesIO(header.tree), map_location=map_location, weights_only=False)
-    return SavedRank(tree, _snapshot_tensors(files, header))
+    noted = {key: entry.checksums for entry in header.entries if len(entry.shapes) == 1 for key in entry.shapes}
+    return SavedRank(tree, _snapshot_tensors(files, header), checksums=noted)
 
 
 def _snapshot_tensors(files: RankFiles, header: Header) -> dict[str, torch.Tensor]:

@@ -37,6 +37,7 @@ class Entry:
     offset: int
     shared: bool  # It lies in the node's file, and not in the rank's.
     digest: int  # a hash of the keys and the content
+    checksums: tuple[int, ...]  # those of its pieces, as they were at the boundary
 
 
 @dataclass(frozen=True)

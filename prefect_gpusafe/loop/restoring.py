@@ -20,10 +20,10 @@ from ..rank.context import RankContext
 from ..rank.modes import default_modes, without_autograd
 from ..state.adapters.base import SavedPart
 from ..state.adapters.optimizers import MasterWeightsAdapter
-from ..state.checksums import checksums
+from ..state.checksums import checksums, pieces_of
 from ..state.gradients import USED, ZEROS, parameters, stand_in
 from ..state.random_state import set_random_state
-from ..state.tensors import SavedTensor, to_local_gpu
+from ..state.tensors import SavedTensor, memory_of, to_local_gpu
 from .position import Position
 from .state import Fingerprint, State
 from .variables.leaves import carried_from, differing, digests_of, leaves_of
@@ -179,7 +179,9 @@ class Restorer:
         except (KeyError, ValueError, TypeError, IndexError) as error:
             raise self._misfit(f"{name}.load_state_dict() raised {error!r}") from error
         gpu_work.finish()
-        for path, problem in _not_taken(saved, before, adapter.state()) if adapter.shows_its_restore else ():
+        for path, problem in (
+            _not_taken(saved, before, adapter.state(), self._saved) if adapter.shows_its_restore else ()
+        ):
             raise StorageError(
                 f"{self._source} was loaded, but the restore did not take: {'.'.join(map(str, (name, *path)))} "
                 f"{problem}. The training would go on from another state. Make {name}.load_state_dict() restore all "
@@ -240,7 +242,9 @@ def _with_tensors(tree: Any, path: TreePath, saved: SavedRank) -> Any:
 
 
 @default_modes()
-def _not_taken(saved: SavedPart, before: dict[TreePath, Any], state: Any) -> list[tuple[TreePath, str]]:
+def _not_taken(
+    saved: SavedPart, before: dict[TreePath, Any], state: Any, source: SavedRank
+) -> list[tuple[TreePath, str]]:
     """Lists what a restore has missed.
 
     Every tensor must be as it was saved. A plain value may change in a load, as a count of restarts does.
@@ -267,9 +271,17 @@ def _not_taken(saved: SavedPart, before: dict[TreePath, Any], state: Any) -> lis
         ):
             now = repr(live[path])[:80] if path in live else "missing"
             problems.append((path, f"was saved as {repr(leaf)[:80]}, but is still {now}"))
-    found = checksums([tensor for _, *pair in pairs for tensor in pair])
-    differing = (path for (path, *_), now, then in zip(pairs, found[::2], found[1::2], strict=True) if now != then)
+    found = checksums([now for _, now, _ in pairs]), _saved_checksums([then for *_, then in pairs], source)
+    differing = (path for (path, *_), now, then in zip(pairs, *found, strict=True) if now != then)
     return problems + [(path, "has other values than were saved") for path in differing]
+
+
+def _saved_checksums(tensors: list[torch.Tensor], source: SavedRank) -> list[tuple[int, ...]]:
+    """Takes from a snapshot those that it has noted, since the host reads a large state far more slowly than a GPU."""
+    noted = ((source.tensors[key], sums) for key, sums in source.checksums.items())
+    known = {memory_of(tensor): sums for tensor, sums in noted if len(sums) == len(pieces_of(tensor))}
+    read = iter(checksums([tensor for tensor in tensors if memory_of(tensor) not in known]))
+    return [known[key] if key in known else next(read) for key in map(memory_of, tensors)]
 
 
 def _plain_values(state: Any) -> dict[TreePath, Any]:

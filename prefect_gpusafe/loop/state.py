@@ -27,7 +27,16 @@ from ..state.checksums import checksums_of_pieces
 from ..state.gradients import Gradients, parameters
 from ..state.random_state import random_state_as_bytes
 from ..state.settings import Settings
-from ..state.tensors import inner_names, is_dense, is_dtensor, is_ordinary, local_shard, plain_view, shard_offset
+from ..state.tensors import (
+    inner_names,
+    is_dense,
+    is_dtensor,
+    is_ordinary,
+    local_shard,
+    memory_of,
+    plain_view,
+    shard_offset,
+)
 from .data.record import DataState
 from .result_files import ResultFiles
 
@@ -201,7 +210,7 @@ class _Stubs:
 
     def keys_among(self, tensors: list[torch.Tensor]) -> set[str]:
         local = map(local_shard, tensors)
-        return {key for shard in local if is_dense(shard) and (key := self._keys.get(_memory_of(shard)))}
+        return {key for shard in local if is_dense(shard) and (key := self._keys.get(memory_of(shard)))}
 
     def _stub(self, value: Any, path: TreePath, sharding: dict[str, Any] | None = None) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -236,7 +245,7 @@ class _Stubs:
         while key in tensors:
             key += "'"
         if tensor.numel():  # Tied weights are stored once.
-            key = self._keys.setdefault(_memory_of(tensor), key)
+            key = self._keys.setdefault(memory_of(tensor), key)
         tensors.setdefault(key, tensor)
         self._part_keys.append(key)
         stub: dict[str, Any] = {TENSOR: key, "device": tensor.device.type}
@@ -245,7 +254,3 @@ class _Stubs:
         if type(value) is not torch.Tensor and not isinstance(value, nn.Parameter):
             stub |= {"class": type(value), "attributes": vars(value)}
         return stub
-
-
-def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()

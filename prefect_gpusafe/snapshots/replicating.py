@@ -148,5 +148,4 @@ def _mapped(file: str, size: int) -> memoryview:
 @default_modes()
 def _is_intact(entry: Entry, data: memoryview, piece_size: int) -> bool:
     bundle = Bundle(entry.shapes, [torch.frombuffer(data, dtype=torch.uint8)], entry.size)
-    [checksums] = checksums_of_pieces([bundle.pieces(piece_size)])
-    return bundle.digest(entry.dtype, piece_size, checksums) == entry.digest
+    return checksums_of_pieces([bundle.pieces(piece_size)]) == [entry.checksums]

@@ -24,7 +24,6 @@ from ..protocol.assignment import RankInfo
 from ..rank import gpu_work
 from ..rank.modes import default_modes
 from ..rank.peers import Peers
-from ..state.bundles import Bundle
 from .replicating import Replicator, WholeSnapshot
 from .staging import FREE_SHARE, Arena, Staging, Transfer, allocate
 
@@ -195,7 +194,7 @@ class Snapshotter:
             if snapshot
             for entry in snapshot.entries
         ]
-        entries, new = lay_out(staging.bundles, digests, common, held)
+        entries, new = lay_out(staging, digests, common, held)
         ends = {
             shared: max((entry.offset + entry.size for entry in entries if entry.shared == shared), default=0)
             for shared in (True, False)
@@ -255,12 +254,13 @@ class Snapshotter:
 
 
 def lay_out(
-    bundles: Sequence[Bundle], digests: Sequence[int], common: Collection[int], held: list[Entry]
+    staging: Staging, digests: Sequence[int], common: Collection[int], held: list[Entry]
 ) -> tuple[tuple[Entry, ...], dict[int, Entry]]:
     """Returns every bundle's place, and the places that are new by their bundle's index.
 
     All ranks give the shared bundles the same places. It has no effects.
     """
+    bundles, sums = staging.bundles, staging.checksums
     known = {(entry.digest, entry.shared): entry for entry in sorted(held, key=lambda entry: entry.offset)}
     in_order = sorted(range(len(bundles)), key=lambda index: next(iter(bundles[index].shapes)))
     entries, new = [], {}
@@ -271,7 +271,7 @@ def lay_out(
         taken = [(entry.offset, entry.size) for entry in held if entry.shared == shared]
         for index, offset in zip(indices, allocate([bundles[index].nbytes for index in indices], taken), strict=True):
             bundle = bundles[index]
-            new[index] = Entry(bundle.shapes, bundle.dtype, bundle.nbytes, offset, shared, digests[index])
+            new[index] = Entry(bundle.shapes, bundle.dtype, bundle.nbytes, offset, shared, digests[index], sums[index])
     return (*entries, *new.values()), new
 
 

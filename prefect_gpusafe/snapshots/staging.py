@@ -212,7 +212,7 @@ class Staging:
         screened = set() if start_finite_check else captured.optimized | captured.of_weights
         self._screened = {index for index, key in enumerate(keys) if key in screened}
         self._at_boundary = self._queue_checksums(on_host=False)
-        self._checksums: list[tuple[int, ...]] = []
+        self.checksums: list[tuple[int, ...]] = []  # each bundle's, after `wait_for_digests`
         self._in_flight: list[tuple[list[Transfer], _Readback]] = []
         self._sums: list[torch.Tensor] = []  # of the screened pieces that have been copied, on the host
         self.frozen_has_changed = self.is_not_finite = False
@@ -236,10 +236,10 @@ class Staging:
             return tuple(next(found[piece.device]) for piece in pieces)
 
         self.is_not_finite = self._not_finite() is not None
-        self._checksums = list(map(take, self.pieces))
+        self.checksums = list(map(take, self.pieces))
         self.frozen_has_changed = any([take(pieces) != expected for pieces, expected in self._frozen])  # noqa: C419
-        pairs = zip(self.bundles, self._checksums, strict=True)
-        return [bundle.digest(bundle.dtype, self.piece_size, sums) for bundle, sums in pairs]
+        pairs = zip(self.bundles, self.checksums, strict=True)
+        return [bundle.digest(self.piece_size, sums) for bundle, sums in pairs]
 
     def copy(
         self, transfers: Sequence[Transfer]
@@ -272,7 +272,7 @@ class Staging:
             key
             for transfers, readback in self._in_flight
             for transfer, checksum in zip(transfers, readback.wait(), strict=True)
-            if checksum != self._checksums[transfer.bundle][transfer.piece]
+            if checksum != self.checksums[transfer.bundle][transfer.piece]
             for key in self.bundles[transfer.bundle].shapes
         }
 

@@ -40,9 +40,9 @@ class Bundle(NamedTuple):
     def clone(self) -> "Bundle":
         return self._replace(tensors=[torch.cat(self.tensors) if len(self.tensors) > 1 else self.tensors[0].clone()])
 
-    def digest(self, dtype: str, piece_size: int, checksums: Sequence[int]) -> int:
+    def digest(self, piece_size: int, checksums: Sequence[int]) -> int:
         """Returns a number that stands for its keys, shapes, dtype and bytes."""
-        facts = repr((self.shapes, dtype, piece_size, tuple(checksums)))
+        facts = repr((self.shapes, self.dtype, piece_size, tuple(checksums)))
         return int.from_bytes(hashlib.blake2b(facts.encode(), digest_size=8).digest())
 
 

@@ -72,6 +72,11 @@ def dense_parts(value: Any) -> list[torch.Tensor]:
     return [part for name in inner_names(value) for part in dense_parts(getattr(value, name))]
 
 
+def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Returns a key that is equal for two live dense tensors if they show the same elements in the same order."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+
+
 def copy_into(destination: torch.Tensor, source: torch.Tensor) -> None:
     """Does what `copy_` does, for tensors of one shape and dtype.
 
