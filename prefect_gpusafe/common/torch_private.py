@@ -23,6 +23,7 @@ class Moved(GPUSafeError):
         )
 
 
+@functools.cache
 def _attribute(name: str) -> Callable[[Any], Any]:
     """Returns a function that reads this attribute of its argument."""
     read = operator.attrgetter(name)

@@ -90,19 +90,22 @@ class StepDigester:
         self._metrics: dict[str, Any] = {}
         self._probed: list[torch.Tensor] = []
         self._before: torch.Tensor | None = None
+        self._last: dict[int | None, torch.Tensor | None] = {}  # the last digested step, with the probe at its end
         self.is_open = False
         self.variables: Callable[[], Mapping[str, Any]] = dict
 
-    @default_modes()
-    def begin_step(self, batch: Any) -> None:
-        """A framework calls it again for each further batch of the step."""
+    def begin_step(self, batch: Any, just_after: int | None) -> None:
+        """A framework calls it again for each further batch of the step.
+
+        `just_after` is the step before it, if none of the code's lines has run since. Its probe then still holds.
+        """
         if not self.is_open:
             self._batch, self._metrics, self.is_open = [], {}, True
             weights = self._trained.optimized() or list(self._trained.weights().values())
             weights = [] if self._trained.has_hidden_random_state else weights
             self._probed = weights[:: -math.ceil(len(weights) / PROBED_WEIGHTS) or 1]
-            self._before = self._probe()
-        self._batch += digest_of(batch)
+            self._before = self._last[just_after] if just_after in self._last else self._probe()
+        self._batch += [] if batch is None else digest_of(batch)
 
     def cancel_step(self) -> None:
         self.is_open = False
@@ -132,7 +135,7 @@ class StepDigester:
         )
         values: dict[Any, Any] = {("batch", index): sample for index, sample in enumerate(self._batch)}
         values |= {("metric", name): metric for name, metric in self._metrics.items()} | {("change", 0): change}
-        self._batch, self._metrics, self._before, self._probed = [], {}, None, []
+        self._batch, self._metrics, self._before, self._probed, self._last = [], {}, None, [], {step: after}
         self._readbacks.when_on_host(values, functools.partial(_complete, digest, deliver))
 
     @default_modes()
@@ -155,8 +158,9 @@ class StepDigester:
                 plain[f"the variable `{name}`"] = zlib.crc32(repr(value).encode())
         return state, plain
 
+    @default_modes()
     def _probe(self) -> torch.Tensor | None:
-        """Samples a few elements of a few weights. It is called under the default modes."""
+        """Samples a few elements of a few weights."""
         parts = [
             part for weight in self._probed for part in dense_parts(weight) if part.is_contiguous() and part.numel()
         ]

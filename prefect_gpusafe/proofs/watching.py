@@ -93,7 +93,8 @@ class Watcher:
     def note_left(self) -> None:
         self._has_left = True
 
-    def begin_step(self, step: int, batch: Any, fetch: Fetch | None = None) -> None:
+    def begin_step(self, step: int, batch: Any, fetch: Fetch | None = None, *, follows_at_once: bool = False) -> None:
+        """With `follows_at_once`, none of the code's lines has run since the last step ended."""
         self._context.channel.profiler.note_step("fit")
         if fetch and self._fetch and self._is_in_step and step == self._step:
             fetch = dataclasses.replace(fetch, earlier=(*self._fetch.earlier, self._fetch))
@@ -101,7 +102,7 @@ class Watcher:
         self._context.known.has_trained = True
         self._may_have_run_out = self._may_have_run_out and self._has_no_rate()
         if self._to_digest or self._rehearser:
-            self._digester.begin_step(batch)
+            self._digester.begin_step(batch, step - 1 if follows_at_once else None)
 
     def cancel_step(self) -> None:
         """Stops counting an epoch as a step, once it has turned out to have steps of its own."""

@@ -107,20 +107,27 @@ def is_capturing() -> bool:
 
 def can_time() -> bool:
     """Returns whether an event may be recorded on the current stream."""
-    gpus = _gpus_in_use()
-    return bool(gpus) and sys.modules["torch"].cuda.current_device() in gpus and not is_capturing()
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    is_in_use = cuda and cuda.is_initialized() and torch_private.has_context(cuda.current_device())
+    return bool(cuda and is_in_use and not cuda.is_current_stream_capturing())
 
 
 def is_busy() -> bool:
     """Returns whether the current stream has work left."""
-    return can_time() and not sys.modules["torch"].cuda.current_stream().query()
+    return can_time() and not _current_stream().query()
+
+
+def _current_stream() -> Any:
+    """Without the device's ordinal, torch takes three times as long to find it."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.current_stream(cuda.current_device())
 
 
 class Span:
     """A stretch of time that begins now, on the host's clock or on that of the current stream."""
 
     def __init__(self, *, on_gpu: bool) -> None:
-        self._stream = sys.modules["torch"].cuda.current_stream() if on_gpu else None
+        self._stream = _current_stream() if on_gpu else None
         self._began = self._ended = self._now()
 
     def end(self) -> "Span":
