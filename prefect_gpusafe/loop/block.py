@@ -47,7 +47,7 @@ class Block:
         is_resume = bool(restorer and restorer.variables)
         keeper = Keeper(frame, state.given, self._end_set_up, self.context.redact, is_resume=is_resume)
         self.keeper = stack.enter_context(contextlib.closing(keeper))
-        self.route = stack.enter_context(contextlib.closing(Route(keeper)))
+        self.route = stack.enter_context(contextlib.closing(Route(keeper, state.phases)))
         self.checkpointer = Checkpointer(state, fit, self.watcher, restorer.pace if restorer else {})
         self.last_save = LastSave(state, fit, self.checkpointer)
         self.wind_down = WindDown(keeper, stack)
@@ -64,7 +64,7 @@ class Block:
         is_from_storage = restorer is not None and not restorer.is_from_memory
         self.watcher.begin(self.cursor.position.step, self.changes, is_from_storage=is_from_storage)
         self.watcher.compare_also(functools.partial(self.route.leaves, only_carried=False))
-        state.settings.begin_set_up(keeper.first_schedulers)
+        state.set_up.begin(keeper.first_schedulers)
         self.resume.begin_replay()
 
     def open(
@@ -110,9 +110,9 @@ class Block:
         return self.cursor.fit_key(is_outlasted=self.route.is_outlasted)
 
     def _end_set_up(self, schedulers: Mapping[str, Any]) -> None:
-        self.state.schedules = self.state.settings.end_set_up(schedulers)
-        self.changes.note_schedules(self.state.schedules)
-        if self.state.settings.has_set_up_changed_any:  # A save within the set-up does not say so.
+        self.state.phases.schedules = schedules = self.state.set_up.end(schedulers)
+        self.changes.note_schedules(schedules)
+        if self.state.set_up.has_changed_any:  # A save within the set-up does not say so.
             self.last_save.forget()
 
     def _is_past_set_up(self) -> bool:
@@ -151,6 +151,8 @@ class Block:
         program = zlib.crc32(repr((source, call)).encode()) if source else None
         if not (target and target.ended_by):
             return Cursor(program, target)
-        # A later call goes on after a `break`, unless it is taking up a call that was stopped in a later fit.
+        # A later call goes on after a `break`, unless it is taking up a call that was stopped in a later fit, or the
+        # loop around this one has gone on from its result.
         takes_up = target.program == program and resume_plan.has_unfinished_fit(self.context.known.offers)
-        return Cursor(program, target, stays_ended=target.ended_by == self.context.assignment.job.call_id or takes_up)
+        stays_ended = target.ended_by == self.context.assignment.job.call_id or takes_up
+        return Cursor(program, target, stays_ended=stays_ended or (target.was_left and self.fit.is_inner))

@@ -165,6 +165,7 @@ class Boundaries:
         if must_be_redone := self._context.peers.any(not self._route.can_be_passed_over):
             self._checkpointer.store_newest()
         ended_by = self._context.assignment.job.call_id
-        self._last_save.save_if_changed(replace(cursor.position, ended_by=ended_by, must_be_redone=must_be_redone))
+        end = replace(cursor.position, ended_by=ended_by, must_be_redone=must_be_redone, was_left=left_early)
+        self._last_save.save_if_changed(end)
         if left_early and self._context.peers.any(self._channel.preempted):
             raise SystemExit("Interrupted, after a last checkpoint.")

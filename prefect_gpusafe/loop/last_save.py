@@ -59,7 +59,7 @@ class LastSave:
             with self._context.channel.stopwatch.timing("saving"):
                 now = self._state.fingerprint(self._state.settled_capture())
             is_same_state = now.is_same_but_for_variables(stored.fingerprint)
-            ends_there = position.ended_by and stored.position == replace(position, ended_by=None, must_be_redone=False)
+            ends_there = position.ended_by and stored.position == position.before_the_end()
             local = (now == stored.fingerprint or (is_same_state and ends_there)), is_same_state
             is_same, is_same_state, has_same_weights = self._context.peers.reduce(
                 (*map(bool, local), now.has_same_weights(stored.fingerprint)), lambda a, b: tuple(map(min, a, b))

@@ -30,7 +30,12 @@ class Position:
     # The code had left its last iterator in a way that an empty one would not repeat, as by `return`, or ends with a
     # variable that cannot be kept. So only a later call goes on from here, and a retry does the last steps again.
     must_be_redone: bool = False
+    was_left: bool = False  # The code had left its last iterator before the end of that, as by `break`.
     resize: Resize = "exact"  # Only an elastic gang notes anything else.
+
+    def before_the_end(self) -> "Position":
+        """Returns the same boundary, without what says that the loop has ended there."""
+        return replace(self, ended_by=None, must_be_redone=False, was_left=False)
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -94,9 +99,7 @@ class Cursor:
         self.is_same_program = bool(target and program is not None and target.program == program)
         self.resumes_same_program = bool(self.is_same_program and target and not target.ended_by)
         # It holds once the step under way is done.
-        self.position = replace(
-            target or Position(), ended_by=None, must_be_redone=False, resize="exact", program=program
-        )
+        self.position = replace((target or Position()).before_the_end(), resize="exact", program=program)
         self.steps: Opened | None = None  # the iterator of steps that has not been seen to end
         self.epochs: Opened | None = None  # the iterator of epochs that has not been seen to end
         self._left_epochs = False

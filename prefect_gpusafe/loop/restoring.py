@@ -78,12 +78,14 @@ class Restorer:
 
     def undo_replay(self) -> None:
         """Restores again what the code has changed since. All ranks call it."""
+        self._state.phases.undo_rewind()
         now = self._fingerprint_as_restored()
         # A load may be collective, so all ranks restore the same parts.
         if changed := self._context.peers.reduce(now.changed_parts(self._restored), set.union):
             together = self._state.settings.names_of_optimizing_parts
             self._restored = self._restore(changed | together if changed & together else changed)
-        self._state.settings.apply_set_up()
+        self._state.set_up.apply()
+        self._state.phases.apply()
 
     def fingerprint_on_arrival(self) -> Fingerprint:
         """Returns the fingerprint just after `arrive`, which has checked the parts. It reads only the variables."""
@@ -140,6 +142,7 @@ class Restorer:
                     f"{self._source} is from an older release, and lacks the state of "
                     f"{name.partition('.')[0]}'s optimizer."
                 )
+        self._state.phases.note_loaded()
         self._state.settings.apply(names)
         return self._fingerprint_as_restored()
 

@@ -32,6 +32,7 @@ class Visit:
     leg: Leg
     saved: Stored | None  # its leg on the saved route
     is_passed_over: bool
+    is_within_a_pass: bool = False  # of the loop's epochs, or of a loop of the code's own
 
 
 class Resume:
@@ -98,6 +99,7 @@ class Resume:
     ) -> Visit:
         self._tracing.close()
         cursor, replay, target = self._cursor, self._replay, self._cursor.target
+        is_first = not cursor.has_begun
         opened = entered = cursor.open(line, of_epochs=of_epochs)
         if saved := replay and replay.find(entered, by_site=cursor.is_same_program):
             opened = cursor.skip_to(entered, Opened.from_stored(saved["opened"]))
@@ -111,14 +113,18 @@ class Resume:
         # The last checkpoint includes the code after the last iterator, so it is restored only where the code goes on.
         # A `while` has to say again whether it does, unless it has done so by the restored step.
         is_asked_again = bool(replay) and not self._was_told_the_step and wind_down.is_within_a_while()
-        has_ended = target.ended_by and relation is Relation.AT and (is_asked_again or is_used_up(target))
+        is_finished = is_asked_again or (target.was_left and Replay.is_cut_short_in_each_pass(saved or None))
+        has_ended = target.ended_by and relation is Relation.AT and (is_finished or is_used_up(target))
         is_passed_over = relation is Relation.BEFORE or bool(has_ended)
         leg.asked = saved["asked"] if saved and is_passed_over else 0
+        if replay and is_first and self._state.settings.is_edited and (is_passed_over or relation is Relation.AROUND):
+            self._restore_final_state()  # The waypoints' settings follow from what the set-up's have made of it.
         if replay:
             replay.begin(leg, saved or None, is_passed_over=is_passed_over and not leg.asked)
         if is_passed_over and not leg.asked:
             self._pass_over(leg, saved or None, target)
-        return Visit(opened, relation, leg, saved or None, is_passed_over)
+        is_within_a_pass = cursor.in_epoch or wind_down.is_within_a_loop()
+        return Visit(opened, relation, leg, saved or None, is_passed_over, is_within_a_pass)
 
     def items_asked_for(self, visit: Visit, source_at: SourceAt) -> Iterator[Any]:
         """Yields again what the code took by `next` from an iterator that is passed over, as for a look at a batch."""
@@ -152,12 +158,14 @@ class Resume:
         goes_on = bool(visit) and self._is_past_the_end
         with self._context.channel.busy("start"):
             restorer.arrive(undoes_replay=not goes_on)
+            if replay and visit and visit.relation is Relation.AT and visit.is_within_a_pass:
+                replay.reopen_pass(saved)
             self._state.files.note_arrival()
             self._state.variables = self._route
             if not (replay and leg and after_reading):
                 if replay:
                     replay.arrive(leg, saved, is_past_the_end=goes_on)
-                    self._state.schedules.apply_to_schedules()
+                    self._state.phases.schedules.apply_to_schedules()
                 if not goes_on:
                     self._last_save.note_restored(restorer.fingerprint_on_arrival(), target)
                 restorer.close()
@@ -174,7 +182,7 @@ class Resume:
         if waiting:
             with contextlib.closing(waiting[1]):
                 waiting[0](reads_ahead)
-                self._state.schedules.apply_to_schedules()
+                self._state.phases.schedules.apply_to_schedules()
 
     def leave(self, *, is_stopped: bool) -> None:
         """Ends a replay that reached the end of the block, and raises if that skipped the rest of the training."""
@@ -224,13 +232,14 @@ class Resume:
         self._is_past_the_end, keeper = True, self._route.keeper
         for frame in running_frames(keeper.holder):
             after = keeper.entry if frame is keeper.holder else -1
-            end_pass = functools.partial(self._end_pass, leg, frame is keeper.holder)
+            end_pass = functools.partial(self._end_pass, leg if frame is keeper.holder else None)
             self._tracing.callback(call_after_each_pass(frame, after, end_pass))
 
-    def _end_pass(self, leg: Leg, is_in_holder: bool, is_outermost: bool) -> None:
+    def _end_pass(self, leg: Leg | None, is_outermost: bool) -> None:
+        """`leg` is the last one, where the loop lies in the function with the `with` block."""
         self._restore_final_state()
         if self._replay:
-            if is_in_holder and is_outermost and not self._has_ended_last_pass:
+            if leg and is_outermost and not self._has_ended_last_pass:
                 self._has_ended_last_pass = True
                 self._replay.end_last_pass(leg)
             self._replay.restore_old_tensors()

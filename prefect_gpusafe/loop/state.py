@@ -26,7 +26,7 @@ from ..state.captured import Captured
 from ..state.checksums import checksums_of_pieces
 from ..state.gradients import Gradients, parameters
 from ..state.random_state import random_state_as_bytes
-from ..state.settings import Settings
+from ..state.settings import Phases, Settings, SetUp
 from ..state.tensors import (
     inner_names,
     is_dense,
@@ -94,7 +94,7 @@ class State:
                 if type(adapter) is Adapter or isinstance(adapter, kinds)
             }
         )
-        self.schedules = Settings({})  # those of the schedulers that are only variables
+        self.set_up, self.phases = SetUp(self.settings), Phases(self.settings)
         self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
         self.gradients, self.data, self.files = Gradients(self.optimizers), DataState(), ResultFiles()
         self.variables: Variables | None = None
@@ -105,6 +105,7 @@ class State:
         optimized = [parameter for optimizer in self.optimizers.values() for parameter in parameters(optimizer)]
         loaders = (adapter for adapter in self.adapters.values() if isinstance(adapter, TorchdataAdapter))
         covered = [inner for loader in loaders for inner in loader.covered()]
+        covered += [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
         for root in (adapter.part for adapter in self.adapters.values() if isinstance(adapter, ModuleAdapter)):
             for module in root.modules():
                 transient = torch_private.transient_buffers_of(module)

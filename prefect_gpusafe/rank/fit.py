@@ -42,7 +42,8 @@ class Fit:
         self.context, self._channel, self._known = context, context.channel, context.known
         # The code before this fit may have stopped by itself.
         self._known.cut_short |= context.peers.all(self._channel.told_to_stop)
-        self.fit_id, _, is_stale = context.fit_ids.begin(weights)
+        self.fit_id, label, is_stale = context.fit_ids.begin(weights)
+        self.is_inner = "within" in label  # It has begun within a loop, after that one's first iterator.
         self._known.begin_fit(self.fit_id, is_stale=is_stale)
         if is_stale:
             self._channel.say_once("A fit starts afresh: the work that its last checkpoint rests on has changed since.")

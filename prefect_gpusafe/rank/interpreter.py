@@ -167,10 +167,13 @@ class Flow:
             self._cache[key] = any(self.loop_around(at, after) for at in copies if at in self._depths)
         return self._cache[key]  # type: ignore[no-any-return]
 
-    def exits_around(self, offset: int, after: int) -> list[dict[int, Any]]:
-        """Returns the exits of each loop around an instruction, from the outermost inwards."""
+    def loops_around(self, offset: int, after: int) -> list[frozenset[int]]:
+        """Returns the instructions of each loop around an instruction, from the outermost inwards."""
         loop = self.loop_around(offset, after)
-        return [self._exits(loop, offset), *self.exits_around(offset, min(loop))] if loop and min(loop) > after else []
+        return [loop, *self.loops_around(offset, min(loop))] if loop and min(loop) > after else []
+
+    def exits_around(self, offset: int, after: int) -> list[dict[int, Any]]:
+        return [self._exits(loop, offset) for loop in self.loops_around(offset, after)]
 
     def _exits(self, loop: frozenset[int], offset: int) -> dict[int, Any]:
         """Returns the branches that end a loop, each with the value on the stack that makes it do so.
@@ -389,6 +392,12 @@ def is_being_read(frame: FrameType, index: int) -> bool:
     return flow.operation(offset) in ("FOR_ITER", "SEND") and index == flow.slots(offset) - 1
 
 
+def iterator_of_for(frame: FrameType) -> Any:
+    """Returns the iterator whose next item a frame's `for` is waiting for, or EMPTY."""
+    flow, offset = flow_of(frame.f_code), offset_of(frame)
+    return read_slot(frame, flow.slots(offset) - 1) if flow.operation(offset) == "FOR_ITER" else EMPTY
+
+
 def waits_in_plain_sight(frame: FrameType, *, for_an_item: bool) -> bool:
     """Returns whether all that a waiting frame has gathered is in its variables and slots.
 
@@ -440,11 +449,9 @@ def call_after_each_pass(frame: FrameType, after: int, callback: Callable[[bool]
     Only the loops that follow the instruction `after` count. The callback is told whether it is the outermost.
     """
     flow, previous = flow_of(frame.f_code), offset_of(frame)
-    outermost = loop = flow.loop_around(previous, after)
-    heads = set()
-    while loop and min(loop) > after:
-        heads.add(flow.offset_at(after := min(loop)))
-        loop = flow.loop_around(previous, after)
+    if not (loops := flow.loops_around(previous, after)):
+        return lambda: None
+    outermost, heads = loops[0], {flow.offset_at(min(loop)) for loop in loops}
 
     def check(_: FrameType, offset: int) -> None:
         nonlocal previous
@@ -452,7 +459,7 @@ def call_after_each_pass(frame: FrameType, after: int, callback: Callable[[bool]
         if before in outermost and ((offset in heads and offset < before) or offset not in outermost):
             callback(offset == min(heads) or offset not in outermost)
 
-    return _trace(frame, check) if outermost else lambda: None
+    return _trace(frame, check)
 
 
 def _trace(frame: FrameType, before_instruction: Callable[[FrameType, int], None]) -> Callable[[], None]:

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from wrong import SCHEDULES
 
 from prefect_gpusafe.loop.variables.deriving import Derived
-from prefect_gpusafe.state.settings import Settings
+from prefect_gpusafe.state.settings import SetUp
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 
@@ -102,14 +102,14 @@ def test_a_set_up_that_changes_the_rate_does_so_once(tmp_path, set_up, schedule,
 
 
 def test_a_set_up_that_found_the_restored_rate_would_scale_it_again(tmp_path, monkeypatch):
-    begin_set_up = Settings.begin_set_up
+    begin = SetUp.begin
 
-    def with_the_restored_rate(settings, schedulers):
-        win, settings._win = settings._win, False
-        begin_set_up(settings, schedulers)
-        settings._win = win
+    def with_the_restored_rate(set_up, schedulers):
+        with monkeypatch.context() as patch:
+            patch.setattr(set_up._settings, "win", False)
+            begin(set_up, schedulers)
 
-    monkeypatch.setattr(Settings, "begin_set_up", with_the_restored_rate)
+    monkeypatch.setattr(SetUp, "begin", with_the_restored_rate)
     program = scales, "linear", "given"
     assert after_preemptions(tmp_path / "rough", *program) != rates_of(tmp_path / "calm", *program)
 

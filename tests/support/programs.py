@@ -30,6 +30,15 @@ def note(trace, value):
 def bar(iterator):
     yield from iterator
 
+class Bar:
+    # As tqdm does, it keeps its iterator when a `for` over it is left.
+    def __init__(self, iterator):
+        self.iterator = iterator
+
+    def __iter__(self):
+        for item in self.iterator:
+            yield item
+
 def one_ahead(iterator):
     held = collections.deque()
     for item in iterator:
@@ -128,6 +137,7 @@ OF_VARIABLES = one_line(
     "note(trace, ahead); ahead = torch.randint(9, (2,))",
     "schedule.step()",
     "optimizer.param_groups[0]['lr'] *= 0.9",
+    "optimizer.param_groups[0].update(lr=0.02, momentum=0.25)",
     "average.data.lerp_(w.data, 0.5)",
     "best = {'w': w.detach().clone()} if int(trace) % 2 else best",
     "name = f'at {int(trace)}' if done else name",
@@ -160,7 +170,7 @@ def updates(draw):
     return [BACKWARD, "hidden.append(w.grad)", "w.grad = None", *block(is_last, [UNHIDE, *step])]
 
 
-WRAPPERS = ["{}", "{}", "bar({})"]
+WRAPPERS = ["{}", "{}", "bar({})", "Bar({})"]
 WRAPPERS_OF_STEPS = [*WRAPPERS, "map(abs, {})", "Wrapper({})", "one_ahead({})"]
 WRAPPERS_IN_AN_EPOCH = [*WRAPPERS_OF_STEPS, "itertools.islice({}, 2)"]
 
@@ -170,7 +180,7 @@ def for_loop(draw, name, variables, iterator, body, wrappers=WRAPPERS):
     """The iterator may have a name, which keeps it alive after a `break`, and may be within a wrapper."""
     iterator = draw(st.sampled_from(wrappers)).format(iterator)
     if "," in variables:
-        counted = ["enumerate({})", "enumerate({})", "enumerate({}, done)"]
+        counted = ["enumerate({})", "enumerate({})", "enumerate({}, done)", "Bar(enumerate({}))"]
         variables, form = draw(
             st.sampled_from([*((variables, one) for one in counted), ("item, index", "zip({}, itertools.count())")])
         )

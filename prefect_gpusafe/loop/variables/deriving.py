@@ -4,6 +4,7 @@ A resume restores that state before the set-up runs. So such a variable comes ou
 """
 
 import ast
+import functools
 import linecache
 import re
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ class Derived:
         keys = ("frame", depth, frame.f_code.co_qualname), ("module", frame.f_globals.get("__name__"))
         scopes = [self._walk.scopes[key] for key in keys if key in self._walk.scopes]
         try:
-            module = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+            module = _parsed("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
         except SyntaxError:  # The file has been edited since its import.
             return
         lines = range(first_line, frame.f_lineno + 1)
@@ -63,6 +64,9 @@ class Derived:
 
     def _is_within_one(self, name: str) -> bool:
         return any(name[: end.start()] in self._names for end in re.finditer(r"[.\[]|$", name))
+
+
+_parsed = functools.lru_cache(maxsize=8)(ast.parse)  # Each inner fit asks again.
 
 
 def _names_in(node: ast.AST) -> Iterator[tuple[str, bool]]:

@@ -262,8 +262,10 @@ class Keeper:
             for path, value in self.start(walk).values.items()
             if isinstance(value, int | str | PurePath) and self._is_set_once(site, path)
         }
+        if not values:
+            return {}
         derived = Derived(walk)
-        for depth, frame, _ in self._frames(site) if values else ():
+        for depth, frame, _ in self._frames(site):
             derived.read(frame, depth, frame.f_code.co_firstlineno if depth else flow_of(frame.f_code).line(self.entry))
         return {path: value for path, value in values.items() if path not in derived}
 

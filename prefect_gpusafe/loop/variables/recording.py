@@ -37,6 +37,9 @@ class Start:
         Path, Any
     ]  # the plain members that are not the baseline's, the lengths of lists, and tensors' versions
     signature: frozenset[Hashable]  # Two starts with the same one differ only in what can be kept.
+    settings: bytes | None = (
+        None  # those of the optimizers and schedulers that the code has set since the last waypoint
+    )
 
 
 def unkept(walk: Walk) -> Iterator[tuple[Node, Hashable]]:

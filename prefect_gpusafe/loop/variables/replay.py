@@ -23,7 +23,7 @@ class Replay:
         self._legs = saved["legs"]
         self._has_begun = self._has_passed_it = False
         self.step = 0  # the step that the code had come to at this point
-        self._restore_step_and_rng(saved["entry"])
+        self._rewind_to(saved["entry"])
         route.entry = Waypoint(None, 0)
 
     def find(self, opened: Opened, *, by_site: bool) -> Stored | None:
@@ -32,11 +32,22 @@ class Replay:
         keys = [Opened.from_stored(leg["entered"]).key(by_site=by_site) for leg in legs]
         return legs[keys.index(key)] if (key := opened.key(by_site=by_site)) in keys else None
 
+    @staticmethod
+    def is_cut_short_in_each_pass(saved: Stored | None) -> bool:
+        """Returns whether an iterator gave as many steps as in the pass before. Its `break` then ends only a pass."""
+        before, steps = (saved or {}).get("steps", (0, 0))
+        return bool(before == steps > 1)
+
     def begin(self, leg: Leg, saved: Stored | None, *, is_passed_over: bool) -> None:
         if not self._has_begun:  # Like the given state, these come first. A waypoint may lack a write through `.data`.
             self.restore_old_tensors()
         self._has_begun = True
-        if saved and saved["begin"] and not is_passed_over:
+        if saved:
+            leg.steps_before, steps = saved.get("steps", (0, 0))
+            leg.first_step = saved["end"]["step"] - steps if saved["end"] else 0
+        self._route.phases.compare(pickle.loads(saved["settings"]) if saved and saved.get("settings") else {})
+        # A late end lacks the places of the `for`s around it, so those come from its start.
+        if saved and saved["begin"] and (not is_passed_over or saved.get("has_ended_late")):
             source = leg.source if self._terms.is_same_call else None  # Another call reads what it has made itself.
             self._keeper.restore(saved["begin"], leg.site, self._terms, source=source)
             self._route.begin_again(leg)
@@ -57,7 +68,7 @@ class Replay:
         if end := saved and (saved["end"] or last):
             self._has_passed_it |= end is last
             self._keeper.restore(end["record"], leg.site, self._terms)
-            self._restore_step_and_rng(end)
+            self._rewind_to(end)
         self._keeper.step, leg.has_ended_late = self.step, bool(saved and saved.get("has_ended_late"))
         self._route.end(leg, is_now=True)
 
@@ -65,7 +76,12 @@ class Replay:
         self._legs = saved["inner"] if saved else []
         if saved and saved["epoch"]:
             self._keeper.restore(saved["epoch"]["record"], leg.site, self._terms)
-            self._restore_step_and_rng(saved["epoch"])
+            self._rewind_to(saved["epoch"])
+
+    def reopen_pass(self, saved: Stored | None) -> None:
+        """A later call goes on within a pass whose rest had run, and will run again. So this undoes its settings."""
+        if self._saved["has_left"] and saved and saved["end"] and (settings := saved["end"].get("settings")):
+            self._route.phases.rewind(pickle.loads(settings))
 
     def is_exact_at(self, saved: Stored | None) -> bool:
         """Whether the saved variables are those of a boundary of this iterator, with the counts of its wrappers."""
@@ -121,9 +137,11 @@ class Replay:
                 'not matter to the training, call loop.ignore("its name").'
             )
 
-    def _restore_step_and_rng(self, waypoint: Stored) -> None:
-        """Restores a waypoint's step and RNG state, since the code before the next iterator may shuffle its data."""
+    def _rewind_to(self, waypoint: Stored) -> None:
+        """Restores a waypoint's step, settings and RNG state, which the code before the next iterator may use."""
         self.step = waypoint["step"]
+        if settings := waypoint.get("settings"):
+            self._route.phases.rewind(pickle.loads(settings))
         if waypoint["random"]:
             with default_modes():
                 set_random_state(pickle.loads(waypoint["random"]))

@@ -9,23 +9,26 @@ leg. A resume takes its first visit for the last, and no finished epoch's code r
 """
 
 import contextlib
+import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from types import FrameType, GeneratorType
 from typing import Any
 
 from ...errors import GPUSafeError
 from ...rank import interpreter
 from ...rank.modes import default_modes
 from ...state.random_state import get_random_state
+from ...state.settings import Phases
 from ..data import parts
 from ..position import Opened
 from . import contents, iterators
 from .keeper import Frozen, Keeper
 from .leaves import carried_from, leaves_of
 from .recording import Record, Start
-from .scopes import Site, call_chain, hidden_state_problem, running_frames, site_of
-from .values import is_value
-from .walking import Walk
+from .scopes import SCOPE, Call, Site, call_chain, hidden_state_problem, running_frames, site_of
+from .values import dumps, is_same, is_value
+from .walking import Node, Walk
 
 _LEAVING = ("POP_TOP", "POP_ITER")  # the instructions at which a `for` lets go of its iterator
 _NOTHING_BUILT = Start({}, {}, {}, frozenset())
@@ -37,10 +40,11 @@ Stored = dict[str, Any]
 class Waypoint:
     record: Record | None
     step: int
+    settings: bytes | None = None  # those of the optimizers and schedulers
     random: bytes = field(default_factory=lambda: parts.dumps(get_random_state()))
 
     def stored(self) -> Stored:
-        return {"record": self.record and self.record.stored(), "step": self.step, "random": self.random}
+        return vars(self) | {"record": self.record and self.record.stored()}
 
 
 @dataclass(eq=False)
@@ -62,8 +66,12 @@ class Leg:
     problem_at_start: str | None = None
     ends_alike: bool = True  # The code went on after it as it does after an empty one.
     has_ended_late: bool = False  # Its end includes what the code did between leaving it and the next iterator.
+    # The end, and `ends_alike`, if the `for` has let go of a wrapper. The code may still ask the iterator for more.
+    left: tuple[Waypoint, bool] | None = None
     may_be_outlasted: bool = False  # A wrapper may still have items for the code when this iterator has ended.
     first_step: int = 0
+    steps: int = 0  # that it has given, once it has ended
+    steps_before: int = 0  # those of the visit before this one
     asked: int = 0  # the items that the code took by `next`, if an empty iterator would raise where that one had not
     drawn_first: frozenset[int] = frozenset()  # the ids of the iterators that a `zip` reads just before this one
 
@@ -76,6 +84,11 @@ class Leg:
         )
 
     @property
+    def reader(self) -> Call | None:
+        """The call that takes the items, past the wrappers that only hand them on."""
+        return next((call for call in reversed(self.site) if not call.hands_items_on), None)
+
+    @property
     def functions(self) -> list[str]:
         return [call.code.co_qualname for call in self.site if not interpreter.is_generator(call.code)]
 
@@ -85,8 +98,10 @@ class Leg:
             "opened": self.opened.stored(),
             "functions": self.functions,
             "asked": self.asked,
+            "steps": (self.steps_before, self.steps),
             "has_ended_late": self.has_ended_late,
             "results": self.results,
+            "settings": self.first.settings,
             "begin": self.begin and self.begin.stored(),
             "end": self.end and self.end.stored(),
             "epoch": self.epoch.stored() if self.epoch and not between_epochs else None,
@@ -97,8 +112,8 @@ class Leg:
 class Route:
     """Follows the iterators of a loop. It is local to its rank, and waits for a GPU only at the first one."""
 
-    def __init__(self, keeper: Keeper) -> None:
-        self.keeper = keeper
+    def __init__(self, keeper: Keeper, phases: Phases) -> None:
+        self.keeper, self.phases = keeper, phases
         self.entry = Waypoint(None, 0)
         self._legs: list[Leg] = []
         self._walks: list[Walk] | None = None  # within `reusing_one_walk`
@@ -109,9 +124,11 @@ class Route:
         self._after_last_pass: Record | None = None  # of the code's own loop, if the block ends with that
         self.is_outlasted = False  # A wrapper is giving the last steps of an iterator that has ended.
         self._outlasting = contextlib.ExitStack()  # It ends the wait for that wrapper.
+        self._wrappers: dict[Leg, weakref.ref[Any]] = {}  # what the `for` of each open leg holds
 
     def close(self) -> None:
         self._outlasting.close()
+        self._wrappers.clear()
         for leg in filter(None, (self.steps, self.epochs)):
             leg.is_open, leg.source = False, None
         self._legs, self.steps, self.epochs, self._after_last_pass = [], None, None, None
@@ -132,9 +149,9 @@ class Route:
         for ended in (leg for leg in legs if not leg.asked):  # Only a resume within an iterator needs its start.
             ended.begin = None
         walk = self.keeper.walk(site, source=arguments[0], is_quick=True)
-        start = self.keeper.start(walk)
+        start = replace(self.keeper.start(walk), settings=dumps(self.phases.assigned(), by_value=True))
         if legs and legs[-1].has_ended_late:
-            start = self._without_older_containers(start, walk, legs[-1].start)
+            start = self._after_a_late_end(legs[-1], site, walk, start)
         leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
         leg.problem = leg.problem_at_start = hidden_state_problem(frames)
         wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
@@ -151,12 +168,13 @@ class Route:
             (other for other in alike if call_chain(other.site) == call_chain(site) and not leg.problem), None
         ):
             del legs[legs.index(earlier) :]
-            leg.entered, leg.first = earlier.entered, earlier.first
+            leg.entered, leg.first, leg.steps_before = earlier.entered, earlier.first, earlier.steps
         self._note_start(leg, walk, start, is_recorded=bool(earlier) or leg.source is not None)
         legs.append(leg)
         for visit in [other for other in legs if call_chain(other.site) == call_chain(site)][-3:-2]:
             if visit.end and visit.end.record:  # The visits that a resume has to make one by one may be many.
                 visit.end.record.drop_large_tensors()
+        self._watch_wrapper(leg, frames)
         self.steps, self.epochs = (None, leg) if of_epochs else (leg, self.epochs)
         return leg
 
@@ -168,12 +186,12 @@ class Route:
     def begin_epoch(self, leg: Leg, *, is_walked: bool) -> None:
         """Raises if the epoch's start is not safe. Without a walk, no boundary within the epoch is safe."""
         self._outlasting.close()
-        leg.epoch, leg.inner, self.steps = None, [], None
+        leg.epoch, leg.left, leg.inner, self.steps = None, None, [], None
         if is_walked:
             walk = self.keeper.walk(leg.site, is_quick=True)
             if problem := self._call_site_problem(leg) or self.keeper.problem(walk, leg.start):
                 raise refusal(problem)
-            leg.epoch = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
+            leg.epoch = self._waypoint(leg, walk)
             self.keeper.note_work(walk, leg.start)
             if self.may_release:
                 self.keeper.release(walk)
@@ -189,11 +207,13 @@ class Route:
             self.end(self.steps)
             self.epochs = None
         source, leg.source, leg.is_open = leg.source, None, False
-        leg.has_ended_late |= not is_now
-        reader = next((call for call in reversed(leg.site) if not call.hands_items_on), None)
+        left, leg.left = leg.left if leg.left and leg.left[0].step == self.keeper.step and not is_now else None, None
+        leg.has_ended_late |= not (is_now or left)
+        self._wrappers.pop(leg, None)
+        reader, leg.steps = leg.reader, self.keeper.step - leg.first_step
         is_asked = reader and interpreter.flow_of(reader.code).is_call(reader.offset) and not leg.problem_at_start
         if is_asked and (not is_now or self._call_site_problem(leg)):
-            leg.ends_alike, leg.asked = False, leg.asked or self.keeper.step - leg.first_step
+            leg.ends_alike, leg.asked = False, leg.asked or leg.steps
         walk = self.keeper.walk(leg.site, source=source, is_quick=True, slots="outer" if is_now else "none")
         self.keeper.note_work(walk, leg.start, source)
         leg.end_signature = self.keeper.signature_at_end(walk, leg.site) if is_now else None
@@ -203,8 +223,8 @@ class Route:
         if earlier is not leg and leg in legs:
             del legs[legs.index(earlier) : legs.index(leg)]
             leg.entered, leg.first, leg.arguments = earlier.entered, earlier.first, earlier.arguments
-            leg.start = replace(leg.start, values=earlier.first.values)
-        leg.end = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
+            leg.start, leg.steps_before = replace(leg.start, values=earlier.first.values), earlier.steps
+        leg.end, leg.ends_alike = left or (self._waypoint(leg, walk), leg.ends_alike)
 
     def note_used_up(self, leg: Leg) -> None:
         """Ends the leg of an iterator that has no item left.
@@ -212,9 +232,8 @@ class Route:
         A prefetcher around it still has the last steps to give, so the waypoint is taken again after those.
         """
         self.end(leg, is_now=True)
-        reader = next((call for call in reversed(leg.site) if not call.hands_items_on), None)
         frames = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.may_be_outlasted else {}
-        frame = frames.get(reader.frame_id) if reader else None
+        frame = frames.get(leg.reader.frame_id) if leg.reader else None
         if frame and interpreter.flow_of(frame.f_code).operation(interpreter.offset_of(frame)) == "FOR_ITER":
             self.is_outlasted = True
             self._outlasting.callback(setattr, self, "is_outlasted", False)
@@ -222,21 +241,37 @@ class Route:
 
     def _end_again(self, leg: Leg) -> None:
         self.is_outlasted = False
-        walk = self.keeper.walk(leg.site, is_quick=True, slots="outer, just after")
-        leg.end = Waypoint(self.keeper.record(walk, leg.start, is_waypoint=True)[0], self.keeper.step)
+        leg.end = self._waypoint(leg, self.keeper.walk(leg.site, is_quick=True, slots="outer, just after"))
 
     def note_closed(self, leg: Leg) -> None:
         """Ends the leg of an iterator that was just closed, if the frames show a `break` or a `return` from it."""
+        if (ends_alike := self._is_left_alike(leg)) is not None:
+            leg.ends_alike = ends_alike
+            self.end(leg, is_now=True)
+
+    def _watch_wrapper(self, leg: Leg, frames: list[FrameType]) -> None:
+        """A progress bar in a variable keeps the iterator open after a `break`. Its own generator shows that one."""
+
+        def note_left(_: object) -> None:
+            if (ends_alike := self._is_left_alike(leg)) is not None:
+                walk = self.keeper.walk(leg.site, source=leg.source, is_quick=True, slots="outer")
+                leg.left = self._waypoint(leg, walk), ends_alike
+
+        if leg.reader and leg.reader is not leg.site[-1]:
+            wrapper = interpreter.iterator_of_for(frames[leg.site.index(leg.reader)])
+            if isinstance(wrapper, GeneratorType):
+                self._wrappers[leg] = weakref.ref(wrapper, note_left)
+
+    def _is_left_alike(self, leg: Leg) -> bool | None:
+        """Returns whether the code goes on as after the iterator's end, or None unless it is leaving the `for` now."""
         running = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.is_open else {}
         calls = [call for call in leg.site if call is leg.site[0] or not call.hands_items_on]
         if calls and all(call.frame_id in running and running[call.frame_id].f_code is call.code for call in calls):
             flow, reader = interpreter.flow_of(calls[-1].code), running[calls[-1].frame_id]
             head, offset = calls[-1].offset, interpreter.offset_of(reader)
             if flow.operation(offset) in _LEAVING or (offset == head and flow.operation(head) == "FOR_ITER"):
-                leg.ends_alike = (
-                    offset == head or flow.operation(head) != "FOR_ITER" or flow.goes_on_alike(head, offset)
-                )
-                self.end(leg, is_now=True)
+                return offset == head or flow.operation(head) != "FOR_ITER" or flow.goes_on_alike(head, offset)
+        return None
 
     def leave(self) -> None:
         self._outlasting.close()
@@ -248,7 +283,8 @@ class Route:
         self.end(self.steps)
         self.end(self.epochs)
         for leg in (leg for leg in self._legs[-1:] if leg.site):
-            if interpreter.flow_of(holder.f_code).loop_ends_block(leg.site[0].offset, self.keeper.entry):
+            flow = interpreter.flow_of(holder.f_code)
+            if leg.has_ended_late or flow.loop_ends_block(leg.site[0].offset, self.keeper.entry):
                 walk = self.keeper.walk(leg.site[:1], is_quick=True, slots="none")
                 self._after_last_pass = self.keeper.record(walk, leg.start, is_waypoint=True)[0]
 
@@ -370,11 +406,39 @@ class Route:
         if is_recorded:
             leg.begin = self.keeper.record(walk, replace(start, values=leg.first.values), is_waypoint=True)[0]
 
-    def _without_older_containers(self, start: Start, walk: Walk, earlier: Start) -> Start:
-        """After a late end, a replay adds to these once more. So they are restored, as if the training filled them."""
-        older = (node for node in walk.nodes if node.origin or self.keeper.identities.of(node.value) in earlier.paths)
-        paths = {node.path for node in older if node.kind.is_whole}
-        return replace(start, values={path: value for path, value in start.values.items() if path not in paths})
+    def _waypoint(self, leg: Leg, walk: Walk) -> Waypoint:
+        record, _ = self.keeper.record(walk, leg.start, is_waypoint=True)
+        return Waypoint(record, self.keeper.step, dumps(self.phases.note_waypoint(), by_value=True))
+
+    def _after_a_late_end(self, earlier: Leg, site: Site, walk: Walk, start: Start) -> Start:
+        """Counts the lines since the earlier iterator as its last step, since its waypoint includes what they did.
+
+        A replay does that once more. So what they have changed is restored, except in variables that they set anew.
+        """
+        calls = (
+            call
+            for depth, call in enumerate(earlier.site)
+            if call_chain(earlier.site[:depth]) == call_chain(site[:depth])
+        )
+        carried = {
+            (call.code.co_qualname, f" {name}")
+            for call in calls
+            for name in interpreter.flow_of(call.code).live_after_loop(call.offset)
+        }
+
+        def is_older(node: Node, key: Any) -> bool:
+            if node.kind is SCOPE and node.key[0] == "frame":
+                return (node.key[-1], key) in carried
+            if node.parent and node.parent.kind is iterators.GENERATOR:  # What it holds is part of its place.
+                return is_older(node.parent, None)
+            return bool(node.origin) or self.keeper.identities.of(node.value) in earlier.start.paths
+
+        changed = {node.path for node in walk.nodes if node.kind.is_whole and is_older(node, None)}
+        for node in walk.nodes:
+            for key, member in node.members.items():
+                if type(member) is not Node and (path := (*node.path, key)) in start.values and is_older(node, key):
+                    changed |= set() if is_same(earlier.start.values.get(path, node), member) else {path}
+        return replace(start, values={path: value for path, value in start.values.items() if path not in changed})
 
     def _identity(self, arguments: tuple[Any, ...], walk: Walk) -> Hashable:
         """Returns a key for an iterator's arguments. A new list equals no other, since its id may have been reused."""
