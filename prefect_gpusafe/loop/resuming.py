@@ -16,9 +16,10 @@ from .last_save import LastSave
 from .position import Cursor, Opened, Position, Relation
 from .restoring import Restorer
 from .state import State
+from .variables.legs import Leg, Stored
 from .variables.rebuilding import Terms
 from .variables.replay import Replay
-from .variables.route import Leg, Route, Stored
+from .variables.route import Route
 from .variables.scopes import call_chain, running_frames
 from .winding_down import Spinning, WindDown
 

@@ -153,3 +153,34 @@ def test_a_resume_that_has_seen_an_earlier_rate_loads_the_optimizer_once(tmp_pat
         program([], interrupt=5)
     program(loads := [])
     assert len(loads) == 1
+
+
+def test_the_new_rate_of_a_group_that_a_phase_adds_wins(call):
+    def program(body_rate, steps, me):
+        model, rates = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), []
+        optimizer = torch.optim.SGD(model[1].parameters(), lr=1.0)
+        with me.resumable(model=model, optimizer=optimizer) as loop:
+            for _ in loop.steps(1):
+                pass
+            optimizer.add_param_group({"params": model[0].parameters(), "lr": body_rate})
+            for _ in loop.steps(steps):
+                rates.append([group["lr"] for group in optimizer.param_groups])
+                optimizer.param_groups[1]["lr"] /= 2
+        return rates
+
+    call(program, body_rate=0.5, steps=1)
+    call(program, body_rate=0.5, steps=2)
+    assert call(program, body_rate=4.0, steps=3) == [[1, 0.5], [1, 0.25], [1, 1]]
+
+
+def test_a_new_rate_wins_where_a_variable_holds_the_optimizers_group(call):
+    def program(lr, steps, me):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(()))], lr=lr)
+        [group] = optimizer.param_groups
+        with me.resumable(optimizer=optimizer) as loop:
+            for _ in loop.steps(steps):
+                group["lr"] /= 2
+        return group["lr"]
+
+    call(program, lr=1.0, steps=1)
+    assert call(program, lr=8.0, steps=2) == 2

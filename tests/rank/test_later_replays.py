@@ -11,6 +11,7 @@ from torch import nn
 from tqdm import tqdm
 
 from prefect_gpusafe.loop.resuming import Resume
+from prefect_gpusafe.loop.variables import route
 from prefect_gpusafe.loop.variables.replay import Replay
 from prefect_gpusafe.loop.variables.route import Route
 
@@ -213,7 +214,7 @@ def test_a_later_call_does_not_count_twice_after_a_break_that_the_loop_could_not
         return seen
 
     if not counts_them_as_a_step:
-        monkeypatch.setattr(Route, "_after_a_late_end", lambda *arguments: arguments[-1])
+        monkeypatch.setattr(route, "start_after_a_late_end", lambda *arguments: arguments[3])
     results = [call(program, steps=steps) for steps in (1, 2, 4)]
     assert (results == [(2, 2, 1), (2, 2, 0.5), (2, 2, 0.25)]) is counts_them_as_a_step
 

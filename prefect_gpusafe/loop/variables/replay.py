@@ -10,8 +10,9 @@ from ...rank.modes import default_modes
 from ...state.random_state import set_random_state
 from ..position import Opened, Position
 from . import kinds
+from .legs import Leg, Stored, Waypoint
 from .rebuilding import Terms
-from .route import Leg, Route, Stored, Waypoint
+from .route import Route
 from .walking import Node
 
 

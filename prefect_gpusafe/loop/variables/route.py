@@ -11,102 +11,25 @@ leg. A resume takes its first visit for the last, and no finished epoch's code r
 import contextlib
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import FrameType, GeneratorType
 from typing import Any
 
 from ...errors import GPUSafeError
 from ...rank import interpreter
 from ...rank.modes import default_modes
-from ...state.random_state import get_random_state
 from ...state.settings import Phases
-from ..data import parts
 from ..position import Opened
 from . import contents, iterators
 from .keeper import Frozen, Keeper
 from .leaves import carried_from, leaves_of
+from .legs import Leg, Stored, Waypoint, start_after_a_late_end
 from .recording import Record, Start
-from .scopes import SCOPE, Call, Site, call_chain, hidden_state_problem, running_frames, site_of
-from .values import dumps, is_same, is_value
-from .walking import Node, Walk
+from .scopes import call_chain, hidden_state_problem, running_frames, site_of
+from .values import dumps, is_value
+from .walking import Walk
 
-_LEAVING = ("POP_TOP", "POP_ITER")  # the instructions at which a `for` lets go of its iterator
 _NOTHING_BUILT = Start({}, {}, {}, frozenset())
-
-Stored = dict[str, Any]
-
-
-@dataclass
-class Waypoint:
-    record: Record | None
-    step: int
-    settings: bytes | None = None  # those of the optimizers and schedulers
-    random: bytes = field(default_factory=lambda: parts.dumps(get_random_state()))
-
-    def stored(self) -> Stored:
-        return vars(self) | {"record": self.record and self.record.stored()}
-
-
-@dataclass(eq=False)
-class Leg:
-    entered: Opened  # the visit that a resume makes
-    opened: Opened  # the latest visit, which that one stands for
-    site: Site
-    arguments: Hashable
-    first: Start
-    start: Start
-    source: Any = None  # the loader, while it is being read
-    is_open: bool = True
-    begin: Record | None = None  # the variables at the start of the latest visit
-    end: Waypoint | None = None
-    end_signature: Hashable | None = None
-    epoch: Waypoint | None = None
-    inner: list["Leg"] = field(default_factory=list)
-    problem: str | None = None  # why no boundary after its first is safe
-    problem_at_start: str | None = None
-    ends_alike: bool = True  # The code went on after it as it does after an empty one.
-    has_ended_late: bool = False  # Its end includes what the code did between leaving it and the next iterator.
-    # The end, and `ends_alike`, if the `for` has let go of a wrapper. The code may still ask the iterator for more.
-    left: tuple[Waypoint, bool] | None = None
-    may_be_outlasted: bool = False  # A wrapper may still have items for the code when this iterator has ended.
-    first_step: int = 0
-    steps: int = 0  # that it has given, once it has ended
-    steps_before: int = 0  # those of the visit before this one
-    asked: int = 0  # the items that the code took by `next`, if an empty iterator would raise where that one had not
-    drawn_first: frozenset[int] = frozenset()  # the ids of the iterators that a `zip` reads just before this one
-
-    @property
-    def results(self) -> list[str]:
-        """The variables that each step sets anew, and that only the code after the iterator reads."""
-        flows = [(interpreter.flow_of(call.code), call.offset) for call in self.site]
-        return sorted(
-            name for flow, at in flows for name in flow.needed(at, has_ended=True) - flow.needed(at, has_ended=False)
-        )
-
-    @property
-    def reader(self) -> Call | None:
-        """The call that takes the items, past the wrappers that only hand them on."""
-        return next((call for call in reversed(self.site) if not call.hands_items_on), None)
-
-    @property
-    def functions(self) -> list[str]:
-        return [call.code.co_qualname for call in self.site if not interpreter.is_generator(call.code)]
-
-    def stored(self, *, between_epochs: bool = False) -> Stored:
-        return {
-            "entered": self.entered.stored(),
-            "opened": self.opened.stored(),
-            "functions": self.functions,
-            "asked": self.asked,
-            "steps": (self.steps_before, self.steps),
-            "has_ended_late": self.has_ended_late,
-            "results": self.results,
-            "settings": self.first.settings,
-            "begin": self.begin and self.begin.stored(),
-            "end": self.end and self.end.stored(),
-            "epoch": self.epoch.stored() if self.epoch and not between_epochs else None,
-            "inner": [] if between_epochs else [leg.stored() for leg in self.inner],
-        }
 
 
 class Route:
@@ -151,7 +74,7 @@ class Route:
         walk = self.keeper.walk(site, source=arguments[0], is_quick=True)
         start = replace(self.keeper.start(walk), settings=dumps(self.phases.assigned(), by_value=True))
         if legs and legs[-1].has_ended_late:
-            start = self._after_a_late_end(legs[-1], site, walk, start)
+            start = start_after_a_late_end(legs[-1], site, walk, start, self.keeper.identities)
         leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
         leg.problem = leg.problem_at_start = hidden_state_problem(frames)
         wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
@@ -207,7 +130,8 @@ class Route:
             self.end(self.steps)
             self.epochs = None
         source, leg.source, leg.is_open = leg.source, None, False
-        left, leg.left = leg.left if leg.left and leg.left[0].step == self.keeper.step and not is_now else None, None
+        left = leg.left if leg.left and leg.left[0].step == self.keeper.step and not is_now else None
+        leg.left = None
         leg.has_ended_late |= not (is_now or left)
         self._wrappers.pop(leg, None)
         reader, leg.steps = leg.reader, self.keeper.step - leg.first_step
@@ -245,7 +169,7 @@ class Route:
 
     def note_closed(self, leg: Leg) -> None:
         """Ends the leg of an iterator that was just closed, if the frames show a `break` or a `return` from it."""
-        if (ends_alike := self._is_left_alike(leg)) is not None:
+        if (ends_alike := leg.is_being_left_alike(self.keeper.holder)) is not None:
             leg.ends_alike = ends_alike
             self.end(leg, is_now=True)
 
@@ -253,7 +177,7 @@ class Route:
         """A progress bar in a variable keeps the iterator open after a `break`. Its own generator shows that one."""
 
         def note_left(_: object) -> None:
-            if (ends_alike := self._is_left_alike(leg)) is not None:
+            if (ends_alike := leg.is_being_left_alike(self.keeper.holder)) is not None:
                 walk = self.keeper.walk(leg.site, source=leg.source, is_quick=True, slots="outer")
                 leg.left = self._waypoint(leg, walk), ends_alike
 
@@ -261,17 +185,6 @@ class Route:
             wrapper = interpreter.iterator_of_for(frames[leg.site.index(leg.reader)])
             if isinstance(wrapper, GeneratorType):
                 self._wrappers[leg] = weakref.ref(wrapper, note_left)
-
-    def _is_left_alike(self, leg: Leg) -> bool | None:
-        """Returns whether the code goes on as after the iterator's end, or None unless it is leaving the `for` now."""
-        running = {id(frame): frame for frame in running_frames(self.keeper.holder)} if leg.is_open else {}
-        calls = [call for call in leg.site if call is leg.site[0] or not call.hands_items_on]
-        if calls and all(call.frame_id in running and running[call.frame_id].f_code is call.code for call in calls):
-            flow, reader = interpreter.flow_of(calls[-1].code), running[calls[-1].frame_id]
-            head, offset = calls[-1].offset, interpreter.offset_of(reader)
-            if flow.operation(offset) in _LEAVING or (offset == head and flow.operation(head) == "FOR_ITER"):
-                return offset == head or flow.operation(head) != "FOR_ITER" or flow.goes_on_alike(head, offset)
-        return None
 
     def leave(self) -> None:
         self._outlasting.close()
@@ -409,36 +322,6 @@ class Route:
     def _waypoint(self, leg: Leg, walk: Walk) -> Waypoint:
         record, _ = self.keeper.record(walk, leg.start, is_waypoint=True)
         return Waypoint(record, self.keeper.step, dumps(self.phases.note_waypoint(), by_value=True))
-
-    def _after_a_late_end(self, earlier: Leg, site: Site, walk: Walk, start: Start) -> Start:
-        """Counts the lines since the earlier iterator as its last step, since its waypoint includes what they did.
-
-        A replay does that once more. So what they have changed is restored, except in variables that they set anew.
-        """
-        calls = (
-            call
-            for depth, call in enumerate(earlier.site)
-            if call_chain(earlier.site[:depth]) == call_chain(site[:depth])
-        )
-        carried = {
-            (call.code.co_qualname, f" {name}")
-            for call in calls
-            for name in interpreter.flow_of(call.code).live_after_loop(call.offset)
-        }
-
-        def is_older(node: Node, key: Any) -> bool:
-            if node.kind is SCOPE and node.key[0] == "frame":
-                return (node.key[-1], key) in carried
-            if node.parent and node.parent.kind is iterators.GENERATOR:  # What it holds is part of its place.
-                return is_older(node.parent, None)
-            return bool(node.origin) or self.keeper.identities.of(node.value) in earlier.start.paths
-
-        changed = {node.path for node in walk.nodes if node.kind.is_whole and is_older(node, None)}
-        for node in walk.nodes:
-            for key, member in node.members.items():
-                if type(member) is not Node and (path := (*node.path, key)) in start.values and is_older(node, key):
-                    changed |= set() if is_same(earlier.start.values.get(path, node), member) else {path}
-        return replace(start, values={path: value for path, value in start.values.items() if path not in changed})
 
     def _identity(self, arguments: tuple[Any, ...], walk: Walk) -> Hashable:
         """Returns a key for an iterator's arguments. A new list equals no other, since its id may have been reused."""

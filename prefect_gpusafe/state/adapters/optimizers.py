@@ -77,14 +77,17 @@ class OptimizerAdapter(Adapter):
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
-        """Keeps the replay from adding a group that the restore has added already."""
+        """Keeps the replay from adding a group that the restore has added already. It only sets that one's numbers."""
         add = self.part.add_param_group
 
         def add_unless_present(group: dict[str, Any]) -> None:
             members = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
-            present = set(map(id, parameters(self.part)))
-            if not all(id(member[1] if isinstance(member, tuple) else member) in present for member in members):
+            group_of = {id(parameter): known for known in self.part.param_groups for parameter in known["params"]}
+            present = [group_of.get(id(member[1] if isinstance(member, tuple) else member)) for member in members]
+            if not all(present):
                 add(group | {"params": members})
+            elif present and (known := present[0]):
+                known.update({key: value for key, value in group.items() if type(known.get(key)) is float})
 
         self.part.add_param_group = add_unless_present
         try:

@@ -164,10 +164,10 @@ class Settings:
                 found[key] = old, new
         return found
 
-    def optimizing_holders(self) -> dict[str, dict[str, Any]]:
-        """Returns the optimizers' groups and the schedulers' attributes, without the groups that were added later."""
+    def optimizing_holders(self, *, with_added: bool = False) -> dict[str, dict[str, Any]]:
+        """Returns the optimizers' groups and the schedulers' attributes, by default without groups that were added."""
         holders = (pair for name in sorted(self.names_of_optimizing_parts) for pair in self._holders(name))
-        return {owner: holder for owner, holder in holders if owner in self.as_made}
+        return {owner: holder for owner, holder in holders if with_added or owner in self.as_made}
 
     def _holders(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields the dicts that hold a part's settings, each with its owner's name."""

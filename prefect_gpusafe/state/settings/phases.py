@@ -30,20 +30,17 @@ class Phases:
 
     def note_waypoint(self) -> Values:
         """Returns the values, and watches for assignments from here on."""
-        holders = self._settings.optimizing_holders()
+        holders = self._holders()
         self._at_waypoint = {owner: watch_assignments(holder) for owner, holder in holders.items()}
         self._scheduler_steps = self._count_scheduler_steps()
         return self._read()
 
     def assigned(self) -> Values:
         """Returns what the code has set since the waypoint. What a scheduler's step has set is no setting."""
-        if self._count_scheduler_steps() != self._scheduler_steps:
+        if not self._at_waypoint or self._count_scheduler_steps() != self._scheduler_steps:
             return {}
-        holders = self._settings.optimizing_holders()
-        keys = {
-            (owner, key) for owner, was in self._at_waypoint.items() for key in assigned(holders.get(owner, {}), was)
-        }
-        return {key: value for key, value in self._read().items() if key in keys}
+        keys = {owner: assigned(holder, self._at_waypoint.get(owner, {})) for owner, holder in self._holders().items()}
+        return {(owner, key): value for (owner, key), value in self._read().items() if key in keys[owner]}
 
     def note_loaded(self) -> None:
         """Notes the checkpoint's own values, before any new setting is applied to them."""
@@ -51,7 +48,7 @@ class Phases:
 
     def rewind(self, waypoint: Values) -> None:
         """Gives the holders a waypoint's values, as far as the new settings would have left them alike."""
-        holders = self._settings.optimizing_holders()
+        holders = self._holders()
         self._before_rewind = self._before_rewind or {owner: copy_of(holder) for owner, holder in holders.items()}
         self._of_restore = self._of_restore or {
             key: (self._saved[key], value)
@@ -59,11 +56,10 @@ class Phases:
             if key in self._saved and self._settings.is_edited
         }
         for (owner, key), value in self._read().items():
-            if (owner, key) in waypoint and (
-                wanted := self._with_new_settings(owner, key, waypoint[owner, key])
-            ) != value:
-                set_value(holders[owner], key, wanted)
-            elif key == "initial_lr" and (owner, "lr") in waypoint and (owner, key) not in waypoint:
+            if (owner, key) in waypoint:
+                if (wanted := self._with_new_settings(owner, key, waypoint[owner, key])) != value:
+                    set_value(holders[owner], key, wanted)
+            elif key == "initial_lr" and (owner, "lr") in waypoint:
                 del holders[owner][key]  # A phase's new scheduler would take it for its base.
         self._is_rewound = True
 
@@ -76,14 +72,14 @@ class Phases:
 
     def undo_rewind(self) -> None:
         """Spares the optimizers a second restore, where a replay has changed nothing else."""
-        holders, before, self._before_rewind = self._settings.optimizing_holders(), self._before_rewind, {}
+        holders, before, self._before_rewind = self._holders(), self._before_rewind, {}
         for owner, was in before.items():
             for key in _rewound_keys(was):
                 set_value(holders[owner], key, was[key])
 
     def apply(self) -> None:
         """Applies the new settings, after the restore that undoes the replay."""
-        holders = self._settings.optimizing_holders()
+        holders = self._holders()
         for owner, key in self._of_phase.keys() & self._saved.keys():
             set_value(holders[owner], key, self._with_new_settings(owner, key, self._saved[owner, key]))
 
@@ -92,12 +88,15 @@ class Phases:
         old, new = self._of_phase.get((owner, key)) or self._of_restore.get((owner, key), (value, value))
         return new if value == old else value * (new / old) if key == "lr" and old else value
 
+    def _holders(self) -> dict[str, dict[str, Any]]:
+        return self._settings.optimizing_holders(with_added=True)
+
     def _read(self) -> Values:
-        copies = {owner: copy_of(holder) for owner, holder in self._settings.optimizing_holders().items()}
+        copies = {owner: copy_of(holder) for owner, holder in self._holders().items()}
         return {(owner, key): copy[key] for owner, copy in copies.items() for key in _rewound_keys(copy)}
 
     def _count_scheduler_steps(self) -> int:
-        holders = (*self._settings.optimizing_holders().values(), *self.schedules.optimizing_holders().values())
+        holders = (*self._holders().values(), *self.schedules.optimizing_holders().values())
         return sum(holder.get("last_epoch", 0) for holder in holders)
 
 
