@@ -76,7 +76,7 @@ class Checkpointer:
         self._taken = self._piece_size = 0
         self._stored_uri: str | None = None
         self._steps = self._steps_since_snapshot = 0
-        self._steps_at_risk = 0.0
+        self._steps_at_risk = self._trained_seconds = 0.0
         self._has_snapshot = bool(pace)
         self._overdue_at = math.inf
         self._synchronized_at = self._snapshot_at = self._stored_at = self._kept_at = time.monotonic()
@@ -116,7 +116,10 @@ class Checkpointer:
             if agreed.is_not_finite or not self._snapshotter:
                 self._watcher.require_finite()
                 self._screens = False  # What the screen has found is harmless.
-            self._schedule = replace(self._schedule, slowdown=agreed.slowdown)
+            self._trained_seconds += agreed.step_seconds * self._steps
+            self._schedule = replace(self._schedule, slowdown=agreed.slowdown).without_a_failure_for(
+                self._trained_seconds
+            )
             if agreed.cost and not agreed.has_missed:
                 self._schedule = self._schedule.with_cost(agreed.cost)
             self._has_snapshot &= not agreed.has_missed

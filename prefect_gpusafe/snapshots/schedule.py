@@ -44,6 +44,10 @@ class Schedule:
     def with_cost(self, seconds: float) -> "Schedule":
         return replace(self, costs=(*self.costs, seconds)[-REMEMBERED:])
 
+    def without_a_failure_for(self, seconds: float) -> "Schedule":
+        """One early failure must not make snapshots costly for the rest of a long attempt."""
+        return replace(self, seconds_between_failures=max(self.seconds_between_failures, seconds))
+
     def is_due(self, since_snapshot: float, step_seconds: float) -> bool:
         return self.seconds_until_due(since_snapshot, step_seconds) <= step_seconds / 2
 

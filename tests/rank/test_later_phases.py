@@ -184,3 +184,26 @@ def test_a_new_rate_wins_where_a_variable_holds_the_optimizers_group(call):
 
     call(program, lr=1.0, steps=1)
     assert call(program, lr=8.0, steps=2) == 2
+
+
+@pytest.mark.parametrize("in_epochs", [False, True])
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "lambda", "steps"])
+def test_the_new_rate_of_an_optimizer_that_a_phase_makes_wins(call, tmp_path, schedule, in_epochs):
+    def program(tuning, steps, me):
+        model, rates = nn.Linear(1, 1), []
+        with me.resumable(model=model) as loop:
+            for _ in loop.steps(1):
+                pass
+            optimizer = torch.optim.SGD(model.parameters(), lr=tuning)
+            scheduler = SCHEDULES[schedule](optimizer, 30)
+            for _ in loop.epochs(steps) if in_epochs else [0]:
+                for _ in loop.steps(1 if in_epochs else steps):
+                    rates.append(optimizer.param_groups[0]["lr"])
+                    scheduler.step()
+        return rates
+
+    call(program, tuning=0.5, steps=4)
+    call(program, tuning=0.125, steps=6)
+    assert call(program, tuning=0.125, steps=8)[4:] == pytest.approx(
+        program(0.125, 8, next_attempt(tmp_path / "new"))[4:]
+    )

@@ -306,6 +306,12 @@ def test_the_interval_follows_the_cost_and_shortens_after_failures():
     assert measured(0.12, 0.12, 0.12, cost_share=CPU_COST_SHARE) == pytest.approx(5)
 
 
+def test_the_interval_grows_again_while_nothing_more_fails():
+    failing = Schedule(seconds_between_failures=40, costs=(0.2,) * 3)
+    intervals = [failing.without_a_failure_for(seconds).interval for seconds in (10, 160, 36_000)]
+    assert intervals == pytest.approx([4, 8, measured(0.2, 0.2, 0.2)])
+
+
 def test_a_snapshot_comes_before_its_interval_is_over_only_after_failures():
     calm, failing = Schedule(costs=(0.016,) * 3), Schedule(costs=(0.2,) * 3, seconds_between_failures=10)
     assert (calm.interval, failing.interval) == pytest.approx((2, 2))

@@ -104,6 +104,12 @@ def test_a_timed_snapshot_waits_on_the_gpu_for_the_work_of_other_streams(machine
     assert train_on_gpus("snapshots:averaged_on_a_side_stream", retries=1, preload=[]).result == (2, 2)
 
 
+@pytest.mark.slow
+def test_a_restore_is_checked_against_the_checksums_of_the_boundary():
+    assert train("snapshots:restores_from_memory", False, retries=1).result == (2, [2])
+    assert "has other values than were saved" in str(train("snapshots:restores_from_memory", True, retries=1).error)
+
+
 def change(tensor, edit):
     edit(changed := tensor.clone())
     return changed

@@ -139,6 +139,22 @@ def averaged_on_a_side_stream():
                 count.copy_(step_on_host.fill_(step), non_blocking=True)
 
 
+def restores_from_memory(is_damaged):
+    """It dies after a snapshot. Returns the restored step, and the values of a tensor that is a bundle by itself."""
+    me, weights = current_rank(), torch.zeros(1 << 19)
+    snapshot_every_step()
+    if me.attempt > 1 and is_damaged:
+        with open(me._context.assignment.memory.shared, "r+b") as memory:
+            memory.write(b"\xff" * os.fstat(memory.fileno()).st_size)
+    with me.resumable(weights=weights) as loop:
+        if me.attempt > 1:
+            return loop.step, weights.unique().tolist()
+        for step in loop.steps(100):
+            if step > 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            weights += 1
+
+
 class Bag:
     def __init__(self, tensors):
         self.tensors = tensors

@@ -24,6 +24,7 @@ from .scopes import SCOPE, SOURCE
 from .values import Pickled, Run, is_same, is_value, name_of
 from .walking import Baseline, Node, Origin, Path, Walk, version_of
 
+_RATE, _BASE = ("lr",), ("initial_lr",)  # their keys among the members of an optimizer's group
 # What a step leaves for the next one to wait for. All work that it stood for is done by the time of a resume.
 _MADE_ANEW: dict[tuple[str, str], Callable[[], Any]] = {
     name_of(torch.cuda.Stream): torch.cuda.Stream,
@@ -262,6 +263,7 @@ class Rebuilder:
                 wanted[key] = value
             elif not kind.stands_alone(key):  # Leaving an item out would move those after it.
                 wanted[key] = live.value if isinstance(live, Node) else live
+        wanted |= _rate_from_a_new_base(node, recorded, wanted)
         # A variable may be both a frame's and a closure's, so what the walk has read of it may be out of date.
         differing = {
             key: member
@@ -361,6 +363,14 @@ class _WithoutItsGraph(torch.autograd.Function):
             f"A backward pass goes through `{context.variable}`, whose graph is from before the resume and could not "
             "be saved. Detach it at the end of each step, or make all steps that share a graph one step of the loop."
         )
+
+
+def _rate_from_a_new_base(group: Node, recorded: Members, wanted: Members) -> Members:
+    """Where the code has given an optimizer's schedule another base, the restored rate keeps only its decay so far."""
+    (_, old), new = recorded.get(_BASE, (None, None)), group.members.get(_BASE)
+    if _BASE in wanted or not all(type(rate) is float for rate in (old, new, wanted.get(_RATE))) or not old:
+        return {}
+    return {_RATE: wanted[_RATE] * (new / old)}
 
 
 def _has_content(entry: dict[str, Any], kind: Kind) -> bool:

@@ -45,6 +45,7 @@ class ModuleAdapter(Adapter):
     def __init__(self, name: str, part: nn.Module) -> None:
         super().__init__(name, part)
         self._buffers_at_entry = self._buffer_shapes()
+        self._plain_keys: dict[str, str] = {}  # as of the last state, by that one's own keys
 
     def state(self) -> dict[str, Any]:
         return self._whole_state()
@@ -96,7 +97,9 @@ class ModuleAdapter(Adapter):
 
     def _whole_state(self) -> dict[str, Any]:
         state = self.part.state_dict()
-        return dict(zip(plain_keys(self.part, list(state)), state.values(), strict=True))
+        if state.keys() != self._plain_keys.keys():
+            self._plain_keys = dict(zip(state, plain_keys(self.part, list(state)), strict=True))
+        return {self._plain_keys[key]: value for key, value in state.items()}
 
     def _modules(self) -> list[nn.Module]:
         return [
