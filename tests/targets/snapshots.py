@@ -141,7 +141,7 @@ def averaged_on_a_side_stream():
 
 def restores_from_memory(is_damaged):
     """It dies after a snapshot. Returns the restored step, and the values of a tensor that is a bundle by itself."""
-    me, weights = current_rank(), torch.zeros(1 << 19)
+    me, weights = current_rank(), torch.zeros(1 << 14)
     snapshot_every_step()
     if me.attempt > 1 and is_damaged:
         with open(me._context.assignment.memory.shared, "r+b") as memory:
