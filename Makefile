@@ -60,7 +60,8 @@ test-pythons:
 	for version in 3.12 3.13 3.14; do \
 		$(MAKE) install PYTHON=python$$version VENV=build/python$$version && \
 		tests/loopback build/python$$version/bin/pytest -m 'not slow and not long' $(PROGRAMS) \
-			$(addprefix tests/rank/test_,loop_variables.py loop_stops.py loop_in_process.py loop_set_up.py later_calls.py later_phases.py later_replays.py) $(ARGS) || exit; \
+			$(addprefix tests/rank/test_,loop_variables.py loop_stops.py loop_in_process.py loop_set_up.py later_calls.py later_phases.py later_replays.py \
+			longer_calls.py) $(ARGS) || exit; \
 	done
 
 test-gpu: install

@@ -54,6 +54,7 @@ def steps(block: Block, line: int, source_at: SourceAt, arguments: tuple[Any, ..
             raise
     else:
         block.cursor.steps = None
+        visit.leg.used_up_at = block.cursor.position.to_json() if arguments[0] is None else None
         block.route.note_used_up(visit.leg)
 
 
@@ -263,6 +264,7 @@ class _Epochs:
         if block.fit.has_stopped:
             return Phase.WINDING_DOWN
         if is_last:
+            self._visit.leg.used_up_at = cursor.position.to_json()
             return self._end()
         block.boundaries.begin_work()
         if not cursor.position.step:

@@ -148,6 +148,12 @@ class Cursor:
         numbers, sites = (*opened.numbers[:-1], later.numbers[-1]), (*opened.sites[:-1], (line, count))
         return Opened(numbers, sites, tuple(self._scope.by_line.items()))
 
+    def go_back_to(self, position: Position) -> None:
+        """Seeks the end of an earlier iterator in the place of the saved position."""
+        assert self.target
+        self.position = replace(position, program=self._program)
+        self.target = replace(position, ended_by=self.target.ended_by)
+
     def relate(self, opened: Opened) -> tuple[Opened, Relation]:
         relation = self._relation(opened) if self.target else Relation.AFTER
         if self.target and self.resumes_same_program and relation in (Relation.AROUND, Relation.AT):

@@ -1,7 +1,6 @@
 """Opens a loop's iterators, and on a resume brings the code back to its position, with its state and its variables."""
 
 import contextlib
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,8 +9,9 @@ from typing import Any
 
 from ..errors import StorageError
 from ..rank.fit import Fit
-from ..rank.interpreter import call_after_each_pass, flow_of, offset_of
+from ..rank.interpreter import flow_of, offset_of
 from .data.sources import SourceAt
+from .extending import Extension
 from .last_save import LastSave
 from .position import Cursor, Opened, Position, Relation
 from .restoring import Restorer
@@ -48,12 +48,11 @@ class Resume:
         self._passed_over: Counter[Any] = Counter()
         self._was_told_the_step = False
         self._after_reading: tuple[Callable[[bool], None], Restorer] | None = None
-        self._is_past_the_end = False  # A later call has passed over the last iterator of the call before it.
-        self._has_ended_last_pass = False  # And its own loop around that iterator has ended that pass.
-        self._tracing = contextlib.ExitStack()
+        self._extension: Extension | None = None  # while the replay lasts
 
     def close(self) -> None:
-        self._tracing.close()
+        if self._extension:
+            self._extension.stop_tracing()
 
     def begin_replay(self) -> None:
         """Prepares the replay, just before the code runs from the top of the block."""
@@ -67,6 +66,8 @@ class Resume:
             self._replay = Replay(restorer.variables, self._route, terms)
         else:
             self._state.data.layout_2.restore_random_state()
+        if restorer:
+            self._extension = Extension(cursor, self._route.keeper, self._replay, self._restore_final_state)
 
     def repeats_earlier_lines(self) -> bool:
         """Returns whether the running lines have run before the save. The set-up of edited code has not."""
@@ -98,34 +99,44 @@ class Resume:
         *,
         of_epochs: bool,
     ) -> Visit:
-        self._tracing.close()
-        cursor, replay, target = self._cursor, self._replay, self._cursor.target
-        is_first = not cursor.has_begun
-        opened = entered = cursor.open(line, of_epochs=of_epochs)
-        if saved := replay and replay.find(entered, by_site=cursor.is_same_program):
-            opened = cursor.skip_to(entered, Opened.from_stored(saved["opened"]))
-        opened, relation = cursor.relate(opened)
-        leg = self._route.begin(entered, opened, arguments, of_epochs=of_epochs)
-        if not target:
-            return Visit(opened, relation, leg, None, False)
+        cursor, replay, extension, is_first = self._cursor, self._replay, self._extension, not self._cursor.has_begun
+        entered = cursor.open(line, of_epochs=of_epochs)
+        if not extension:
+            leg = self._route.begin(entered, entered, arguments, of_epochs=of_epochs)
+            return Visit(entered, Relation.AFTER, leg, None, False)
+        extension.stop_tracing()
+        is_within_a_pass = cursor.in_epoch or wind_down.is_within_a_loop()
+        saved, opened, relation = self._find(entered, extension)
+        if relation is Relation.BEFORE and not is_within_a_pass and extension.takes_up(saved, is_used_up):
+            relation = Relation.AT
+        leg, target = self._route.begin(entered, opened, arguments, of_epochs=of_epochs), cursor.target
         assert self._restorer
+        assert target
         if not self._passed_over:
             self._restorer.refuse_variables_that_differ_by_rank(self._route.keeper.ignored)
         # The last checkpoint includes the code after the last iterator, so it is restored only where the code goes on.
         # A `while` has to say again whether it does, unless it has done so by the restored step.
         is_asked_again = bool(replay) and not self._was_told_the_step and wind_down.is_within_a_while()
-        is_finished = is_asked_again or (target.was_left and Replay.is_cut_short_in_each_pass(saved or None))
+        is_finished = is_asked_again or (target.was_left and Replay.is_cut_short_in_each_pass(saved))
         has_ended = target.ended_by and relation is Relation.AT and (is_finished or is_used_up(target))
         is_passed_over = relation is Relation.BEFORE or bool(has_ended)
         leg.asked = saved["asked"] if saved and is_passed_over else 0
         if replay and is_first and self._state.settings.is_edited and (is_passed_over or relation is Relation.AROUND):
             self._restore_final_state()  # The waypoints' settings follow from what the set-up's have made of it.
         if replay:
-            replay.begin(leg, saved or None, is_passed_over=is_passed_over and not leg.asked)
+            replay.begin(leg, saved, is_passed_over=is_passed_over and not leg.asked)
+        extension.is_past_the_end &= relation is Relation.AFTER or is_passed_over
         if is_passed_over and not leg.asked:
-            self._pass_over(leg, saved or None, target)
-        is_within_a_pass = cursor.in_epoch or wind_down.is_within_a_loop()
-        return Visit(opened, relation, leg, saved or None, is_passed_over, is_within_a_pass)
+            self._pass_over(leg, saved, target, extension)
+        return Visit(opened, relation, leg, saved, is_passed_over, is_within_a_pass)
+
+    def _find(self, entered: Opened, extension: Extension) -> tuple[Stored | None, Opened, Relation]:
+        """Returns an iterator's saved leg, the visit that it stands for, and its relation to the position."""
+        cursor = self._cursor
+        saved = self._replay.find(entered, by_site=cursor.is_same_program) if self._replay else None
+        if saved and not cursor.is_same_program and not cursor.in_epoch and extension.is_one_more_pass(saved):
+            return None, entered, Relation.AFTER
+        return saved, *cursor.relate(cursor.skip_to(entered, Opened.from_stored(saved["opened"])) if saved else entered)
 
     def items_asked_for(self, visit: Visit, source_at: SourceAt) -> Iterator[Any]:
         """Yields again what the code took by `next` from an iterator that is passed over, as for a look at a batch."""
@@ -150,28 +161,31 @@ class Resume:
         """
         restorer, replay, target = self._restorer, self._replay, self._cursor.target
         self._route.keeper.step = self._cursor.position.step
-        self._restorer, self._replay, self._cursor.target = None, None, None
+        goes_on = bool(visit and self._extension and self._extension.is_past_the_end)
+        self._restorer, self._replay, self._extension, self._cursor.target = None, None, None, None
         if not (restorer and target):
             return
         leg, saved = (visit.leg, visit.saved) if visit else (None, None)
         if visit and visit.relation is not Relation.AFTER and not (replay and replay.is_exact_at(saved)):
             self._advance_counts(visit, target)
-        goes_on = bool(visit) and self._is_past_the_end
+        reopened = replay.end_of(saved) if replay and visit and visit.relation is Relation.AT else None
         with self._context.channel.busy("start"):
             restorer.arrive(undoes_replay=not goes_on)
-            if replay and visit and visit.relation is Relation.AT and visit.is_within_a_pass:
-                replay.reopen_pass(saved)
+            if replay and reopened and visit and visit.is_within_a_pass:  # The rest of the pass will run again.
+                replay.rewind_settings(reopened)
             self._state.files.note_arrival()
             self._state.variables = self._route
-            if not (replay and leg and after_reading):
+            if replay and leg and after_reading:
+                self._after_reading = replay.arrive_after_reading(leg, saved), restorer
+            else:
                 if replay:
                     replay.arrive(leg, saved, is_past_the_end=goes_on)
                     self._state.phases.schedules.apply_to_schedules()
                 if not goes_on:
                     self._last_save.note_restored(restorer.fingerprint_on_arrival(), target)
                 restorer.close()
-                return
-        self._after_reading = replay.arrive_after_reading(leg, saved), restorer
+        if replay and reopened:
+            replay.rewind_modes_and_random_state(reopened)
 
     @property
     def is_reading(self) -> bool:
@@ -187,7 +201,7 @@ class Resume:
 
     def leave(self, *, is_stopped: bool) -> None:
         """Ends a replay that reached the end of the block, and raises if that skipped the rest of the training."""
-        self._tracing.close()
+        self.close()
         cursor, target = self._cursor, self._cursor.target
         assert target
         if cursor.resumes_same_program and not is_stopped:
@@ -207,7 +221,7 @@ class Resume:
                 retryable=cursor.resumes_same_program,
             )
 
-    def _pass_over(self, leg: Leg, saved: Stored | None, target: Position) -> None:
+    def _pass_over(self, leg: Leg, saved: Stored | None, target: Position, extension: Extension) -> None:
         """Skips an iterator that had ended before the save.
 
         It raises Spinning if the code comes here more often than the position has iterators before it.
@@ -215,35 +229,16 @@ class Resume:
         self._passed_over[call_chain(leg.site)] += 1
         if self._passed_over[call_chain(leg.site)] > sum(target.iterator) + 1:
             raise Spinning
-        if is_last := bool(target.ended_by) and leg.opened.numbers == target.iterator[:1]:
+        is_last = bool(target.ended_by) and leg.opened.numbers == target.iterator[:1]
+        if has_ended := is_last or extension.was_last_to_train(saved):
             self._restore_final_state()  # The rest of the block may evaluate or export it.
         if self._replay:
             self._replay.pass_over(leg, saved, target)
         else:
             self._state.data.layout_2.restore_random_state()
             self._route.end(leg, is_now=True)
-        if is_last and not self._cursor.stays_ended:
-            self._go_past_the_end(leg)
-
-    def _go_past_the_end(self, leg: Leg) -> None:
-        """Lets a later call keep what its code does on the way to a new iterator, such as setting that epoch's rate.
-
-        The last checkpoint includes the rest of the pass that the code is in. So it is restored where that pass ends.
-        """
-        self._is_past_the_end, keeper = True, self._route.keeper
-        for frame in running_frames(keeper.holder):
-            after = keeper.entry if frame is keeper.holder else -1
-            end_pass = functools.partial(self._end_pass, leg if frame is keeper.holder else None)
-            self._tracing.callback(call_after_each_pass(frame, after, end_pass))
-
-    def _end_pass(self, leg: Leg | None, is_outermost: bool) -> None:
-        """`leg` is the last one, where the loop lies in the function with the `with` block."""
-        self._restore_final_state()
-        if self._replay:
-            if leg and is_outermost and not self._has_ended_last_pass:
-                self._has_ended_last_pass = True
-                self._replay.end_last_pass(leg)
-            self._replay.restore_old_tensors()
+        if has_ended:
+            extension.go_past(leg, is_last=is_last)
 
     def _restore_final_state(self) -> None:
         assert self._restorer

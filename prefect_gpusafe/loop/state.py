@@ -94,7 +94,8 @@ class State:
                 if type(adapter) is Adapter or isinstance(adapter, kinds)
             }
         )
-        self.set_up, self.phases = SetUp(self.settings), Phases(self.settings)
+        modules = {name: adapter for name, adapter in self.adapters.items() if isinstance(adapter, ModuleAdapter)}
+        self.set_up, self.phases = SetUp(self.settings), Phases(self.settings, modules)
         self.circumstances = Circumstances({}, {}, {})  # They are saved with it, and are no part of it.
         self.gradients, self.data, self.files = Gradients(self.optimizers), DataState(), ResultFiles()
         self.variables: Variables | None = None

@@ -129,10 +129,10 @@ class Flow:
     def loop_around(self, offset: int, after: int = -1) -> frozenset[int]:
         """Returns the instructions of the outermost loop that this one lies in, among those that follow `after`.
 
-        The `for` that an instruction is the head of does not count.
+        The `for` or the `yield from` that an instruction is the head of does not count.
         """
         if (key := (f"loop after {after}", offset)) not in self._cache:
-            is_head = self.operation(offset) == "FOR_ITER"
+            is_head = self.operation(offset) in ("FOR_ITER", "SEND")
             start = self._instructions[offset].argval if is_head else self._next.get(offset, offset)
             ahead = self._reachable(start, without=after)
             before: dict[int, list[int]] = {at: [] for at in ahead}

@@ -10,7 +10,7 @@ from local import train
 from torch import nn
 from tqdm import tqdm
 
-from prefect_gpusafe.loop.resuming import Resume
+from prefect_gpusafe.loop.extending import Extension
 from prefect_gpusafe.loop.variables import route
 from prefect_gpusafe.loop.variables.replay import Replay
 from prefect_gpusafe.loop.variables.route import Route
@@ -107,7 +107,7 @@ def test_a_later_call_keeps_what_its_code_does_on_the_way_to_a_new_iterator(
     call, tmp_path, monkeypatch, more, goes_past_the_end
 ):
     if not goes_past_the_end:
-        monkeypatch.setattr(Resume, "_go_past_the_end", lambda *_: None)
+        monkeypatch.setattr(Extension, "go_past", lambda *_, is_last: None)
     call(in_plain_epochs, epochs=2)
     in_one_call = in_plain_epochs(**more, me=next_attempt(tmp_path / "new"))
     assert (call(in_plain_epochs, **more) == in_one_call) is goes_past_the_end

@@ -129,6 +129,7 @@ class Keeper:
                 node.origin.is_saved = storage_of(tensor) not in storages - {None}
         if added:
             self.check_tensors()
+            self._note_copies([node.origin for node in added if node.origin and node.origin.is_saved])
         self._set_once = self._of_this_process(self.walk(site), site)
 
     def start(self, walk: Walk) -> Start:
@@ -230,6 +231,14 @@ class Keeper:
             type(member) is Pickled and not member.small for node in young for member in node.members.values()
         )
         return len(young) <= MOST_OBJECTS_OF_A_LOADER and size <= MOST_BYTES_OF_A_LOADER and not has_a_large_pickle
+
+    def _note_copies(self, made: list[Origin]) -> None:
+        """Finds the set-up's copies of the restored weights, such as a reference model. They are no new settings."""
+        if self._held and (made := [origin for origin in made if origin.sums]):
+            parts, covered, _ = self._given()
+            given = set(checksums([part for value in (*parts.values(), *covered) for part in dense_parts(value)]))
+            for origin in made:
+                origin.is_copy_of_state = given.issuperset(origin.sums or ())
 
     def _built_again(self, walk: Walk, known: dict[Any, set[Any]]) -> list[Node]:
         """Returns what the set-up has made, and is too large or too much a library's to be saved whole."""

@@ -25,6 +25,7 @@ class Waypoint:
     record: Record | None
     step: int
     settings: bytes | None = None  # those of the optimizers and schedulers
+    modes: dict[str, bytes] = field(default_factory=dict)  # for each given module, which of its layers are training
     random: bytes = field(default_factory=lambda: parts.dumps(get_random_state()))
 
     def stored(self) -> Stored:
@@ -54,6 +55,8 @@ class Leg:
     left: tuple[Waypoint, bool] | None = None
     may_be_outlasted: bool = False  # A wrapper may still have items for the code when this iterator has ended.
     first_step: int = 0
+    modes: dict[str, bytes] = field(default_factory=dict)  # the modules', at the start of the latest visit
+    used_up_at: dict[str, Any] | None = None  # the position at its end, if it gave all of a count of steps or epochs
     steps: int = 0  # that it has given, once it has ended
     steps_before: int = 0  # those of the visit before this one
     asked: int = 0  # the items that the code took by `next`, if an empty iterator would raise where that one had not
@@ -81,6 +84,8 @@ class Leg:
             "entered": self.entered.stored(),
             "opened": self.opened.stored(),
             "functions": self.functions,
+            "lines": [interpreter.flow_of(call.code).line(call.offset) for call in self.site],
+            "used_up_at": self.used_up_at,
             "asked": self.asked,
             "steps": (self.steps_before, self.steps),
             "has_ended_late": self.has_ended_late,

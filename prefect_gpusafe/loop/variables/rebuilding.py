@@ -226,7 +226,8 @@ class Rebuilder:
     def _fill(self, entry: dict[str, Any], live: Any, origin: Origin | None, *, is_new: bool = False) -> None:
         if "tensor" in entry and origin:
             self.filled.add(origin)
-        if "tensor" not in entry or (entry.get("set_up") and not self._terms.is_same_call and not is_new):
+        may_be_new = not (self._terms.is_same_call or is_new or (origin and origin.is_copy_of_state))
+        if "tensor" not in entry or (entry.get("set_up") and may_be_new):
             return
         saved = self._tensors[entry["tensor"]]
         if isinstance(live, np.ndarray):

@@ -1,13 +1,14 @@
 """Takes the code of a resume along a saved route, and checks where it arrives."""
 
+import contextlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ...errors import StorageError
 from ...rank.modes import default_modes
-from ...state.random_state import set_random_state
+from ...state.random_state import random_state_kept, set_random_state
 from ..position import Opened, Position
 from . import kinds
 from .legs import Leg, Stored, Waypoint
@@ -25,7 +26,7 @@ class Replay:
         self._has_begun = self._has_passed_it = False
         self.step = 0  # the step that the code had come to at this point
         self._rewind_to(saved["entry"])
-        route.entry = Waypoint(None, 0)
+        route.entry, route.last_update = Waypoint(None, 0), saved.get("last_update", 0)
 
     def find(self, opened: Opened, *, by_site: bool) -> Stored | None:
         """Returns the saved leg that an iterator is the visit of."""
@@ -39,11 +40,16 @@ class Replay:
         before, steps = (saved or {}).get("steps", (0, 0))
         return bool(before == steps > 1)
 
+    def has_no_update_after(self, saved: Stored | None) -> bool:
+        """Returns whether this iterator, or one before it, made the training's last update. It may not be known."""
+        return bool(saved and saved["end"] and 0 < self._saved.get("last_update", 0) <= saved["end"]["step"])
+
     def begin(self, leg: Leg, saved: Stored | None, *, is_passed_over: bool) -> None:
         if not self._has_begun:  # Like the given state, these come first. A waypoint may lack a write through `.data`.
             self.restore_old_tensors()
         self._has_begun = True
         if saved:
+            leg.used_up_at = saved.get("used_up_at") if is_passed_over else None
             leg.steps_before, steps = saved.get("steps", (0, 0))
             leg.first_step = saved["end"]["step"] - steps if saved["end"] else 0
         self._route.phases.compare(pickle.loads(saved["settings"]) if saved and saved.get("settings") else {})
@@ -79,10 +85,28 @@ class Replay:
             self._keeper.restore(saved["epoch"]["record"], leg.site, self._terms)
             self._rewind_to(saved["epoch"])
 
-    def reopen_pass(self, saved: Stored | None) -> None:
-        """A later call goes on within a pass whose rest had run, and will run again. So this undoes its settings."""
-        if self._saved["has_left"] and saved and saved["end"] and (settings := saved["end"].get("settings")):
+    def end_of(self, saved: Stored | None) -> Stored | None:
+        """Returns the waypoint of an iterator's end, if the checkpoint is from the end of the block."""
+        return saved["end"] if saved and self._saved["has_left"] else None
+
+    def rewind_settings(self, waypoint: Stored) -> None:
+        if settings := waypoint.get("settings"):
             self._route.phases.rewind(pickle.loads(settings))
+
+    def rewind_modes_and_random_state(self, waypoint: Stored) -> None:
+        """A new rank keeps the seeds that it was given, since it must not draw what another one does."""
+        self._route.phases.rewind_modes(waypoint.get("modes", {}))
+        if waypoint["random"] and not self._terms.is_new_rank:
+            with default_modes():
+                set_random_state(pickle.loads(waypoint["random"]))
+
+    @contextlib.contextmanager
+    def keeping_modes_and_random_state(self) -> Iterator[None]:
+        """Keeps them as the rest of the last pass has left them, where other code had followed that."""
+        modes, is_exact = self._route.phases.modes(), self._saved.get("after_last_pass") or self._terms.is_new_rank
+        with contextlib.nullcontext() if is_exact else random_state_kept():
+            yield
+        self._route.phases.rewind_modes(modes)
 
     def is_exact_at(self, saved: Stored | None) -> bool:
         """Whether the saved variables are those of a boundary of this iterator, with the counts of its wrappers."""
@@ -139,10 +163,10 @@ class Replay:
             )
 
     def _rewind_to(self, waypoint: Stored) -> None:
-        """Restores a waypoint's step, settings and RNG state, which the code before the next iterator may use."""
+        """Restores what the code before the next iterator may use, beside its variables."""
         self.step = waypoint["step"]
-        if settings := waypoint.get("settings"):
-            self._route.phases.rewind(pickle.loads(settings))
+        self.rewind_settings(waypoint)
+        self._route.phases.rewind_modes(waypoint.get("modes", {}))
         if waypoint["random"]:
             with default_modes():
                 set_random_state(pickle.loads(waypoint["random"]))

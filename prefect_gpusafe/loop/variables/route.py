@@ -45,6 +45,7 @@ class Route:
         self.steps: Leg | None = None  # that of the last iterator of steps
         self.epochs: Leg | None = None  # that of the epochs that the code is within
         self._after_last_pass: Record | None = None  # of the code's own loop, if the block ends with that
+        self.last_update = 0  # the last step in which a backward pass has run, or an optimizer has stepped
         self.is_outlasted = False  # A wrapper is giving the last steps of an iterator that has ended.
         self._outlasting = contextlib.ExitStack()  # It ends the wait for that wrapper.
         self._wrappers: dict[Leg, weakref.ref[Any]] = {}  # what the `for` of each open leg holds
@@ -69,13 +70,14 @@ class Route:
         frames = running_frames(self.keeper.holder)
         site, legs = site_of(frames), self.epochs.inner if self.epochs else self._legs
         self.keeper.note_iterator(site)
-        for ended in (leg for leg in legs if not leg.asked):  # Only a resume within an iterator needs its start.
-            ended.begin = None
+        for ended in (leg for leg in legs if not (leg.asked or leg.has_ended_late)):
+            ended.begin = None  # A resume passes over it.
         walk = self.keeper.walk(site, source=arguments[0], is_quick=True)
         start = replace(self.keeper.start(walk), settings=dumps(self.phases.assigned(), by_value=True))
         if legs and legs[-1].has_ended_late:
             start = start_after_a_late_end(legs[-1], site, walk, start, self.keeper.identities)
         leg = Leg(entered, opened, site, self._identity(arguments, walk), start, start, arguments[0])
+        leg.modes = self.phases.modes()
         leg.problem = leg.problem_at_start = hidden_state_problem(frames)
         wrappers = (node.value for node in walk.nodes if node.kind is iterators.WRAPPER)
         leg.drawn_first = frozenset(id(iterator) for wrapper in wrappers for iterator in iterators.drawn_ahead(wrapper))
@@ -149,6 +151,8 @@ class Route:
             leg.entered, leg.first, leg.arguments = earlier.entered, earlier.first, earlier.arguments
             leg.start, leg.steps_before = replace(leg.start, values=earlier.first.values), earlier.steps
         leg.end, leg.ends_alike = left or (self._waypoint(leg, walk), leg.ends_alike)
+        if not (is_now or left):  # The code may have begun to evaluate since.
+            leg.end.modes = leg.modes
 
     def note_used_up(self, leg: Leg) -> None:
         """Ends the leg of an iterator that has no item left.
@@ -278,6 +282,7 @@ class Route:
                 "entry": self.entry.stored(),
                 "legs": [other.stored(between_epochs=other is leg) for other in self._legs],
                 "at": record.stored(),
+                "last_update": self.last_update,
                 "after_last_pass": self._after_last_pass and self._after_last_pass.stored(),
             }
         return stored | {"has_left": not leg, "problem": None if leg else self.keeper.problem(walk, start)}, frozen
@@ -321,7 +326,9 @@ class Route:
 
     def _waypoint(self, leg: Leg, walk: Walk) -> Waypoint:
         record, _ = self.keeper.record(walk, leg.start, is_waypoint=True)
-        return Waypoint(record, self.keeper.step, dumps(self.phases.note_waypoint(), by_value=True))
+        return Waypoint(
+            record, self.keeper.step, dumps(self.phases.note_waypoint(), by_value=True), self.phases.modes()
+        )
 
     def _identity(self, arguments: tuple[Any, ...], walk: Walk) -> Hashable:
         """Returns a key for an iterator's arguments. A new list equals no other, since its id may have been reused."""

@@ -73,6 +73,7 @@ class Origin:
     version: Hashable | None = None  # of its tensor, or None once that is known to have changed
     sums: list[tuple[int, ...]] | None = None
     is_saved: bool = False  # Its tensor may have come from the state, which a resume restores first. So it is saved.
+    is_copy_of_state: bool = False  # The set-up of a resume has made it with the values of a restored tensor.
 
     def changed(self, node: Node) -> Members:
         """Returns the node's members that are not as they were."""

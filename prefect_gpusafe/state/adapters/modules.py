@@ -1,7 +1,7 @@
 """The adapters for a module, whole or only as far as it trains."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ class ModuleAdapter(Adapter):
         at_entry = self._buffers_at_entry
         return {
             "kind": "module",
-            "training": [module.training for module in self._modules()],
+            "training": self.modes(),
             "requires_grad": [parameter.requires_grad for parameter in self.part.parameters()],
             "resized": {
                 key: at_entry.get(key) for key, now in self._buffer_shapes().items() if now != at_entry.get(key)
@@ -91,9 +91,16 @@ class ModuleAdapter(Adapter):
             self.part.load_state_dict(wrapped, strict=False)
         else:
             self.part.load_state_dict(wrapped)
-        for module, training in zip(self._modules(), saved.description["training"], strict=False):
-            module.training = training
+        self.set_modes(saved.description["training"])
         set_requires_grad(list(self.part.parameters()), saved)
+
+    def modes(self) -> list[bool]:
+        """Returns for each layer whether it is in training mode."""
+        return [module.training for module in self._modules()]
+
+    def set_modes(self, modes: Iterable[int]) -> None:
+        for module, training in zip(self._modules(), modes, strict=False):
+            module.training = bool(training)
 
     def _whole_state(self) -> dict[str, Any]:
         state = self.part.state_dict()

@@ -2,7 +2,8 @@
 
 The route of a resume has the settings at each waypoint, and those that the code assigned from there to the next
 iterator. A replay starts each such stretch from the waypoint's values, so `lr *= 0.1` comes out as it did. Where edited
-code assigns another value than before, that is a new setting, and wins over the restore.
+code assigns another value than before, that is a new setting, and wins over the restore. A waypoint also
+has the modules' modes, so that a later call does not train in the `eval()` with which the block had ended.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..adapters.modules import ModuleAdapter
 from .holders import assigned, copy_of, plain_values, set_value, watch_assignments
 from .overriding import Settings
 
@@ -17,13 +19,14 @@ Values = dict[tuple[str, str], Any]  # by owner and key
 
 
 class Phases:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, modules: Mapping[str, ModuleAdapter]) -> None:
+        self._settings, self._modules = settings, modules
         self.schedules = Settings({})  # those of the schedulers that are only variables
         self._at_waypoint: dict[str, dict[str, Any]] = {}  # by owner
         self._scheduler_steps = 0  # as of that waypoint
         self._saved: Values = {}  # those of the checkpoint
         self._before_rewind: dict[str, dict[str, Any]] = {}  # by owner, while the holders have a waypoint's values
+        self._modes_before_rewind: dict[str, bytes] = {}
         self._is_rewound = False  # The stretch that is running has begun with a waypoint's values.
         self._of_restore: dict[tuple[str, str], tuple[Any, Any]] = {}  # each saved value, and what took its place
         self._of_phase: dict[tuple[str, str], tuple[Any, Any]] = {}  # what a stretch had assigned, and assigns now
@@ -63,6 +66,14 @@ class Phases:
                 del holders[owner][key]  # A phase's new scheduler would take it for its base.
         self._is_rewound = True
 
+    def modes(self) -> dict[str, bytes]:
+        return {name: bytes(map(bool, module.modes())) for name, module in self._modules.items()}
+
+    def rewind_modes(self, modes: Mapping[str, bytes]) -> None:
+        self._modes_before_rewind = self._modes_before_rewind or self.modes()
+        for name in modes:
+            self._modules[name].set_modes(modes[name])
+
     def compare(self, before: Values) -> None:
         """Finds the new settings among those that this stretch has assigned both then and now."""
         is_rewound, self._is_rewound = self._is_rewound, False
@@ -71,11 +82,13 @@ class Phases:
                 self._of_phase[key] = before[key], new
 
     def undo_rewind(self) -> None:
-        """Spares the optimizers a second restore, where a replay has changed nothing else."""
+        """Spares the state a second restore, where a replay has changed nothing else."""
         holders, before, self._before_rewind = self._holders(), self._before_rewind, {}
         for owner, was in before.items():
             for key in _rewound_keys(was):
                 set_value(holders[owner], key, was[key])
+        self.rewind_modes(self._modes_before_rewind)
+        self._modes_before_rewind, self._is_rewound = {}, False
 
     def apply(self) -> None:
         """Applies the new settings, after the restore that undoes the replay."""
