@@ -169,6 +169,9 @@ class Boundaries:
             self._checkpointer.store_newest()
         ended_by = self._context.assignment.job.call_id
         end = replace(cursor.position, ended_by=ended_by, must_be_redone=must_be_redone, was_left=left_early)
-        self._last_save.save_if_changed(end)
+        if must_be_redone and self._context.peers.any(self._route.has_lost_its_place):
+            self._last_save.save(end.step, None, None)  # A later call does the last steps again, as a retry does.
+        else:
+            self._last_save.save_if_changed(end)
         if left_early and self._context.peers.any(self._channel.preempted):
             raise SystemExit("Interrupted, after a last checkpoint.")

@@ -14,7 +14,10 @@ from tqdm import tqdm
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.loop.extending import Extension
 from prefect_gpusafe.loop.variables.keeper import Keeper
+from prefect_gpusafe.loop.variables.route import Route
 from prefect_gpusafe.state.settings import Phases
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 
 class Training:
@@ -103,6 +106,18 @@ def keeps_a_reference_model(run, loop, length):
         run.step(run.points + reference(run.points).detach())
 
 
+def asks_for_each_batch(run, loop, length):
+    def forever():
+        while True:
+            yield from loop.batches(run.loader)
+
+    batches = forever()
+    for step in range(5 * length):
+        run.step(*next(batches))
+        if step % 4 == 0:
+            loop.save()
+
+
 def result_of(program, length, me):
     run = Training()
     with me.resumable(**run.state) as loop:
@@ -121,6 +136,7 @@ WITHOUT_THE_REMEDY = {
     lowers_its_rate_on_a_plateau: (Phases, "rewind"),
     scores_through_the_loop: (Extension, "takes_up"),
     validates_and_scores_through_the_loop: (Extension, "is_one_more_pass"),
+    asks_for_each_batch: (Route, "has_lost_its_place"),
     keeps_a_reference_model: (Keeper, "_note_copies"),
 }
 
@@ -132,7 +148,8 @@ def test_three_calls_end_as_one_does(call, tmp_path, program):
 
 @pytest.mark.parametrize("program", WITHOUT_THE_REMEDY)
 def test_each_of_them_would_go_wrong_without_its_remedy(call, tmp_path, monkeypatch, program):
-    monkeypatch.setattr(*WITHOUT_THE_REMEDY[program], lambda *_: None)
+    owner, name = WITHOUT_THE_REMEDY[program]
+    monkeypatch.setattr(owner, name, None if isinstance(vars(owner)[name], property) else lambda *_: None)
     try:
         result = over_three_nights(call, program)
     except StorageError as error:

@@ -99,7 +99,7 @@ class Leg:
 
     def is_being_left_alike(self, holder: FrameType) -> bool | None:
         """Returns whether the code goes on as after the iterator's end, or None unless it is leaving the `for` now."""
-        running = {id(frame): frame for frame in running_frames(holder)} if self.is_open else {}
+        running = {id(frame): frame for frame in running_frames(holder)}
         calls = [call for call in self.site if call is self.site[0] or not call.hands_items_on]
         if calls and all(call.frame_id in running and running[call.frame_id].f_code is call.code for call in calls):
             flow, reader = interpreter.flow_of(calls[-1].code), running[calls[-1].frame_id]

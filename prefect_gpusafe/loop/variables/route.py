@@ -173,7 +173,7 @@ class Route:
 
     def note_closed(self, leg: Leg) -> None:
         """Ends the leg of an iterator that was just closed, if the frames show a `break` or a `return` from it."""
-        if (ends_alike := leg.is_being_left_alike(self.keeper.holder)) is not None:
+        if leg.is_open and (ends_alike := leg.is_being_left_alike(self.keeper.holder)) is not None:
             leg.ends_alike = ends_alike
             self.end(leg, is_now=True)
 
@@ -211,6 +211,22 @@ class Route:
         walk = self._walk()
         is_alike = all(leg.ends_alike and not leg.problem_at_start for leg in self._legs[-1:])
         return is_alike and not self.keeper.problem(walk, self.keeper.start(walk))
+
+    @property
+    def has_lost_its_place(self) -> bool:
+        """Whether the block has ended after a `for` of the code's that took the last iterator's items by `next`.
+
+        That `for` is gone, and so no later call could tell how far it had come.
+        """
+        return any(
+            interpreter.flow_of(call.code).operation(head) == "FOR_ITER"
+            for leg in self._legs[-1:]
+            if leg.asked and leg.has_ended_late
+            for depth, call in enumerate(leg.site)
+            if not call.hands_items_on
+            for exits in interpreter.flow_of(call.code).exits_around(call.offset, -1 if depth else self.keeper.entry)
+            for head in exits
+        )
 
     def problem(self, *, is_first: bool) -> str | None:
         """Says why this boundary is not safe. The answer then stands for the rest of its iterator."""
