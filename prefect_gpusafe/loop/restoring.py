@@ -182,9 +182,8 @@ class Restorer:
         except (KeyError, ValueError, TypeError, IndexError) as error:
             raise self._misfit(f"{name}.load_state_dict() raised {error!r}") from error
         gpu_work.finish()
-        for path, problem in (
-            _not_taken(saved, before, adapter.state(), self._saved) if adapter.shows_its_restore else ()
-        ):
+        problems = _not_taken(saved, before, adapter.state(), self._saved) if adapter.shows_its_restore else ()
+        for path, problem in problems:
             raise StorageError(
                 f"{self._source} was loaded, but the restore did not take: {'.'.join(map(str, (name, *path)))} "
                 f"{problem}. The training would go on from another state. Make {name}.load_state_dict() restore all "

@@ -46,7 +46,7 @@ class Resume:
         self._last_save, self._context, self._fit_id = last_save, fit.context, fit.fit_id
         self._replay: Replay | None = None  # Checkpoints before layout 3 have no route.
         self._passed_over: Counter[Any] = Counter()
-        self._was_told_the_step = False
+        self._was_told_the_step = self._is_edited = False
         self._after_reading: tuple[Callable[[bool], None], Restorer] | None = None
         self._extension: Extension | None = None  # while the replay lasts
 
@@ -64,6 +64,11 @@ class Resume:
             is_same_call &= cursor.stays_ended or not restorer.position.ended_by
             terms = Terms(is_same_call, restorer.is_new_rank, self._route.keeper.clocks, self._asks_about_resume)
             self._replay = Replay(restorer.variables, self._route, terms)
+            # Both decide where the state is restored again, which all ranks must do together.
+            local = restorer.variables.get("last_update", 0), self._state.settings.is_edited
+            self._route.last_update, self._is_edited = self._context.peers.reduce(
+                local, lambda a, b: (max(a[0], b[0]), a[1] or b[1])
+            )
         else:
             self._state.data.layout_2.restore_random_state()
         if restorer:
@@ -121,7 +126,7 @@ class Resume:
         has_ended = target.ended_by and relation is Relation.AT and (is_finished or is_used_up(target))
         is_passed_over = relation is Relation.BEFORE or bool(has_ended)
         leg.asked = saved["asked"] if saved and is_passed_over else 0
-        if replay and is_first and self._state.settings.is_edited and (is_passed_over or relation is Relation.AROUND):
+        if is_first and self._is_edited and (is_passed_over or relation is Relation.AROUND):
             self._restore_final_state()  # The waypoints' settings follow from what the set-up's have made of it.
         if replay:
             replay.begin(leg, saved, is_passed_over=is_passed_over and not leg.asked)

@@ -207,3 +207,28 @@ def test_the_new_rate_of_an_optimizer_that_a_phase_makes_wins(call, tmp_path, sc
     assert call(program, tuning=0.125, steps=8)[4:] == pytest.approx(
         program(0.125, 8, next_attempt(tmp_path / "new"))[4:]
     )
+
+
+def test_a_flag_that_goes_with_the_weights_stays_as_the_checkpoint_has_it(call, tmp_path):
+    def program(epochs, me):
+        """As a schedule-free optimizer does, it moves the weights for an evaluation."""
+        weight, scores = nn.Parameter(torch.zeros(())), []
+        optimizer = torch.optim.SGD([{"params": [weight], "is_training": True}])
+
+        def switch(*, is_training):
+            if optimizer.param_groups[0]["is_training"] != is_training:
+                optimizer.param_groups[0]["is_training"] = is_training
+                weight.data += -100 if is_training else 100
+
+        with me.resumable(weight=weight, optimizer=optimizer) as loop:
+            for _ in range(epochs):
+                switch(is_training=True)
+                for _ in loop.steps(1):
+                    weight.data += 1
+                switch(is_training=False)
+                scores.append(weight.item())
+            last = scores[-1]
+        return scores, last
+
+    call(program, epochs=1)
+    assert call(program, epochs=2) == ([101, 102], 102)

@@ -114,9 +114,10 @@ def test_a_later_call_keeps_what_its_code_does_on_the_way_to_a_new_iterator(
 
 
 @pytest.mark.slow
-def test_two_ranks_go_on_in_plain_epochs_as_one_call_does(tmp_path):
+@pytest.mark.parametrize("target", ["plain_epochs", "scores_after_plain_epochs"])
+def test_two_ranks_go_on_in_plain_epochs_as_one_call_does(tmp_path, target):
     def run(epochs, folder):
-        return train("wrong:plain_epochs", kwargs={"epochs": epochs}, workers=2, folder=folder).result
+        return train(f"wrong:{target}", kwargs={"epochs": epochs}, workers=2, folder=folder).result
 
     run(2, tmp_path / "keys" / "nightly")
     assert run(4, tmp_path / "keys" / "nightly") == run(4, tmp_path / "new")
@@ -252,6 +253,7 @@ def test_a_later_call_trains_a_fit_between_two_iterators_further_only_if_it_had_
     assert [call(program, steps=steps) for steps in (3, 4)] == ([2, 2] if stops_early else [3, 4])
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("in_epochs", [True, False])
 @pytest.mark.parametrize("sees_the_bar_end", [True, False])
 def test_a_later_call_that_goes_on_after_a_break_ends_that_epoch_once(

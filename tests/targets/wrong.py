@@ -51,6 +51,27 @@ SCHEDULES = {
 }
 
 
+def scores_after_plain_epochs(epochs):
+    """Only rank 0 shows a progress bar."""
+    from tqdm import tqdm
+
+    torch.manual_seed(0)
+    me, points = current_rank(), torch.randn(8, 2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout()))
+    optimizer, score = torch.optim.SGD(model.parameters(), lr=0.1), 0
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for _ in range(epochs):
+            for batch in tqdm(loop.batches(points, 4), disable=me.rank > 0):
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+        model.eval()
+        for batch in loop.batches(points, 4, shuffle=False):
+            with torch.no_grad():
+                score += model(batch).sum().item()
+    return score, me.latest_checkpoint().step
+
+
 def plain_epochs(epochs):
     """Each epoch sets its rate and the model's mode above its iterator."""
     torch.manual_seed(0)

@@ -26,7 +26,7 @@ class Replay:
         self._has_begun = self._has_passed_it = False
         self.step = 0  # the step that the code had come to at this point
         self._rewind_to(saved["entry"])
-        route.entry, route.last_update = Waypoint(None, 0), saved.get("last_update", 0)
+        route.entry = Waypoint(None, 0)
 
     def find(self, opened: Opened, *, by_site: bool) -> Stored | None:
         """Returns the saved leg that an iterator is the visit of."""
@@ -42,7 +42,7 @@ class Replay:
 
     def has_no_update_after(self, saved: Stored | None) -> bool:
         """Returns whether this iterator, or one before it, made the training's last update. It may not be known."""
-        return bool(saved and saved["end"] and 0 < self._saved.get("last_update", 0) <= saved["end"]["step"])
+        return bool(saved and saved["end"] and 0 < self._route.last_update <= saved["end"]["step"])
 
     def begin(self, leg: Leg, saved: Stored | None, *, is_passed_over: bool) -> None:
         if not self._has_begun:  # Like the given state, these come first. A waypoint may lack a write through `.data`.

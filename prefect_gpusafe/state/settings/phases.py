@@ -114,8 +114,8 @@ class Phases:
 
 
 def _rewound_keys(holder: Mapping[str, Any]) -> Iterator[str]:
-    """Leaves out lists and the like, which the code may change in place."""
-    return (key for key, _ in plain_values(holder) if not isinstance(holder[key], list | Counter))
+    """Leaves out lists, which the code may change in place, and flags, which may say what form the weights are in."""
+    return (key for key, _ in plain_values(holder) if not isinstance(holder[key], list | Counter | bool))
 
 
 def _is_close(first: Any, second: Any) -> bool:
