@@ -85,6 +85,8 @@ class SetUp:
     def _note_set(self, owner: str, key: str, value: Any, is_as_before: bool, is_scheduled: bool) -> None:
         """A value counts as one that the code has started with, unless it may be meant for the restored step."""
         settings, name = self._settings, name_of(key, owner)
+        if type(value) is bool and settings.as_made[owner].get(key) is value:
+            return  # It has only switched back what the training had switched, as with an optimizer's `train()`.
         before, settings.values[name + SET] = settings.saved.get(name + SET), frozen(value)
         if settings.win and before is None:
             self._set_anew[name], settings.values[name + FOUND] = value, frozen(self._found[owner].get(key))
