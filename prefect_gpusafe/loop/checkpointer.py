@@ -240,8 +240,7 @@ class Checkpointer:
             return True
         if agreed.lacks_baseline and self._steps_since_snapshot < 2 and self._schedule.interval:
             return False  # A step or two without a copy show what one costs.
-        # To synchronize once more, a step later, would cost about half as much as the snapshot itself.
-        return self._schedule.is_due(agreed.since_snapshot + agreed.step_seconds, agreed.step_seconds)
+        return self._schedule.is_nearly_due(agreed.since_snapshot, agreed.step_seconds)
 
     def _take_timed(self, position: Position) -> None:
         self._wait_before_a_step()  # No optimizer may have stepped since the last one.

@@ -51,6 +51,10 @@ class Schedule:
     def is_due(self, since_snapshot: float, step_seconds: float) -> bool:
         return self.seconds_until_due(since_snapshot, step_seconds) <= step_seconds / 2
 
+    def is_nearly_due(self, since_snapshot: float, step_seconds: float) -> bool:
+        """To synchronize once more, a step later, costs half as much as a snapshot. None follows a save at once."""
+        return self.is_due(since_snapshot + min(step_seconds, since_snapshot / 2), step_seconds)
+
     def seconds_until_due(self, since_snapshot: float, step_seconds: float) -> float:
         """The next snapshot is at the boundary nearest to this time.
 

@@ -312,6 +312,12 @@ def test_the_interval_grows_again_while_nothing_more_fails():
     assert intervals == pytest.approx([4, 8, measured(0.2, 0.2, 0.2)])
 
 
+def test_ranks_that_have_synchronized_take_a_snapshot_a_step_early_but_not_just_after_a_save():
+    schedule = Schedule(costs=(0.016,) * 3)
+    assert [schedule.is_nearly_due(since, step_seconds=0.6) for since in (1.2, 1.8)] == [False, True]
+    assert not schedule.is_nearly_due(0.01, step_seconds=5)
+
+
 def test_a_snapshot_comes_before_its_interval_is_over_only_after_failures():
     calm, failing = Schedule(costs=(0.016,) * 3), Schedule(costs=(0.2,) * 3, seconds_between_failures=10)
     assert (calm.interval, failing.interval) == pytest.approx((2, 2))
