@@ -82,6 +82,7 @@ class Block:
         if self.uneven_step:
             self.uneven_step.note_save(metrics)
         elif not (self.cursor.is_replaying or self.fit.has_stopped or self.is_undoing):
+            self.route.note_updates(self.state.gradients.updates)
             self.last_save.save(self.cursor.position.step, None, metrics)
 
     def leave(self) -> None:

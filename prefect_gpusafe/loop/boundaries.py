@@ -34,7 +34,6 @@ class Boundaries:
         self._cursor, self._route, self._safety, self._watcher = cursor, route, safety, watcher
         self._checkpointer, self._last_save, self._progress = checkpointer, last_save, progress
         self._stop_calls = self._channel.calls  # the calls of should_stop() up to the last boundary
-        self._updates = 0  # as of the last boundary
         self._most_stop_calls = 0  # the most such calls between two boundaries
 
     def cross(
@@ -98,8 +97,7 @@ class Boundaries:
         self._channel.step = self._cursor.position.step or None
 
     def _end_step(self) -> None:
-        if self._updates != self._state.gradients.updates:
-            self._updates, self._route.last_update = self._state.gradients.updates, self._cursor.position.step
+        self._route.note_updates(self._state.gradients.updates)
         self._state.gradients.note_boundary()
         self._watcher.end_step(gradients_are_pending=self._state.gradients.are_pending)
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
 from prefect_gpusafe import StorageError
+from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.loop.extending import Extension
 from prefect_gpusafe.loop.variables.keeper import Keeper
 from prefect_gpusafe.loop.variables.route import Route
@@ -175,3 +176,18 @@ def test_a_call_that_asks_for_nothing_more_is_not_taken_for_a_training_by_its_te
     assert call(program, note="a") == call(program, note="a")
     with pytest.raises(StorageError, match="has trained nothing"):
         call(program, note="b")
+
+
+@pytest.mark.parametrize("in_the_step", [True, False])
+def test_what_the_route_notes_for_a_later_call_makes_no_save_repeat(tmp_path, in_the_step):
+    run = Training()
+    with next_attempt(tmp_path).resumable(**run.state) as loop:
+        for _ in loop.epochs(2):
+            for _ in loop.steps(1):
+                run.step(run.points)
+                if in_the_step:
+                    loop.save()
+            if not in_the_step:
+                loop.save()
+        run.step(run.points)
+    assert [stored.step for stored in scan(str(tmp_path)).stored] == [2, 2, 1]

@@ -96,9 +96,8 @@ class Replay:
     def rewind_modes_and_random_state(self, waypoint: Stored) -> None:
         """A new rank keeps the seeds that it was given, since it must not draw what another one does."""
         self._route.phases.rewind_modes(waypoint.get("modes", {}))
-        if waypoint["random"] and not self._terms.is_new_rank:
-            with default_modes():
-                set_random_state(pickle.loads(waypoint["random"]))
+        if not self._terms.is_new_rank:
+            _restore_random_state(waypoint)
 
     @contextlib.contextmanager
     def keeping_modes_and_random_state(self) -> Iterator[None]:
@@ -167,9 +166,13 @@ class Replay:
         self.step = waypoint["step"]
         self.rewind_settings(waypoint)
         self._route.phases.rewind_modes(waypoint.get("modes", {}))
-        if waypoint["random"]:
-            with default_modes():
-                set_random_state(pickle.loads(waypoint["random"]))
+        _restore_random_state(waypoint)
+
+
+@default_modes()
+def _restore_random_state(waypoint: Stored) -> None:
+    if waypoint["random"]:
+        set_random_state(pickle.loads(waypoint["random"]))
 
 
 def _plain(node: Node) -> dict[Any, Any]:

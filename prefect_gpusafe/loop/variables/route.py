@@ -46,6 +46,7 @@ class Route:
         self.epochs: Leg | None = None  # that of the epochs that the code is within
         self._after_last_pass: Record | None = None  # of the code's own loop, if the block ends with that
         self.last_update = 0  # the last step in which a backward pass has run, or an optimizer has stepped
+        self._updates = 0  # the count of those in this attempt, as of that step
         self.is_outlasted = False  # A wrapper is giving the last steps of an iterator that has ended.
         self._outlasting = contextlib.ExitStack()  # It ends the wait for that wrapper.
         self._wrappers: dict[Leg, weakref.ref[Any]] = {}  # what the `for` of each open leg holds
@@ -153,6 +154,11 @@ class Route:
         leg.end, leg.ends_alike = left or (self._waypoint(leg, walk), leg.ends_alike)
         if not (is_now or left):  # The code may have begun to evaluate since.
             leg.end.modes = leg.modes
+
+    def note_updates(self, count: int) -> None:
+        """A save within a step calls it too, or the next boundary would find the route changed."""
+        if count != self._updates:
+            self._updates, self.last_update = count, self.keeper.step
 
     def note_used_up(self, leg: Leg) -> None:
         """Ends the leg of an iterator that has no item left.
