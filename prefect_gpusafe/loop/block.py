@@ -103,6 +103,7 @@ class Block:
         stack.enter_context(state.gradients.watching())
         stack.enter_context(state.files.watching(self.resume.repeats_earlier_lines, self._is_past_set_up))
         stack.enter_context(checkpointer.guarding_optimizers())
+        stack.enter_context(self.watcher.following_optimizers())
         stack.enter_context(context.fit_ids.around(self.fit.fit_id, self._fit_key, checkpointer.store_newest))
         stack.callback(setattr, context, "on_report", context.on_report)
         context.on_report = self.watcher.note_metrics

@@ -57,7 +57,7 @@ class Boundaries:
         safety.note_boundary(is_first=is_first, is_last=is_last)
 
         def is_safe() -> bool:
-            return safety.is_safe(interference, is_to_finish=self._is_to_finish)
+            return safety.is_safe(interference, self._checkpointer.reduce_with_report, is_to_finish=self._is_to_finish)
 
         self._set_position_of_last_save(position, is_safe)
         if is_last or not may_act:

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -32,6 +32,8 @@ from ..state.checksums import checksums
 from ..state.random_state import random_state_as_bytes
 from .position import Position
 from .state import State
+
+T = TypeVar("T")
 
 RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
 NEAR_STEPS = 8  # A snapshot that is due within this many steps is near.
@@ -58,6 +60,8 @@ class _SyncReport(NamedTuple):
 class Checkpointer:
     """Takes a loop's snapshots and saves. All ranks call each method together, except `is_due`."""
 
+    _agreed: _SyncReport
+
     def __init__(self, state: State, fit: Fit, watcher: Watcher, pace: Mapping[str, Any]) -> None:
         """`pace` holds the measurements of the attempt that this one goes on from."""
         context, self._watcher = fit.context, watcher
@@ -72,6 +76,7 @@ class Checkpointer:
         self._jobs: list[PendingSnapshot] = []  # the snapshots that have not been seen to end
         self._unawaited: PendingSnapshot | None = None  # The next step of an optimizer must wait for it.
         self._miss: Miss | None = None
+        self._has_missed = False
         self._screens = watcher.expects_all_finite  # Timed snapshots take the quick check for NaN.
         self._taken = self._piece_size = 0
         self._stored_uri: str | None = None
@@ -105,10 +110,21 @@ class Checkpointer:
         self._warn_of_risk()
         return self._steps >= self._schedule.steps
 
+    def reduce_with_report(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """Reduces a value over the ranks, and in the same exchange agrees on all that `synchronize` needs."""
+        value, self._agreed = self._peers.reduce(
+            (value, self._local_report()), lambda a, b: (combine(a[0], b[0]), _SyncReport._make(map(max, a[1], b[1])))
+        )
+        return value
+
     def synchronize(self, position: Position) -> None:
-        """Takes a snapshot or saves if that is due, and fixes the next synchronization."""
+        """Takes a snapshot or saves if that is due, and fixes the next synchronization.
+
+        It comes after `reduce_with_report`, at the same boundary.
+        """
+        agreed, self._has_missed = self._agreed, False
+        self.pace.forget_cost()
         with self._channel.stopwatch.timing("saving"):
-            agreed = self._peers.reduce(self._local_report(), lambda a, b: _SyncReport._make(map(max, a, b)))
             if agreed.has_no_room:
                 self.wait()
             if agreed.frozen_has_changed:
@@ -117,9 +133,8 @@ class Checkpointer:
                 self._watcher.require_finite()
                 self._screens = False  # What the screen has found is harmless.
             self._trained_seconds += agreed.step_seconds * self._steps
-            self._schedule = replace(self._schedule, slowdown=agreed.slowdown).without_a_failure_for(
-                self._trained_seconds
-            )
+            self._schedule = replace(self._schedule, slowdown=agreed.slowdown, step_seconds=agreed.step_seconds)
+            self._schedule = self._schedule.without_a_failure_for(self._trained_seconds)
             if agreed.cost and not agreed.has_missed:
                 self._schedule = self._schedule.with_cost(agreed.cost)
             self._has_snapshot &= not agreed.has_missed
@@ -213,7 +228,7 @@ class Checkpointer:
             step_seconds,
             max(now - self._snapshot_at, self._steps_since_snapshot * statistics.median(on_gpu or [0])),
             now - self._stored_at,
-            self.pace.take_cost(),
+            self.pace.cost(),
             slowdown(steps["beside a copy"], steps["alone"]),
             is_storing,
             bool(snapshotter and snapshotter.is_reserving) or (is_storing and self._miss is Miss.STORING),
@@ -292,16 +307,16 @@ class Checkpointer:
         return None if future.exception() else future.result()
 
     def _collect_finished(self) -> bool:
-        """Returns whether the last snapshot that has ended was a miss.
+        """Returns whether the last snapshot that has ended since the last synchronization was a miss.
 
         It decides nothing, since ranks see a snapshot end at different steps.
         """
-        missed = False
         while self._jobs and self._jobs[0].done.done():
             if isinstance(self._jobs[0].done.exception(), NoRoom):
                 break
-            missed = self._result(self._jobs[0]) in set(Miss) - {Miss.NO_DEVICE_MEMORY}
-        return missed
+            result = self._result(self._jobs[0])
+            self._has_missed = isinstance(result, Miss) and result is not Miss.NO_DEVICE_MEMORY
+        return self._has_missed
 
     def _result(self, job: PendingSnapshot) -> WholeSnapshot | Miss | None:
         self._wait_for(job.done)
@@ -347,11 +362,10 @@ class Checkpointer:
         )
 
     def _warn_of_risk(self) -> None:
+        if self._steps_at_risk < RISK_FACTOR or self._state.data.reads_a_shard:
+            return  # For a shard, nothing better is sound, so nobody could act.
         planned = self._schedule.interval if self._snapshotter else self._save_every
-        at_risk = time.monotonic() - self._kept_at
-        if self._state.data.reads_a_shard:
-            return  # Nothing better is sound, so nobody could act.
-        if self._steps_at_risk < RISK_FACTOR or at_risk < max(TIMEOUTS.work_at_risk, RISK_FACTOR * planned):
+        if (at_risk := time.monotonic() - self._kept_at) < max(TIMEOUTS.work_at_risk, RISK_FACTOR * planned):
             return
         if self._state.gradients.are_pending:
             reason = "gradients are pending, and the loop resumes only after an optimizer's step"

@@ -68,7 +68,6 @@ class _Steps:
         self._updates_before = block.state.gradients.updates
         self._items: Iterator[tuple[Any, int]] | None = None  # None until the first is loaded
         self._item: Any = None
-        self._has_stepped = False
         self._left: int | None = None  # the number of items, where that is known
         # A `zip` draws from these loaders just before each boundary, so a save gets their states as of the last step.
         self._drawn_first: list[TorchdataAdapter] = []
@@ -147,8 +146,7 @@ class _Steps:
         is_skipped = block.watcher.skips(position.step)
         if not is_skipped:
             batch = self._item if self._has_data else None
-            block.watcher.begin_step(position.step, batch, source.fetch, follows_at_once=self._has_stepped)
-        self._has_stepped = True
+            block.watcher.begin_step(position.step, batch, source.fetch)
         self._loader_states = [adapter.copy_of_state() for adapter in self._drawn_first]
         if is_skipped or source.is_uneven:
             yield from self._unusual_step(is_skipped=is_skipped)

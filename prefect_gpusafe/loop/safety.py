@@ -10,6 +10,9 @@ from .state import State
 from .variables.leaves import differing, digests_of
 from .variables.route import Route, refusal
 
+_Verdict = tuple[bool, str | None]  # whether to wait for a later boundary, and why this iterator has no safe one left
+Reduce = Callable[[_Verdict, Callable[[_Verdict, _Verdict], _Verdict]], _Verdict]
+
 
 class Safety:
     """Judges boundaries. All ranks call each method together, except those that only note something."""
@@ -41,8 +44,8 @@ class Safety:
         if self._work and not self._work & (self._work - 1) and not is_last:
             self._say(self._problem())
 
-    def is_safe(self, interference: Interference | None, *, is_to_finish: bool) -> bool:
-        """`interference` is that of the pass whose boundary this is."""
+    def is_safe(self, interference: Interference | None, reduce: Reduce, *, is_to_finish: bool) -> bool:
+        """`interference` is that of the pass whose boundary this is. The ranks agree on a safe one through `reduce`."""
         if self.is_unsafe_to_the_end:
             return False
         if self._data.reads_a_shard:
@@ -58,7 +61,7 @@ class Safety:
         waits |= bool(interference and interference.is_too_early)
         with contextlib.nullcontext() if waits else self._pace.safety_check():
             local = waits, None if waits else self._problem() or (interference.problem() if interference else None)
-        waits, problem = self._context.peers.reduce(local, lambda a, b: (a[0] or b[0], a[1] or b[1]))
+        waits, problem = reduce(local, lambda a, b: (a[0] or b[0], a[1] or b[1]))
         if self._is_elastic and not (waits or problem) and (name := self._differing_by_rank()):
             problem = self._judge_for_a_resize(name)
         if problem:
@@ -72,9 +75,10 @@ class Safety:
     def _problem(self) -> str | None:
         """Raises where there is no epoch whose start a resume could go back to."""
         problem, leg = self._route.problem(is_first=self._is_first), self._route.current
+        if not problem or self._is_last:
+            return problem
         is_only_pass = leg and leg.source is None and not self._route.epochs and not leg.problem_at_start
-        has_no_fallback = leg is self._route.epochs or (is_only_pass and not self._is_within_a_loop())
-        if problem and has_no_fallback and not self._is_last:
+        if leg is self._route.epochs or (is_only_pass and not self._is_within_a_loop()):
             raise refusal(problem)
         return problem
 

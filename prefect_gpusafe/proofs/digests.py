@@ -10,12 +10,13 @@ import math
 import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..checkpoints.loop_files import leaves
+from ..common import torch_private
 from ..protocol.step_digests import RandomDigests, StepDigest
 from ..rank.modes import default_modes
 from ..rank.reports import Readbacks
@@ -81,8 +82,20 @@ def _checksum(sample: torch.Tensor) -> int:
     return zlib.crc32(sample.view(torch.uint8).numpy().tobytes()) if sample.numel() else 0
 
 
+class _Outcome(NamedTuple):
+    """What a step has done so far."""
+
+    random: RandomDigests
+    on_host: dict[Any, Any]  # It gets the change of the weights and the batch's digest, once the GPU has come so far.
+    versions: list[int]  # of the probed weights
+
+
 class StepDigester:
-    """A step's digest begins with `begin_step`. Nothing here waits for a GPU, but for `whole_state`."""
+    """A step's digest begins with `begin_step`. Nothing here waits for a GPU, but for `whole_state`.
+
+    Code that reads its loss leaves the GPU idle at a boundary, but not at its optimizer's step. So that is where a
+    step is measured, if the caller tells of it. Any other is measured between its boundaries.
+    """
 
     def __init__(self, trained: Trained, fit_id: int, readbacks: Readbacks) -> None:
         self._trained, self._fit_id, self._readbacks = trained, fit_id, readbacks
@@ -90,22 +103,29 @@ class StepDigester:
         self._metrics: dict[str, Any] = {}
         self._probed: list[torch.Tensor] = []
         self._before: torch.Tensor | None = None
-        self._last: dict[int | None, torch.Tensor | None] = {}  # the last digested step, with the probe at its end
+        self._updates = 0  # the optimizers' steps in the step under way, or in the last one that was digested
+        self._outcome: _Outcome | None = None
         self.is_open = False
         self.variables: Callable[[], Mapping[str, Any]] = dict
 
-    def begin_step(self, batch: Any, just_after: int | None) -> None:
-        """A framework calls it again for each further batch of the step.
-
-        `just_after` is the step before it, if none of the code's lines has run since. Its probe then still holds.
-        """
+    def begin_step(self, batch: Any) -> None:
+        """A framework calls it again for each further batch of the step."""
         if not self.is_open:
-            self._batch, self._metrics, self.is_open = [], {}, True
             weights = self._trained.optimized() or list(self._trained.weights().values())
             weights = [] if self._trained.has_hidden_random_state else weights
             self._probed = weights[:: -math.ceil(len(weights) / PROBED_WEIGHTS) or 1]
-            self._before = self._last[just_after] if just_after in self._last else self._probe()
+            self._before = None if self._updates else self._probe()
+            self._batch, self._metrics, self._updates, self._outcome, self.is_open = [], {}, 0, None, True
         self._batch += [] if batch is None else digest_of(batch)
+
+    def before_update(self) -> None:
+        self._updates, self._outcome = self._updates + 1, None
+        if self._updates == 1:
+            self._before = self._probe()
+
+    def after_update(self) -> None:
+        """A step with several updates is measured at its end, since it may have hundreds."""
+        self._outcome = self._measure() if self._updates == 1 else None
 
     def cancel_step(self) -> None:
         self.is_open = False
@@ -118,25 +138,34 @@ class StepDigester:
             elif isinstance(value, int | float | np.floating | np.integer):
                 self._metrics[str(name)] = value
 
-    @default_modes()
     def end_step(self, step: int, deliver: Callable[[StepDigest], None], *, with_state: bool = False) -> None:
         """`deliver` is called once the GPU has come to this point, perhaps on another thread."""
-        after, before, self.is_open = self._probe(), self._before, False
-        change = after - before if after is not None and before is not None and after.shape == before.shape else None
+        outcome, self.is_open = self._outcome, False
+        if not outcome or outcome.versions != self._versions():
+            outcome = self._measure()
         rates = [group.get("lr") for optimizer in self._trained.optimizers.values() for group in optimizer.param_groups]
         state, plain = self.whole_state() if with_state else ({}, {})
         digest = StepDigest(
             self._fit_id,
             step,
             rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
-            random=_random_digests(),
+            random=outcome.random,
             state=state,
             plain=plain,
         )
-        values: dict[Any, Any] = {("batch", index): sample for index, sample in enumerate(self._batch)}
-        values |= {("metric", name): metric for name, metric in self._metrics.items()} | {("change", 0): change}
-        self._batch, self._metrics, self._before, self._probed, self._last = [], {}, None, [], {step: after}
-        self._readbacks.when_on_host(values, functools.partial(_complete, digest, deliver))
+        self._readbacks.when_on_host(self._metrics, functools.partial(_complete, digest, deliver, outcome.on_host))
+        self._batch, self._metrics, self._before, self._probed, self._outcome = [], {}, None, [], None
+
+    @default_modes()
+    def _measure(self) -> _Outcome:
+        after, before = self._probe(), self._before
+        change = after - before if after is not None and before is not None and after.shape == before.shape else None
+        outcome = _Outcome(_random_digests(), {}, self._versions())
+        self._readbacks.when_on_host(dict(enumerate(self._batch)) | {"change": change}, outcome.on_host.update)
+        return outcome
+
+    def _versions(self) -> list[int]:
+        return [0 if weight.is_inference() else torch_private.version_of(weight) for weight in self._probed]
 
     @default_modes()
     def whole_state(self) -> tuple[dict[str, tuple[float, ...]], dict[str, int]]:
@@ -175,13 +204,16 @@ def _spread_elements(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @default_modes()
-def _complete(digest: StepDigest, deliver: Callable[[StepDigest], None], values: dict[Any, Any]) -> None:
-    batch = [value for (kind, _), value in values.items() if kind == "batch"]
-    change = values["change", 0]
+def _complete(
+    digest: StepDigest, deliver: Callable[[StepDigest], None], measured: dict[Any, Any], metrics: dict[str, Any]
+) -> None:
+    if not measured:  # It was dropped from a full backlog.
+        return
+    change = measured.pop("change")
     deliver(
         digest._replace(
-            batch=settled(batch),
-            metrics={name: float(value) for (kind, name), value in values.items() if kind == "metric"},
+            batch=settled(list(measured.values())),
+            metrics={name: float(value) for name, value in metrics.items()},
             change=() if change is None else tuple(change.tolist()),
         )
     )

@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..errors import RankError, StorageError
 from ..protocol.messages import NotFinite, StepAgrees, StepDigested
@@ -93,8 +97,7 @@ class Watcher:
     def note_left(self) -> None:
         self._has_left = True
 
-    def begin_step(self, step: int, batch: Any, fetch: Fetch | None = None, *, follows_at_once: bool = False) -> None:
-        """With `follows_at_once`, none of the code's lines has run since the last step ended."""
+    def begin_step(self, step: int, batch: Any, fetch: Fetch | None = None) -> None:
         self._context.channel.profiler.note_step("fit")
         if fetch and self._fetch and self._is_in_step and step == self._step:
             fetch = dataclasses.replace(fetch, earlier=(*self._fetch.earlier, self._fetch))
@@ -102,7 +105,28 @@ class Watcher:
         self._context.known.has_trained = True
         self._may_have_run_out = self._may_have_run_out and self._has_no_rate()
         if self._to_digest or self._rehearser:
-            self._digester.begin_step(batch, step - 1 if follows_at_once else None)
+            self._digester.begin_step(batch)
+
+    @contextlib.contextmanager
+    def following_optimizers(self) -> Iterator[None]:
+        """Digests a step at its optimizer's step. A rehearsal does not, since it must name the very step that differs."""
+        if self._rehearser or not self._trained.optimizers:
+            yield
+            return
+
+        def hook(call: Callable[[], None]) -> Callable[..., None]:
+            def if_digested(optimizer: Optimizer, *_: Any) -> None:
+                given = (other.param_groups is optimizer.param_groups for other in self._trained.optimizers.values())
+                if self._digester.is_open and any(given) and not gpu_work.is_capturing():
+                    call()
+
+            return torch.compiler.disable(if_digested)  # type: ignore[no-any-return]
+
+        with (
+            register_optimizer_step_pre_hook(hook(self._digester.before_update)),
+            register_optimizer_step_post_hook(hook(self._digester.after_update)),
+        ):
+            yield
 
     def cancel_step(self) -> None:
         """Stops counting an epoch as a step, once it has turned out to have steps of its own."""

@@ -71,9 +71,8 @@ def raise_if_aborted() -> None:
 def order_after_other_streams() -> None:
     """Makes the current stream of each GPU wait for all of torch's other streams there. The host does not wait."""
     for gpu in _gpus_in_use():
-        current = sys.modules["torch"].cuda.current_stream(gpu)
-        for stream in _all_streams(gpu):
-            if not stream.query() and stream != current:
+        for stream in [stream for stream in _all_streams(gpu) if not stream.query()]:
+            if stream != (current := sys.modules["torch"].cuda.current_stream(gpu)):
                 current.wait_stream(stream)
 
 
@@ -126,9 +125,11 @@ def _current_stream() -> Any:
 class Span:
     """A stretch of time that begins now, on the host's clock or on that of the current stream."""
 
-    def __init__(self, *, on_gpu: bool) -> None:
-        self._stream = _current_stream() if on_gpu else None
-        self._began = self._ended = self._now()
+    def __init__(self, *, on_gpu: bool, after: "Span | None" = None) -> None:
+        """It begins at the end of `after`, if that is on the same clock. This spares the GPU an event."""
+        self._stream: Any = _current_stream() if on_gpu else None
+        self._began: Any = after._ended if after and after._stream == self._stream else self._now()
+        self._ended: Any = self._began
 
     def end(self) -> "Span":
         self._ended = self._now()

@@ -52,7 +52,7 @@ class Readbacks:
     def __init__(self) -> None:
         self._pending: deque[_Pending] = deque(maxlen=REPORT_BACKLOG)
         self._delivering = threading.Lock()
-        self._wake = threading.Event()
+        self._wake, self._queued_at = threading.Event(), 0.0
         self._thread: threading.Thread | None = None
 
     @property
@@ -62,7 +62,7 @@ class Readbacks:
     def when_on_host(self, values: dict[Any, Any], deliver: Callable[[dict[Any, Any]], None]) -> None:
         on_gpu = {name: value for name, value in values.items() if _is_on_gpu(value)}
         if on_gpu or self._pending:
-            on_host, events = _start_copies(on_gpu)
+            on_host, events = _start_copies(on_gpu) if on_gpu else ({}, [])
             self._queue(_Pending(values | on_host, events, deliver))
         else:
             deliver(values)
@@ -83,6 +83,7 @@ class Readbacks:
     def _queue(self, report: _Pending) -> None:
         with self._delivering:
             self._pending.append(report)
+        self._queued_at = time.monotonic()
         self._wake.set()
         if not self._thread:
             gpu = gpu_work.local_gpus()[0]
@@ -96,6 +97,8 @@ class Readbacks:
                 self._wake.clear()
                 while self._pending:
                     time.sleep(POLL_SECONDS)
+                    # A value that has just come may mean a boundary, where the GPU waits for the training's thread.
+                    time.sleep(max(0, self._queued_at + POLL_SECONDS - time.monotonic()))
                     self.deliver_finished()
 
 

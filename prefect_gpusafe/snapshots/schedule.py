@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from ..rank import gpu_work
 from ..rank.gpu_work import PendingSpans, Span
 
-# Of the training time, while nothing has failed. With the digests of steps, a GPU then loses about 1%. A CPU does all
-# the work itself, and would lose too much work at that share.
-GPU_COST_SHARE, CPU_COST_SHARE = 0.008, 0.024
+# Of the training time, while nothing has failed. A CPU does all the work itself, and would lose too much work at a GPU's
+# share.
+GPU_COST_SHARE, CPU_COST_SHARE = 0.0095, 0.024
+BOUNDARY_SECONDS = 0.0007  # A boundary without a snapshot costs about this much, where the host waits for each step.
 SHORTEST_SECONDS = 0.5
 GROWTH = 4  # The steps between two synchronizations grow by at most this factor, since a few steps are a poor measure.
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval
@@ -31,6 +32,7 @@ class Schedule:
     slowdown: float = 0  # in seconds, by which a step beside a copy is longer than any other
     steps: int = 1  # the steps until the next synchronization
     cost_share: float = GPU_COST_SHARE
+    step_seconds: float = math.inf
 
     @property
     def interval(self) -> float:
@@ -39,7 +41,8 @@ class Schedule:
             return max(SHORTEST_SECONDS, min(self.costs, default=0))
         cost = max(statistics.median_low(self.costs), self.slowdown)
         optimum = math.sqrt(2 * cost * self.seconds_between_failures) if cost else 0
-        return max(SHORTEST_SECONDS, min(cost / self.cost_share, max(optimum, 10 * cost)))
+        share = self.cost_share - min(BOUNDARY_SECONDS / max(self.step_seconds, 1e-6), GPU_COST_SHARE / 3)
+        return max(SHORTEST_SECONDS, min(cost / share, max(optimum, 10 * cost)))
 
     def with_cost(self, seconds: float) -> "Schedule":
         return replace(self, costs=(*self.costs, seconds)[-REMEMBERED:])
@@ -89,7 +92,7 @@ class Pace:
         """The first step is not measured, since it includes the warm-up."""
         if self._step:
             self._spans.add("beside a copy" if self._beside_a_copy else "alone", self._step)
-        self._step, self._beside_a_copy = Span(on_gpu=True) if gpu_work.can_time() else None, False
+        self._step, self._beside_a_copy = Span(on_gpu=True, after=self._step) if gpu_work.can_time() else None, False
         self._catch_up()
 
     @contextlib.contextmanager
@@ -107,10 +110,13 @@ class Pace:
         yield
         self._spans.add("safety check", span)
 
-    def take_cost(self) -> float:
+    def cost(self) -> float:
+        """Returns the seconds that the last snapshot cost, or 0 until that is known and after `forget_cost`."""
         self._catch_up()
-        cost, self._finished_cost = self._finished_cost, 0
-        return cost
+        return self._finished_cost
+
+    def forget_cost(self) -> None:
+        self._finished_cost = 0
 
     def forget_step(self) -> None:
         self._step = None

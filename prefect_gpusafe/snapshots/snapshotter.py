@@ -31,7 +31,7 @@ SHARED_BYTES = 1024  # A smaller tensor is not worth sharing.
 MOST_HELD = 3  # snapshots, besides those that are held for their replicas
 INLINE_GROWTH = 16 << 20  # More memory than this is reserved in the background, and a timed snapshot is left out.
 # The thread leaves the interpreter to the training for this long, so that a GPU that idles gets its next kernels first.
-HEAD_START_SECONDS = 0.005
+HEAD_START_SECONDS = 0.01
 
 Events = list[tuple[int, torch.cuda.Event]]  # each with its GPU
 

@@ -30,26 +30,27 @@ class _Pickler(pickle.Pickler):
         return (Reference, (self._references[id(value)].key,)) if id(value) in self._references else NotImplemented
 
 
+class _AlreadyPickled:
+    def __init__(self, file: IO[bytes], protocol: int) -> None:
+        self.dump = file.write
+
+
 def start_save(tree: Any, references: References) -> Callable[[], bytes]:
     """Pickles the tree as it is now. The returned function gives what `torch.save` would have written, on any thread.
 
     Torch's search for storages calls Python for every value, and few trees hold any. So it is tried without that first.
     """
-
-    class WithSearch(_Pickler):
-        def __init__(self, file: IO[bytes], protocol: int) -> None:
-            super().__init__(file, references, protocol)
-
-    class AlreadyPickled:
-        def __init__(self, file: IO[bytes], protocol: int) -> None:
-            self.dump = file.write
-
     try:
         _Pickler(plain := io.BytesIO(), references, torch.serialization.DEFAULT_PROTOCOL).dump(tree)
     except _HoldsAStorage:
+
+        class WithSearch(_Pickler):
+            def __init__(self, file: IO[bytes], protocol: int) -> None:
+                super().__init__(file, references, protocol)
+
         saved = _saved_with(WithSearch, tree)
         return lambda: saved
-    return lambda: _saved_with(AlreadyPickled, plain.getvalue())
+    return lambda: _saved_with(_AlreadyPickled, plain.getvalue())
 
 
 def _saved_with(pickler: type, value: Any) -> bytes:

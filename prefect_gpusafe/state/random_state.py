@@ -19,8 +19,8 @@ def get_random_state() -> list[Any]:
     (version, words, gauss), (name, keys, *rest) = random.getstate(), np.random.get_state()
     # As bytes, the two states take a tenth of the time to pickle that their 1,250 numbers would.
     python, numpy = (version, _packed(words), gauss), (name, _packed(keys), *rest)
-    gpus: list[Any] = [torch.cuda.get_rng_state(gpu) for gpu in local_gpus()]
-    return [python, numpy, torch.get_rng_state(), *(gpus or [None])]
+    on_cpu, *on_gpus = (generator.get_state() for generator in torch_generators())
+    return [python, numpy, on_cpu, *(on_gpus or [None])]
 
 
 @default_modes()

@@ -15,6 +15,7 @@ constexpr double SHORTEST_PAUSE = 20e-6, LONGEST_PAUSE = 2e-3; // between two lo
 
 struct Streams {
     std::vector<Stream *> all;
+    std::vector<Stream *> waiting;    // those with operations that are not scheduled, so that idle ones cost nothing
     std::map<int, Stream *> defaults; // by device
 };
 
@@ -50,6 +51,8 @@ Stream &Stream::of(void *handle, int device) {
 
 void Stream::enqueue(Operation operation) {
     operation.queued_at = now();
+    if (std::vector<Stream *> &waiting = singleton<Streams>().waiting; !std::count(waiting.begin(), waiting.end(), this))
+        waiting.push_back(this);
     pending_.push_back(std::move(operation));
     schedule_all_streams();
 }
@@ -76,12 +79,14 @@ bool Stream::is_ordered_after(const Stream &other, size_t position) const {
 
 // One stream's progress may release another, and a peer may be waiting for a collective on any of them.
 void Stream::schedule_all_streams() {
+    std::vector<Stream *> &waiting = singleton<Streams>().waiting;
     for (bool progressed = true; progressed;) {
         progressed = false;
-        for (Stream *stream : singleton<Streams>().all)
-            while (stream->schedule_next())
+        for (size_t index = 0; index < waiting.size(); index++)
+            while (waiting[index]->schedule_next())
                 progressed = true;
     }
+    std::erase_if(waiting, [](Stream *stream) { return stream->scheduled_ == stream->size(); });
 }
 
 bool Stream::schedule_next() {
