@@ -282,10 +282,10 @@ class Checkpointer:
         self._jobs.append(job := snapshotter.take(staging, self._pickle_tree(captured), part, must_count=must_count))
         if must_count or staging.early or not staging.is_on_gpu:
             job.is_awaited.set()
-        if not staging.is_on_gpu:
-            self._wait_for(job.done)
-        elif staging.early:
+        if staging.early:
             _make_streams_wait(self._wait_for(job.queued)[0])
+        elif not staging.is_on_gpu:
+            self._wait_for(job.done)
         return job
 
     def _wait_before_a_step(self) -> None:

@@ -20,10 +20,10 @@ from ..rank.context import RankContext
 from ..rank.modes import default_modes, without_autograd
 from ..state.adapters.base import SavedPart
 from ..state.adapters.optimizers import MasterWeightsAdapter
-from ..state.checksums import checksums, pieces_of
+from ..state.checksums import KnownChecksums, checksums, pieces_of
 from ..state.gradients import USED, ZEROS, parameters, stand_in
 from ..state.random_state import set_random_state
-from ..state.tensors import SavedTensor, memory_of, to_local_gpu
+from ..state.tensors import SavedTensor, to_local_gpu
 from .position import Position
 from .state import Fingerprint, State
 from .variables.leaves import carried_from, differing, digests_of, leaves_of
@@ -79,7 +79,7 @@ class Restorer:
     def undo_replay(self) -> None:
         """Restores again what the code has changed since. All ranks call it."""
         self._state.phases.undo_rewind()
-        now = self._fingerprint_as_restored()
+        now = self._fingerprint_as_restored(None)
         # A load may be collective, so all ranks restore the same parts.
         if changed := self._context.peers.reduce(now.changed_parts(self._restored), set.union):
             together = self._state.settings.names_of_optimizing_parts
@@ -89,13 +89,13 @@ class Restorer:
 
     def fingerprint_on_arrival(self) -> Fingerprint:
         """Returns the fingerprint just after `arrive`, which has checked the parts. It reads only the variables."""
-        return self._fingerprint(parts_as_in=self._restored)
+        return self._fingerprint(None, parts_as_in=self._restored)
 
-    def _fingerprint(self, parts_as_in: Fingerprint | None = None) -> Fingerprint:
+    def _fingerprint(self, read: KnownChecksums | None, parts_as_in: Fingerprint | None = None) -> Fingerprint:
         """Returns that of the state as it is now, and leaves the random state as it was restored."""
         restored = self._state.settled_capture()
         self._set_random_state()  # last, since a loader's state_dict() may draw from it
-        return self._state.fingerprint(restored, parts_as_in=parts_as_in)
+        return self._state.fingerprint(restored, read, parts_as_in=parts_as_in)
 
     def close(self) -> None:
         self._replay.close()
@@ -133,9 +133,10 @@ class Restorer:
 
     def _restore(self, names: Collection[str]) -> Fingerprint:
         gpu_work.finish()
+        read = KnownChecksums()
         for name, adapter in self._state.adapters.items():
             if name in names and name in self._saved.tree["kinds"]:
-                self._restore_part(name)
+                self._restore_part(name, read)
             elif name in names and isinstance(adapter, MasterWeightsAdapter):
                 adapter.part.refresh_fp32_params()
                 self._context.channel.warn_once(
@@ -144,14 +145,14 @@ class Restorer:
                 )
         self._state.phases.note_loaded()
         self._state.settings.apply(names)
-        return self._fingerprint_as_restored()
+        return self._fingerprint_as_restored(read)
 
-    def _fingerprint_as_restored(self) -> Fingerprint:
+    def _fingerprint_as_restored(self, read: KnownChecksums | None) -> Fingerprint:
         """Restores the gradients and the random state, which any code may have changed, and returns the fingerprint."""
         for name in self._state.optimizers:
             self._restore_gradients(name)
         self._state.gradients.note_restored()
-        return self._fingerprint()
+        return self._fingerprint(read)
 
     def refuse_variables_that_differ_by_rank(self, ignored: Collection[str]) -> None:
         """Raises on a resize if ranks saved different values, which would then count twice or not at all."""
@@ -173,7 +174,8 @@ class Restorer:
                 'epoch. If the variable does not matter to the training, call loop.ignore("its name").'
             )
 
-    def _restore_part(self, name: str) -> None:
+    def _restore_part(self, name: str, read: KnownChecksums) -> None:
+        """Adds to `read` what it reads for its check."""
         adapter, saved = self._state.adapters[name], self._part(name)
         before = _plain_values(adapter.state())
         try:
@@ -182,7 +184,7 @@ class Restorer:
         except (KeyError, ValueError, TypeError, IndexError) as error:
             raise self._misfit(f"{name}.load_state_dict() raised {error!r}") from error
         gpu_work.finish()
-        problems = _not_taken(saved, before, adapter.state(), self._saved) if adapter.shows_its_restore else ()
+        problems = _not_taken(saved, before, adapter.state(), self._saved, read) if adapter.shows_its_restore else ()
         for path, problem in problems:
             raise StorageError(
                 f"{self._source} was loaded, but the restore did not take: {'.'.join(map(str, (name, *path)))} "
@@ -245,7 +247,7 @@ def _with_tensors(tree: Any, path: TreePath, saved: SavedRank) -> Any:
 
 @default_modes()
 def _not_taken(
-    saved: SavedPart, before: dict[TreePath, Any], state: Any, source: SavedRank
+    saved: SavedPart, before: dict[TreePath, Any], state: Any, source: SavedRank, read: KnownChecksums
 ) -> list[tuple[TreePath, str]]:
     """Lists what a restore has missed.
 
@@ -273,17 +275,18 @@ def _not_taken(
         ):
             now = repr(live[path])[:80] if path in live else "missing"
             problems.append((path, f"was saved as {repr(leaf)[:80]}, but is still {now}"))
-    found = checksums([now for _, now, _ in pairs]), _saved_checksums([then for *_, then in pairs], source)
+    nows, thens = [now for _, now, _ in pairs], [then for *_, then in pairs]
+    found = checksums(nows), _noted_checksums(source).of(list(map(pieces_of, thens)))
+    read.add(zip(nows, found[0], strict=True))
     differing = (path for (path, *_), now, then in zip(pairs, *found, strict=True) if now != then)
     return problems + [(path, "has other values than were saved") for path in differing]
 
 
-def _saved_checksums(tensors: list[torch.Tensor], source: SavedRank) -> list[tuple[int, ...]]:
+def _noted_checksums(source: SavedRank) -> KnownChecksums:
     """Takes from a snapshot those that it has noted, since the host reads a large state far more slowly than a GPU."""
-    noted = ((source.tensors[key], sums) for key, sums in source.checksums.items())
-    known = {memory_of(tensor): sums for tensor, sums in noted if len(sums) == len(pieces_of(tensor))}
-    read = iter(checksums([tensor for tensor in tensors if memory_of(tensor) not in known]))
-    return [known[key] if key in known else next(read) for key in map(memory_of, tensors)]
+    noted, known = ((source.tensors[key], sums) for key, sums in source.checksums.items()), KnownChecksums()
+    known.add((tensor, sums) for tensor, sums in noted if len(sums) == len(pieces_of(tensor)))
+    return known
 
 
 def _plain_values(state: Any) -> dict[TreePath, Any]:

@@ -23,7 +23,7 @@ from ..state.adapters.modules import ModuleAdapter, TrainableAdapter
 from ..state.adapters.optimizers import OptimizerAdapter
 from ..state.bundles import bundles_of
 from ..state.captured import Captured
-from ..state.checksums import checksums_of_pieces
+from ..state.checksums import KnownChecksums
 from ..state.gradients import Gradients, parameters
 from ..state.random_state import random_state_as_bytes
 from ..state.settings import Phases, Settings, SetUp
@@ -173,8 +173,10 @@ class State:
         return self.capture()
 
     @default_modes()
-    def fingerprint(self, captured: Captured, *, parts_as_in: Fingerprint | None = None) -> Fingerprint:
-        """Returns the fingerprint of a settled capture. It reads every byte.
+    def fingerprint(
+        self, captured: Captured, read: KnownChecksums | None = None, *, parts_as_in: Fingerprint | None = None
+    ) -> Fingerprint:
+        """Returns the fingerprint of a settled capture. It reads every byte that has not been `read`.
 
         With `parts_as_in`, it takes the checksums of the given parts from there, and reads only the variables.
         """
@@ -189,7 +191,9 @@ class State:
         bundles = {
             name: bundles_of({str(n): tensor for n, tensor in enumerate(of_part)}) for name, of_part in unknown.items()
         }
-        found = iter(checksums_of_pieces([bundled.pieces() for of_part in bundles.values() for bundled in of_part]))
+        found = iter(
+            (read or KnownChecksums()).of([bundled.pieces() for of_part in bundles.values() for bundled in of_part])
+        )
         return Fingerprint(
             trees,
             known | {name: [next(found) for _ in of_part] for name, of_part in bundles.items()},

@@ -109,7 +109,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def following_optimizers(self) -> Iterator[None]:
-        """Digests a step at its optimizer's step. A rehearsal does not, since it must name the very step that differs."""
+        """Digests a step at its optimizer's step. A rehearsal does not, since it must name the step that differs."""
         if self._rehearser or not self._trained.optimizers:
             yield
             return

@@ -24,7 +24,7 @@ from ..rank.modes import default_modes
 from ..rank.peers import Peers
 from ..state.bundles import Bundle
 from ..state.checksums import checksums_of_pieces
-from .staging import FREE_SHARE, allocate
+from .arena import FREE_SHARE, allocate
 
 SMALL_PART = 16 << 20
 LINK_SHARE = 0.1  # Large parts are under way for at most this share of the time, since the training needs the link.

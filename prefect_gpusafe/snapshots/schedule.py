@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from ..rank import gpu_work
 from ..rank.gpu_work import PendingSpans, Span
 
-# Of the training time, while nothing has failed. A CPU does all the work itself, and would lose too much work at a GPU's
-# share.
+# Of the training time, while nothing has failed. A CPU does all the work itself, and would lose too much work at a
+# GPU's share.
 GPU_COST_SHARE, CPU_COST_SHARE = 0.0095, 0.024
 BOUNDARY_SECONDS = 0.0007  # A boundary without a snapshot costs about this much, where the host waits for each step.
 SHORTEST_SECONDS = 0.5

@@ -2,6 +2,9 @@
 
 A tensor that is the same on all ranks is held once on a node, and each of the node's ranks copies a share of it. A
 tensor that an earlier snapshot holds is not copied again. Nothing that the newest whole snapshot holds is overwritten.
+
+Both follow from checksums. But a large tensor on the host that had changed last time is planned as it was then, and its
+checksum is taken from its copy, while the training goes on. The snapshot counts only if that bears the plan out.
 """
 
 import concurrent.futures
@@ -24,8 +27,9 @@ from ..protocol.assignment import RankInfo
 from ..rank import gpu_work
 from ..rank.modes import default_modes
 from ..rank.peers import Peers
+from .arena import FREE_SHARE, Arena, allocate
 from .replicating import Replicator, WholeSnapshot
-from .staging import FREE_SHARE, Arena, Staging, Transfer, allocate
+from .staging import Staging, Transfer
 
 SHARED_BYTES = 1024  # A smaller tensor is not worth sharing.
 MOST_HELD = 3  # snapshots, besides those that are held for their replicas
@@ -44,6 +48,7 @@ class Miss(enum.Enum):
     NOT_FINITE = "the weights are not finite"
     FROZEN_CHANGED = "a frozen weight, or a tensor in a variable, has changed for the first time"
     TORN = "the state changes while it is being copied"
+    DIVERGED = "a tensor that was the same on all ranks has begun to differ"
     NO_DEVICE_MEMORY = "the GPU has no room for its buffer"
 
 
@@ -70,6 +75,7 @@ class Snapshotter:
         self._reserving: Future[None] | None = None
         self.replicator = Replicator(memory, info, peers)
         self.changes_early: frozenset[str] = frozenset()  # the keys of the tensors that have torn a snapshot
+        self._changing: dict[str, bool] = {}  # the keys that had changed last time, and whether each was shared
         self.newest: WholeSnapshot | None = None  # the newest snapshot that can be resumed from
         self._awaiting_position: WholeSnapshot | None = None  # a save that waits for its position
         if (slot := memory.find(resumed, info.local_rank)) is not None:
@@ -127,10 +133,14 @@ class Snapshotter:
     def _take(
         self, job: PendingSnapshot, staging: Staging, header: Header, must_count: bool, gpu: int | None
     ) -> WholeSnapshot | Miss:
-        began, digests = monotonic(), staging.wait_for_digests()
+        began, changing, self._changing = monotonic(), {} if must_count else self._changing, {}
+        unread = {index for index in staging.early_on_host if staging.keys[index] in changing}
+        digests = staging.wait_for_digests(unread)
         gpu_work.raise_if_aborted()
         large = {
-            digest for digest, bundle in zip(digests, staging.bundles, strict=True) if bundle.nbytes >= SHARED_BYTES
+            digests[index]
+            for index, bundle in enumerate(staging.bundles)
+            if bundle.nbytes >= SHARED_BYTES and (index not in unread or changing[staging.keys[index]])
         }
         local = large, self.memory.pinned(), staging.is_not_finite, staging.frozen_has_changed
         common, pinned, is_not_finite, frozen_has_changed = self._peers.reduce(
@@ -144,7 +154,7 @@ class Snapshotter:
                 return plan
             sleep(0.02)
             pinned = self._peers.reduce(self.memory.pinned(), set.union)
-        slot, entries, new = plan
+        slot, held, new = plan
 
         torn, misses = set(), set()
         try:
@@ -155,6 +165,12 @@ class Snapshotter:
                 misses.add(Miss.NOT_FINITE)
         except torch.OutOfMemoryError:
             misses.add(Miss.NO_DEVICE_MEMORY)
+        for index, digest in () if misses else staging.read_copies().items():
+            new[index] = replace(new[index], digest=digest, checksums=staging.checksums[index])
+        shared = {new[index].digest for index in unread if new[index].shared}
+        if shared and self._peers.reduce(shared, set.intersection) != shared:
+            misses.add(Miss.DIVERGED)
+        entries = (*held, *new.values())
         gpu_work.raise_if_aborted()
         if staging.frozen_on_host_has_changed():
             misses.add(Miss.FROZEN_CHANGED)
@@ -164,6 +180,9 @@ class Snapshotter:
         self.changes_early |= torn
         if misses:
             return next(miss for miss in Miss if miss in misses)
+        before = {next(iter(entry.shapes)): entry.digest for entry in (self.newest.entries if self.newest else ())}
+        for key, entry in ((staging.keys[index], entry) for index, entry in new.items()):
+            self._changing |= {key: entry.shared} if before.get(key, entry.digest) != entry.digest else {}
         whole = WholeSnapshot(slot, header.part, entries, staging.piece_size, began)
         if header.part.resumable:
             self.newest = whole
@@ -181,7 +200,7 @@ class Snapshotter:
         must_count: bool,
         gpu: int | None,
     ) -> tuple[int, tuple[Entry, ...], dict[int, Entry]] | Miss:
-        """Returns a slot, every bundle's place, and those of the places that must be filled."""
+        """Returns a slot, and the bundles' places as `lay_out` does."""
         kept = pinned | ({self.newest.slot} if self.newest else set())
         if len(kept) >= MOST_HELD:
             return Miss.STORING
@@ -194,7 +213,8 @@ class Snapshotter:
             if snapshot
             for entry in snapshot.entries
         ]
-        entries, new = lay_out(staging, digests, common, held)
+        found, new = lay_out(staging, digests, common, held)
+        entries = (*found, *new.values())
         ends = {
             shared: max((entry.offset + entry.size for entry in entries if entry.shared == shared), default=0)
             for shared in (True, False)
@@ -205,7 +225,7 @@ class Snapshotter:
             return miss
         for slot in free:  # A slot is whole only with all of its node's headers, so no rank waits for the others here.
             self.memory.erase(slot, self._info.local_rank)
-        return free[0], entries, new
+        return free[0], found, new
 
     def _reserve(self, ends: dict[bool, int], must_count: bool, gpu: int | None, *, is_storing: bool) -> Miss | None:
         """Reserves the memory for a snapshot. All ranks call it, and none copies unless all have their memory."""
@@ -256,13 +276,13 @@ class Snapshotter:
 def lay_out(
     staging: Staging, digests: Sequence[int], common: Collection[int], held: list[Entry]
 ) -> tuple[tuple[Entry, ...], dict[int, Entry]]:
-    """Returns every bundle's place, and the places that are new by their bundle's index.
+    """Returns the places that already hold a bundle, and those that must be filled by their bundle's index.
 
     All ranks give the shared bundles the same places. It has no effects.
     """
     bundles, sums = staging.bundles, staging.checksums
     known = {(entry.digest, entry.shared): entry for entry in sorted(held, key=lambda entry: entry.offset)}
-    in_order = sorted(range(len(bundles)), key=lambda index: next(iter(bundles[index].shapes)))
+    in_order = sorted(range(len(bundles)), key=staging.keys.__getitem__)
     entries, new = [], {}
     for shared in (True, False):
         indices = [index for index in in_order if (digests[index] in common) == shared]
@@ -272,7 +292,7 @@ def lay_out(
         for index, offset in zip(indices, allocate([bundles[index].nbytes for index in indices], taken), strict=True):
             bundle = bundles[index]
             new[index] = Entry(bundle.shapes, bundle.dtype, bundle.nbytes, offset, shared, digests[index], sums[index])
-    return (*entries, *new.values()), new
+    return tuple(entries), new
 
 
 def _reserve(sizes: dict[Arena, int], gpu: int | None) -> None:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..rank.modes import default_modes
+from .tensors import memory_of
 
 LARGEST_PIECE = 32 << 20
 WORD = 8
@@ -146,6 +147,23 @@ def _sum_on_host(matrix: NDArray[np.int64], of_columns: NDArray[np.int64], of_ro
 def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
     """Returns the checksums of each tensor's pieces. It waits once for each GPU."""
     return checksums_of_pieces([pieces_of(tensor) for tensor in tensors])
+
+
+class KnownChecksums:
+    """The checksums of tensors that nothing has changed since. It holds those, so that no other gets their memory."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[torch.Tensor, tuple[int, ...]]] = {}
+
+    def add(self, known: Iterable[tuple[torch.Tensor, tuple[int, ...]]]) -> None:
+        self._known |= {memory_of(tensor): (tensor, sums) for tensor, sums in known}
+
+    def of(self, groups: Sequence[Sequence[Piece | Joined]]) -> list[tuple[int, ...]]:
+        """Returns the checksums of each group, which has a tensor's pieces or joins several. It reads the unknown."""
+        keys = (memory_of(group[0].tensor) if group and isinstance(group[0], Piece) else None for group in groups)
+        found = list(map(self._known.get, keys))
+        read = iter(checksums_of_pieces([group for group, known in zip(groups, found, strict=True) if not known]))
+        return [known[1] if known else next(read) for known in found]
 
 
 @default_modes()

@@ -20,7 +20,7 @@ def get_random_state() -> list[Any]:
     # As bytes, the two states take a tenth of the time to pickle that their 1,250 numbers would.
     python, numpy = (version, _packed(words), gauss), (name, _packed(keys), *rest)
     on_cpu, *on_gpus = (generator.get_state() for generator in torch_generators())
-    return [python, numpy, on_cpu, *(on_gpus or [None])]
+    return [python, numpy, on_cpu, *on_gpus] if on_gpus else [python, numpy, on_cpu, None]
 
 
 @default_modes()

@@ -26,7 +26,7 @@ from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.opening import files_of_node
 from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
 from prefect_gpusafe.rank import links, peers, rendezvous
-from prefect_gpusafe.snapshots.staging import allocate, stripes
+from prefect_gpusafe.snapshots.arena import allocate, stripes
 from prefect_gpusafe.state.bundles import bundles_of
 from prefect_gpusafe.state.checksums import COLUMNS, checksums, checksums_of_pieces, pieces_of
 
