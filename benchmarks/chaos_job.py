@@ -138,6 +138,7 @@ def with_loop(steps, plan, flow_pid, journal):
     """It takes a snapshot after every step, so that faults meet many. A fault "in a save" falls within one."""
     me, training, faults = current_rank(), Training(), Faults(plan, flow_pid, journal)
     schedule.Schedule.interval, copy, counted = 0, staging.Staging.__init__, torch.zeros((), dtype=torch.long)
+    staging.CLONED_BYTES = 4096  # As in a real model, most of the state is copied while the training goes on.
 
     def copy_with_fault(*arguments):
         copy(*arguments)

@@ -22,7 +22,8 @@ from prefect_gpusafe.rank import rendezvous
 from prefect_gpusafe.rank.links import Link
 from prefect_gpusafe.rank.peers import Peers
 
-KILL_SECONDS, LOSS_SECONDS, WATCHED_SECONDS = 30, 75, 15
+KILL_SECONDS, LOSS_SECONDS = 30, 75
+SETTLING_SECONDS, WATCHED_SECONDS = 20, 20
 
 
 def model(options):
@@ -59,22 +60,31 @@ def first_kill(options):
             plain_rate = run.steps_per_second(WATCHED_SECONDS)
         with trial(gpusafe, **config | saving) as run:
             run.launch_seconds()
-            time.sleep(8)
+            time.sleep(SETTLING_SECONDS)  # The first snapshots cost more, and the schedule remembers five.
             cost = plain_rate / run.steps_per_second(WATCHED_SECONDS) - 1
-            launcher, ended, lost = psutil.Process(run.last_rank()).ppid(), time.time() + WATCHED_SECONDS, []
+            headers, ended, lost = header_files(run.last_rank()), time.time() + WATCHED_SECONDS, []
             while time.time() < ended:
-                lost.append(-newest_snapshot(launcher, run.ranks) + run.steps()[0])
+                lost.append(-newest_snapshot(headers, run.ranks) + run.steps()[0])
                 time.sleep(0.03)
         figures = f"{statistics.mean(lost):.1f} on average, and at most {max(lost):.0f}, at a cost of {cost:.2%}"
         print(f"  {saving['way']:<10} on {run.ranks} ranks: {figures}", flush=True)
 
 
-def newest_snapshot(launcher, ranks):
-    """Returns the step of the newest snapshot that is whole in that process's memory."""
+def header_files(rank):
+    """Returns those of the snapshot memory that this process's launcher holds."""
+    found = []
+    for file in Path(f"/proc/{psutil.Process(rank).ppid()}/fd").iterdir():
+        with contextlib.suppress(OSError):  # The launcher has closed it meanwhile.
+            found += [file] if "gpusafe-snapshot" in os.readlink(file) else []
+    return found
+
+
+def newest_snapshot(headers, ranks):
+    """Returns the step of the newest snapshot that is whole."""
     steps = Counter()
-    for file in Path(f"/proc/{launcher}/fd").iterdir():
-        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):  # A header is being rewritten.
-            if "gpusafe-snapshot" in os.readlink(file) and (header := read_header(file)):
+    for file in headers:
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):  # A header is being rewritten.
+            if header := read_header(file):
                 steps[header.part.step] += 1
     return max((step for step, count in steps.items() if count >= ranks), default=0)
 

@@ -16,7 +16,7 @@ from ..rank.gpu_work import PendingSpans, Span
 # Of the training time, while nothing has failed. A CPU does all the work itself, and would lose too much work at a
 # GPU's share.
 GPU_COST_SHARE, CPU_COST_SHARE = 0.0095, 0.024
-BOUNDARY_SECONDS = 0.0007  # A boundary without a snapshot costs about this much, where the host waits for each step.
+BOUNDARY_SECONDS = 0.0008  # A boundary without a snapshot costs about this much, where the host waits for each step.
 SHORTEST_SECONDS = 0.5
 GROWTH = 4  # The steps between two synchronizations grow by at most this factor, since a few steps are a poor measure.
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval

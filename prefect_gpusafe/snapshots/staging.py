@@ -8,6 +8,7 @@ reads that buffer too, and so costs the training's stream nothing.
 The training waits while tensors on the host are copied. So those are read as little as possible until it goes on.
 """
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -33,6 +34,8 @@ from .arena import Arena, power_of_two
 
 CLONED_BYTES = 4 << 20  # The clones may take this much on the GPUs in all, and as much on the host.
 PIECES_PER_RANK = 16
+
+_Pieces = Sequence[Piece | Joined]
 
 
 class Transfer(NamedTuple):
@@ -66,6 +69,16 @@ class _Readback:
         return self._on_host.tolist()
 
 
+def _start_checksums(groups: Sequence[_Pieces]) -> dict[torch.device, _Readback]:
+    return {device: _Readback(result) for device, result in queue_checksums(groups).items()}
+
+
+def _wait_for_checksums(readbacks: dict[torch.device, _Readback]) -> Callable[[_Pieces], tuple[int, ...]]:
+    """Returns a function that gives each group's checksums. It must be asked in the order of the groups."""
+    found = {device: iter(readback.wait()) for device, readback in readbacks.items()}
+    return lambda pieces: tuple(next(found[piece.device]) for piece in pieces)
+
+
 class Staging:
     """One snapshot's tensors. The training's thread makes it, and the snapshot thread does the rest."""
 
@@ -90,9 +103,7 @@ class Staging:
         early = {
             index for index, bundle in enumerate(live) if bundle.device.type == "cpu" or keys[index] in changes_early
         }
-        cloned = _small_ones(
-            {n: bundle for n, bundle in enumerate(live) if n in early or keys[n] not in captured.optimized}
-        )
+        cloned = _small_ones(live, lambda index: index in early or keys[index] not in captured.optimized)
         self.bundles = [bundle.clone() if index in cloned else bundle for index, bundle in enumerate(live)]
         # The training must not go on until these are copied.
         self.early = {index for index in early - cloned if live[index].nbytes}
@@ -104,10 +115,12 @@ class Staging:
         self._not_finite = start_finite_check() if start_finite_check else lambda: None
         screened = set() if start_finite_check else captured.optimized | captured.of_weights
         self._screened = {index for index, key in enumerate(keys) if key in screened}
-        on_gpus = [pieces for bundle, pieces in zip(live, self.pieces, strict=True) if bundle.device.type != "cpu"]
-        queued = queue_checksums([*on_gpus, *(pieces for pieces, _ in self._frozen)])
-        self._at_boundary = {device: _Readback(result) for device, result in queued.items()}
         self._on_host = {index for index, bundle in enumerate(live) if bundle.device.type == "cpu"}
+        self._settled = cloned | self._on_host  # Nothing changes these before the thread has read them.
+        now = [pieces for index, pieces in enumerate(self.pieces) if index not in self._settled]
+        self._at_boundary = _start_checksums([*now, *(pieces for pieces, _ in self._frozen)])
+        gpus = {live[index].device for index in cloned - self._on_host}
+        self._after_clones = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
         self._copied_on_host: list[Transfer] = []
         self._unread: dict[int, list[int | Piece]] = {}  # by bundle: each piece's checksum, or its copy
         self.checksums: list[tuple[int, ...]] = []  # each bundle's, after `wait_for_digests`
@@ -126,19 +139,18 @@ class Staging:
     def wait_for_digests(self, unread: Collection[int]) -> list[int]:
         """Returns each bundle's digest. That of an `unread` one stands only for its keys, until `read_copies`."""
         self._unread = {index: [] for index in unread}
-        read = sorted(self._on_host - set(unread))
-        of_host = dict(zip(read, checksums_of_pieces([self.pieces[index] for index in read]), strict=True))
-        found = {device: iter(readback.wait()) for device, readback in self._at_boundary.items()}
-
-        def take(pieces: Sequence[Piece | Joined]) -> tuple[int, ...]:
-            return tuple(next(found[piece.device]) for piece in pieces)
-
+        with contextlib.ExitStack() as stack:
+            for gpu, event in self._after_clones.items():
+                _side_stream(gpu).wait_event(event)
+                stack.enter_context(torch.cuda.stream(_side_stream(gpu)))
+            started = _start_checksums([self.pieces[index] for index in sorted(self._settled - set(unread))])
+        of_settled, at_boundary = _wait_for_checksums(started), _wait_for_checksums(self._at_boundary)
         self.is_not_finite = self._not_finite() is not None
         self.checksums = [
-            of_host.get(index, ()) if index in self._on_host else take(pieces)
+            () if index in unread else of_settled(pieces) if index in self._settled else at_boundary(pieces)
             for index, pieces in enumerate(self.pieces)
         ]
-        self.frozen_has_changed = any([take(pieces) != expected for pieces, expected in self._frozen])  # noqa: C419
+        self.frozen_has_changed = any(at_boundary(pieces) != expected for pieces, expected in self._frozen)
         return [bundle.digest(self.piece_size, sums) for bundle, sums in zip(self.bundles, self.checksums, strict=True)]
 
     def read_copies(self) -> dict[int, int]:
@@ -236,14 +248,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _small_ones(bundles: dict[int, Bundle]) -> set[int]:
-    """Chooses the bundles to clone, such as batch norm's buffers.
+def _small_ones(bundles: list[Bundle], comes_first: Callable[[int], bool]) -> set[int]:
+    """Chooses the bundles to clone. That costs the training less than their checksums, or than waiting for their copy.
 
-    For those, a clone costs less than waiting for their copy.
+    Those come first that a forward pass may change, such as batch norm's buffers.
     """
     chosen, used = set(), defaultdict[str, int](int)
-    for index, bundle in sorted(bundles.items(), key=lambda item: item[1].nbytes):
-        used[bundle.device.type] += bundle.nbytes
-        if used[bundle.device.type] <= CLONED_BYTES:
+    for index, bundle in sorted(enumerate(bundles), key=lambda item: (not comes_first(item[0]), item[1].nbytes)):
+        if used[bundle.device.type] + bundle.nbytes <= CLONED_BYTES:
+            used[bundle.device.type] += bundle.nbytes
             chosen.add(index)
     return chosen

@@ -299,11 +299,16 @@ def measured(*costs, **more):
 
 def test_the_interval_follows_the_cost_and_shortens_after_failures():
     assert measured(0.001, 0.001, 0.001) == 0.5
-    assert measured(0.08, 0.08, 0.08) == pytest.approx(10)
+    assert measured(0.095, 0.095, 0.095) == pytest.approx(10)
     assert measured(0.2, 0.2, 0.2, seconds_between_failures=40) == pytest.approx(4)
     assert measured(0.2, 0.2, 0.2, seconds_between_failures=0.1) == pytest.approx(2)
-    assert measured(0.08, 5, 0.08) == pytest.approx(10)
+    assert measured(0.095, 5, 0.095) == pytest.approx(10)
     assert measured(0.12, 0.12, 0.12, cost_share=CPU_COST_SHARE) == pytest.approx(5)
+
+
+def test_short_steps_leave_the_snapshots_less_since_their_boundaries_cost_more():
+    intervals = [measured(0.02, 0.02, 0.02, step_seconds=seconds) for seconds in (10, 0.5, 0.01, 0)]
+    assert intervals[0] < intervals[1] < intervals[2] == intervals[3] < 2 * intervals[0]
 
 
 def test_the_interval_grows_again_while_nothing_more_fails():
@@ -313,13 +318,13 @@ def test_the_interval_grows_again_while_nothing_more_fails():
 
 
 def test_ranks_that_have_synchronized_take_a_snapshot_a_step_early_but_not_just_after_a_save():
-    schedule = Schedule(costs=(0.016,) * 3)
+    schedule = Schedule(costs=(0.019,) * 3)
     assert [schedule.is_nearly_due(since, step_seconds=0.6) for since in (1.2, 1.8)] == [False, True]
     assert not schedule.is_nearly_due(0.01, step_seconds=5)
 
 
 def test_a_snapshot_comes_before_its_interval_is_over_only_after_failures():
-    calm, failing = Schedule(costs=(0.016,) * 3), Schedule(costs=(0.2,) * 3, seconds_between_failures=10)
+    calm, failing = Schedule(costs=(0.019,) * 3), Schedule(costs=(0.2,) * 3, seconds_between_failures=10)
     assert (calm.interval, failing.interval) == pytest.approx((2, 2))
     assert [calm.is_due(since, step_seconds=0.6) for since in (1.2, 1.8, 2.4)] == [False, False, True]
     assert [failing.is_due(since, step_seconds=0.6) for since in (1.2, 1.8, 2.4)] == [False, True, True]
@@ -334,10 +339,10 @@ def test_the_ranks_synchronize_at_the_first_boundary_at_which_a_snapshot_is_due(
 
 
 def test_one_slow_first_measurement_sets_no_long_interval():
-    assert (measured(3), measured(3, 0.008), measured(3, 0.008, 0.008)) == pytest.approx((3, 0.5, 1))
+    assert (measured(3), measured(3, 0.0095), measured(3, 0.0095, 0.0095)) == pytest.approx((3, 0.5, 1))
 
 
 def test_the_interval_follows_a_slowdown_of_the_steps_but_not_their_noise():
     assert slowdown([0.70, 0.69, 0.72], alone=[0.6, 0.61, 0.6]) == pytest.approx(0.09)
     assert slowdown([0.70, 0.55, 0.72], alone=[0.6, 0.71, 0.56]) == 0
-    assert measured(0.001, 0.001, 0.001, slowdown=0.08) == pytest.approx(10)
+    assert measured(0.001, 0.001, 0.001, slowdown=0.095) == pytest.approx(10)

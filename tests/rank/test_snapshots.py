@@ -24,7 +24,8 @@ from prefect_gpusafe.checkpoints import writing
 from prefect_gpusafe.checkpoints.format import RankSave
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.checkpoints.opening import files_of_node
-from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed
+from prefect_gpusafe.controller.events import ResumeAgrees
+from prefect_gpusafe.protocol.messages import Notice, Reports, Resumed, ResumeDiffers
 from prefect_gpusafe.rank import links, peers, rendezvous
 from prefect_gpusafe.snapshots.arena import allocate, stripes
 from prefect_gpusafe.state.bundles import bundles_of
@@ -96,6 +97,24 @@ def test_state_that_changes_during_the_copy_is_never_restored_half_copied(tmp_pa
     assert step > 0
     assert values == [step]
     assert unchecked_values != [unchecked_step]
+
+
+@pytest.mark.slow
+def test_a_host_tensor_that_begins_to_differ_by_rank_is_never_restored_as_a_shared_one():
+    checked, unchecked = (
+        train("snapshots:diverges_on_the_host", checked, workers=2, retries=1).result for checked in (True, False)
+    )
+    assert checked == [(4, [4]), (4, [4])]
+    assert unchecked == [(5, [5, 6]), (5, [5, 6])]
+
+
+@needs_sim
+@pytest.mark.slow
+def test_a_digested_step_leaves_no_work_for_its_boundary_and_agrees_in_spite_of_edits_by_hand(machine):
+    ran = train_on_gpus("snapshots:edits_its_weights_by_hand", retries=1, preload=None)
+    assert ran.result["kernels"] == 0
+    assert ran.of_kind(ResumeAgrees)
+    assert not ran.of_kind(ResumeDiffers)
 
 
 @needs_sim

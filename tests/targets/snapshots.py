@@ -16,7 +16,8 @@ from sim import counting
 from torch import nn
 
 from prefect_gpusafe import current_rank
-from prefect_gpusafe.snapshots import staging
+from prefect_gpusafe.rank.peers import Peers
+from prefect_gpusafe.snapshots import schedule, staging
 from prefect_gpusafe.state import random_state
 
 
@@ -119,6 +120,51 @@ def changes_while_it_is_copied(how, checked):
             settle(loop)
             if step > 3 and whole_snapshots():
                 os.kill(os.getpid(), signal.SIGKILL)
+
+
+def diverges_on_the_host(checked):
+    """The ranks add 1 to a large tensor in each step, and from step 5 on their rank too. Returns what is restored."""
+    me, values = current_rank(), torch.zeros(4 << 20)
+    snapshot_every_step()
+    if not checked:
+        reduce = Peers.reduce
+        Peers.reduce = lambda self, value, how: value if how is set.intersection else reduce(self, value, how)
+    with me.resumable(values=values) as loop:
+        if me.attempt > 1:
+            return gather((loop.step, values.unique().tolist()))
+        for step in loop.steps(100):
+            concurrent.futures.wait(filter(None, [loop._block.checkpointer._snapshotter._reserving]))
+            settle(loop)
+            dist.barrier()
+            if step == 6:
+                os.kill(os.getpid(), signal.SIGKILL)
+            values += 1 + me.rank * (step >= 5)
+
+
+def edits_its_weights_by_hand():
+    """It is killed two steps after a save. Returns the GPU's work at a boundary after a digested step."""
+    me = current_rank()
+    torch.manual_seed(0)
+    model, schedule.Schedule.interval = nn.Linear(8, 8).to(me.device), 1000
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        loop.ignore("counts")
+        steps = loop.steps(20)
+        while True:
+            with counting() as counts:
+                step = next(steps)
+            if (step, me.attempt) == (9, 1):
+                me._context.readbacks.deliver_all()
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step == 10:
+                return counts
+            model.bias.data.mul_(0.5)
+            model(torch.ones(8, device=me.device)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            model.weight.data.mul_(0.5)
+            if step == 6:
+                loop.save()
 
 
 def averaged_on_a_side_stream():
