@@ -14,6 +14,7 @@ from ..checkpoints.format import is_key_folder
 from ..errors import StorageError
 from ..proofs.changes import Changes, Circumstances
 from ..proofs.watching import Watcher
+from ..proofs.weights import WeightSample
 from ..rank.fit import Fit
 from ..rank.fit_ids import FitKey
 from .boundaries import Boundaries
@@ -47,7 +48,8 @@ class Block:
         is_resume = bool(restorer and restorer.variables)
         keeper = Keeper(frame, state.given, self._end_set_up, self.context.redact, is_resume=is_resume)
         self.keeper = stack.enter_context(contextlib.closing(keeper))
-        self.route = stack.enter_context(contextlib.closing(Route(keeper, state.phases)))
+        route = Route(keeper, state.phases, functools.partial(WeightSample, state.trained()))
+        self.route = stack.enter_context(contextlib.closing(route))
         self.checkpointer = Checkpointer(state, fit, self.watcher, restorer.pace if restorer else {})
         self.last_save = LastSave(state, fit, self.checkpointer)
         self.wind_down = WindDown(keeper, stack)

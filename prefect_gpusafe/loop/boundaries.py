@@ -163,11 +163,12 @@ class Boundaries:
         self._end_step()
         self._watcher.end()
         self._route.leave()
-        if must_be_redone := self._context.peers.any(not self._route.can_be_passed_over):
+        is_lost = self._context.peers.any(left_early and self._route.has_lost_its_place)
+        if must_be_redone := is_lost or self._context.peers.any(not self._route.can_be_passed_over):
             self._checkpointer.store_newest()
         ended_by = self._context.assignment.job.call_id
         end = replace(cursor.position, ended_by=ended_by, must_be_redone=must_be_redone, was_left=left_early)
-        if must_be_redone and self._context.peers.any(self._route.has_lost_its_place):
+        if is_lost:
             self._last_save.save(end.step, None, None)  # A later call does the last steps again, as a retry does.
         else:
             self._last_save.save_if_changed(end)

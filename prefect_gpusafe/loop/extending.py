@@ -10,8 +10,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..errors import StorageError
+from ..proofs.weights import WeightSample
 from ..rank.interpreter import call_after_each_pass
 from .position import Cursor, Position
+from .variables.breaks import Ends
 from .variables.keeper import Keeper
 from .variables.legs import Leg, Stored
 from .variables.replay import Replay
@@ -22,11 +24,17 @@ class Extension:
     """It lasts as long as the replay. Checkpoints before layout 3 have no route, and so no `replay`."""
 
     def __init__(
-        self, cursor: Cursor, keeper: Keeper, replay: Replay | None, restore_final_state: Callable[[], None]
+        self,
+        cursor: Cursor,
+        keeper: Keeper,
+        replay: Replay | None,
+        restore_final_state: Callable[[], None],
+        weights: Callable[[], WeightSample],
     ) -> None:
         assert cursor.target
         self._cursor, self._keeper, self._replay = cursor, keeper, replay
-        self._restore_final_state = restore_final_state
+        self._restore_final_state, self._weights = restore_final_state, weights
+        self._final_weights: WeightSample | None = None  # as they were last restored
         self._may_go_on = bool(cursor.target.ended_by) and not cursor.stays_ended
         self._saved_lines: dict[tuple[int, ...], object] = {}  # for the lines of each iterator that was passed over
         self._has_ended_last_pass = False
@@ -62,6 +70,13 @@ class Extension:
         self._cursor.go_back_to(end)
         return True
 
+    def was_capped(self, saved: Stored | None) -> bool:
+        """Returns whether an iterator's `break` ends only a pass. Its condition says so, or a pass before as long."""
+        if ends := (saved or {}).get("break_ends"):
+            return bool(ends == Ends.PASS)
+        before, steps = (saved or {}).get("steps", (0, 0))
+        return bool(before == steps > 1)
+
     def was_last_to_train(self, saved: Stored | None) -> bool:
         return bool(self._may_go_on and self._replay and self._replay.has_no_update_after(saved))
 
@@ -71,14 +86,22 @@ class Extension:
         The last checkpoint includes the rest of the pass that the code is in. So it is restored where that pass ends.
         """
         self.is_past_the_end, holder = self._may_go_on, self._keeper.holder
+        self._final_weights = self._weights()
         for frame in running_frames(holder) if self._may_go_on else ():
             end_pass = functools.partial(self._end_pass, leg if is_last and frame is holder else None)
             self._tracing.callback(call_after_each_pass(frame, self._keeper.entry if frame is holder else -1, end_pass))
+
+    @property
+    def changes_weights_twice(self) -> bool:
+        """Whether the lines after the last iterator had changed the weights, and the way to a new one has again."""
+        had_changed = self._replay and self._replay.rest_has_changed_weights
+        return bool(had_changed and self._final_weights and self._weights().differs_from(self._final_weights))
 
     def _end_pass(self, last: Leg | None, is_outermost: bool) -> None:
         """`last` is the last leg, where the loop lies in the function with the `with` block."""
         with self._replay.keeping_modes_and_random_state() if self._replay else contextlib.nullcontext():
             self._restore_final_state()
+        self._final_weights = self._weights()
         if self._replay:
             if last and is_outermost and not self._has_ended_last_pass:
                 self._has_ended_last_pass = True

@@ -49,6 +49,7 @@ def steps(block: Block, line: int, source_at: SourceAt, arguments: tuple[Any, ..
         yield from iterator.run()
     except (GeneratorExit, LeftByAnother) as leaving:
         block.watcher.note_left()
+        visit.leg.has_more = iterator.has_more
         block.route.note_closed(visit.leg)
         if isinstance(leaving, GeneratorExit):
             raise
@@ -72,6 +73,10 @@ class _Steps:
         # A `zip` draws from these loaders just before each boundary, so a save gets their states as of the last step.
         self._drawn_first: list[TorchdataAdapter] = []
         self._loader_states: list[Any] = []
+
+    @property
+    def has_more(self) -> bool:
+        return self._left != 0
 
     def run(self) -> Iterator[Any]:
         phase = Phase.WINDING_DOWN if self._block.fit.has_stopped else Phase.ARRIVING
@@ -276,8 +281,7 @@ class _Epochs:
             yield self._epoch
         except GeneratorExit:  # This is only a shortcut. It never comes while a variable holds the iterator.
             if cursor.epochs is opened and not cursor.is_replaying:
-                cursor.leave_epochs()
-                block.route.note_closed(self._visit.leg)
+                self._leave()
             raise
         if cursor.epochs is not opened:
             raise GPUSafeError("loop.epochs() cannot be used within an epoch.")
@@ -287,7 +291,16 @@ class _Epochs:
             block.changes.say()
         block.boundaries.handle_should_stop(left_early=cursor.was_left)
         self._epoch += 1
-        return Phase.WINDING_DOWN if block.fit.has_stopped else Phase.AT_BOUNDARY
+        if block.fit.has_stopped:
+            return Phase.WINDING_DOWN
+        if self._epoch >= self._count and not cursor.is_replaying and block.route.was_cut_off:
+            self._leave()  # A later call goes on within this epoch.
+            return Phase.ENDED
+        return Phase.AT_BOUNDARY
+
+    def _leave(self) -> None:
+        self._cursor.leave_epochs()
+        self._block.route.note_closed(self._visit.leg)
 
     def _end(self) -> Phase:
         self._cursor.epochs = None

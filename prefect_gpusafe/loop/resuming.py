@@ -72,7 +72,9 @@ class Resume:
         else:
             self._state.data.layout_2.restore_random_state()
         if restorer:
-            self._extension = Extension(cursor, self._route.keeper, self._replay, self._restore_final_state)
+            self._extension = Extension(
+                cursor, self._route.keeper, self._replay, self._restore_final_state, self._route.weights
+            )
 
     def repeats_earlier_lines(self) -> bool:
         """Returns whether the running lines have run before the save. The set-up of edited code has not."""
@@ -122,7 +124,7 @@ class Resume:
         # The last checkpoint includes the code after the last iterator, so it is restored only where the code goes on.
         # A `while` has to say again whether it does, unless it has done so by the restored step.
         is_asked_again = bool(replay) and not self._was_told_the_step and wind_down.is_within_a_while()
-        is_finished = is_asked_again or (target.was_left and Replay.is_cut_short_in_each_pass(saved))
+        is_finished = is_asked_again or (target.was_left and extension.was_capped(saved))
         has_ended = target.ended_by and relation is Relation.AT and (is_finished or is_used_up(target))
         is_passed_over = relation is Relation.BEFORE or bool(has_ended)
         leg.asked = saved["asked"] if saved and is_passed_over else 0
@@ -167,6 +169,14 @@ class Resume:
         restorer, replay, target = self._restorer, self._replay, self._cursor.target
         self._route.keeper.step = self._cursor.position.step
         goes_on = bool(visit and self._extension and self._extension.is_past_the_end)
+        is_new_phase = goes_on and visit and call_chain(visit.leg.site) not in self._passed_over
+        if is_new_phase and self._extension and self._context.peers.any(self._extension.changes_weights_twice):
+            raise StorageError(
+                "The lines after the checkpoint's last iterator had changed the weights, and this call changes them "
+                "again on its way to a new one. That may count twice. Nothing was overwritten. Give the new "
+                "phase a `with me.resumable(...)` block of its own, or pass the checkpoint as an argument for a "
+                "warm start."
+            )
         self._restorer, self._replay, self._extension, self._cursor.target = None, None, None, None
         if not (restorer and target):
             return

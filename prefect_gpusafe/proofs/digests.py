@@ -22,13 +22,13 @@ from ..rank.modes import default_modes
 from ..rank.reports import Readbacks
 from ..state.random_state import torch_generators
 from ..state.tensors import dense_parts
-from .weights import Trained
+from .weights import Trained, sample_of, some_of
 
 DIGESTED_VALUES, DIGESTED_ELEMENTS = 32, 256
 
 BatchDigest = list[int | torch.Tensor]  # A checksum for each value, negative for text. For one on a GPU, the sample.
 
-PROBED_WEIGHTS, PROBED_ELEMENTS = 4, 16
+PROBED_WEIGHTS = 4
 SKETCH_SIZE, RUNS_PER_TENSOR = 256, 16
 DIGESTED_METRICS, DIGESTED_VARIABLES = 32, 512
 
@@ -113,15 +113,15 @@ class StepDigester:
         if not self.is_open:
             weights = self._trained.optimized() or list(self._trained.weights().values())
             weights = [] if self._trained.has_hidden_random_state else weights
-            self._probed = weights[:: -math.ceil(len(weights) / PROBED_WEIGHTS) or 1]
-            self._before = None if self._updates else self._probe()
+            self._probed = some_of(weights, PROBED_WEIGHTS)
+            self._before = None if self._updates else sample_of(self._probed)
             self._batch, self._metrics, self._updates, self._outcome, self.is_open = [], {}, 0, None, True
         self._batch += [] if batch is None else digest_of(batch)
 
     def before_update(self) -> None:
         self._updates, self._outcome = self._updates + 1, None
         if self._updates == 1:
-            self._before = self._probe()
+            self._before = sample_of(self._probed)
 
     def after_update(self) -> None:
         """A step with several updates is measured at its end, since it may have hundreds."""
@@ -158,7 +158,7 @@ class StepDigester:
 
     @default_modes()
     def _measure(self) -> _Outcome:
-        after, before = self._probe(), self._before
+        after, before = sample_of(self._probed), self._before
         change = after - before if after is not None and before is not None and after.shape == before.shape else None
         outcome = _Outcome(_random_digests(), {}, self._versions())
         self._readbacks.when_on_host(dict(enumerate(self._batch)) | {"change": change}, outcome.on_host.update)
@@ -186,21 +186,6 @@ class StepDigester:
             else:
                 plain[f"the variable `{name}`"] = zlib.crc32(repr(value).encode())
         return state, plain
-
-    @default_modes()
-    def _probe(self) -> torch.Tensor | None:
-        """Samples a few elements of a few weights."""
-        parts = [
-            part for weight in self._probed for part in dense_parts(weight) if part.is_contiguous() and part.numel()
-        ]
-        parts = [part for part in parts if part.device == parts[0].device and part.is_floating_point()]
-        samples = [_spread_elements(part) for part in parts]
-        return torch.cat(samples) if samples else None
-
-
-def _spread_elements(tensor: torch.Tensor) -> torch.Tensor:
-    stride = tensor.numel() // PROBED_ELEMENTS | 1
-    return tensor.as_strided((min(PROBED_ELEMENTS, math.ceil(tensor.numel() / stride)),), (stride,)).float()
 
 
 @default_modes()

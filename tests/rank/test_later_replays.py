@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from prefect_gpusafe.loop.extending import Extension
 from prefect_gpusafe.loop.variables import route
-from prefect_gpusafe.loop.variables.replay import Replay
 from prefect_gpusafe.loop.variables.route import Route
 
 
@@ -278,6 +277,7 @@ def test_a_later_call_that_goes_on_after_a_break_ends_that_epoch_once(
 
     if not sees_the_bar_end:
         monkeypatch.setattr(Route, "_watch_wrapper", lambda *_: None)
+        monkeypatch.setattr(Route, "has_lost_its_place", False)
     call(program, most_steps=4)
     in_one_call = program(8, next_attempt(tmp_path / "new"))
     assert (call(program, most_steps=8) == in_one_call) is sees_the_bar_end
@@ -298,8 +298,8 @@ def test_a_break_that_shortens_every_epoch_is_not_taken_for_the_end_of_the_train
         return seen
 
     if not tells_the_two_apart:
-        monkeypatch.setattr(Replay, "is_cut_short_in_each_pass", lambda _: False)
-    assert ([call(program, epochs=epochs) for epochs in (2, 3, 4)][-1] == [1, 2] * 4) is tells_the_two_apart
+        monkeypatch.setattr(Extension, "was_capped", lambda *_: False)
+    assert ([call(program, epochs=epochs) for epochs in (1, 2, 4)][-1] == [1, 2] * 4) is tells_the_two_apart
 
 
 def test_a_break_in_the_last_epoch_is_taken_up_when_the_epochs_follow_from_the_steps(call):

@@ -1,5 +1,6 @@
 """Ordinary trainings that each call under a key makes longer end bit for bit as one long call does."""
 
+import ast
 import copy
 import math
 
@@ -14,7 +15,9 @@ from tqdm import tqdm
 from prefect_gpusafe import StorageError
 from prefect_gpusafe.checkpoints.markers import scan
 from prefect_gpusafe.loop.extending import Extension
+from prefect_gpusafe.loop.variables.breaks import Ends, what_break_ends
 from prefect_gpusafe.loop.variables.keeper import Keeper
+from prefect_gpusafe.loop.variables.rebuilding import Rebuilder
 from prefect_gpusafe.loop.variables.route import Route
 from prefect_gpusafe.state.settings import Phases
 
@@ -119,6 +122,47 @@ def asks_for_each_batch(run, loop, length):
             loop.save()
 
 
+def cuts_its_last_epoch_short(run, loop, length):
+    steps = 4 * length + 1
+    for epoch in loop.epochs(math.ceil(steps / len(run.loader))):
+        run.model.train()
+        for index, [points] in enumerate(loop.batches(run.loader)):
+            run.step(points)
+            done = epoch * len(run.loader) + index + 1
+            if done >= steps:
+                break
+        run.evaluate()
+
+
+def caps_each_epoch(run, loop, length):
+    for _ in range(length):
+        for index, [points] in enumerate(loop.batches(run.loader)):
+            run.step(points)
+            if index == 2:
+                break
+
+
+def leaves_an_iterator_that_it_holds(run, loop, length):
+    scheduler, steps = lr_scheduler.ExponentialLR(run.optimizer, 0.5), 4 * length + 1
+    for _ in range(math.ceil(steps / len(run.loader))):
+        batches = enumerate(loop.batches(run.loader))
+        for _, [points] in batches:
+            run.step(points)
+            if loop.step >= steps:
+                break
+        scheduler.step()
+
+
+def scores_its_first_phase(run, loop, length):
+    for _ in loop.steps(2):
+        run.step(run.points)
+    score, scores = run.loss(run.points).item(), []
+    scores.append((2 * score, run.loss(run.points[:1]).item()))
+    for _ in loop.steps(length):
+        run.step(run.points)
+    run.history = [score, scores]
+
+
 def result_of(program, length, me):
     run = Training()
     with me.resumable(**run.state) as loop:
@@ -138,6 +182,10 @@ WITHOUT_THE_REMEDY = {
     scores_through_the_loop: (Extension, "takes_up"),
     validates_and_scores_through_the_loop: (Extension, "is_one_more_pass"),
     asks_for_each_batch: (Route, "has_lost_its_place"),
+    cuts_its_last_epoch_short: (Route, "was_cut_off"),
+    caps_each_epoch: (Extension, "was_capped"),
+    leaves_an_iterator_that_it_holds: (Route, "has_lost_its_place"),
+    scores_its_first_phase: (Rebuilder, "count_as_trained"),
     keeps_a_reference_model: (Keeper, "_note_copies"),
 }
 
@@ -167,6 +215,77 @@ def test_more_plain_epochs_of_a_phase_that_the_training_has_left_are_refused(cal
 
     with pytest.raises(StorageError, match=r"more often than the checkpoint's did.*Keep the length of that phase"):
         over_three_nights(call, two_phases)
+
+
+@pytest.mark.parametrize(
+    ("condition", "ends"),
+    [
+        *((cap, Ends.PASS) for cap in ("index >= cap", "seen == 9", "done % 9 == 0", "loop.step >= 9 * (epoch + 1)")),
+        *((cap, Ends.TRAINING) for cap in ("cap and done >= cap", "loop.step > 9", "epoch * 9 + index > cap")),
+        *((other, None) for other in ("loss < 0.1", "should_stop()", "index > 9 or done > cap")),
+    ],
+)
+def test_the_condition_of_a_break_says_what_it_ends(condition, ends):
+    source = f"""
+for epoch in range(9):
+    seen = 0
+    for index, batch in enumerate(batches):
+        loss = step(batch)
+        seen += 1
+        done += 1
+        if {condition}:
+            break
+"""
+    assert what_break_ends(ast.parse(source), 9) is what_break_ends(ast.parse(source), 4) is ends
+
+
+def test_new_settings_win_beside_the_scores_of_an_earlier_phase(call):
+    class Trainer(Training):
+        def weight_of_loss(self):
+            return self.weight
+
+        def tune(self, loop, steps, rate):
+            self.before, weight = self.evaluate(), self.weight_of_loss()
+            optimizer = torch.optim.SGD(self.model.parameters(), lr=rate)
+            first_rate = optimizer.param_groups[0]["lr"]
+            for _ in loop.steps(steps):
+                self.step(self.points)
+                seen = weight, first_rate, optimizer.param_groups[0]["lr"]
+            return seen
+
+    def program(steps, me):
+        trainer = Trainer()
+        trainer.weight = 1 / steps
+        with me.resumable(**trainer.state) as loop:
+            at_start = trainer.loss(trainer.points).item()
+            for _ in loop.steps(1):
+                trainer.step(trainer.points)
+            return trainer.tune(loop, steps, 2 / steps), trainer.before, at_start
+
+    first, later = call(program, steps=1), call(program, steps=4)
+    assert later[:2] == ((0.25, 0.5, 0.5), first[1])
+    assert later[2] != first[2]  # The set-up sees the weights that its own call begins with.
+
+
+@pytest.mark.parametrize(("ending", "is_refused"), [("mul_", True), ("clamp_max_", False), ("mul", False)])
+def test_a_new_phase_is_refused_where_the_old_end_would_change_the_weights_twice(call, tmp_path, ending, is_refused):
+    def program(tunes, me):
+        def shrinks(run, loop, _):
+            for _ in loop.steps(2):
+                run.step(run.points)
+            getattr(run.model[0].weight.data, ending)(0.5)
+            if tunes:
+                for _ in loop.steps(2):
+                    run.step(run.points)
+
+        return result_of(shrinks, 0, me)
+
+    call(program, tunes=False)
+    if is_refused:
+        with pytest.raises(StorageError, match="block of its own"):
+            call(program, tunes=True)
+    else:
+        assert call(program, tunes=True) == program(True, next_attempt(tmp_path / "new"))
 
 
 def test_a_call_that_asks_for_nothing_more_is_not_taken_for_a_training_by_its_test(call):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal
 
 import torch
@@ -19,7 +19,7 @@ from ...state.tensors import dense_parts, is_dense
 from ..clocks import Clocks
 from . import iterators, kinds
 from .classifying import Classifier
-from .deriving import Derived
+from .deriving import Derived, FromWeights
 from .kinds import View
 from .rebuilding import Rebuilder, Terms
 from .recording import CLONED_BYTES, Record, Recorder, Start, matters, signature_of, start_of, storage_of, unrestorable
@@ -66,7 +66,7 @@ class Keeper:
         self.step = 0
         self._runs: dict[int, Run] = {}
         self._baseline, self._set_once = Baseline(), dict[Path, Any]()
-        self._has_begun = False  # An iterator has.
+        self._set_up_ends: list[tuple[CodeType, int]] | None = None  # where each function was at the first iterator
         self._spoiled: frozenset[Hashable] = frozenset()  # what cannot be kept, and an iterator has made or moved
         self._of_loaders: set[Hashable] = set()  # what a loader has made for a pass, and will make again for the next
         walk = self._first_walk(())
@@ -116,9 +116,10 @@ class Keeper:
 
     def note_iterator(self, site: Site) -> None:
         """At the first iterator, adds what the set-up has built to the baseline. Later calls do nothing."""
-        if self._has_begun:
+        if self._set_up_ends is not None:
             return
-        self._has_begun, known = True, {scope.key: set(scope.members) for scope in self.globals.scopes()}
+        self._set_up_ends = [(frame.f_code, offset) for _, frame, offset in self._frames(site)]
+        known = {scope.key: set(scope.members) for scope in self.globals.scopes()}
         walk = self._first_walk(site)
         self._end_set_up(self._lasting_schedulers(walk, site))
         self.first_schedulers = {}
@@ -187,6 +188,8 @@ class Keeper:
         slots: Slots = "all",
     ) -> Rebuilder:
         rebuilder = Rebuilder(stored, self._baseline, self._set_once, terms)
+        if not terms.is_same_call and self._set_up_ends is not None:
+            rebuilder.count_as_trained(self._results_since_set_up(site, slots))
         with random_state_kept(), without_autograd():
             rebuilder.restore(
                 lambda: self.walk(site, source=source, keeps_source=source is not None, slots=slots), spare
@@ -276,7 +279,21 @@ class Keeper:
         derived = Derived(walk)
         for depth, frame, _ in self._frames(site):
             derived.read(frame, depth, frame.f_code.co_firstlineno if depth else flow_of(frame.f_code).line(self.entry))
-        return {path: value for path, value in values.items() if path not in derived}
+        return {path: value for path, value in values.items() if name_of_path(path) not in derived}
+
+    def _results_since_set_up(self, site: Site, slots: Slots) -> FromWeights:
+        """Returns what the lines after the set-up have computed from the weights. A loop's lines are no set-up."""
+        results, ends = FromWeights(self.walk(site, is_quick=True, slots=slots)), iter(self._set_up_ends or ())
+        for depth, frame, offset in self._frames(site):
+            code, end = next(ends, (None, 0))
+            flow, first_line = flow_of(frame.f_code), frame.f_code.co_firstlineno
+            if code is frame.f_code:
+                loop = flow.loop_around(end, -1 if depth else self.entry)
+                first_line = min(filter(None, map(flow.line, loop)), default=flow.line(end) + 1)
+            if code is not frame.f_code or loop or end != offset:
+                ends = iter(())  # The functions below have been called since.
+            results.read(frame, depth, first_line)
+        return results
 
     def _is_set_once(self, site: Site, path: Path) -> bool:
         """Returns whether the set-up has assigned this outside any loop."""

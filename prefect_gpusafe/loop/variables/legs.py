@@ -3,15 +3,17 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...rank import interpreter
 from ...state.random_state import get_random_state
 from ..data import parts
 from ..position import Opened
 from . import iterators
+from .breaks import Ends, what_break_ends
 from .recording import Record, Start
 from .scopes import SCOPE, Call, Site, call_chain, running_frames
+from .syntax import parsed
 from .values import is_same
 from .walking import Identities, Node, Walk
 
@@ -30,6 +32,11 @@ class Waypoint:
 
     def stored(self) -> Stored:
         return vars(self) | {"record": self.record and self.record.stored()}
+
+
+class Leaving(NamedTuple):
+    is_alike: bool  # The code goes on as it does after the iterator's end.
+    ends: Ends | None
 
 
 @dataclass(eq=False)
@@ -51,8 +58,10 @@ class Leg:
     problem_at_start: str | None = None
     ends_alike: bool = True  # The code went on after it as it does after an empty one.
     has_ended_late: bool = False  # Its end includes what the code did between leaving it and the next iterator.
-    # The end, and `ends_alike`, if the `for` has let go of a wrapper. The code may still ask the iterator for more.
-    left: tuple[Waypoint, bool] | None = None
+    break_ends: Ends | None = None  # what the `break` that has left it is meant to end, if that is known
+    # The end, and how it was left, if the `for` has let go of a wrapper. The code may still ask the iterator for more.
+    left: tuple[Waypoint, Leaving] | None = None
+    has_more: bool = True  # It may have had items left.
     may_be_outlasted: bool = False  # A wrapper may still have items for the code when this iterator has ended.
     first_step: int = 0
     modes: dict[str, bytes] = field(default_factory=dict)  # the modules', at the start of the latest visit
@@ -88,6 +97,7 @@ class Leg:
             "used_up_at": self.used_up_at,
             "asked": self.asked,
             "steps": (self.steps_before, self.steps),
+            "break_ends": self.break_ends and self.break_ends.value,
             "has_ended_late": self.has_ended_late,
             "results": self.results,
             "settings": self.first.settings,
@@ -97,15 +107,22 @@ class Leg:
             "inner": [] if between_epochs else [leg.stored() for leg in self.inner],
         }
 
-    def is_being_left_alike(self, holder: FrameType) -> bool | None:
-        """Returns whether the code goes on as after the iterator's end, or None unless it is leaving the `for` now."""
+    def what_its_breaks_end(self) -> Ends | None:
+        """Serves where the code has left the `for` unseen, by whichever of them."""
+        if not (reader := self.reader):
+            return None
+        return what_break_ends(parsed(reader.code, None), interpreter.flow_of(reader.code).line(reader.offset))
+
+    def leaving(self, holder: FrameType) -> Leaving | None:
+        """Says how the code is leaving the iterator's `for`, or returns None unless it is doing so now."""
         running = {id(frame): frame for frame in running_frames(holder)}
         calls = [call for call in self.site if call is self.site[0] or not call.hands_items_on]
         if calls and all(call.frame_id in running and running[call.frame_id].f_code is call.code for call in calls):
             flow, reader = interpreter.flow_of(calls[-1].code), running[calls[-1].frame_id]
             head, offset = calls[-1].offset, interpreter.offset_of(reader)
             if flow.operation(offset) in _LEAVING or (offset == head and flow.operation(head) == "FOR_ITER"):
-                return offset == head or flow.operation(head) != "FOR_ITER" or flow.goes_on_alike(head, offset)
+                is_alike = offset == head or flow.operation(head) != "FOR_ITER" or flow.goes_on_alike(head, offset)
+                return Leaving(is_alike, what_break_ends(parsed(reader.f_code, reader.f_globals), flow.line(offset)))
         return None
 
 

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from ...checkpoints.loop_files import find_class
 from ...common import torch_private
 from ...errors import StorageError
 from ...rank.interpreter import EMPTY
+from ...state.settings.holders import with_new_base
 from ...state.tensors import SavedTensor
 from ..clocks import Clocks
 from . import iterators, kinds
+from .deriving import FromWeights
 from .kinds import KINDS, Kind, Members
+from .kinds.containers import Items
 from .recording import AS_BEFORE, BUILT, CLOCK, NODE, PICKLE, RUN, SECRET, SET_UP, VALUE
 from .scopes import SCOPE, SOURCE
 from .values import Pickled, Run, is_same, is_value, name_of
-from .walking import Baseline, Node, Origin, Path, Walk, version_of
+from .walking import Baseline, Node, Origin, Path, Walk, member_name, version_of
 
 _RATE, _BASE = ("lr",), ("initial_lr",)  # their keys among the members of an optimizer's group
 # What a step leaves for the next one to wait for. All work that it stood for is done by the time of a resume.
@@ -70,6 +73,19 @@ class Rebuilder:
             if self._has_not_taken(index)
         ]
         del self._walk, self._objects
+
+    def count_as_trained(self, results: FromWeights) -> None:
+        """Lets the saved fractions in these variables win over those that a replay has computed from later weights.
+
+        A whole number there is more likely a length, and an array or a long list may have to fit this call's data.
+        """
+        for entry in self._entries:
+            members, owner = entry.get("members", {}), entry["name"]
+            for key, (tag, content) in members.items():
+                if tag == BUILT and isinstance(content, float | np.floating) and member_name(owner, key) in results:
+                    members[key] = VALUE, content
+            if isinstance(KINDS[entry["kind"]], Items) and "items" not in members and owner in results:
+                entry.pop("set_up", None)
 
     def restore_old_tensors(self) -> None:
         """Restores only the contents of the baseline's tensors."""
@@ -371,7 +387,7 @@ def _rate_from_a_new_base(group: Node, recorded: Members, wanted: Members) -> Me
     (_, old), new = recorded.get(_BASE, (None, None)), group.members.get(_BASE)
     if _BASE in wanted or not all(type(rate) is float for rate in (old, new, wanted.get(_RATE))) or not old:
         return {}
-    return {_RATE: wanted[_RATE] * (new / old)}
+    return {_RATE: with_new_base(wanted[_RATE], old, cast(float, new))}
 
 
 def _has_content(entry: dict[str, Any], kind: Kind) -> bool:

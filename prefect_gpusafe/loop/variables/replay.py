@@ -11,6 +11,7 @@ from ...rank.modes import default_modes
 from ...state.random_state import random_state_kept, set_random_state
 from ..position import Opened, Position
 from . import kinds
+from .breaks import Ends
 from .legs import Leg, Stored, Waypoint
 from .rebuilding import Terms
 from .route import Route
@@ -34,11 +35,9 @@ class Replay:
         keys = [Opened.from_stored(leg["entered"]).key(by_site=by_site) for leg in legs]
         return legs[keys.index(key)] if (key := opened.key(by_site=by_site)) in keys else None
 
-    @staticmethod
-    def is_cut_short_in_each_pass(saved: Stored | None) -> bool:
-        """Returns whether an iterator gave as many steps as in the pass before. Its `break` then ends only a pass."""
-        before, steps = (saved or {}).get("steps", (0, 0))
-        return bool(before == steps > 1)
+    @property
+    def rest_has_changed_weights(self) -> bool:
+        return bool(self._saved.get("rest_has_changed_weights"))
 
     def has_no_update_after(self, saved: Stored | None) -> bool:
         """Returns whether this iterator, or one before it, made the training's last update. It may not be known."""
@@ -50,6 +49,7 @@ class Replay:
         self._has_begun = True
         if saved:
             leg.used_up_at = saved.get("used_up_at") if is_passed_over else None
+            leg.break_ends = Ends(ends) if is_passed_over and (ends := saved.get("break_ends")) else None
             leg.steps_before, steps = saved.get("steps", (0, 0))
             leg.first_step = saved["end"]["step"] - steps if saved["end"] else 0
         self._route.phases.compare(pickle.loads(saved["settings"]) if saved and saved.get("settings") else {})

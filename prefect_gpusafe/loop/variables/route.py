@@ -10,20 +10,22 @@ leg. A resume takes its first visit for the last, and no finished epoch's code r
 
 import contextlib
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from types import FrameType, GeneratorType
 from typing import Any
 
 from ...errors import GPUSafeError
+from ...proofs.weights import WeightSample
 from ...rank import interpreter
 from ...rank.modes import default_modes
 from ...state.settings import Phases
 from ..position import Opened
 from . import contents, iterators
+from .breaks import Ends
 from .keeper import Frozen, Keeper
 from .leaves import carried_from, leaves_of
-from .legs import Leg, Stored, Waypoint, start_after_a_late_end
+from .legs import Leaving, Leg, Stored, Waypoint, start_after_a_late_end
 from .recording import Record, Start
 from .scopes import call_chain, hidden_state_problem, running_frames, site_of
 from .values import dumps, is_value
@@ -35,8 +37,10 @@ _NOTHING_BUILT = Start({}, {}, {}, frozenset())
 class Route:
     """Follows the iterators of a loop. It is local to its rank, and waits for a GPU only at the first one."""
 
-    def __init__(self, keeper: Keeper, phases: Phases) -> None:
-        self.keeper, self.phases = keeper, phases
+    def __init__(self, keeper: Keeper, phases: Phases, weights: Callable[[], WeightSample]) -> None:
+        self.keeper, self.phases, self.weights = keeper, phases, weights
+        self._weights_at_end: WeightSample | None = None  # of the last iterator that lay in no epoch
+        self._rest_has_changed_weights = False  # The code has, from there to the end of the block.
         self.entry = Waypoint(None, 0)
         self._legs: list[Leg] = []
         self._walks: list[Walk] | None = None  # within `reusing_one_walk`
@@ -151,7 +155,10 @@ class Route:
             del legs[legs.index(earlier) : legs.index(leg)]
             leg.entered, leg.first, leg.arguments = earlier.entered, earlier.first, earlier.arguments
             leg.start, leg.steps_before = replace(leg.start, values=earlier.first.values), earlier.steps
-        leg.end, leg.ends_alike = left or (self._waypoint(leg, walk), leg.ends_alike)
+        leg.end = left[0] if left else self._waypoint(leg, walk)
+        if left:
+            self._note_leaving(leg, left[1])
+        self._weights_at_end = self.weights() if leg in self._legs else None
         if not (is_now or left):  # The code may have begun to evaluate since.
             leg.end.modes = leg.modes
 
@@ -179,17 +186,34 @@ class Route:
 
     def note_closed(self, leg: Leg) -> None:
         """Ends the leg of an iterator that was just closed, if the frames show a `break` or a `return` from it."""
-        if leg.is_open and (ends_alike := leg.is_being_left_alike(self.keeper.holder)) is not None:
-            leg.ends_alike = ends_alike
+        if leg.is_open and (leaving := leg.leaving(self.keeper.holder)):
+            self._note_leaving(leg, leaving)
             self.end(leg, is_now=True)
+
+    def _note_leaving(self, leg: Leg, leaving: Leaving) -> None:
+        """A `break` caps each pass only where there may be another."""
+        is_cap = leaving.ends is Ends.PASS
+        leg.ends_alike, leg.break_ends = leaving.is_alike, None if is_cap and not self._repeats(leg) else leaving.ends
+
+    def _repeats(self, leg: Leg) -> bool:
+        return len(leg.opened.numbers) > 1 or any(self._loops_around(leg))
+
+    def _loops_around(self, leg: Leg) -> Iterator[str]:
+        """Yields the operations that end the code's own loops around the reader of an iterator."""
+        for depth, call in enumerate(leg.site):
+            flow = interpreter.flow_of(call.code)
+            for exits in (
+                () if call.hands_items_on else flow.exits_around(call.offset, -1 if depth else self.keeper.entry)
+            ):
+                yield from map(flow.operation, exits)
 
     def _watch_wrapper(self, leg: Leg, frames: list[FrameType]) -> None:
         """A progress bar in a variable keeps the iterator open after a `break`. Its own generator shows that one."""
 
         def note_left(_: object) -> None:
-            if (ends_alike := leg.is_being_left_alike(self.keeper.holder)) is not None:
+            if leaving := leg.leaving(self.keeper.holder):
                 walk = self.keeper.walk(leg.site, source=leg.source, is_quick=True, slots="outer")
-                leg.left = self._waypoint(leg, walk), ends_alike
+                leg.left = self._waypoint(leg, walk), leaving
 
         if leg.reader and leg.reader is not leg.site[-1]:
             wrapper = interpreter.iterator_of_for(frames[leg.site.index(leg.reader)])
@@ -205,11 +229,22 @@ class Route:
                 leg.ends_alike = flow.follows_the_end_of(head, interpreter.offset_of(holder))
         self.end(self.steps)
         self.end(self.epochs)
+        self._rest_has_changed_weights = bool(
+            self._weights_at_end and self.weights().differs_from(self._weights_at_end)
+        )
         for leg in (leg for leg in self._legs[-1:] if leg.site):
             flow = interpreter.flow_of(holder.f_code)
             if leg.has_ended_late or flow.loop_ends_block(leg.site[0].offset, self.keeper.entry):
                 walk = self.keeper.walk(leg.site[:1], is_quick=True, slots="none")
                 self._after_last_pass = self.keeper.record(walk, leg.start, is_waypoint=True)[0]
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether the code has left the last iterator before its end, at a limit for the training's steps."""
+        if not ((leg := self.steps) and leg.has_more):
+            return False
+        ends = leg.left[1].ends if leg.left else leg.what_its_breaks_end() if leg.is_open else leg.break_ends
+        return ends is Ends.TRAINING
 
     @property
     def can_be_passed_over(self) -> bool:
@@ -220,19 +255,16 @@ class Route:
 
     @property
     def has_lost_its_place(self) -> bool:
-        """Whether the block has ended after a `for` of the code's that took the last iterator's items by `next`.
+        """Whether the code has left the last iterator unseen, so that a later call could not go on from its end.
 
-        That `for` is gone, and so no later call could tell how far it had come.
+        A `for` that took its items by `next` is gone. And after a `break`, the rest of the pass would count twice.
         """
-        return any(
-            interpreter.flow_of(call.code).operation(head) == "FOR_ITER"
-            for leg in self._legs[-1:]
-            if leg.asked and leg.has_ended_late
-            for depth, call in enumerate(leg.site)
-            if not call.hands_items_on
-            for exits in interpreter.flow_of(call.code).exits_around(call.offset, -1 if depth else self.keeper.entry)
-            for head in exits
-        )
+        leg = next((last.inner[-1] if last.inner else last for last in self._legs[-1:]), None)
+        if not (leg and leg.has_ended_late and leg.reader):
+            return False
+        if leg.asked:
+            return leg is self._legs[-1] and "FOR_ITER" in self._loops_around(leg)
+        return self._repeats(leg)
 
     def problem(self, *, is_first: bool) -> str | None:
         """Says why this boundary is not safe. The answer then stands for the rest of its iterator."""
@@ -305,6 +337,7 @@ class Route:
                 "legs": [other.stored(between_epochs=other is leg) for other in self._legs],
                 "at": record.stored(),
                 "last_update": self.last_update,
+                "rest_has_changed_weights": self._rest_has_changed_weights,
                 "after_last_pass": self._after_last_pass and self._after_last_pass.stored(),
             }
         return stored | {"has_left": not leg, "problem": None if leg else self.keeper.problem(walk, start)}, frozen

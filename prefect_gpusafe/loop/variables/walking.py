@@ -1,6 +1,7 @@
 """Follows the variables to every object that they lead to, and remembers how those were before the training."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections import deque
@@ -50,15 +51,17 @@ class Node:
 
 def name_of_path(path: Path) -> str:
     """Spells a path as the code would."""
-
-    def spelled(key: Any) -> str:
-        if isinstance(key, tuple):
-            return f"[{key[0]!r}]" if len(key) == 1 else f".{key[1]}"
-        return key.replace(" ", ".") if isinstance(key, str) and key[0] in " ." else ""
-
     if len(path) > 1 and isinstance(path[1], int):
-        return f"a value that {path[0][-1]} is working on{''.join(map(spelled, path[2:]))}"
-    return "".join(map(spelled, path[1:])).removeprefix(".")
+        return functools.reduce(member_name, path[2:], f"a value that {path[0][-1]} is working on")
+    return functools.reduce(member_name, path[1:], "")
+
+
+def member_name(owner: str, key: Any) -> str:
+    if isinstance(key, tuple):
+        spelled = f"[{key[0]!r}]" if len(key) == 1 else f".{key[1]}"
+    else:
+        spelled = key.replace(" ", ".") if isinstance(key, str) and key[0] in " ." else ""
+    return owner + spelled if owner else spelled.removeprefix(".")
 
 
 @dataclass(eq=False, slots=True)

@@ -61,6 +61,11 @@ def set_value(holder: dict[str, Any], key: str, value: Any) -> None:
         holder[key] = value
 
 
+def with_new_base(rate: float, old: float, new: float) -> float:
+    """Returns the rate for a schedule whose base has changed. It keeps its decay so far."""
+    return new if rate == old or not old else rate * (new / old)
+
+
 def watch_assignments(holder: dict[str, Any]) -> dict[str, Any]:
     """Returns a copy for `assigned`. Each place gets a float of its own, so that assigning an equal one shows too."""
     holder |= {key: value * 1.0 for key, value in holder.items() if type(value) is float}

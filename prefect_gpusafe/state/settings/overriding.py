@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ...errors import StorageError
-from .holders import attributes_of, copy_of, frozen, name_of, plain_values, set_value, unwrapped
+from .holders import attributes_of, copy_of, frozen, name_of, plain_values, set_value, unwrapped, with_new_base
 
 _NEVER_TRAINED = ("initial_lr", "weight_decay", "eps")  # An older checkpoint shows these only in its restored groups.
 # What the set-up notes has names that end in these.
@@ -113,7 +113,7 @@ class Settings:
             old, new = changes[owner].pop("lr", (None, None))
             old, new = changes[owner].get("initial_lr", (old, new))
             if new is not None:
-                set_value(group, "lr", new if not old or float(group["lr"]) == old else float(group["lr"]) * new / old)
+                set_value(group, "lr", with_new_base(float(group["lr"]), old or 0, new))
             for key, (_, value) in changes[owner].items():
                 set_value(group, key, value)
         for scheduler in schedulers:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..adapters.modules import ModuleAdapter
-from .holders import assigned, copy_of, plain_values, set_value, watch_assignments
+from .holders import assigned, copy_of, plain_values, set_value, watch_assignments, with_new_base
 from .overriding import Settings
 
 Values = dict[tuple[str, str], Any]  # by owner and key
@@ -97,9 +97,8 @@ class Phases:
             set_value(holders[owner], key, self._with_new_settings(owner, key, self._saved[owner, key]))
 
     def _with_new_settings(self, owner: str, key: str, value: Any) -> Any:
-        """A rate that the training has changed keeps its decay so far."""
         old, new = self._of_phase.get((owner, key)) or self._of_restore.get((owner, key), (value, value))
-        return new if value == old else value * (new / old) if key == "lr" and old else value
+        return with_new_base(value, old, new) if key == "lr" and old else new if value == old else value
 
     def _holders(self) -> dict[str, dict[str, Any]]:
         return self._settings.optimizing_holders(with_added=True)
