@@ -97,6 +97,8 @@ class Checkpointer:
     def begin(self) -> None:
         """Starts the clocks just before the first step, so that the set-up does not count as a step."""
         self._synchronized_at = self._snapshot_at = self._kept_at = time.monotonic()
+        if self._snapshotter:
+            self._snapshotter.map_earlier_memory()
 
     def is_due(self) -> bool:
         """Returns, after each step, whether the ranks are to synchronize now."""

@@ -127,6 +127,7 @@ def some_of(weights: list[torch.Tensor], most: int) -> list[torch.Tensor]:
 def sample_of(weights: list[torch.Tensor]) -> torch.Tensor | None:
     """Copies a few elements of each, on their device."""
     parts = [part for weight in weights for part in dense_parts(weight) if part.is_contiguous() and part.numel()]
+    parts = [part for part in parts if part.untyped_storage().nbytes()]  # FSDP frees what it has gathered.
     samples = [_spread_elements(part) for part in parts if part.device == parts[0].device and part.is_floating_point()]
     return torch.cat(samples) if samples else None
 

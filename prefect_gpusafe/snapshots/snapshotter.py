@@ -82,6 +82,10 @@ class Snapshotter:
             header = snapshots.read_header(self._header_file(slot))
             assert header
             self.newest = WholeSnapshot(slot, header.part, header.entries)
+
+    def map_earlier_memory(self) -> None:
+        """Makes ready, in the background, what the attempt before had reserved. It would slow a restore down."""
+        if self.newest and not self._reserving:
             sizes = {arena: arena.allocated for arena in self._arenas.values()}
             self._reserving = self._reserver.submit(_reserve, sizes, gpu_work.first_gpu())
 

@@ -28,6 +28,7 @@ from ..state.checksums import (
     checksums_of_pieces,
     pieces_of,
     queue_checksums,
+    weights_on,
 )
 from ..state.tensors import JUDGED, copy_into, sum_of
 from .arena import Arena, power_of_two
@@ -120,6 +121,8 @@ class Staging:
         now = [pieces for index, pieces in enumerate(self.pieces) if index not in self._settled]
         self._at_boundary = _start_checksums([*now, *(pieces for pieces, _ in self._frozen)])
         gpus = {live[index].device for index in cloned - self._on_host}
+        for gpu in gpus:
+            weights_on(gpu)  # They are made once, and the training's stream must not meet them half made.
         self._after_clones = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
         self._copied_on_host: list[Transfer] = []
         self._unread: dict[int, list[int | Piece]] = {}  # by bundle: each piece's checksum, or its copy

@@ -131,7 +131,7 @@ class Checksums:
     def _weigh(self) -> None:
         """Reduces each row of `_sums` to a checksum. It weights half words, or two flips of top bits would cancel."""
         if self._sums is not None:
-            self._results.append((self._sums.view(torch.int32) * _weights(self._device)[: 2 * self._width]).sum(1))
+            self._results.append((self._sums.view(torch.int32) * weights_on(self._device)[: 2 * self._width]).sum(1))
             self._sums, self._filled = None, 0
 
 
@@ -186,7 +186,7 @@ def queue_checksums(groups: Sequence[Sequence[Piece | Joined]]) -> dict[torch.de
 
 
 @functools.cache
-def _weights(device: torch.device) -> torch.Tensor:
+def weights_on(device: torch.device) -> torch.Tensor:
     """Makes odd numbers that look random, with the SplitMix64 mixer.
 
     They are made on the device, since a copy to it would block.

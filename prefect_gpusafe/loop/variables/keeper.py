@@ -1,8 +1,7 @@
 """Looks at the variables of the code that is running now: to judge them, to record them, or to restore them."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from pathlib import PurePath
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -19,11 +18,11 @@ from ...state.tensors import dense_parts, is_dense
 from ..clocks import Clocks
 from . import iterators, kinds
 from .classifying import Classifier
-from .deriving import Derived, FromWeights
 from .kinds import View
 from .rebuilding import Rebuilder, Terms
 from .recording import CLONED_BYTES, Record, Recorder, Start, matters, signature_of, start_of, storage_of, unrestorable
 from .scopes import SCOPE, SOURCE, Globals, Scope, Site, frame_scope, running_frames, source_scope
+from .set_up import SetUpLines, is_set_once
 from .values import Pickled, Run
 from .walking import Baseline, Identities, Node, Origin, Path, Walk, name_of_path
 
@@ -66,7 +65,7 @@ class Keeper:
         self.step = 0
         self._runs: dict[int, Run] = {}
         self._baseline, self._set_once = Baseline(), dict[Path, Any]()
-        self._set_up_ends: list[tuple[CodeType, int]] | None = None  # where each function was at the first iterator
+        self._set_up: SetUpLines | None = None  # from the first iterator on
         self._spoiled: frozenset[Hashable] = frozenset()  # what cannot be kept, and an iterator has made or moved
         self._of_loaders: set[Hashable] = set()  # what a loader has made for a pass, and will make again for the next
         walk = self._first_walk(())
@@ -116,9 +115,9 @@ class Keeper:
 
     def note_iterator(self, site: Site) -> None:
         """At the first iterator, adds what the set-up has built to the baseline. Later calls do nothing."""
-        if self._set_up_ends is not None:
+        if self._set_up:
             return
-        self._set_up_ends = [(frame.f_code, offset) for _, frame, offset in self._frames(site)]
+        self._set_up = SetUpLines(site, self._frames(site), self.entry)
         known = {scope.key: set(scope.members) for scope in self.globals.scopes()}
         walk = self._first_walk(site)
         self._end_set_up(self._lasting_schedulers(walk, site))
@@ -131,7 +130,8 @@ class Keeper:
         if added:
             self.check_tensors()
             self._note_copies([node.origin for node in added if node.origin and node.origin.is_saved])
-        self._set_once = self._of_this_process(self.walk(site), site)
+        walk = self.walk(site)
+        self._set_once = self._set_up.values_of_this_process(self.start(walk).values, walk, self._frames(site))
 
     def start(self, walk: Walk) -> Start:
         return start_of(walk, self.identities, self._spoiled)
@@ -188,8 +188,8 @@ class Keeper:
         slots: Slots = "all",
     ) -> Rebuilder:
         rebuilder = Rebuilder(stored, self._baseline, self._set_once, terms)
-        if not terms.is_same_call and self._set_up_ends is not None:
-            rebuilder.count_as_trained(self._results_since_set_up(site, slots))
+        if self._set_up and not terms.is_same_call:
+            rebuilder.count_as_trained(self._set_up.results_since(self.walk(site, slots=slots), self._frames(site)))
         with random_state_kept(), without_autograd():
             rebuilder.restore(
                 lambda: self.walk(site, source=source, keeps_source=source is not None, slots=slots), spare
@@ -261,46 +261,8 @@ class Keeper:
             name_of_path(node.path): node.value
             for node in walk.nodes
             if issubclass(type(node.value), LRScheduler)
-            and (self._baseline.origin_of(node.value) or self._is_set_once(site, node.path))
+            and (self._baseline.origin_of(node.value) or is_set_once(site, node.path, self.entry))
         }
-
-    def _of_this_process(self, walk: Walk, site: Site) -> dict[Path, Any]:
-        """Returns the whole numbers, flags, text and paths that the set-up assigns once, and not from the state.
-
-        Such a value may describe this process, as the restored step does, so a resume need not overwrite it.
-        """
-        values = {
-            path: value
-            for path, value in self.start(walk).values.items()
-            if isinstance(value, int | str | PurePath) and self._is_set_once(site, path)
-        }
-        if not values:
-            return {}
-        derived = Derived(walk)
-        for depth, frame, _ in self._frames(site):
-            derived.read(frame, depth, frame.f_code.co_firstlineno if depth else flow_of(frame.f_code).line(self.entry))
-        return {path: value for path, value in values.items() if name_of_path(path) not in derived}
-
-    def _results_since_set_up(self, site: Site, slots: Slots) -> FromWeights:
-        """Returns what the lines after the set-up have computed from the weights. A loop's lines are no set-up."""
-        results, ends = FromWeights(self.walk(site, is_quick=True, slots=slots)), iter(self._set_up_ends or ())
-        for depth, frame, offset in self._frames(site):
-            code, end = next(ends, (None, 0))
-            flow, first_line = flow_of(frame.f_code), frame.f_code.co_firstlineno
-            if code is frame.f_code:
-                loop = flow.loop_around(end, -1 if depth else self.entry)
-                first_line = min(filter(None, map(flow.line, loop)), default=flow.line(end) + 1)
-            if code is not frame.f_code or loop or end != offset:
-                ends = iter(())  # The functions below have been called since.
-            results.read(frame, depth, first_line)
-        return results
-
-    def _is_set_once(self, site: Site, path: Path) -> bool:
-        """Returns whether the set-up has assigned this outside any loop."""
-        flows = [(flow_of(call.code), call.offset, -1 if depth else self.entry) for depth, call in enumerate(site)]
-        if path[0][:2] == ("frame", 0) and len(path) == 2 and flows:
-            return str(path[1])[1:] not in flows[0][0].set_in_loop(*flows[0][1:])
-        return not any(flow.loop_around(offset, after) for flow, offset, after in flows)
 
     def _first_walk(self, site: Site) -> Walk:
         """Walks without a baseline."""

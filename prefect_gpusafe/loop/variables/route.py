@@ -201,11 +201,9 @@ class Route:
     def _loops_around(self, leg: Leg) -> Iterator[str]:
         """Yields the operations that end the code's own loops around the reader of an iterator."""
         for depth, call in enumerate(leg.site):
-            flow = interpreter.flow_of(call.code)
-            for exits in (
-                () if call.hands_items_on else flow.exits_around(call.offset, -1 if depth else self.keeper.entry)
-            ):
-                yield from map(flow.operation, exits)
+            flow, after = interpreter.flow_of(call.code), -1 if depth else self.keeper.entry
+            if not call.hands_items_on:
+                yield from (flow.operation(at) for exits in flow.exits_around(call.offset, after) for at in exits)
 
     def _watch_wrapper(self, leg: Leg, frames: list[FrameType]) -> None:
         """A progress bar in a variable keeps the iterator open after a `break`. Its own generator shows that one."""
