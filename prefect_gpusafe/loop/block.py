@@ -17,6 +17,7 @@ from ..proofs.watching import Watcher
 from ..proofs.weights import WeightSample
 from ..rank.fit import Fit
 from ..rank.fit_ids import FitKey
+from ..state.gradients import around_optimizer_steps
 from .boundaries import Boundaries
 from .checkpointer import Checkpointer
 from .data.checking import DataCheck
@@ -39,10 +40,14 @@ class Block:
         self.state, self.fit, self.context = state, fit, fit.context
         self.uneven_step: UnevenStep | None = None  # the step under way, if some ranks have no batch for it
         self.is_undoing = False  # The step under way is to have no effect.
-        self.watcher = Watcher(fit, state.trained())
         self.changes = Changes(self.context)  # They are said at the first iterator, whose data may have changed too.
 
-        restorer = self._restore(frame, stack)
+        restorer = self._open_checkpoint(frame, stack)
+        measured = restorer.pace if restorer else {}
+        self.watcher = Watcher(fit, state.trained(), is_built_finite=measured.get("is_built_finite", False))
+        if restorer:
+            with self.context.channel.busy("start"):
+                restorer.begin()
         self.cursor = self._new_cursor(frame, restorer.position if restorer else None)
 
         is_resume = bool(restorer and restorer.variables)
@@ -50,7 +55,7 @@ class Block:
         self.keeper = stack.enter_context(contextlib.closing(keeper))
         route = Route(keeper, state.phases, functools.partial(WeightSample, state.trained()))
         self.route = stack.enter_context(contextlib.closing(route))
-        self.checkpointer = Checkpointer(state, fit, self.watcher, restorer.pace if restorer else {})
+        self.checkpointer = Checkpointer(state, fit, self.watcher, measured)
         self.last_save = LastSave(state, fit, self.checkpointer)
         self.wind_down = WindDown(keeper, stack)
         self.resume = Resume(restorer, state, self.cursor, self.route, self.last_save, fit)
@@ -102,10 +107,10 @@ class Block:
     def _watch_the_code(self, stack: contextlib.ExitStack) -> None:
         """Until the block ends, the loop hears of gradients, files, optimizers' steps, inner fits and reports."""
         state, context, checkpointer = self.state, self.context, self.checkpointer
-        stack.enter_context(state.gradients.watching())
+        stack.enter_context(state.gradients.watching_backward())
         stack.enter_context(state.files.watching(self.resume.repeats_earlier_lines, self._is_past_set_up))
-        stack.enter_context(checkpointer.guarding_optimizers())
-        stack.enter_context(self.watcher.following_optimizers())
+        before = [lambda _: checkpointer.wait_for_copies(), self.watcher.before_update] if state.optimizers else []
+        stack.enter_context(around_optimizer_steps(before, [state.gradients.note_step, self.watcher.after_update]))
         stack.enter_context(context.fit_ids.around(self.fit.fit_id, self._fit_key, checkpointer.store_newest))
         stack.callback(setattr, context, "on_report", context.on_report)
         context.on_report = self.watcher.note_metrics
@@ -122,7 +127,7 @@ class Block:
     def _is_past_set_up(self) -> bool:
         return self.cursor.has_begun or self.wind_down.is_within_a_loop()
 
-    def _restore(self, frame: types.FrameType, stack: contextlib.ExitStack) -> Restorer | None:
+    def _open_checkpoint(self, frame: types.FrameType, stack: contextlib.ExitStack) -> Restorer | None:
         context, fit_id = self.context, self.fit.fit_id
         now = Circumstances.now(context, [context.code, Path(frame.f_code.co_filename)], self.state.settings)
         self.state.circumstances = now
@@ -132,7 +137,6 @@ class Block:
                 restorer.open(offer, fit_id)
                 step, origin = restorer.position.step, context.known.origin(offer)
                 self.changes = now.go_on_from(restorer.circumstances, step, context, self.state.settings, origin)
-                restorer.begin()
             return restorer
         is_first = fit_id == 1 and self.context.assignment.attempt.number == 1 and is_key_folder(context.folder)
         if (other := context.known.unopened(0)) and ((is_chosen := other == context.known.chosen) or is_first):

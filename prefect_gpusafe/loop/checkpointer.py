@@ -1,17 +1,15 @@
 """Keeps a loop's state: in snapshots on a schedule, and in the storage when that is due or asked for."""
 
 import concurrent.futures
-import contextlib
 import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..checkpoints import loop_files
 from ..checkpoints.format import RankSave
@@ -85,14 +83,6 @@ class Checkpointer:
         self._has_snapshot = bool(pace)
         self._overdue_at = math.inf
         self._synchronized_at = self._snapshot_at = self._stored_at = self._kept_at = time.monotonic()
-
-    @contextlib.contextmanager
-    def guarding_optimizers(self) -> Iterator[None]:
-        if not (self._snapshotter and self._state.optimizers):
-            yield
-            return
-        with register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: self._wait_before_a_step())):
-            yield
 
     def begin(self) -> None:
         """Starts the clocks just before the first step, so that the set-up does not count as a step."""
@@ -260,7 +250,7 @@ class Checkpointer:
         return self._schedule.is_nearly_due(agreed.since_snapshot, agreed.step_seconds)
 
     def _take_timed(self, position: Position) -> None:
-        self._wait_before_a_step()  # No optimizer may have stepped since the last one.
+        self.wait_for_copies()  # No optimizer may have stepped since the last one.
         with self.pace.pause(is_last=not self._state.optimizers):
             for earlier in self._jobs[:-1]:  # The host may be far ahead, and each snapshot holds some device memory.
                 self._wait_for(earlier.done)
@@ -290,7 +280,7 @@ class Checkpointer:
             self._wait_for(job.done)
         return job
 
-    def _wait_before_a_step(self) -> None:
+    def wait_for_copies(self) -> None:
         """Makes the GPU wait for the last snapshot's copies, before an optimizer changes what they read.
 
         The host waits only until the copies are queued, and the GPU has a whole pass to do meanwhile.
@@ -388,7 +378,8 @@ class Checkpointer:
         return replace(part, resumable=bool(position), position=position.to_json() if position else None, is_timed=True)
 
     def _pickle_tree(self, captured: Captured) -> Callable[[], bytes]:
-        pace = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
+        pace: dict[str, Any] = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
+        pace["is_built_finite"] = self._watcher.expects_all_finite
         more = {"layout": loop_files.LAYOUT, "world_size": self._context.world_size, "pace": pace}
         more["circumstances"] = vars(self._state.circumstances)
         return captured.pickle_tree(**more, random=random_state_as_bytes())

@@ -311,7 +311,9 @@ class Launcher:
                 )
             self._events.append(due)
         now = time.monotonic()
-        if self._answer_by is None or not (self._events or now >= self._answer_by):
+        # A digest comes at a step's end, where the agent and the flow would take the cores from the ranks.
+        is_urgent = any(not isinstance(event, messages.StepDigested) for event in self._events)
+        if self._answer_by is None or not (is_urgent or now >= self._answer_by):
             return
         self._agent.send(self._ranks.take(self._keeper.pid) + self._events)
         self._events, self._answer_by = [], None

@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..errors import RankError, StorageError
 from ..protocol.messages import NotFinite, StepAgrees, StepDigested
@@ -31,10 +29,10 @@ class Watcher:
     It is made before the fit's state is restored. All ranks call each method at the same step.
     """
 
-    def __init__(self, fit: Fit, trained: Trained) -> None:
+    def __init__(self, fit: Fit, trained: Trained, *, is_built_finite: bool = False) -> None:
         attempt = fit.context.assignment.attempt
         self._fit, self._context, self._nan, self._trained = fit, fit.context, attempt.nan, trained
-        self._finite = FiniteCheck(trained) if attempt.nan.checks else None
+        self._finite = FiniteCheck(trained, is_built_finite=is_built_finite) if attempt.nan.checks else None
         self._digester = StepDigester(trained, fit.fit_id, fit.context.readbacks)
         self._rehearser = rehearser_of(attempt.rehearsal, fit.context) if attempt.rehearsal else None
         self._to_digest = 0
@@ -107,26 +105,18 @@ class Watcher:
         if self._to_digest or self._rehearser:
             self._digester.begin_step(batch)
 
-    @contextlib.contextmanager
-    def following_optimizers(self) -> Iterator[None]:
-        """Digests a step at its optimizer's step. A rehearsal does not, since it must name the step that differs."""
-        if self._rehearser or not self._trained.optimizers:
-            yield
-            return
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._digests_at(optimizer):
+            self._digester.before_update()
 
-        def hook(call: Callable[[], None]) -> Callable[..., None]:
-            def if_digested(optimizer: Optimizer, *_: Any) -> None:
-                given = (other.param_groups is optimizer.param_groups for other in self._trained.optimizers.values())
-                if self._digester.is_open and any(given) and not gpu_work.is_capturing():
-                    call()
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self._digests_at(optimizer):
+            self._digester.after_update()
 
-            return torch.compiler.disable(if_digested)  # type: ignore[no-any-return]
-
-        with (
-            register_optimizer_step_pre_hook(hook(self._digester.before_update)),
-            register_optimizer_step_post_hook(hook(self._digester.after_update)),
-        ):
-            yield
+    def _digests_at(self, optimizer: Optimizer) -> bool:
+        """A step is digested at its optimizer's step, except in a rehearsal, which must name the step that differs."""
+        given = (other.param_groups is optimizer.param_groups for other in self._trained.optimizers.values())
+        return self._digester.is_open and not self._rehearser and any(given) and not gpu_work.is_capturing()
 
     def cancel_step(self) -> None:
         """Stops counting an epoch as a step, once it has turned out to have steps of its own."""

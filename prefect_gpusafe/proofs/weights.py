@@ -143,11 +143,14 @@ class FiniteCheck:
     A weight must be finite. A buffer or an optimizer's state may well hold an infinity, but no NaN.
     """
 
-    def __init__(self, trained: Trained) -> None:
-        """Looks at the tensors before any restore. Each may keep as many such values as the code has built it with."""
+    def __init__(self, trained: Trained, *, is_built_finite: bool = False) -> None:
+        """Looks at the tensors before any restore, unless an earlier attempt has found them all finite.
+
+        Each may keep as many other values as the code has built it with.
+        """
         gpu_work.finish()  # Lightning has DDP broadcast the weights on a side stream, and does not wait for that.
         self._trained, self._allowed = trained, dict[str, int]()
-        suspects = self._start()()
+        suspects = [] if is_built_finite else self._start()()
         for name, part, is_weight in self._parts() if suspects else ():
             if name in suspects:
                 self._allowed[name] = max(self._allowed.get(name, 0), int(_faults(part, is_weight)))

@@ -10,6 +10,7 @@ The training waits while tensors on the host are copied. So those are read as li
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -70,8 +71,8 @@ class _Readback:
         return self._on_host.tolist()
 
 
-def _start_checksums(groups: Sequence[_Pieces]) -> dict[torch.device, _Readback]:
-    return {device: _Readback(result) for device, result in queue_checksums(groups).items()}
+def _read_back(queued: dict[torch.device, Checksums]) -> dict[torch.device, _Readback]:
+    return {device: _Readback(of_device.result()) for device, of_device in queued.items()}
 
 
 def _wait_for_checksums(readbacks: dict[torch.device, _Readback]) -> Callable[[_Pieces], tuple[int, ...]]:
@@ -119,11 +120,11 @@ class Staging:
         self._on_host = {index for index, bundle in enumerate(live) if bundle.device.type == "cpu"}
         self._settled = cloned | self._on_host  # Nothing changes these before the thread has read them.
         now = [pieces for index, pieces in enumerate(self.pieces) if index not in self._settled]
-        self._at_boundary = _start_checksums([*now, *(pieces for pieces, _ in self._frozen)])
-        gpus = {live[index].device for index in cloned - self._on_host}
+        self._at_boundary = queue_checksums([*now, *(pieces for pieces, _ in self._frozen)])
+        gpus = {live[index].device for index in cloned - self._on_host} | self._at_boundary.keys()
         for gpu in gpus:
             weights_on(gpu)  # They are made once, and the training's stream must not meet them half made.
-        self._after_clones = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
+        self._after_boundary = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
         self._copied_on_host: list[Transfer] = []
         self._unread: dict[int, list[int | Piece]] = {}  # by bundle: each piece's checksum, or its copy
         self.checksums: list[tuple[int, ...]] = []  # each bundle's, after `wait_for_digests`
@@ -137,17 +138,18 @@ class Staging:
 
     def release(self) -> None:
         """Lets go of the clones, and of tensors that the code has replaced."""
-        self.bundles, self.pieces, self._frozen, self._frozen_on_host = [], [], [], []
+        self.bundles, self.pieces, self._frozen, self._frozen_on_host, self._at_boundary = [], [], [], [], {}
 
     def wait_for_digests(self, unread: Collection[int]) -> list[int]:
         """Returns each bundle's digest. That of an `unread` one stands only for its keys, until `read_copies`."""
         self._unread = {index: [] for index in unread}
         with contextlib.ExitStack() as stack:
-            for gpu, event in self._after_clones.items():
+            for gpu, event in self._after_boundary.items():
                 _side_stream(gpu).wait_event(event)
                 stack.enter_context(torch.cuda.stream(_side_stream(gpu)))
-            started = _start_checksums([self.pieces[index] for index in sorted(self._settled - set(unread))])
-        of_settled, at_boundary = _wait_for_checksums(started), _wait_for_checksums(self._at_boundary)
+            settled = queue_checksums([self.pieces[index] for index in sorted(self._settled - set(unread))])
+            readbacks = _read_back(settled), _read_back(self._at_boundary)
+        of_settled, at_boundary = map(_wait_for_checksums, readbacks)
         self.is_not_finite = self._not_finite() is not None
         self.checksums = [
             () if index in unread else of_settled(pieces) if index in self._settled else at_boundary(pieces)
@@ -158,9 +160,10 @@ class Staging:
 
     def read_copies(self) -> dict[int, int]:
         """Returns the digests of the unread bundles, after `copy`. The training may have gone on."""
+        copies = [[piece for piece in pieces if isinstance(piece, Piece)] for pieces in self._unread.values()]
+        found = itertools.chain.from_iterable(checksums_of_pieces(copies))
         for index, pieces in self._unread.items():
-            [of_copies] = map(iter, checksums_of_pieces([[piece for piece in pieces if isinstance(piece, Piece)]]))
-            self.checksums[index] = tuple(next(of_copies) if isinstance(piece, Piece) else piece for piece in pieces)
+            self.checksums[index] = tuple(next(found) if isinstance(piece, Piece) else piece for piece in pieces)
         return {index: self.bundles[index].digest(self.piece_size, self.checksums[index]) for index in self._unread}
 
     def copy(

@@ -99,6 +99,8 @@ class Checksums:
                 self._buffer = torch.empty(piece.size, dtype=torch.uint8, device=self._device)
             data = piece.copy_to(self._buffer)
         self.add_bytes(data)
+        if not self._left:
+            self._buffer = None
 
     def add_bytes(self, data: torch.Tensor) -> None:
         """Sums a piece into one row of `_sums`: the bytes past its last whole row, then its columns, then its rows."""
@@ -168,21 +170,21 @@ class KnownChecksums:
 
 @default_modes()
 def checksums_of_pieces(groups: Sequence[Sequence[Piece | Joined]]) -> list[tuple[int, ...]]:
-    results = {device: iter(result.tolist()) for device, result in queue_checksums(groups).items()}
+    queued = {device: of_device.result() for device, of_device in queue_checksums(groups).items()}
+    results = {device: iter(result.tolist()) for device, result in queued.items()}
     return [tuple(next(results[piece.device]) for piece in group) for group in groups]
 
 
-def queue_checksums(groups: Sequence[Sequence[Piece | Joined]]) -> dict[torch.device, torch.Tensor]:
-    """Returns the checksums of each device's pieces in their order, on that device."""
-    by_device, results = defaultdict(list), {}
+def queue_checksums(groups: Sequence[Sequence[Piece | Joined]]) -> dict[torch.device, Checksums]:
+    """Queues all reads of each device's pieces, in their order. The pieces may change after those."""
+    by_device = defaultdict(list)
     for piece in itertools.chain.from_iterable(groups):
         by_device[piece.device].append(piece)
+    queued = {device: Checksums(pieces) for device, pieces in by_device.items()}
     for device, pieces in by_device.items():
-        of_device = Checksums(pieces)
         for piece in pieces:
-            of_device.add(piece)
-        results[device] = of_device.result()
-    return results
+            queued[device].add(piece)
+    return queued
 
 
 @functools.cache

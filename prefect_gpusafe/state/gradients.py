@@ -12,12 +12,12 @@ import contextlib
 import enum
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import TensorWeakRef, WeakTensorKeyDictionary
 
 from ..common import torch_private
@@ -28,6 +28,8 @@ from .tensors import local_shard
 # In a saved state, these stand for a gradient that is zero, and for one that a step has used.
 ZEROS, USED = "zeros", "used"
 PATIENCE = 1024  # An optimizer that has not stepped for this many boundaries is not accumulating.
+
+StepHook = Callable[[Optimizer], None]
 
 _stand_in_versions = WeakTensorKeyDictionary()  # All loops share it, since the next step may be a later loop's.
 
@@ -48,6 +50,24 @@ def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 def _untraced(function: Callable[..., None]) -> Callable[..., None]:
     """Keeps torch.compile out of a hook. Until something has imported the compiler, that would take seconds."""
     return torch.compiler.disable(function) if torch_private.COMPILER in sys.modules else function
+
+
+@contextlib.contextmanager
+def around_optimizer_steps(before: Sequence[StepHook], after: Sequence[StepHook]) -> Iterator[None]:
+    """Calls these in their order at the step of every optimizer, whether the loop was given it or not."""
+
+    def hook(calls: Sequence[StepHook]) -> Callable[..., None]:
+        def call_each(optimizer: Optimizer, *_: Any) -> None:
+            for call in calls:
+                call(optimizer)
+
+        return _untraced(call_each)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(register_optimizer_step_post_hook(hook(after)))
+        if before:
+            stack.enter_context(register_optimizer_step_pre_hook(hook(before)))
+        yield
 
 
 class _Seen:
@@ -195,7 +215,7 @@ class Gradients:
         self._others_step = self._others_are_pending = False  # Those are the optimizers that were not given.
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching_backward(self) -> Iterator[None]:
         backward = torch_private.BACKWARD.find()
         before, after = _untraced(self._before_backward), _untraced(self._after_backward)
 
@@ -208,8 +228,7 @@ class Gradients:
         # Tensor.backward() calls this function, and torch has no hook for the start of a backward pass.
         undo = torch_private.BACKWARD.apply(lambda _: watched_backward)
         try:
-            with register_optimizer_step_post_hook(_untraced(self._note_step)):
-                yield
+            yield
         finally:
             undo()
 
@@ -254,7 +273,7 @@ class Gradients:
         self._backward_ran = self._others_are_pending = True
         self.updates += 1
 
-    def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def note_step(self, optimizer: Optimizer) -> None:
         """Notes an optimizer's step.
 
         A wrapper such as SAM lets another optimizer make the step, on the same parameter groups.

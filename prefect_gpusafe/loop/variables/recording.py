@@ -187,7 +187,7 @@ class Recorder:
         return self._indices[node]
 
     def _has_changed(self, node: Node, origin: Origin) -> bool:
-        if node.kind is kinds.HANDLE:
+        if node.kind is kinds.HANDLE or not (node.members or origin.members or node in self._tensors):
             return False
         if (tensor := self._tensors.get(node)) is not None:
             if tensor is node.value and origin.version != version_of(tensor):

@@ -267,7 +267,8 @@ class Walk:
         node = self.by_id[id(value)] = Node(value, kind or kinds.HANDLE, parent, key, is_needed)
         node.origin = origin
         self.nodes.append(node)
-        self._queue.append(node)
+        if id(value) not in view.optimized:  # Those are most of a model's objects, and the state keeps all of each.
+            self._queue.append(node)
         return node
 
 
