@@ -3,17 +3,15 @@
 import concurrent.futures
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from ..checkpoints import loop_files
 from ..checkpoints.format import RankSave
-from ..common.timeouts import TIMEOUTS
 from ..proofs.watching import Watcher
 from ..protocol.messages import CommitSnapshot, Overdue
 from ..rank import gpu_work
@@ -22,9 +20,9 @@ from ..rank.fit import Fit
 from ..rank.gpu_work import Span
 from ..rank.modes import default_modes
 from ..snapshots.replicating import WholeSnapshot
-from ..snapshots.schedule import CPU_COST_SHARE, SHORTEST_SECONDS, Pace, Schedule, slowdown
 from ..snapshots.snapshotter import SHARED_BYTES, Events, Miss, NoRoom, PendingSnapshot, Snapshotter
 from ..snapshots.staging import Staging, piece_size_for
+from ..snapshots.timing import SyncReport, Timer
 from ..state.captured import Captured
 from ..state.checksums import checksums
 from ..state.random_state import random_state_as_bytes
@@ -33,44 +31,25 @@ from .state import State
 
 T = TypeVar("T")
 
-RISK_FACTOR = 5  # Work at risk is worth a warning from this many intervals and steps on.
-NEAR_STEPS = 8  # A snapshot that is due within this many steps is near.
-IDLE_SYNC_SECONDS = 5  # Ranks that take no snapshots synchronize this often.
-
-
-class _SyncReport(NamedTuple):
-    """What the ranks tell each other. The largest of each value counts."""
-
-    step_seconds: float
-    since_snapshot: float
-    since_stored: float
-    cost: float  # the seconds that the last snapshot cost, or 0 until that is known
-    slowdown: float
-    is_storing: bool
-    is_blocked: bool  # No snapshot could count now.
-    has_missed: bool
-    frozen_has_changed: bool
-    is_not_finite: bool
-    has_no_room: bool
-    lacks_baseline: bool
-
 
 class Checkpointer:
     """Takes a loop's snapshots and saves. All ranks call each method together, except `is_due`."""
 
-    _agreed: _SyncReport
+    _agreed: SyncReport  # at this boundary
 
-    def __init__(self, state: State, fit: Fit, watcher: Watcher, pace: Mapping[str, Any]) -> None:
-        """`pace` holds the measurements of the attempt that this one goes on from."""
+    def __init__(self, state: State, fit: Fit, watcher: Watcher, measured: Mapping[str, Any]) -> None:
+        """`measured` holds the measurements of the attempt that this one goes on from."""
         context, self._watcher = fit.context, watcher
         self._state, self._context, self._assignment, self._fit_id = state, context, context.assignment, fit.fit_id
         self._channel, self._peers = context.channel, context.peers
         self._snapshotter = _snapshotter(context) if context.assignment.memory else None
-        self._save_every = context.assignment.job.options.save_every_seconds or math.inf
-        self._schedule = Schedule(context.assignment.attempt.seconds_between_failures, pace.get("costs", ()))
-        if not context.peers.any(bool(gpu_work.local_gpus())):
-            self._schedule = replace(self._schedule, cost_share=CPU_COST_SHARE)
-        self.pace = Pace(pace.get("steps", ()))
+        self._timer = Timer(
+            self._assignment.job.options.save_every_seconds or math.inf,
+            self._assignment.attempt.seconds_between_failures,
+            measured,
+            on_gpu=self._peers.any(bool(gpu_work.local_gpus())),
+        )
+        self._timer.takes_snapshots, self.pace = bool(self._snapshotter), self._timer.pace
         self._jobs: list[PendingSnapshot] = []  # the snapshots that have not been seen to end
         self._unawaited: PendingSnapshot | None = None  # The next step of an optimizer must wait for it.
         self._miss: Miss | None = None
@@ -78,34 +57,27 @@ class Checkpointer:
         self._screens = watcher.expects_all_finite  # Timed snapshots take the quick check for NaN.
         self._taken = self._piece_size = 0
         self._stored_uri: str | None = None
-        self._steps = self._steps_since_snapshot = 0
-        self._steps_at_risk = self._trained_seconds = 0.0
-        self._has_snapshot = bool(pace)
-        self._overdue_at = math.inf
-        self._synchronized_at = self._snapshot_at = self._stored_at = self._kept_at = time.monotonic()
 
     def begin(self) -> None:
-        """Starts the clocks just before the first step, so that the set-up does not count as a step."""
-        self._synchronized_at = self._snapshot_at = self._kept_at = time.monotonic()
+        """It is called just before the first step."""
+        self._timer.begin()
         if self._snapshotter:
             self._snapshotter.map_earlier_memory()
 
     def is_due(self) -> bool:
         """Returns, after each step, whether the ranks are to synchronize now."""
-        self._steps += 1
-        self._steps_since_snapshot += 1
-        self._steps_at_risk += 1
-        self.pace.note_step()
-        if time.monotonic() > self._overdue_at and self._steps < self._schedule.steps:  # Steps have become much slower.
-            self._overdue_at = math.inf
+        self._timer.note_step()
+        if self._timer.has_become_overdue():
             self._channel.send(Overdue(self._context.rank))
-        self._warn_of_risk()
-        return self._steps >= self._schedule.steps
+        # For a shard, nothing better is sound, so nobody could act on a warning.
+        if not self._state.data.reads_a_shard and (at_risk := self._timer.take_seconds_at_risk()):
+            self._warn_of_risk(at_risk)
+        return self._timer.is_sync_due
 
     def reduce_with_report(self, value: T, combine: Callable[[T, T], T]) -> T:
         """Reduces a value over the ranks, and in the same exchange agrees on all that `synchronize` needs."""
         value, self._agreed = self._peers.reduce(
-            (value, self._local_report()), lambda a, b: (combine(a[0], b[0]), _SyncReport._make(map(max, a[1], b[1])))
+            (value, self._local_report()), lambda a, b: (combine(a[0], b[0]), SyncReport._make(map(max, a[1], b[1])))
         )
         return value
 
@@ -115,7 +87,6 @@ class Checkpointer:
         It comes after `reduce_with_report`, at the same boundary.
         """
         agreed, self._has_missed = self._agreed, False
-        self.pace.forget_cost()
         with self._channel.stopwatch.timing("saving"):
             if agreed.has_no_room:
                 self.wait()
@@ -124,27 +95,14 @@ class Checkpointer:
             if agreed.is_not_finite or not self._snapshotter:
                 self._watcher.require_finite()
                 self._screens = False  # What the screen has found is harmless.
-            self._trained_seconds += agreed.step_seconds * self._steps
-            self._schedule = replace(self._schedule, slowdown=agreed.slowdown, step_seconds=agreed.step_seconds)
-            self._schedule = self._schedule.without_a_failure_for(self._trained_seconds)
-            if agreed.cost and not agreed.has_missed:
-                self._schedule = self._schedule.with_cost(agreed.cost)
-            self._has_snapshot &= not agreed.has_missed
-            every, since_snapshot = self._save_every, agreed.since_snapshot
-            if agreed.since_stored >= every and not agreed.is_storing:
+            self._timer.learn(agreed)
+            if self._timer.wants_save(agreed):
                 self.save(self._state.settled_capture(), position, position.step, None, is_timed=True)
-                agreed, since_snapshot = agreed._replace(since_stored=0), 0
-            elif self._snapshotter and self._wants_snapshot(agreed):
+                agreed = agreed._replace(since_snapshot=0, since_stored=0)
+            elif self._timer.wants_snapshot(agreed):
                 self._take_timed(position)
-                since_snapshot = 0
-        wait = self._seconds_to_next_sync(since_snapshot, agreed.step_seconds)
-        wait = min(
-            wait,
-            SHORTEST_SECONDS if agreed.is_storing and agreed.since_stored >= every else every - agreed.since_stored,
-        )
-        self._schedule = self._schedule.with_next_sync_in(wait, self._steps, agreed.step_seconds)
-        self._steps, self._synchronized_at = 0, time.monotonic()
-        self._overdue_at = self._synchronized_at + 1.5 * max(wait, agreed.step_seconds) + SHORTEST_SECONDS / 2
+                agreed = agreed._replace(since_snapshot=0)
+        self._timer.plan_next_sync(agreed)
 
     def save(
         self,
@@ -168,8 +126,7 @@ class Checkpointer:
             else:
                 self._watcher.require_finite()
                 self._write_to_storage(captured, part)
-        self.pace.forget_step()
-        self._stored_at = time.monotonic()
+        self._timer.note_stored()
         if position:
             self._note_kept()
         return part
@@ -208,46 +165,17 @@ class Checkpointer:
             self._result(self._jobs[0])
         self._unawaited = None
 
-    def _local_report(self) -> _SyncReport:
-        has_missed = self._collect_finished()
-        now, steps, snapshotter = time.monotonic(), self.pace.steps, self._snapshotter
+    def _local_report(self) -> SyncReport:
+        has_missed, snapshotter = self._collect_finished(), self._snapshotter
         is_storing = bool(snapshotter and snapshotter.memory.pinned())
-        on_gpu = [seconds for durations in steps.values() for seconds in durations]
-        step_seconds = max(
-            (now - self._synchronized_at) / max(1, self._steps), statistics.median(on_gpu) if on_gpu else 0
+        return self._timer.report()._replace(
+            is_storing=is_storing,
+            is_blocked=bool(snapshotter and snapshotter.is_reserving) or (is_storing and self._miss is Miss.STORING),
+            has_missed=has_missed,
+            frozen_has_changed=has_missed and self._miss is Miss.FROZEN_CHANGED,
+            is_not_finite=has_missed and self._miss is Miss.NOT_FINITE,
+            has_no_room=any(job.done.done() and isinstance(job.done.exception(), NoRoom) for job in self._jobs),
         )
-        return _SyncReport(
-            step_seconds,
-            max(now - self._snapshot_at, self._steps_since_snapshot * statistics.median(on_gpu or [0])),
-            now - self._stored_at,
-            self.pace.cost(),
-            slowdown(steps["beside a copy"], steps["alone"]),
-            is_storing,
-            bool(snapshotter and snapshotter.is_reserving) or (is_storing and self._miss is Miss.STORING),
-            has_missed,
-            has_missed and self._miss is Miss.FROZEN_CHANGED,
-            has_missed and self._miss is Miss.NOT_FINITE,
-            any(job.done.done() and isinstance(job.done.exception(), NoRoom) for job in self._jobs),
-            gpu_work.can_time() and len(steps["beside a copy"]) >= 2 > len(steps["alone"]),
-        )
-
-    def _seconds_to_next_sync(self, since_snapshot: float, step_seconds: float) -> float:
-        if not self._snapshotter:
-            return IDLE_SYNC_SECONDS
-        wait = self._schedule.seconds_until_due(since_snapshot, step_seconds)
-        if not self._has_snapshot:
-            return min(wait, SHORTEST_SECONDS / 5)
-        # The ranks learn soon whether a new snapshot has counted, unless the next is near anyway.
-        return 2 * step_seconds if not since_snapshot and wait > NEAR_STEPS * step_seconds else wait
-
-    def _wants_snapshot(self, agreed: _SyncReport) -> bool:
-        if agreed.is_blocked:
-            return False
-        if not self._has_snapshot:
-            return True
-        if agreed.lacks_baseline and self._steps_since_snapshot < 2 and self._schedule.interval:
-            return False  # A step or two without a copy show what one costs.
-        return self._schedule.is_nearly_due(agreed.since_snapshot, agreed.step_seconds)
 
     def _take_timed(self, position: Position) -> None:
         self.wait_for_copies()  # No optimizer may have stepped since the last one.
@@ -257,7 +185,7 @@ class Checkpointer:
             job = self._take(self._state.capture(), self._next_part(position, position.step, None), must_count=False)
         self._watcher.note_kept()
         self._unawaited = job if self._state.optimizers else None
-        self._snapshot_at, self._steps_since_snapshot, self._has_snapshot = time.monotonic(), 0, True
+        self._timer.note_snapshot_begun()
 
     def _take(self, captured: Captured, part: RankSave, *, must_count: bool) -> PendingSnapshot | None:
         """Starts a snapshot. When this returns, the training may go on until an optimizer's step."""
@@ -329,14 +257,14 @@ class Checkpointer:
             )
         self._miss = result if isinstance(result, Miss) else None
         if isinstance(result, WholeSnapshot) and result.part.resumable:
-            self._kept_at, self._steps_at_risk = max(self._kept_at, result.taken_at), min(0, self._steps_at_risk)
+            self._timer.note_snapshot_whole(result.taken_at)
             self._context.channel.snapshot_at = result.taken_at
         return result
 
     def _note_kept(self) -> None:
         self._watcher.note_kept()
-        self._snapshot_at = self._kept_at = time.monotonic()
-        self._steps_since_snapshot, self._steps_at_risk, self._has_snapshot = 0, min(0, self._steps_at_risk), True
+        self._timer.note_snapshot_begun()
+        self._timer.note_snapshot_whole(time.monotonic())
 
     def _store(self, whole: WholeSnapshot) -> None:
         assert self._snapshotter
@@ -347,26 +275,20 @@ class Checkpointer:
             self._context.saver.note_saved(part)
 
     def _give_up_snapshots(self, reason: str) -> None:
-        self._snapshotter = None
+        self._snapshotter, self._timer.takes_snapshots = None, False
         self._warn(
             f"There is too little memory for snapshots: {reason}. The loop saves to the storage only, so a failure "
             "loses up to save_every_seconds of work."
         )
 
-    def _warn_of_risk(self) -> None:
-        if self._steps_at_risk < RISK_FACTOR or self._state.data.reads_a_shard:
-            return  # For a shard, nothing better is sound, so nobody could act.
-        planned = self._schedule.interval if self._snapshotter else self._save_every
-        if (at_risk := time.monotonic() - self._kept_at) < max(TIMEOUTS.work_at_risk, RISK_FACTOR * planned):
-            return
+    def _warn_of_risk(self, at_risk: float) -> None:
         if self._state.gradients.are_pending:
             reason = "gradients are pending, and the loop resumes only after an optimizer's step"
         else:
             reason = self._miss.value if self._miss else "the last one has not ended"
-        self._steps_at_risk = -math.inf  # Once is enough.
         self._warn(
             f"Far more work is at risk than planned: a failure now would lose {at_risk:.0f} s, where the loop aims at "
-            f"{planned:.1f} s. No snapshot has counted in that time, as {reason}."
+            f"{self._timer.planned_seconds:.1f} s. No snapshot has counted in that time, as {reason}."
         )
 
     def _warn(self, text: str) -> None:
@@ -378,8 +300,7 @@ class Checkpointer:
         return replace(part, resumable=bool(position), position=position.to_json() if position else None, is_timed=True)
 
     def _pickle_tree(self, captured: Captured) -> Callable[[], bytes]:
-        pace: dict[str, Any] = {"costs": self._schedule.costs, "steps": tuple(self.pace.steps["alone"])}
-        pace["is_built_finite"] = self._watcher.expects_all_finite
+        pace = self._timer.measurements | {"is_built_finite": self._watcher.expects_all_finite}
         more = {"layout": loop_files.LAYOUT, "world_size": self._context.world_size, "pace": pace}
         more["circumstances"] = vars(self._state.circumstances)
         return captured.pickle_tree(**more, random=random_state_as_bytes())

@@ -14,9 +14,9 @@ from ..proofs.weights import WeightSample
 from ..rank.interpreter import call_after_each_pass
 from .position import Cursor, Position
 from .variables.breaks import Ends
-from .variables.keeper import Keeper
 from .variables.legs import Leg, Stored
 from .variables.replay import Replay
+from .variables.route import Route
 from .variables.scopes import running_frames
 
 
@@ -24,16 +24,11 @@ class Extension:
     """It lasts as long as the replay. Checkpoints before layout 3 have no route, and so no `replay`."""
 
     def __init__(
-        self,
-        cursor: Cursor,
-        keeper: Keeper,
-        replay: Replay | None,
-        restore_final_state: Callable[[], None],
-        weights: Callable[[], WeightSample],
+        self, cursor: Cursor, route: Route, replay: Replay | None, restore_final_state: Callable[[], None]
     ) -> None:
         assert cursor.target
-        self._cursor, self._keeper, self._replay = cursor, keeper, replay
-        self._restore_final_state, self._weights = restore_final_state, weights
+        self._cursor, self._keeper, self._weights, self._replay = cursor, route.keeper, route.weights, replay
+        self._restore_final_state = restore_final_state
         self._final_weights: WeightSample | None = None  # as they were last restored
         self._may_go_on = bool(cursor.target.ended_by) and not cursor.stays_ended
         self._saved_lines: dict[tuple[int, ...], object] = {}  # for the lines of each iterator that was passed over
@@ -53,22 +48,23 @@ class Extension:
         if self._cursor.stays_ended or self._saved_lines.setdefault(lines, saved.get("lines")) == saved.get("lines"):
             return False
         if not (self.is_past_the_end and self._replay):
-            raise StorageError(
-                f"This call comes to the iterator in line {lines[0]} more often than the checkpoint's did, but the "
-                "training has gone on beyond it. Nothing was overwritten. Keep the length of that phase, use another "
-                "checkpoint_key, or pass the checkpoint as an argument for a warm start."
-            )
+            raise _finished_phase(f"comes to the iterator in line {lines[0]} more often than the checkpoint's did")
         self._cursor.go_back_to(replace(self._cursor.position, step=self._replay.step))
         return True
 
     def takes_up(self, saved: Stored | None, is_used_up: Callable[[Position], bool]) -> bool:
-        """Makes the end of an earlier iterator the position, if that has more to give and no later one has trained."""
-        if not (saved and saved.get("used_up_at") and self.was_last_to_train(saved)):
+        """Makes the end of an earlier iterator the position, if that has more to give.
+
+        It raises if a later one has trained, since the further steps would then be left out.
+        """
+        if not (saved and saved.get("used_up_at")) or is_used_up(end := Position.from_json(saved["used_up_at"])):
             return False
-        if is_used_up(end := Position.from_json(saved["used_up_at"])):
+        if self.was_last_to_train(saved):
+            self._cursor.go_back_to(end)
+            return True
+        if self._cursor.is_same_program or self._cursor.stays_ended:
             return False
-        self._cursor.go_back_to(end)
-        return True
+        raise _finished_phase(f"asks the iterator in line {self._keeper.holder.f_lineno} for more than it had given")
 
     def was_capped(self, saved: Stored | None) -> bool:
         """Returns whether an iterator's `break` ends only a pass. Its condition says so, or a pass before as long."""
@@ -107,3 +103,10 @@ class Extension:
                 self._has_ended_last_pass = True
                 self._replay.end_last_pass(last)
             self._replay.restore_old_tensors()
+
+
+def _finished_phase(request: str) -> StorageError:
+    return StorageError(
+        f"This call {request}, but the training has gone on beyond it. Nothing was overwritten. Keep the length of "
+        "that phase, use another checkpoint_key, or pass the checkpoint as an argument for a warm start."
+    )

@@ -72,9 +72,7 @@ class Resume:
         else:
             self._state.data.layout_2.restore_random_state()
         if restorer:
-            self._extension = Extension(
-                cursor, self._route.keeper, self._replay, self._restore_final_state, self._route.weights
-            )
+            self._extension = Extension(cursor, self._route, self._replay, self._restore_final_state)
 
     def repeats_earlier_lines(self) -> bool:
         """Returns whether the running lines have run before the save. The set-up of edited code has not."""

@@ -217,6 +217,22 @@ def test_more_plain_epochs_of_a_phase_that_the_training_has_left_are_refused(cal
         over_three_nights(call, two_phases)
 
 
+@pytest.mark.parametrize("kind", ["steps", "epochs"])
+@pytest.mark.parametrize("grows", [True, False])
+def test_a_phase_that_the_training_has_left_cannot_grow(call, tmp_path, kind, grows):
+    def two_phases(run, loop, length):
+        for _ in getattr(loop, kind)(length if grows else 2):
+            run.step(run.points)
+        for _ in loop.steps(length):
+            run.step(run.points)
+
+    if grows:
+        with pytest.raises(StorageError, match=r"for more than it had given.*Keep the length of that phase"):
+            over_three_nights(call, two_phases)
+    else:
+        assert over_three_nights(call, two_phases) == result_of(two_phases, 4, next_attempt(tmp_path / "new"))
+
+
 @pytest.mark.parametrize(
     ("condition", "ends"),
     [

@@ -1,6 +1,6 @@
 """One iterator's part of a route, with its waypoints, and how the code has left that iterator."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
@@ -107,7 +107,41 @@ class Leg:
             "inner": [] if between_epochs else [leg.stored() for leg in self.inner],
         }
 
-    def what_its_breaks_end(self) -> Ends | None:
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether the code has left it before its end, at a limit for the training's steps."""
+        if not self.has_more:
+            return False
+        ends = self.left[1].ends if self.left else self._what_its_breaks_end() if self.is_open else self.break_ends
+        return ends is Ends.TRAINING
+
+    def has_lost_its_place(self, entry: int) -> bool:
+        """A `for` that took its items by `next` is gone. And after a `break`, the rest of the pass would count twice.
+
+        `entry` is the offset of the `with` block, here and below.
+        """
+        if not (self.has_ended_late and self.reader):
+            return False
+        if self.asked:
+            return len(self.opened.numbers) == 1 and "FOR_ITER" in self._loops_around(entry)
+        return self._may_repeat(entry)
+
+    def note_leaving(self, leaving: Leaving, entry: int) -> None:
+        """A `break` caps each pass only where there may be another."""
+        is_only_pass = leaving.ends is Ends.PASS and not self._may_repeat(entry)
+        self.ends_alike, self.break_ends = leaving.is_alike, None if is_only_pass else leaving.ends
+
+    def _may_repeat(self, entry: int) -> bool:
+        return len(self.opened.numbers) > 1 or any(self._loops_around(entry))
+
+    def _loops_around(self, entry: int) -> Iterator[str]:
+        """Yields the operations that end the code's own loops around its reader."""
+        for depth, call in enumerate(self.site):
+            flow, after = interpreter.flow_of(call.code), -1 if depth else entry
+            if not call.hands_items_on:
+                yield from (flow.operation(at) for exits in flow.exits_around(call.offset, after) for at in exits)
+
+    def _what_its_breaks_end(self) -> Ends | None:
         """Serves where the code has left the `for` unseen, by whichever of them."""
         if not (reader := self.reader):
             return None

@@ -22,10 +22,9 @@ from ...rank.modes import default_modes
 from ...state.settings import Phases
 from ..position import Opened
 from . import contents, iterators
-from .breaks import Ends
 from .keeper import Frozen, Keeper
 from .leaves import carried_from, leaves_of
-from .legs import Leaving, Leg, Stored, Waypoint, start_after_a_late_end
+from .legs import Leg, Stored, Waypoint, start_after_a_late_end
 from .recording import Record, Start
 from .scopes import call_chain, hidden_state_problem, running_frames, site_of
 from .values import dumps, is_value
@@ -157,7 +156,7 @@ class Route:
             leg.start, leg.steps_before = replace(leg.start, values=earlier.first.values), earlier.steps
         leg.end = left[0] if left else self._waypoint(leg, walk)
         if left:
-            self._note_leaving(leg, left[1])
+            leg.note_leaving(left[1], self.keeper.entry)
         self._weights_at_end = self.weights() if leg in self._legs else None
         if not (is_now or left):  # The code may have begun to evaluate since.
             leg.end.modes = leg.modes
@@ -187,23 +186,8 @@ class Route:
     def note_closed(self, leg: Leg) -> None:
         """Ends the leg of an iterator that was just closed, if the frames show a `break` or a `return` from it."""
         if leg.is_open and (leaving := leg.leaving(self.keeper.holder)):
-            self._note_leaving(leg, leaving)
+            leg.note_leaving(leaving, self.keeper.entry)
             self.end(leg, is_now=True)
-
-    def _note_leaving(self, leg: Leg, leaving: Leaving) -> None:
-        """A `break` caps each pass only where there may be another."""
-        is_cap = leaving.ends is Ends.PASS
-        leg.ends_alike, leg.break_ends = leaving.is_alike, None if is_cap and not self._repeats(leg) else leaving.ends
-
-    def _repeats(self, leg: Leg) -> bool:
-        return len(leg.opened.numbers) > 1 or any(self._loops_around(leg))
-
-    def _loops_around(self, leg: Leg) -> Iterator[str]:
-        """Yields the operations that end the code's own loops around the reader of an iterator."""
-        for depth, call in enumerate(leg.site):
-            flow, after = interpreter.flow_of(call.code), -1 if depth else self.keeper.entry
-            if not call.hands_items_on:
-                yield from (flow.operation(at) for exits in flow.exits_around(call.offset, after) for at in exits)
 
     def _watch_wrapper(self, leg: Leg, frames: list[FrameType]) -> None:
         """A progress bar in a variable keeps the iterator open after a `break`. Its own generator shows that one."""
@@ -239,10 +223,7 @@ class Route:
     @property
     def was_cut_off(self) -> bool:
         """Whether the code has left the last iterator before its end, at a limit for the training's steps."""
-        if not ((leg := self.steps) and leg.has_more):
-            return False
-        ends = leg.left[1].ends if leg.left else leg.what_its_breaks_end() if leg.is_open else leg.break_ends
-        return ends is Ends.TRAINING
+        return bool(self.steps and self.steps.was_cut_off)
 
     @property
     def can_be_passed_over(self) -> bool:
@@ -253,16 +234,9 @@ class Route:
 
     @property
     def has_lost_its_place(self) -> bool:
-        """Whether the code has left the last iterator unseen, so that a later call could not go on from its end.
-
-        A `for` that took its items by `next` is gone. And after a `break`, the rest of the pass would count twice.
-        """
-        leg = next((last.inner[-1] if last.inner else last for last in self._legs[-1:]), None)
-        if not (leg and leg.has_ended_late and leg.reader):
-            return False
-        if leg.asked:
-            return leg is self._legs[-1] and "FOR_ITER" in self._loops_around(leg)
-        return self._repeats(leg)
+        """Whether the code has left the last iterator unseen, so that a later call could not go on from its end."""
+        last = next((leg.inner[-1] if leg.inner else leg for leg in self._legs[-1:]), None)
+        return bool(last and last.has_lost_its_place(self.keeper.entry))
 
     def problem(self, *, is_first: bool) -> str | None:
         """Says why this boundary is not safe. The answer then stands for the rest of its iterator."""
