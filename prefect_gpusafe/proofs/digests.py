@@ -153,7 +153,8 @@ class StepDigester:
             state=state,
             plain=plain,
         )
-        self._readbacks.when_on_host(self._metrics, functools.partial(_complete, digest, deliver, outcome.on_host))
+        complete = functools.partial(_complete, digest, deliver, outcome.on_host)
+        self._readbacks.when_on_host(self._metrics, complete, may_wait=True)
         self._batch, self._metrics, self._before, self._probed, self._outcome = [], {}, None, [], None
 
     @default_modes()

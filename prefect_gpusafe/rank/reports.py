@@ -59,9 +59,12 @@ class Readbacks:
     def any_pending(self) -> bool:
         return bool(self._pending)
 
-    def when_on_host(self, values: dict[Any, Any], deliver: Callable[[dict[Any, Any]], None]) -> None:
+    def when_on_host(
+        self, values: dict[Any, Any], deliver: Callable[[dict[Any, Any]], None], *, may_wait: bool = False
+    ) -> None:
+        """With `may_wait`, the thread delivers even values that are there, since a GPU may be idle until this ends."""
         on_gpu = {name: value for name, value in values.items() if _is_on_gpu(value)}
-        if on_gpu or self._pending:
+        if on_gpu or self._pending or (may_wait and self._thread):
             on_host, events = _start_copies(on_gpu) if on_gpu else ({}, [])
             self._queue(_Pending(values | on_host, events, deliver))
         else:

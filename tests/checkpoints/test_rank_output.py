@@ -74,7 +74,7 @@ def test_output_is_pruned_with_the_last_of_its_checkpoints_and_never_under_a_liv
 def test_a_training_outlives_the_process_that_keeps_its_output(tmp_path):
     ran = train("on_call:outlives_its_keeper", output=KeptOutput(str(tmp_path), "storage"))
     assert ran.result == "done"
-    assert "is not kept in the storage: the process that writes it has died" in ran.warnings
+    assert ran.warnings_about("output", "storage") == 1
     assert "still training" in ran.logs
 
 

@@ -83,7 +83,7 @@ class TestThroughRayClient:
         finally:
             client.machines[2].set()
         assert {row["Node"] for row in rows(ran.artifacts["devices"])} == {client.address(1)}
-        assert f"of node {client.address(2)}: The GPU is lost" in ran.logs
+        assert any(client.address(2) in line and "lost" in line for line in ran.logs.splitlines())
 
     @pytest.mark.long
     def test_a_gpu_that_is_lost_in_mid_run_is_replaced_by_the_spare_and_the_retry_resumes(self, client, tmp_path):

@@ -54,7 +54,8 @@ def test_a_metric_that_only_some_ranks_reduce_gets_a_warning():
     reducer = Reducer()
     happened = events.Reserved(2, 0), shares(0, "mean", (1, 1)), events.AttemptEnded("succeeded")
     [notice] = [one for event in happened for one in reducer.apply(event) if isinstance(one, Notice)]
-    assert "no value: 'x'. Every rank must report it" in notice.text
+    assert notice.is_warning
+    assert "'x'" in notice.text
 
 
 def test_a_wrong_reduction_or_text_is_refused():

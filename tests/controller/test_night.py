@@ -80,7 +80,7 @@ def test_a_process_that_cannot_be_killed_does_not_keep_the_attempt_from_ending(t
             assert ctypes.CDLL(None).ptrace(seize, traced[0].pid, 0, stop_at_exit) == 0
 
     ran = train("faults:in_turn", ["all_hang"], stall_timeout_seconds=2, env={"MARK": tmp_path}, sink=trace)
-    assert f"A process cannot be killed on node 127.0.0.1: {traced[0].pid}" in ran.warnings
+    assert ran.warnings_about("127.0.0.1", traced[0].pid) == 1
     ctypes.CDLL(None).ptrace(17, traced[0].pid, 0, 0)  # PTRACE_DETACH
     assert eventually(lambda: not marked(tmp_path), 10)
 

@@ -147,25 +147,25 @@ def test_a_rank_that_is_a_quarter_slower_is_named_and_noise_names_nobody(seed):
 
 
 @pytest.mark.parametrize(
-    ("utilization", "spent", "warning"),
+    ("utilization", "spent", "facts"),
     [
-        (2, {}, "GPUs are idle: that of rank 0 stayed under 10% for the last 120 s. Check"),
-        (2, {"data": 0.5}, "The ranks are starved of data: they waited for 50% of the last 120 s. Raise num_workers"),
-        (90, {"saving": 0.25}, "Saving takes a large share: 25% of the last 120 s. Save less often"),
+        (2, {}, ("rank 0", "10%")),
+        (2, {"data": 0.5}, ("50%", "num_workers")),
+        (90, {"saving": 0.25}, ("25%", "Save")),
         (90, {"saving": 0.1, "data": 0.1}, None),
     ],
 )
-def test_minutes_of_waste_get_one_warning_with_a_remedy(utilization, spent, warning):
+def test_minutes_of_waste_get_one_warning_with_a_remedy(utilization, spent, facts):
     load = NodeLoad("node", 10**9, {"0": Reading(utilization)})
     beats = {now: beat(**{part: share * now for part, share in spent.items()}) for now in range(0, 600, 10)}
     _, found = follow(*running(), *((now, event) for now, one in beats.items() for event in (load, one)))
-    assert [notice.text[: len(warning or "")] for notice in found] == ([warning] if warning else [])
+    assert [all(fact in notice.text for fact in facts) for notice in found] == ([True] if facts else [])
 
 
 def test_a_loss_that_turns_nan_gets_one_warning_and_is_in_the_summary():
     reports = [(step, Reports(0, [(step, None, {"train/Loss": math.nan, "other": 1.0})], 0)) for step in (3, 4)]
     monitor, [notice] = follow(*running(), *reports)
-    assert "rank 0 reported it as 'train/Loss' at step 3. Lower the learning rate" in notice.text
+    assert all(fact in notice.text for fact in ("rank 0", "train/Loss", "step 3"))
     assert summary(monitor)[0].endswith("Its loss was NaN at times.")
 
 

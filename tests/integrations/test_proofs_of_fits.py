@@ -54,8 +54,7 @@ def test_a_fit_saves_no_nan_and_fails_at_the_step_or_passes_over_it(tmp_path, fi
     assert str(failed.error).startswith(f"Step {step} has made model.net.0.weight NaN")
     assert failed.kept == []
     skipped = train(f"framework_cases:{fit}", tmp_path, on_nan="skip", **options)
-    assert re.findall(r"passes over the batch of step (\d+)", skipped.warnings)[0] == str(step)
-    assert skipped.warnings.count("passes over") == 2, "once in each epoch"
+    assert (skipped.bad_steps[0], len(skipped.bad_steps)) == ((step,), 2), "once in each epoch"
     [(steps, weights, _)] = skipped.result
     assert (steps, all(map(math.isfinite, weights))) == (24, True)
 

@@ -112,7 +112,7 @@ def resized(function, before, after, *, at=None, **kwargs):
     options = (preempted_and_smaller if at else with_room_to_grow)(before, after) | FITS[function]
     ran, samples = run(function, [at], kwargs={"slow": not at} | kwargs, **options)
     assert [(event.before, event.after) for event in ran.of_kind(events.Resized)] == [(before, after)]
-    return ran, samples, int(re.search(r"starts from the checkpoint of step (\d+)", ran.logs)[1])
+    return ran, samples, ran.resumed[min(ran.resumed)]
 
 
 EACH_IN_BOTH_EPOCHS = Counter(2 * list(range(SAMPLES)))

@@ -34,6 +34,12 @@ def assert_on_2_and_3(machine, pids):
     assert {event["mask"] for pid in pids for event in machine.events(pid)} == {"2,3"}
 
 
+def are_forked_on_2_and_3(machine, **options):
+    pids, are_forked = zip(*train("eager:pid_and_is_forked", workers=2, **options).result, strict=True)
+    assert_on_2_and_3(machine, pids)
+    return are_forked
+
+
 class LazyConfig:
     """Unpickles as an instance of a class whose module starts CUDA."""
 
@@ -43,15 +49,11 @@ class LazyConfig:
 
 class TestImports:
     def test_when_the_targets_module_starts_cuda(self, machine):
-        ran = train("eager:pid", workers=2, preload=None)
-        assert_on_2_and_3(machine, ran.result)
-        assert "ranks start afresh" not in ran.logs
+        assert are_forked_on_2_and_3(machine, preload=None) == (True, True)
 
     @pytest.mark.long
     def test_when_a_preloaded_module_starts_cuda(self, machine):
-        ran = train("eager:pid", workers=2, preload="eager")
-        assert_on_2_and_3(machine, ran.result)
-        assert "ranks start afresh" in ran.logs
+        assert are_forked_on_2_and_3(machine, preload="eager") == (False, False)
 
     def test_when_the_module_of_an_argument_starts_cuda(self, machine, project):
         project("calm.py", "import os, jobs\ndef pid(config): return jobs.gather((os.getpid(), type(config).__name__))")
@@ -62,9 +64,7 @@ class TestImports:
     @pytest.mark.long
     def test_ranks_are_exec_ed_when_python_itself_starts_cuda(self, machine, project, tmp_path):
         project("site/sitecustomize.py", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
-        ran = train("eager:pid", workers=2, env={"PYTHONPATH": tmp_path / "site"})
-        assert_on_2_and_3(machine, ran.result)
-        assert "ranks start afresh" in ran.logs
+        assert are_forked_on_2_and_3(machine, env={"PYTHONPATH": tmp_path / "site"}) == (False, False)
 
     def test_a_rank_on_another_gpu_is_refused_before_user_code_loads(self, machine, project, tmp_path):
         project("site/sitecustomize.py", "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'")

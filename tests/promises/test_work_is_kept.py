@@ -67,5 +67,4 @@ def test_a_flow_retry_resumes_with_equal_arguments_and_names_the_one_that_differ
 
     night()
     assert [found[:2] for found in tries] == [(None, None), (1, None)]
-    assert "starts afresh" not in tries[0][2].logs
-    assert "That call differs in argument seed. " in tries[1][2].logs
+    assert ["argument seed" in ran.logs for *_, ran in tries] == [False, True]

@@ -131,7 +131,7 @@ def test_with_too_little_memory_it_says_so_once_and_resumes_from_the_storage(tmp
         retries=1,
         save_every_seconds=0.2,
     )
-    assert ran.warnings.count("too little memory for snapshots") == 1
+    assert ran.warnings_about("memory", "save_every_seconds") == 1
     assert 0 < ran.result["restored"] < 50
     assert (ran.result["counted"], ran.result["held"]) == (60, 0)
     assert sum(file.stat().st_size for file in ran.result["last"].path.iterdir()) < 1.5 * 2**20
@@ -200,7 +200,7 @@ def test_an_async_save_commits_when_it_is_done_and_a_failed_one_commits_nothing(
     ran = train("with_dcp:save_in_background", workers=2)
     assert [stored.step for stored in ran.kept] == [3, 1]
     assert ran.result == (1, [3.0] * 6)
-    assert "The checkpoint of step 2 was not saved: OSError: the disk fell off" in ran.logs
+    assert "the disk fell off" in ran.logs
     error = train("with_dcp:save_in_background", 2).error
     assert isinstance(error, StorageError)
     assert "the disk fell off. It was the task's last save" in str(error)

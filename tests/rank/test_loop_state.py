@@ -1,7 +1,6 @@
 """Each kind of state comes back exactly, or is named."""
 
 import os
-import re
 
 import kinds_of_state
 import pytest
@@ -13,6 +12,7 @@ from sim import Machine, needs_sim
 from torch import nn
 
 from prefect_gpusafe import StorageError, trainable
+from prefect_gpusafe.controller.events import Launching
 
 OF_ONE_RANK = [
     "thawed_layer",
@@ -54,7 +54,7 @@ def assert_each_resumes(run, kinds, **options):
     assert ["SIGKILL" in str(error) for error in rough.errors] == [True] * len(kinds), rough.errors
     for calm_rank, rough_rank in zip(calm, rough.result, strict=True):
         assert [kind for kind in kinds if rough_rank[kind] != calm_rank[kind]] == []
-    return [int(step) for step in re.findall(r"is offered the checkpoint of step (\d+)", rough.logs)]
+    return [event.offered.step for event in rough.of_kind(Launching) if event.offered]
 
 
 @needs_sim

@@ -99,9 +99,8 @@ def test_on_two_gpus_skip_passes_over_the_batches_of_the_bad_step_and_says_which
     with Machine(tmp_path, 2).environment():
         options = {"workers": 2, "on_nan": "skip"}
         ran = run(tmp_path, runner=train_on_gpus, options=options, nan_at=[11, 24], accumulate=2)
-    assert re.findall("passes over (.*?)\\.", ran.warnings) == [
-        f"the batches of steps {one}" for one in ("11 to 12", "23 to 24")
-    ]
+    assert ran.bad_steps == [(11, 12), (23, 24)]
+    assert [ran.warnings_about(steps) for steps in ("11 to 12", "23 to 24")] == [1, 1]
     assert ran.result[0] == ran.result[1]
     assert all(map(is_finite, ran.kept))
     assert (ran.kept[0].step, ran.errors) == (32, [])

@@ -8,6 +8,7 @@ from tables import rows
 from prefect_gpusafe import PayloadError, StorageError
 from prefect_gpusafe.checkpoints.checkpoint import reference_to
 from prefect_gpusafe.controller.events import CheckpointPassedOver
+from prefect_gpusafe.protocol.messages import Reports
 
 
 def test_a_step_can_be_saved_again_and_a_failed_save_changes_nothing():
@@ -57,7 +58,7 @@ def test_an_older_runs_files_on_another_node_are_not_adopted(tmp_path):
 @pytest.mark.slow
 def test_rank_0s_shard_alone_is_neither_saved_nor_returned():
     ran = train("with_dcp:mishandle_shards", workers=2)
-    assert "A sharded DTensor is being saved" in ran.logs
-    assert "torch.distributed.checkpoint wrote a file on each rank" in ran.logs
+    reports = [item for event in ran.of_kind(Reports) if event.rank == 0 for item in event.items]
+    assert ([step for step, *_ in reports], ran.kept) == ([1, 2], [])
     assert isinstance(ran.error, PayloadError)
     assert "full_tensor()" in str(ran.error)

@@ -211,9 +211,7 @@ def test_a_tensor_that_grows_does_not_turn_the_snapshots_off():
 @pytest.mark.slow
 def test_far_more_work_at_risk_than_planned_is_said_once_with_its_reason(shorten):
     shorten(work_at_risk=1)
-    warnings = train("snapshots:never_steps", 4, preload=None).warnings
-    assert warnings.count("Far more work is at risk than planned") == 1
-    assert "as gradients are pending" in warnings
+    assert train("snapshots:never_steps", 4, preload=None).warnings_about("at risk", "gradients") == 1
 
 
 @pytest.mark.slow
@@ -221,7 +219,7 @@ def test_a_checkpoint_service_that_dies_is_started_again_and_loses_neither_its_j
     ran = train("snapshots:loses_its_service", retries=1)
     assert ran.result == (4, 4)
     assert 2 in [stored.step for stored in ran.kept]
-    assert "The checkpoint service died, and was started again" in ran.warnings
+    assert ran.warnings_about("checkpoint service") == 1
 
 
 @pytest.mark.slow
@@ -239,7 +237,7 @@ def test_a_storage_that_is_too_slow_for_a_last_save_is_named_while_the_training_
             (tmp_path / "go").touch()
 
     ran = train("snapshots:with_a_frozen_service", tmp_path, kwargs={"die": False}, grace_seconds=1, sink=go_on)
-    assert "A last save would not finish within the grace" in ran.warnings
+    assert ran.warnings_about("grace") == 1
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from prefect_gpusafe.controller.training import Training
 from prefect_gpusafe.controller.usage.monitor import UsageMonitor
 from prefect_gpusafe.flow.artifacts.pages import ArtifactState
 from prefect_gpusafe.protocol.assignment import Job
-from prefect_gpusafe.protocol.messages import Reports, Resumed
+from prefect_gpusafe.protocol.messages import NotFinite, Reports, Resumed
 from prefect_gpusafe.task import payload
 from prefect_gpusafe.task.options import TaskOptions
 from prefect_gpusafe.task.targets import FunctionTarget, ScriptTarget
@@ -56,6 +56,16 @@ class Ran:
     @property
     def warnings(self):
         return "\n".join(record["message"] for record in self.records if record["level"] == logging.WARNING)
+
+    def warnings_about(self, *facts):
+        """Counts the warnings that name all of these, such as a step or an option."""
+        warned = (record["message"] for record in self.records if record["level"] == logging.WARNING)
+        return sum(all(str(fact) in text for fact in facts) for text in warned)
+
+    @property
+    def bad_steps(self):
+        """The steps that each check of all steps has found to make the weights NaN."""
+        return sorted({tuple(event.steps) for event in self.of_kind(NotFinite) if event.steps})
 
     @property
     def resumed(self):

@@ -1,6 +1,7 @@
 """Starts CUDA when it is imported, as some libraries do."""
 
 import os
+import sys
 
 import torch
 
@@ -20,3 +21,9 @@ def pid(*_):
 def context_pid():
     torch.cuda.set_device(0)
     return os.getpid()
+
+
+def pid_and_is_forked():
+    from jobs import gather
+
+    return gather((os.getpid(), "prefect_gpusafe.rank" not in sys.orig_argv))

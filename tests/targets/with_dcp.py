@@ -23,15 +23,16 @@ def add_one():
 
 
 def mishandle_shards():
-    """Each way of keeping only rank 0's shard: two saves, whose errors are printed, and the result."""
+    """Each way of keeping only rank 0's shard: two saves, whose errors are reported, and the result."""
     me = current_rank()
     state = {"weights": distribute_tensor(torch.arange(6.0), init_device_mesh("cpu", (me.world_size,)), [Shard(0)])}
-    for write in (lambda folder: torch.save(state, folder / "a"), lambda folder: dcp.save(state, checkpoint_id=folder)):
+    writes = lambda folder: torch.save(state, folder / "a"), lambda folder: dcp.save(state, checkpoint_id=folder)
+    for number, write in enumerate(writes, 1):
         try:
             with me.save_checkpoint(1) as folder:
                 write(folder)
         except StorageError as error:
-            print(error)
+            me.report({"refusal": str(error)}, step=number)
     torch.distributed.barrier()
     return state
 
