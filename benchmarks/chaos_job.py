@@ -79,7 +79,9 @@ class Faults:
         asyncio.run(listen())
 
     def sigterm_to_the_node(self):
-        *_, reaper = takewhile(lambda one: "prefect_gpusafe.node" in str(one.cmdline()), psutil.Process().parents())
+        *_, reaper = takewhile(
+            lambda process: "prefect_gpusafe.node" in str(process.cmdline()), psutil.Process().parents()
+        )
         for process in (reaper, *reaper.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()

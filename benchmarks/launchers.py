@@ -145,7 +145,7 @@ class Trial:
     @contextlib.contextmanager
     def frozen(self):
         with contextlib.ExitStack() as stack:
-            for process in (one for one in self.processes() if not one.name().startswith("ray::")):
+            for process in (process for process in self.processes() if not process.name().startswith("ray::")):
                 process.suspend()
                 stack.callback(process.resume)
             yield

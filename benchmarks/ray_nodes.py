@@ -29,7 +29,7 @@ class RayNodes(contextlib.AbstractContextManager):
         """Ends all of that node's processes at once, as a power cut does. Returns its GPU."""
         mark = psutil.Process(pid).environ()["BENCHMARK_NODE"]
         everything = psutil.process_iter(["environ"])
-        doomed = [one for one in everything if (one.info["environ"] or {}).get("BENCHMARK_NODE") == mark]
+        doomed = [process for process in everything if (process.info["environ"] or {}).get("BENCHMARK_NODE") == mark]
         for end in (psutil.Process.suspend, psutil.Process.kill):
             for process in doomed:
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -59,8 +59,10 @@ def if_there(file: Path) -> Path | None:
 
 
 def best_earlier_checkpoint() -> Checkpoint | None:
-    earlier = [one for one in list_checkpoints(task=train.name) if one.flow_run_id != flow_run.id]
-    return min((one for one in earlier if "loss" in one.metrics), key=lambda one: one.metrics["loss"], default=None)
+    earlier = [saved for saved in list_checkpoints(task=train.name) if saved.flow_run_id != flow_run.id]
+    return min(
+        (saved for saved in earlier if "loss" in saved.metrics), key=lambda saved: saved.metrics["loss"], default=None
+    )
 
 
 @task(retries=2, retry_delay_seconds=5)

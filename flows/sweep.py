@@ -84,7 +84,7 @@ def sweep(trials: int = 12, epochs: int = 15, at_once: int = 4, models: Path | N
     training, validation = partitions[:-2], partitions[-2:]  # The held-out set stays unseen.
 
     # Optuna has no public way to get a running trial back, so its id is read from the frozen one.
-    unfinished = [optuna.Trial(study, one._trial_id) for one in study.get_trials(states=[TrialState.RUNNING])]
+    unfinished = [optuna.Trial(study, running._trial_id) for running in study.get_trials(states=[TrialState.RUNNING])]
     running: dict[optuna.Trial, GPUFuture[Checkpoint]] = {}
     try:
         while running or unfinished or len(study.trials) < trials:

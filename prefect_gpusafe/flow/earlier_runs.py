@@ -42,7 +42,7 @@ def list_checkpoints(
         key: Only those under this checkpoint_key.
 
     Example:
-        best = min(list_checkpoints(task="train"), key=lambda one: one.metrics["loss"])
+        best = min(list_checkpoints(task="train"), key=lambda saved: saved.metrics["loss"])
     """
     folders = find_folders(choose_storage(storage), task, flow_run_id, key)
     return [reference_to(stored) for stored in newest_first(folders)]

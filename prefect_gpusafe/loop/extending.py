@@ -55,7 +55,7 @@ class Extension:
     def takes_up(self, saved: Stored | None, is_used_up: Callable[[Position], bool]) -> bool:
         """Makes the end of an earlier iterator the position, if that has more to give.
 
-        It raises if a later one has trained, since the further steps would then be left out.
+        It raises where the training has gone on beyond it, since the further steps would be left out.
         """
         if not (saved and saved.get("used_up_at")) or is_used_up(end := Position.from_json(saved["used_up_at"])):
             return False

@@ -52,7 +52,7 @@ class KeyFolder(RuleBasedStateMachine):
                 self.runs[name] = FakeRun(self.folder, keep_last=1)
                 self.runs[name].begin()
             self.sees[name] = set(self.good)
-            assert [Path(one.uri) for one in [self.runs[name].attempt.resume] if one] == self.good[-1:]
+            assert [Path(saved.uri) for saved in [self.runs[name].attempt.resume] if saved] == self.good[-1:]
         return self.runs[name]
 
     def settle(self):
@@ -73,7 +73,7 @@ class KeyFolder(RuleBasedStateMachine):
             assert not expected
             self.end(name)
         else:
-            assert [Path(one.uri) for one in [resumed] if one] == expected
+            assert [Path(saved.uri) for saved in [resumed] if saved] == expected
 
     @rule(name=RUNS)
     def end(self, name):
@@ -107,7 +107,9 @@ class KeyFolder(RuleBasedStateMachine):
     def damage(self, age, how):
         if len(self.good) >= age:
             saved = self.good.pop(-age)
-            {"rot": rot, "shorten": lambda one: os.truncate(one / "state-0", 1), "remove": shutil.rmtree}[how](saved)
+            {"rot": rot, "shorten": lambda directory: os.truncate(directory / "state-0", 1), "remove": shutil.rmtree}[
+                how
+            ](saved)
 
     @rule()
     def prune_by_command(self):
@@ -117,7 +119,7 @@ class KeyFolder(RuleBasedStateMachine):
 
     @invariant()
     def the_last_good_checkpoint_is_listed_first(self):
-        assert [Path(one.uri) for one in catalog.newest_first([str(self.folder)])][:1] == self.good[-1:]
+        assert [Path(saved.uri) for saved in catalog.newest_first([str(self.folder)])][:1] == self.good[-1:]
 
 
 def rot(saved):

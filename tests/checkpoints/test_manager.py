@@ -108,14 +108,14 @@ def stored_at(age, metrics, *, serves_a_retry=True, is_timed=False):
 
 def test_by_default_only_the_newest_8_timed_saves_stay_beside_all_that_the_code_asked_for():
     checkpoints = [stored_at(age, {}, is_timed=age % 2 == 1) for age in range(20)]
-    assert [one.uri for one in surplus(checkpoints, None, None)] == ["/17", "/19"]
+    assert [saved.uri for saved in surplus(checkpoints, None, None)] == ["/17", "/19"]
 
 
 @given(st.lists(st.floats() | st.just("text")), st.none() | st.integers(1, 4), st.sampled_from([None, "min", "max"]))
 def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
     checkpoints = [stored_at(age, {"score": score}) for age, score in enumerate(scores)]
     unwanted = surplus(checkpoints, last, mode and ("score", mode))
-    kept = [one for one in checkpoints if one not in unwanted]
+    kept = [saved for saved in checkpoints if saved not in unwanted]
     assert kept[: last or 1] == checkpoints[: last or 1]
     numbers = [score for score in scores if score != "text" and not math.isnan(score)]
     if last or mode:
@@ -123,7 +123,7 @@ def test_retention_never_drops_the_newest_or_the_best(scores, last, mode):
     else:
         assert not unwanted
     if mode and numbers:
-        assert {"min": min, "max": max}[mode](numbers) in [one.metrics["score"] for one in kept]
+        assert {"min": min, "max": max}[mode](numbers) in [saved.metrics["score"] for saved in kept]
 
 
 LARGE = {"model": "w" * (40 << 20)}
@@ -193,7 +193,7 @@ def test_each_fit_is_resumed_and_pruned_by_itself(folder):
         for fit_id, step in ((1, 4), (1, 8), (2, 2), (2, 3)):
             run.save(step, fit_id=fit_id)
         run.begin()
-        assert [(fit_id, one.checkpoint.step) for fit_id, one in run.attempt.offered.items()] == [(2, 3), (1, 8)]
+        assert [(fit_id, offer.checkpoint.step) for fit_id, offer in run.attempt.offered.items()] == [(2, 3), (1, 8)]
     assert steps_in(folder) == [3, 8]
 
 
@@ -226,8 +226,8 @@ def test_retention_keeps_what_a_resume_needs_unless_nothing_is_to_be_kept():
 
 def test_a_key_has_one_lease_which_a_later_try_of_the_same_flow_run_takes_over_at_once(tmp_path):
     folder = str(tmp_path / "keys" / "nightly")
-    first, sibling, other, rerun = (Lease(folder, one) for one in [("a", 1), ("a", 1), ("b", 1), ("a", 2)])
-    assert [one.acquire() for one in (first, sibling, other, rerun, other)] == [True, False, False, True, False]
+    first, sibling, other, rerun = (Lease(folder, holder) for holder in [("a", 1), ("a", 1), ("b", 1), ("a", 2)])
+    assert [holder.acquire() for holder in (first, sibling, other, rerun, other)] == [True, False, False, True, False]
     first.release(), rerun.release()
     assert other.acquire()
     other.release()

@@ -40,7 +40,7 @@ def test_each_task_keeps_its_newest_runs_and_a_key_stays(nights, tmp_path, optio
     planned = prune_checkpoints(tmp_path, dry_run=True, **options)
     assert set(list_checkpoints(tmp_path)) == before
     assert prune_checkpoints(tmp_path, **options) == planned
-    assert sorted(one.step for one in list_checkpoints(tmp_path)) == left
+    assert sorted(saved.step for saved in list_checkpoints(tmp_path)) == left
     assert set(planned) == before - set(list_checkpoints(tmp_path))
 
 
@@ -48,7 +48,7 @@ def test_a_run_whose_checkpoints_are_damaged_does_not_count_as_kept(nights, tmp_
     for file in nights.parent.glob("*/state-0"):
         file.write_text("damaged")
     prune_checkpoints(tmp_path, task="train", keep_runs=1)
-    assert [one.step for one in list_checkpoints(tmp_path, task="train")] == [32, 31]
+    assert [saved.step for saved in list_checkpoints(tmp_path, task="train")] == [32, 31]
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": -1}, {"key": "kept", "keep_runs": 1}, {"task": " ", "keep": 0}])

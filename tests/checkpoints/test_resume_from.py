@@ -20,7 +20,7 @@ def contents(folder):
 
 
 def saved_at(folder, fit, step):
-    return next(one.uri for one in scan(str(folder)).stored if (one.fit_id, one.step) == (fit, step))
+    return next(saved.uri for saved in scan(str(folder)).stored if (saved.fit_id, saved.step) == (fit, step))
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,9 @@ def test_a_flow_goes_on_from_a_chosen_checkpoint_and_after_a_kill_from_its_own(a
     with Machine(tmp_path, 1).ray():
         totals, _ = retrain()
         before = contents(tmp_path / "storage")
-        chosen = next(one for one in list_checkpoints(tmp_path / "storage") if (one.metrics["fit"], one.step) == (2, 2))
+        chosen = next(
+            saved for saved in list_checkpoints(tmp_path / "storage") if (saved.metrics["fit"], saved.step) == (2, 2)
+        )
         as_listed = chosen.uri.removeprefix(f"{tmp_path}/storage/")
         assert retrain(f" {as_listed}/\n", kill_at=5) == (totals, [(2, 5), (2, 6)])
     assert before.items() <= contents(tmp_path / "storage").items()
@@ -82,7 +84,9 @@ def test_a_checkpoint_that_nothing_takes_up_is_never_passed_over_in_silence(nigh
 
 
 def test_it_is_part_of_what_makes_two_calls_the_same():
-    identities = [TaskOptions(resume_from=one).identity() for one in (None, " ", "/a/1", Path("/moved/1"), "/a/2")]
-    assert [identities.index(one) for one in identities] == [0, 0, 2, 2, 4]
+    identities = [
+        TaskOptions(resume_from=origin).identity() for origin in (None, " ", "/a/1", Path("/moved/1"), "/a/2")
+    ]
+    assert [identities.index(identity) for identity in identities] == [0, 0, 2, 2, 4]
     with pytest.raises(ValueError, match="give a Checkpoint, or the folder or URL of one"):
         TaskOptions(resume_from=300)

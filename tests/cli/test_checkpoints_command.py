@@ -31,14 +31,14 @@ def test_a_later_run_starts_warm_from_the_best_and_the_command_lists_and_prunes(
 
     @flow(task_runner=GPUSafeTaskRunner())
     def night(scores):
-        best = min(list_checkpoints(task="work"), key=lambda one: one.metrics["score"], default=None)
+        best = min(list_checkpoints(task="work"), key=lambda saved: saved.metrics["score"], default=None)
         start, (resumed, _) = gpu_task("warm:work", gpus_per_worker=0)(scores, best)
         return start, resumed, flow_run.id
 
     *nothing, first = night([3, 1, 2])
     assert nothing == [None, None]
     assert night([5, float("inf")])[:2] == ("step 2 of rank 0", None)
-    assert [one.step for one in list_checkpoints(flow_run_id=first)] == [3, 2, 1]
+    assert [saved.step for saved in list_checkpoints(flow_run_id=first)] == [3, 2, 1]
     assert list_checkpoints(task="wor") == list_checkpoints(tmp_path / "nowhere") == []
 
     assert listed() == [(2, "Infinity"), (1, 5), (3, 2), (2, 1), (1, 3)]

@@ -49,7 +49,7 @@ def answer(*arguments):
 
 
 def gang(future):
-    return next((one for one in answer("ps") if one["task_run_id"] == str(future.task_run_id)), {})
+    return next((gang for gang in answer("ps") if gang["task_run_id"] == str(future.task_run_id)), {})
 
 
 def test_a_running_and_a_waiting_gang_are_listed_and_the_first_is_looked_into(tmp_path):
@@ -90,7 +90,7 @@ def test_a_running_and_a_waiting_gang_are_listed_and_the_first_is_looked_into(tm
         assert "the ranks 0 to 1" in str(invoke("profile", run, "--rank", 2).exception)
 
         step = gang(first)["step"]
-        assert all("in trains_until_released" in one["stack"] for one in main_threads(run))
+        assert all("in trains_until_released" in stack["stack"] for stack in main_threads(run))
         eventually(lambda: gang(first)["step"] > step)
         printed = eventually(lambda: invoke("logs", run, "--rank", 1, "--storage", tmp_path).stdout)
         assert "rank 1 has the token ***\n" in printed
@@ -101,7 +101,7 @@ def test_a_running_and_a_waiting_gang_are_listed_and_the_first_is_looked_into(tm
 
 
 def main_threads(run, *flags):
-    return [one for one in answer("stacks", run, *flags)["stacks"] if one["thread"] == "MainThread"]
+    return [stack for stack in answer("stacks", run, *flags)["stacks"] if stack["thread"] == "MainThread"]
 
 
 def while_it_runs(folder, look, target, *arguments, workers=1):
@@ -140,7 +140,7 @@ def test_a_rank_whose_native_code_holds_the_gil_shows_its_stack_and_goes_on(tmp_
             os.close(os.open(tmp_path / "pipe", os.O_WRONLY))
 
     printed, has_opened = while_it_runs(tmp_path, look, "holds_the_gil")
-    assert [one.count("in holds_the_gil") for one in printed] == [1, 1]
+    assert [stack.count("in holds_the_gil") for stack in printed] == [1, 1]
     assert has_opened
 
 

@@ -53,7 +53,7 @@ def test_one_ranks_nan_is_not_hidden(reduction):
 def test_a_metric_that_only_some_ranks_reduce_gets_a_warning():
     reducer = Reducer()
     happened = events.Reserved(2, 0), shares(0, "mean", (1, 1)), events.AttemptEnded("succeeded")
-    [notice] = [one for event in happened for one in reducer.apply(event) if isinstance(one, Notice)]
+    [notice] = [emitted for event in happened for emitted in reducer.apply(event) if isinstance(emitted, Notice)]
     assert notice.is_warning
     assert "'x'" in notice.text
 

@@ -110,7 +110,7 @@ def test_a_checkpoint_is_passed_over_after_two_failures_in_a_row_unless_the_gang
 
 def test_losses_use_no_retry_up_to_a_limit():
     lost, policy = Outcome(RankError("lost"), lost_capacity=True), Policy(1, Timeouts(), spare_workers=2)
-    assert [type(one.action) for one in in_turn(*[lost] * 4, policy=policy)] == [Restart] * 3 + [Retry]
+    assert [type(decision.action) for decision in in_turn(*[lost] * 4, policy=policy)] == [Restart] * 3 + [Retry]
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,10 @@ def test_a_planted_fault_is_named_with_its_step_rank_part_and_cause(tmp_path, fa
     rehearsal, _ = of(tmp_path, fault)
     assert not rehearsal.same
     assert any(
-        one.startswith(f"{FIRST}{part} differs on rank 0. Likely cause: {cause}") for one in rehearsal.differences
+        difference.startswith(f"{FIRST}{part} differs on rank 0. Likely cause: {cause}")
+        for difference in rehearsal.differences
     )
-    assert not any("seconds" in one for one in rehearsal.differences)
+    assert not any("seconds" in difference for difference in rehearsal.differences)
 
 
 @pytest.mark.long
@@ -59,7 +60,7 @@ def test_with_a_noisy_kernel_correct_code_is_the_same_and_a_fault_is_still_found
     correct, _ = of(tmp_path, noise=1e-4)
     assert (correct.same, correct.doubts) == (True, []), correct
     faulty, _ = of(tmp_path, "counter", noise=1e-4)
-    assert any(one.startswith(f"{FIRST}the state of model differs") for one in faulty.differences), faulty
+    assert any(difference.startswith(f"{FIRST}the state of model differs") for difference in faulty.differences), faulty
 
 
 @pytest.mark.long
@@ -96,8 +97,8 @@ def simulated(seed, noise, growth, *, fault_at=None, size=8):
     """Weights that make the same steps in each run. Their errors grow, and each step adds to them."""
     path, draw, weights, error, run = random.Random(0), random.Random(seed), [0.0] * size, [0.0] * size, {}
     for step in range(21):
-        weights = [one + path.gauss() for one in weights]
-        error = [growth * one + draw.gauss(0, noise) + (step == fault_at) * 0.5 for one in error]
+        weights = [weight + path.gauss() for weight in weights]
+        error = [growth * offset + draw.gauss(0, noise) + (step == fault_at) * 0.5 for offset in error]
         sketch = tuple(map(sum, zip(weights, error, strict=True)))
         metrics = {"loss": sketch[0], "seconds": draw.expovariate(1) * (100 if step == 4 and seed < 0 else 1)}
         run[1, step] = {0: StepDigest(1, step, (), RandomDigests(0, 0, 0), metrics=metrics, state={"": sketch})}
@@ -136,7 +137,7 @@ def test_rounding_that_only_the_restarted_run_shows_is_a_doubt():
 
 def test_pythons_random_state_alone_is_a_doubt_and_with_other_weights_the_cause():
     def shifted(run):
-        return {key: {0: one[0]._replace(random=RandomDigests(0, key[1] >= 4, 0))} for key, one in run.items()}
+        return {key: {0: by_rank[0]._replace(random=RandomDigests(0, key[1] >= 4, 0))} for key, by_rank in run.items()}
 
     calm = [simulated(seed, 0, 1) for seed in range(2)]
     harmless, harmful = (compare(calm, shifted(simulated(2, 0, 1, fault_at=step)), {}) for step in (None, 6))

@@ -26,7 +26,7 @@ from prefect_gpusafe.protocol.messages import Began, Heartbeat, NodeLoad, Report
 def follow(*timed):
     """Gives the monitor, and what it has found."""
     monitor = UsageMonitor()
-    found = [one for now, event in timed for one in monitor.record(event, now)]
+    found = [emitted for now, event in timed for emitted in monitor.record(event, now)]
     monitor.finish()
     return monitor, found
 
@@ -59,7 +59,7 @@ def test_a_night_with_one_failure_is_split_into_its_parts():
         (120, events.Released()),
     )
     seconds = {"start": 6, "training": 51 + 40, "data": 6, "saving": 3, "redone": 10, "recovery": 4}
-    assert monitor.usage().gpu_seconds == {part: pytest.approx(2 * one) for part, one in seconds.items()}
+    assert monitor.usage().gpu_seconds == {part: pytest.approx(2 * spent) for part, spent in seconds.items()}
     assert summary(monitor) == [
         "Attempt 2 succeeded, after 1 failed attempt.",
         "It reserved 4.0 GPU minutes, and kept 76% as training.",
@@ -158,7 +158,7 @@ def test_a_rank_that_is_a_quarter_slower_is_named_and_noise_names_nobody(seed):
 def test_minutes_of_waste_get_one_warning_with_a_remedy(utilization, spent, facts):
     load = NodeLoad("node", 10**9, {"0": Reading(utilization)})
     beats = {now: beat(**{part: share * now for part, share in spent.items()}) for now in range(0, 600, 10)}
-    _, found = follow(*running(), *((now, event) for now, one in beats.items() for event in (load, one)))
+    _, found = follow(*running(), *((now, event) for now, heartbeat in beats.items() for event in (load, heartbeat)))
     assert [all(fact in notice.text for fact in facts) for notice in found] == ([True] if facts else [])
 
 

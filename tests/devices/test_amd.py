@@ -112,7 +112,7 @@ def test_hip_itself_reads_each_inherited_and_each_built_mask_as_the_package_does
         inherited = masks(rocr, hip, cuda)
         usable = [gpu for gpu in amd.match_slots(4, inherited, cards) if not gpu.fault]
         names, seen = [gpu.name for gpu in usable], hip_sees(inherited)
-        assert names == (seen if hip is not None else [one for one in left if one in seen]), inherited
+        assert names == (seen if hip is not None else [card for card in left if card in seen]), inherited
         if usable and not cuda:
             assert hip_sees(amd.Amd(inherited).mask(usable[::-1])) == names[::-1], inherited
     assert hip_sees(NO_GPUS) == []

@@ -43,7 +43,7 @@ class TestOnCpu:
         @flow(task_runner=GPUSafeTaskRunner())
         def give_way():
             large = small.with_options(name="large", cpus_per_worker=8).submit(1)
-            eventually(lambda: any(one["state"] == "PENDING" for one in ray.util.placement_group_table().values()))
+            eventually(lambda: any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values()))
             behind = small.submit(2)
             large.stop()
             large.wait()

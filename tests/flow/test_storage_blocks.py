@@ -44,7 +44,7 @@ def endpoint():
 def test_a_local_block_serves_as_an_object_and_by_its_slug(tmp_path):
     (block := LocalFileSystem(basepath=str(tmp_path))).save("runs")
     assert train("jobs:count_up", "name", runner=GPUSafeTaskRunner(storage=" local-file-system/runs")).result is None
-    assert [one.step for one in list_checkpoints(tmp_path)] == [1]
+    assert [saved.step for saved in list_checkpoints(tmp_path)] == [1]
     assert list_checkpoints(block) == list_checkpoints("local-file-system/runs") == list_checkpoints(tmp_path)
 
 

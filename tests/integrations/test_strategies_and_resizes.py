@@ -174,7 +174,9 @@ def test_a_layout_goes_on_in_the_same_epoch_and_skips_no_sample(before, after, s
 
     saved = layout(before)
     new, repeated = layout(after).going_on_from(saved, step)
-    (epoch, steps), (new_epoch, new_steps) = (divmod(step + one.offset, one.steps_per_epoch) for one in (saved, new))
+    (epoch, steps), (new_epoch, new_steps) = (
+        divmod(step + place.offset, place.steps_per_epoch) for place in (saved, new)
+    )
     assert (new_epoch, new_steps * new.global_batch + repeated) == (epoch, steps * saved.global_batch)
     assert 0 <= repeated < new.global_batch
     if kept := saved.keeping_batch(after):

@@ -64,7 +64,7 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
     python(ROOT / "deployments" / "notify.py", "custom-webhook/team")
     # A second call must not make a second automation.
     python(ROOT / "deployments" / "notify.py", "custom-webhook/team")
-    assert [one["name"] for one in read("automations")].count("gpusafe-notify") == 1
+    assert [automation["name"] for automation in read("automations")].count("gpusafe-notify") == 1
 
     runner = GPUSafeTaskRunner(init_kwargs={"num_gpus": 0})
     options = {"runner": runner, "retries": 1, "env": {"HF_TOKEN": "hf_do_not_show"}}
@@ -86,7 +86,7 @@ def test_a_failed_attempt_emits_events_without_secrets_and_notifies_a_webhook(se
         "usage": 3,
     }
     assert "hf_do_not_show" not in json.dumps(events)
-    related = {one["prefect.resource.id"] for one in events["usage"]["related"]}
+    related = {resource["prefect.resource.id"] for resource in events["usage"]["related"]}
     assert related >= {f"prefect.task-run.{ran.id}", f"prefect.flow-run.{ran.state.state_details.flow_run_id}"}
 
 
@@ -173,7 +173,7 @@ def test_a_flow_process_that_is_killed_under_a_real_worker_is_run_again_and_resu
     assert (tmp_path / "resumed").read_text() == "of the first process"
 
     def states():
-        return sorted(one["state_name"] for one in read("task_runs", flow_runs={"id": {"any_": [run]}}))
+        return sorted(task_run["state_name"] for task_run in read("task_runs", flow_runs={"id": {"any_": [run]}}))
 
     assert eventually(lambda: states() == ["Completed", "Crashed"])
 

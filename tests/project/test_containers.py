@@ -153,7 +153,9 @@ def test_a_real_api_server_accepts_the_jobs_and_their_pods_at_the_restricted_lev
     cluster = yaml.safe_load((SHIPPED / "raycluster.yaml").read_text())["spec"]
     manifests = [jobs[name].job_manifest for name in ("kubernetes", "kuberay")]
     groups = cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
-    pods = [one["spec"]["template"]["spec"] for one in manifests] + [group["template"]["spec"] for group in groups]
+    pods = [manifest["spec"]["template"]["spec"] for manifest in manifests] + [
+        group["template"]["spec"] for group in groups
+    ]
     with api_server(tmp_path) as client:
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         client.post("/api/v1/namespaces", json={"metadata": {"name": "strict", "labels": labels}}).raise_for_status()
@@ -161,7 +163,7 @@ def test_a_real_api_server_accepts_the_jobs_and_their_pods_at_the_restricted_lev
         def create(pod):
             return client.post("/api/v1/namespaces/strict/pods", json={"metadata": {"generateName": "p-"}, "spec": pod})
 
-        answers = [client.post("/apis/batch/v1/namespaces/default/jobs", json=one) for one in manifests]
+        answers = [client.post("/apis/batch/v1/namespaces/default/jobs", json=manifest) for manifest in manifests]
         assert [answer.text for answer in (*answers, *map(create, pods)) if answer.is_error] == []
         assert "violates PodSecurity" in create(pods[0] | {"securityContext": {}}).text
     assert [bool(pod.get("tolerations")) for pod in pods] == [True, False, False, True]
@@ -220,7 +222,7 @@ def test_an_evicted_flow_saves_and_its_retry_in_a_new_process_says_that_the_chec
             eventually((tmp_path / "step").exists, 180)
             process.terminate()
             process.wait(60)
-        assert [one.step for one in list_checkpoints(storage)] == [int((tmp_path / "step").read_text())]
+        assert [saved.step for saved in list_checkpoints(storage)] == [int((tmp_path / "step").read_text())]
         assert request("GET", f"flow_runs/{run}")["state_name"] == "AwaitingRetry"
 
     (tmp_path / "step").unlink()

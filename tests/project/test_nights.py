@@ -83,6 +83,6 @@ def test_a_night_that_is_killed_at_any_stage_neither_trains_anew_nor_promotes_tw
         assert (models / "nights" / run_id / "promoted.pt").exists() == bool(number), "Later nights start warm."
         assert len(json.loads((models / "nights" / run_id / "partitions.json").read_text())) == 9 + number
 
-    assert {one.flow_run_id for one in list_checkpoints(storage, task="train-digits")} == set(nights[1:])
+    assert {saved.flow_run_id for saved in list_checkpoints(storage, task="train-digits")} == set(nights[1:])
     rows = pq.read_table(sorted(models.glob("data/part-*")))["id"].to_pylist()
     assert pq.read_table(sorted(models.glob("predictions/part-*")))["id"].to_pylist() == rows

@@ -77,4 +77,4 @@ def test_sigterm_to_the_flows_process_group_leaves_its_embedded_ray_for_a_slow_l
         eventually((tmp_path / "step").exists, 180)
         os.killpg(process.pid, signal.SIGTERM)
         assert process.wait(60) != -signal.SIGABRT
-    assert [one.step for one in list_checkpoints(tmp_path / "storage")] == [1], (tmp_path / "log").read_text()
+    assert [saved.step for saved in list_checkpoints(tmp_path / "storage")] == [1], (tmp_path / "log").read_text()

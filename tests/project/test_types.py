@@ -92,13 +92,15 @@ def test_pyright_rejects_the_wrong_lines_and_no_other(project):
     project("program.py", PROGRAM)
     config = project("pyrightconfig.json", json.dumps({"extraPaths": [str(ROOT)]}))
     found = json.loads(output("pyright", "--outputjson", "--pythonpath", sys.executable, "--project", config))
-    errors = [one for one in found["generalDiagnostics"] if one["severity"] == "error"]
+    errors = [diagnostic for diagnostic in found["generalDiagnostics"] if diagnostic["severity"] == "error"]
     assert {error["range"]["start"]["line"] + 1 for error in errors} == WRONG, errors
 
 
 def test_every_public_name_has_a_docstring():
     public = [getattr(prefect_gpusafe, name) for name in prefect_gpusafe.__all__]
-    assert [one for one in public if (inspect.isclass(one) or inspect.isfunction(one)) and not one.__doc__] == []
+    assert [
+        export for export in public if (inspect.isclass(export) or inspect.isfunction(export)) and not export.__doc__
+    ] == []
 
 
 def test_the_typed_options_are_those_that_a_task_takes():

@@ -93,7 +93,7 @@ def test_a_cached_result_serves_only_its_own_key_and_a_chosen_checkpoint_must_be
     @flow(task_runner=GPUSafeTaskRunner(storage=tmp_path / "storage"))
     def nights():
         tasks = [task.with_options(checkpoint_key=key) for key in "aab"]
-        return [one(str(tmp_path), "a", 2, return_state=True).name for one in tasks]
+        return [fit(str(tmp_path), "a", 2, return_state=True).name for fit in tasks]
 
     (tmp_path / "go").touch()
     assert nights() == ["Completed", "Cached", "Completed"]

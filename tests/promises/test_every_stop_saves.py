@@ -35,7 +35,7 @@ night()
 
 
 def saved_steps(folder):
-    return [one.step for one in list_checkpoints(folder / "storage")]
+    return [saved.step for saved in list_checkpoints(folder / "storage")]
 
 
 def last_step(folder):

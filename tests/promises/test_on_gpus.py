@@ -81,4 +81,4 @@ def test_6_a_save_after_an_aborted_collective_does_not_push_out_the_last_good_ch
     ran = train("on_device:saves_sums", tmp_path / "journal", runner=GPUSafeTaskRunner(storage=tmp_path), **options)
     assert isinstance(ran.error, RankError)
     assert (tmp_path / "journal").read_text() == "1.0", "The second sum came back unreduced."
-    assert [(one.path / "sum").read_text() for one in list_checkpoints(tmp_path)] == ["2.0"]
+    assert [(saved.path / "sum").read_text() for saved in list_checkpoints(tmp_path)] == ["2.0"]

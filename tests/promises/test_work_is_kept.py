@@ -17,7 +17,7 @@ ON_CPU = {"gpus_per_worker": 0, "preload": []}
 def test_a_save_of_nothing_does_not_push_out_the_last_good_checkpoint(tmp_path):
     ran = train("saves:save_nothing", False, keep_checkpoints=1, runner=GPUSafeTaskRunner(storage=tmp_path))
     assert isinstance(ran.error, StorageError)
-    assert [(one.path / "state").read_text() for one in list_checkpoints(tmp_path)] == ["weights"]
+    assert [(saved.path / "state").read_text() for saved in list_checkpoints(tmp_path)] == ["weights"]
 
 
 def test_neither_a_task_retry_nor_a_flow_retry_starts_again_when_the_storage_has_gone(tmp_path):

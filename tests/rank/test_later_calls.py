@@ -56,7 +56,7 @@ def test_a_second_phase_starts_afresh_once_the_first_has_trained_further(tmp_pat
     calls = [
         train("wrong:two_phases", kwargs={"first_steps": steps}, folder=tmp_path / "keys" / "a") for steps in (10, 20)
     ]
-    assert [one.result for one in calls] == [20, 30]
+    assert [ran.result for ran in calls] == [20, 30]
 
 
 @pytest.mark.parametrize("skips", [True, pytest.param(False, marks=pytest.mark.long)])
@@ -188,10 +188,12 @@ def test_retention_removes_the_passes_of_an_inner_fit_that_its_loop_has_been_sav
     with pytest.raises(KeyboardInterrupt):
         program(dies_in=12)
     stored = scan(str(tmp_path)).stored
-    assert len({one.fit_id for one in stored}) == 1 + 6
-    for one in surplus(stored, 1, None):
-        one.delete()
-    assert len({one.fit_id for one in scan(str(tmp_path)).stored}) == 1 + 2, "that of this epoch, and the one before"
+    assert len({saved.fit_id for saved in stored}) == 1 + 6
+    for saved in surplus(stored, 1, None):
+        saved.delete()
+    assert len({saved.fit_id for saved in scan(str(tmp_path)).stored}) == 1 + 2, (
+        "that of this epoch, and the one before"
+    )
     assert program() == (4 * sum(range(8)), [6, 7])
 
 

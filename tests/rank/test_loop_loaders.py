@@ -73,7 +73,7 @@ def attempt(tmp_path):
 def warned():
     """Gives the texts of the package's warnings so far."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        yield lambda: "\n".join(str(one.message) for one in caught if "prefect_gpusafe" in one.filename)
+        yield lambda: "\n".join(str(warning.message) for warning in caught if "prefect_gpusafe" in warning.filename)
 
 
 def interrupted_at(poll, attempt, program):
@@ -391,7 +391,7 @@ def test_on_two_gpus_each_loader_is_killed_late_in_an_epoch_and_ends_the_same(tm
     assert [kind for kind in kinds for rank in range(2) if rough.result[rank][kind] != calm[rank][kind]] == []
     assert not rough.of_kind(ResumeDiffers)
     for kind in kinds:
-        assert samples_of(1, [one[kind][0] for one in rough.result]) == Counter(range(SAMPLES)), kind
+        assert samples_of(1, [of_rank[kind][0] for of_rank in rough.result]) == Counter(range(SAMPLES)), kind
 
 
 def samples_of(epoch, steps_by_rank, first_step=0):
@@ -411,9 +411,11 @@ def test_after_a_resize_each_sample_is_seen_once_or_the_call_fails(tmp_path):
     after = train("with_loaders:train_each_until", kinds[:-1], kwargs={"last_step": None}, workers=3, **options)
     refused = train("with_loaders:train_each_until", kinds, kwargs={"last_step": None}, workers=3, **options)
     for kind in kinds[:-1]:
-        first = samples_of(0, [one[kind][:2] for one in before])
-        assert first + samples_of(0, [one[kind] for one in after.result], first_step=2) == Counter(range(SAMPLES)), kind
-        assert samples_of(1, [one[kind] for one in after.result]) == Counter(range(SAMPLES)), kind
+        first = samples_of(0, [of_rank[kind][:2] for of_rank in before])
+        assert first + samples_of(0, [of_rank[kind] for of_rank in after.result], first_step=2) == Counter(
+            range(SAMPLES)
+        ), kind
+        assert samples_of(1, [of_rank[kind] for of_rank in after.result]) == Counter(range(SAMPLES)), kind
     assert "went from 2 ranks to 3 after 2 batches of an epoch" in str(refused.error)
 
 

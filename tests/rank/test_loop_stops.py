@@ -41,7 +41,7 @@ def test_a_validation_that_a_stop_has_emptied_gives_no_checkpoint_its_loss(tmp_p
                 loss += [3, 1, 5][epoch] / 2
             loop.save(metrics={"loss": loss})
     stored = scan(str(tmp_path)).stored
-    assert [one.metrics for one in stored] == [{}, {"loss": 1}, {"loss": 3}]
+    assert [saved.metrics for saved in stored] == [{}, {"loss": 1}, {"loss": 3}]
     assert surplus(stored, None, ("loss", "min")) == stored[2:]
 
 
@@ -168,7 +168,7 @@ def test_a_save_counts_for_a_resume_only_from_the_next_boundary_and_the_one_befo
     with pytest.raises(KeyError):
         program(next_attempt(tmp_path), die=True)
     stored = scan(str(tmp_path)).stored
-    assert [(one.step, one.resumable) for one in stored[:2]] == [(4, False), (3, True)]
+    assert [(saved.step, saved.resumable) for saved in stored[:2]] == [(4, False), (3, True)]
     assert surplus(stored, 1, None) == stored[2:]
     assert program(next_attempt(tmp_path), die=False) == 4
 

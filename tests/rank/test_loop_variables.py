@@ -321,7 +321,7 @@ def test_the_loop_keeps_no_activation_alive(tmp_path):
                     activation = torch.ones(1 << 16) * weight
                     activation.sum().backward()
                     alive.append(weakref.ref(activation.untyped_storage()))
-                    assert sum(one() is not None for one in alive) == 1
+                    assert sum(reference() is not None for reference in alive) == 1
                     ask(me, "save")
     finally:
         gc.enable()
@@ -351,7 +351,9 @@ def test_a_save_that_comes_last_in_its_step_or_epoch_is_written_once(tmp_path):
                 if index == 1:
                     loop.save()
             loop.save()
-    assert [(one.step, one.resumable) for one in scan(str(tmp_path)).stored] == [(step, True) for step in (6, 5, 3, 2)]
+    assert [(saved.step, saved.resumable) for saved in scan(str(tmp_path)).stored] == [
+        (step, True) for step in (6, 5, 3, 2)
+    ]
 
 
 def test_a_python_that_keeps_its_frames_otherwise_is_refused(tmp_path, monkeypatch):

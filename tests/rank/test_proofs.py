@@ -59,7 +59,7 @@ def test_other_random_numbers_and_noisy_kernels_do_not_fail_it(tmp_path, fault, 
 
 
 def is_finite(stored):
-    return all(one.isfinite().all() for one in reference_to(stored).state_dict("model").values())
+    return all(tensor.isfinite().all() for tensor in reference_to(stored).state_dict("model").values())
 
 
 @pytest.mark.slow

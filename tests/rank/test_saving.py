@@ -14,7 +14,7 @@ from prefect_gpusafe.protocol.messages import Reports
 def test_a_step_can_be_saved_again_and_a_failed_save_changes_nothing():
     ran = train("saves:save_twice_at_one_step")
     last = ran.result
-    assert [(one.path / "text").read_text() for one in map(reference_to, ran.kept)] == ["second", "first"]
+    assert [(saved.path / "text").read_text() for saved in map(reference_to, ran.kept)] == ["second", "first"]
     assert not (last.path / "link").is_symlink()
     assert (last.path / "link").read_text() == (TARGETS / "saves.py").read_text()
 

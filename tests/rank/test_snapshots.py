@@ -70,10 +70,10 @@ def test_a_save_of_3000_small_tensors_takes_few_kernels_and_copies_and_keeps_the
 def test_bundles_hold_each_tensor_once_and_have_the_checksums_of_their_bytes(kinds):
     tensors = {str(n): (torch.arange(2 * size) % 7).to(dtype).view(2, size) for n, (size, dtype) in enumerate(kinds)}
     bundles = bundles_of(tensors, lambda key: int(key) % 2)
-    assert sorted(key for one in bundles for key in one.shapes) == sorted(tensors)
-    joined = [torch.cat([tensors[key].flatten() for key in one.shapes]) for one in bundles]
-    for same in (bundles, [one.clone() for one in bundles]):
-        assert checksums_of_pieces([one.pieces() for one in same]) == checksums(joined)
+    assert sorted(key for bundle in bundles for key in bundle.shapes) == sorted(tensors)
+    joined = [torch.cat([tensors[key].flatten() for key in bundle.shapes]) for bundle in bundles]
+    for same in (bundles, [bundle.clone() for bundle in bundles]):
+        assert checksums_of_pieces([bundle.pieces() for bundle in same]) == checksums(joined)
 
 
 @needs_sim
@@ -138,10 +138,12 @@ def change(tensor, edit):
 def test_a_checksum_sees_swapped_and_paired_changes(first, distance):
     tensor, pair = torch.arange(1.0, 8 * COLUMNS + 8), [first, first + distance]
     edits = [
-        lambda one: one.index_put_([torch.tensor(pair)], one[pair[::-1]]),
-        lambda one: one.index_put_([torch.tensor(pair)], -one[pair]),
-        lambda one: one.view(torch.int32).index_add_(0, torch.tensor(pair), torch.tensor([1, -1], dtype=torch.int32)),
-        lambda one: one[1::2].neg_(),
+        lambda tensor: tensor.index_put_([torch.tensor(pair)], tensor[pair[::-1]]),
+        lambda tensor: tensor.index_put_([torch.tensor(pair)], -tensor[pair]),
+        lambda tensor: tensor.view(torch.int32).index_add_(
+            0, torch.tensor(pair), torch.tensor([1, -1], dtype=torch.int32)
+        ),
+        lambda tensor: tensor[1::2].neg_(),
     ]
     found = checksums([tensor, *(change(tensor, edit) for edit in edits)])
     assert len(set(found)) == len(found)
@@ -172,8 +174,8 @@ def exchanging(ranks, monkeypatch):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     monkeypatch.setattr(rendezvous, "_of_launcher", rendezvous.Address("127.0.0.1", store.port))
     group = [peers.Peers(rank, ranks, 60) for rank in range(ranks)]
-    for one in group:
-        one._store = dist.TCPStore("127.0.0.1", store.port)
+    for member in group:
+        member._store = dist.TCPStore("127.0.0.1", store.port)
     return store, group
 
 
@@ -182,7 +184,7 @@ def test_a_rank_receives_three_values_at_most_however_many_ranks_there_are(monke
     (_store, group), received, receive = exchanging(ranks, monkeypatch), Counter(), links.Link.receive
     monkeypatch.setattr(links.Link, "receive", lambda link: received.update([threading.get_ident()]) or receive(link))
     with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
-        results = set(pool.map(lambda one: one.reduce(bytes(size) + bytes([one.rank]), max), group))
+        results = set(pool.map(lambda peers: peers.reduce(bytes(size) + bytes([peers.rank]), max), group))
     assert results == {bytes(size) + bytes([ranks - 1])}
     assert max(received.values()) <= 3
 
@@ -297,7 +299,7 @@ def test_every_file_of_a_loop_is_some_nodes_and_no_node_has_anothers_shards():
 def test_variables_on_a_gpu_resume_exactly_from_a_snapshot_and_add_no_wait(machine):
     calm, waits = train_on_gpus("snapshots:with_variables").result
     killed = train_on_gpus("snapshots:with_variables", 13, retries=1)
-    assert (killed.result[0], [one.step for one in killed.of_kind(Resumed)]) == (calm, [12])
+    assert (killed.result[0], [emitted.step for emitted in killed.of_kind(Resumed)]) == (calm, [12])
     # Any snapshot waits twice. A wait does not count if another thread has already seen the work finished.
     assert statistics.median(waits) <= 2, waits
 

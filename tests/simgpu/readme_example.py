@@ -23,7 +23,7 @@ KILL_AFTER_SNAPSHOTS = 2
 def rank_on(gpu):
     """The process with tensors on this GPU. A bare context takes 256 MiB."""
     processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(gpu))
-    return next((psutil.Process(one.pid) for one in processes if one.usedGpuMemory > 256 << 20), None)
+    return next((psutil.Process(process.pid) for process in processes if process.usedGpuMemory > 256 << 20), None)
 
 
 def steps_of_whole_snapshots(rank):

@@ -279,7 +279,7 @@ def test_collectives_give_their_results_and_leave_no_file():
         pair = dist.new_group([0, 2])
         if rank != 1:
             dist.all_reduce(in_pair, group=pair)
-        return [one.tolist() for one in (total, largest, shared, gathered[::3], part, swapped, received, in_pair)]
+        return [tensor.tolist() for tensor in (total, largest, shared, gathered[::3], part, swapped, received, in_pair)]
 
     folder = Path(os.environ["SIMGPU_RACES"]).with_name("mailboxes")
     folder.mkdir()

@@ -182,7 +182,9 @@ def for_loop(draw, name, variables, iterator, body, wrappers=WRAPPERS):
     if "," in variables:
         counted = ["enumerate({})", "enumerate({})", "enumerate({}, done)", "Bar(enumerate({}))"]
         variables, form = draw(
-            st.sampled_from([*((variables, one) for one in counted), ("item, index", "zip({}, itertools.count())")])
+            st.sampled_from(
+                [*((variables, counter) for counter in counted), ("item, index", "zip({}, itertools.count())")]
+            )
         )
         iterator = form.format(iterator)
     if draw(st.sampled_from([False, False, True])):
@@ -265,7 +267,7 @@ def fit(draw):
 
 @st.composite
 def programs(draw):
-    body = [line for one in [draw(fit()) for _ in range(draw(st.sampled_from([1, 1, 1, 2])))] for line in one]
+    body = [line for block in [draw(fit()) for _ in range(draw(st.sampled_from([1, 1, 1, 2])))] for line in block]
     return PRELUDE + textwrap.indent("\n".join([*body, "return results, torch.rand(1).item()"]), "    ") + "\n"
 
 

@@ -27,7 +27,7 @@ class Disturbance:
 
     def step(self, number, samples=()):
         with open(Path(self._folder, "seen"), "a") as journal:
-            journal.write("".join(f"{int(one)}\n" for one in samples))
+            journal.write("".join(f"{int(sample)}\n" for sample in samples))
         if number == self._kill_at and self._me.attempt == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         if number == self._due:
@@ -56,8 +56,8 @@ def loss_of(net, numbers, noise):
 
 def weights_of(model):
     """Of this rank, which may hold only shards."""
-    local = (one.to_local() if hasattr(one, "to_local") else one for one in model.parameters())
-    return [value for one in local for value in one.detach().float().flatten().tolist()]
+    local = (parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in model.parameters())
+    return [value for tensor in local for value in tensor.detach().float().flatten().tolist()]
 
 
 def without_deepspeeds_kernels():
@@ -142,7 +142,9 @@ def regressor(disturbance, noise=0.0, *, one_cycle=False, shard=False):
             self.log("val", loss_of(self.net, numbers, 0.0))
 
         def configure_optimizers(self):
-            optimizer = torch.optim.Adam([one for one in self.parameters() if one.requires_grad], lr=self.lr)
+            optimizer = torch.optim.Adam(
+                [parameter for parameter in self.parameters() if parameter.requires_grad], lr=self.lr
+            )
             if not one_cycle:
                 return optimizer
             cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, self.trainer.estimated_stepping_batches)

@@ -98,10 +98,10 @@ class MasterWeights(torch.optim.Optimizer):
     def step(self):
         count = self.state["global"].setdefault("count", torch.zeros(()))
         count += 1
-        for one in self.param_groups[0]["params"]:
-            master = self.state[one].setdefault("master", one.detach().double())
-            assert self.state[one].setdefault("note", "text") == "text"
-            one.data.copy_(master.sub_(0.05 / count.item() * one.grad.double()))
+        for parameter in self.param_groups[0]["params"]:
+            master = self.state[parameter].setdefault("master", parameter.detach().double())
+            assert self.state[parameter].setdefault("note", "text") == "text"
+            parameter.data.copy_(master.sub_(0.05 / count.item() * parameter.grad.double()))
 
 
 def odd_optimizer_state():
@@ -191,7 +191,7 @@ class Wrapped(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args, kwargs=None):
-        unwrapped_args, unwrapped_kwargs = tree_map_only(cls, lambda one: one.inner, (args, kwargs or {}))
+        unwrapped_args, unwrapped_kwargs = tree_map_only(cls, lambda wrapper: wrapper.inner, (args, kwargs or {}))
         result = func(*unwrapped_args, **unwrapped_kwargs)
         return args[0] if func._schema.is_mutable else tree_map_only(torch.Tensor, cls, result)
 
@@ -210,8 +210,8 @@ def with_made_up_gradients(model):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
 
     def step(number):
-        for one in model.parameters():
-            one.grad = one.detach() * number
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach() * number
         optimizer.step()
         optimizer.zero_grad()
 
@@ -230,7 +230,7 @@ def wrapper_subclass():
         [Wrapped(torch.randn(4, 4).to(me.device)) for _ in range(3)],
     )
     return with_made_up_gradients(
-        nn.ParameterList(nn.Parameter(DTensor.from_local(one, mesh, [Shard(0)])) for one in shards)
+        nn.ParameterList(nn.Parameter(DTensor.from_local(shard, mesh, [Shard(0)])) for shard in shards)
     )
 
 
@@ -337,7 +337,7 @@ def like_deepspeed():
     class DeepSpeedOptimizer:
         def __init__(self, model):
             self.optimizer = torch.optim.AdamW(
-                [one.detach().float().requires_grad_() for one in model.parameters()], 0.001
+                [parameter.detach().float().requires_grad_() for parameter in model.parameters()], 0.001
             )
 
         state_dict = load_state_dict = None
@@ -360,11 +360,11 @@ def like_deepspeed():
 
         def step(self):
             pairs = list(zip(self.module.parameters(), self.optimizer.optimizer.param_groups[0]["params"], strict=True))
-            for one, master in pairs:
-                master.grad, one.grad = one.grad.float(), None
+            for parameter, master in pairs:
+                master.grad, parameter.grad = parameter.grad.float(), None
             self.optimizer.optimizer.step()
-            for one, master in pairs:
-                one.data.copy_(master.detach())
+            for parameter, master in pairs:
+                parameter.data.copy_(master.detach())
             self.micro_steps += 1
 
     for name, kind in (("engine", DeepSpeedEngine), ("base_optimizer", DeepSpeedOptimizer)):

@@ -90,7 +90,9 @@ def terminates_the_node():
     if last := me.latest_checkpoint():
         return last.step
     me.should_stop()
-    ours = takewhile(lambda one: "prefect_gpusafe.node" in "".join(one.cmdline()[:4]), psutil.Process().parents())
+    ours = takewhile(
+        lambda process: "prefect_gpusafe.node" in "".join(process.cmdline()[:4]), psutil.Process().parents()
+    )
     *_, reaper = ours
     for process in (reaper, *reaper.children(recursive=True)):
         process.terminate()
@@ -159,7 +161,9 @@ def regression(folder, slow=False):
                 if slow and not Path(folder, "fast").exists():
                     Path(folder, f"running-{me.world_size}").touch()
                     time.sleep(0.5)
-    return torch.cat([one.flatten() for one in model.parameters()]).tolist(), sizes.nonzero().flatten().tolist()
+    return torch.cat(
+        [parameter.flatten() for parameter in model.parameters()]
+    ).tolist(), sizes.nonzero().flatten().tolist()
 
 
 def holds(folder, name):

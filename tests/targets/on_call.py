@@ -70,8 +70,8 @@ def floods_and_fails(lines):
 
 def outlives_its_keeper():
     """The keeper is the launcher's youngest child from before the ranks."""
-    others = [one for one in psutil.Process().parent().children() if one.pid != os.getpid()]
-    keeper = max(others, key=lambda one: one.pid)
+    others = [process for process in psutil.Process().parent().children() if process.pid != os.getpid()]
+    keeper = max(others, key=lambda process: process.pid)
     keeper.kill()
     wait_for(lambda: not keeper.is_running())
     print("still training")

@@ -146,11 +146,11 @@ class Average:
     """An average of the weights. Its load either copies what it is given, or keeps it."""
 
     def __init__(self, model, copies):
-        self.copies, self.weights = copies, [one.detach().clone() for one in model.parameters()]
+        self.copies, self.weights = copies, [parameter.detach().clone() for parameter in model.parameters()]
 
     def update(self, model):
-        for average, one in zip(self.weights, model.parameters(), strict=True):
-            average.lerp_(one.detach(), 0.1)
+        for average, parameter in zip(self.weights, model.parameters(), strict=True):
+            average.lerp_(parameter.detach(), 0.1)
 
     def state_dict(self):
         return {"weights": self.weights}
@@ -184,9 +184,9 @@ def memory_and_addresses(sharded, die_at=None):
         return loss.detach()
 
     def addresses():
-        moments = [one for state in optimizer.state.values() for one in state.values()]
+        moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
         tensors = [*model.parameters(), *moments, parts["total"], optimizer.param_groups[0]["lr"]]
-        return [getattr(one, "_local_tensor", one).data_ptr() for one in tensors if torch.is_tensor(one)]
+        return [getattr(tensor, "_local_tensor", tensor).data_ptr() for tensor in tensors if torch.is_tensor(tensor)]
 
     step(torch.ones(2, 256))  # as the warm-up before a CUDA graph is captured
     before = addresses()
@@ -199,8 +199,12 @@ def memory_and_addresses(sharded, die_at=None):
                     parts[name].update(model)
                 save_then_die(loop, die_at)
     peak = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
-    averages = [one for name in sorted(parts.keys() - {"total"}) for one in parts[name].weights]
-    return [one.sum().item() for one in (*model.parameters(), *averages, parts["total"])], peak, addresses() == before
+    averages = [weight for name in sorted(parts.keys() - {"total"}) for weight in parts[name].weights]
+    return (
+        [tensor.sum().item() for tensor in (*model.parameters(), *averages, parts["total"])],
+        peak,
+        addresses() == before,
+    )
 
 
 def copy_in_flight(folder):
@@ -225,7 +229,7 @@ def copy_in_flight(folder):
     count()
     torch.save(on_host, folder / "count.pt")
     files = me.latest_checkpoint().path / "count.pt", folder / "count.pt"
-    return [one[0].item() for one in (by_the_loop, *map(torch.load, files))]
+    return [tensor[0].item() for tensor in (by_the_loop, *map(torch.load, files))]
 
 
 def three_ranks(die_at=None, static_graph=False, fixed_layout=True):
@@ -240,7 +244,7 @@ def three_ranks(die_at=None, static_graph=False, fixed_layout=True):
 
     def reduce(_, bucket):
         if bucket.index() == 0:
-            first_bucket[:] = [one.numel() for one in bucket.parameters()]
+            first_bucket[:] = [parameter.numel() for parameter in bucket.parameters()]
         return allreduce_hook(None, bucket)
 
     model.register_comm_hook(None, reduce)

@@ -50,7 +50,7 @@ def update(model, optimizer, x, scale=1.0):
 
 
 def weights(model):
-    return [one.tolist() for one in model.parameters()]
+    return [parameter.tolist() for parameter in model.parameters()]
 
 
 @dataclasses.dataclass(slots=True)
@@ -289,7 +289,7 @@ def makes_functions_and_hooks_on_the_way(me, tick):
                 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step, *, base=0.9: base**step)
                 model[1].register_forward_hook(lambda _, inputs, output: output * factor)  # noqa: B023
             schedule.step()
-    return weights(model), [one[0] for one in history]
+    return weights(model), [entry[0] for entry in history]
 
 
 def trains_on_its_own_predictions(me, tick):

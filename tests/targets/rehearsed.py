@@ -41,10 +41,10 @@ def train(folder, fault=None, *, noise=0.0, seeding="seeded", kill_at=None, nan_
                 loss = (model(x) - x[:, :1]).square().mean()
                 (loss * (min(1, next(count) / 10) if fault == "counter" else 1)).backward()
                 if (index + 1) % accumulate == 0:
-                    for one in model.parameters() if noise else ():
-                        one.grad *= 1 + noise * torch.tensor([rounding.gauss() for _ in one.grad.flatten()]).view_as(
-                            one
-                        ).to(x)
+                    for parameter in model.parameters() if noise else ():
+                        parameter.grad *= 1 + noise * torch.tensor(
+                            [rounding.gauss() for _ in parameter.grad.flatten()]
+                        ).view_as(parameter).to(x)
                     optimizer.step()
                     optimizer.zero_grad()
                     scheduler.step()
@@ -55,7 +55,7 @@ def train(folder, fault=None, *, noise=0.0, seeding="seeded", kill_at=None, nan_
                 if loop.step == kill_at and me.attempt == 1:
                     die_once_digests_have_left(me)
     Path(folder, "after the loop").touch()
-    return gather([one.tolist() for one in model.parameters()])
+    return gather([parameter.tolist() for parameter in model.parameters()])
 
 
 def die_once_digests_have_left(me):

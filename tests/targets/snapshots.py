@@ -36,7 +36,7 @@ def costs(tensors):
     optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1), {"changing bytes": 4 * size * tensors}
 
     def step():
-        sum(one.sum() for one in model).backward()
+        sum(weight.sum() for weight in model).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -103,7 +103,9 @@ def changes_while_it_is_copied(how, checked):
     optimizer, weight = torch.optim.SGD(model.parameters(), lr=1), model[0]
     with me.resumable(model=model, optimizer=optimizer) as loop:
         if me.attempt > 1:
-            return loop.step, sorted({value for one in (weight, model.running) for value in one.unique().tolist()})
+            return loop.step, sorted(
+                {value for tensor in (weight, model.running) for value in tensor.unique().tolist()}
+            )
         for step in loop.steps(100):
             if how == "in the forward pass":
                 model.running.add_(1)
@@ -289,7 +291,7 @@ def mapped_checkpoints(fail):
             if step == 2 and fail:
                 raise RuntimeError("This run ends here, on purpose.")
             loop.save()
-            mapped = [one.path for one in psutil.Process().memory_maps() if ".pt" in one.path]
+            mapped = [mapping.path for mapping in psutil.Process().memory_maps() if ".pt" in mapping.path]
     return mapped
 
 
@@ -331,7 +333,7 @@ def with_variables(kill_at=None):
                 total, losses = total + loss.detach(), [*losses, loss.detach()]
                 if loop.step == kill_at and me.attempt == 1:
                     os.kill(os.getpid(), signal.SIGKILL)
-    waits = [one.get("synchronizations") for one in counts.values()]
+    waits = [count.get("synchronizations") for count in counts.values()]
     return (average.tolist(), total.item(), torch.stack(losses).tolist()), waits
 
 

@@ -27,7 +27,7 @@ def towards(goal, lr=0.5, steps=20, schedule=None, me=None, given=("optimizer", 
     optimizer = torch.optim.SGD([weight], lr=lr)
     schedulers = {"scheduler": SCHEDULES[schedule](optimizer, steps)} if schedule else {}
     scheduler = schedulers.get("scheduler")
-    parts = {name: one for name, one in (schedulers | {"optimizer": optimizer}).items() if name in given}
+    parts = {name: part for name, part in (schedulers | {"optimizer": optimizer}).items() if name in given}
     with (me or current_rank()).resumable(weight=weight, **parts) as loop:
         loop.ignore("rates")
         for _ in loop.steps(steps):
