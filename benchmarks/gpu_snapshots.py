@@ -60,7 +60,7 @@ def first_kill(options):
             plain_rate = run.steps_per_second(WATCHED_SECONDS)
         with trial(gpusafe, **config | saving) as run:
             run.launch_seconds()
-            time.sleep(SETTLING_SECONDS)  # The first snapshots cost more, and the schedule remembers five.
+            time.sleep(SETTLING_SECONDS)  # The first snapshots cost more, and the schedule remembers them.
             cost = plain_rate / run.steps_per_second(WATCHED_SECONDS) - 1
             headers, ended, lost = header_files(run.last_rank()), time.time() + WATCHED_SECONDS, []
             while time.time() < ended:

@@ -18,7 +18,7 @@ from ..controller.transport import NodeLostError
 from ..controller.waiter import Waiter
 from ..devices.gpu import CLAIMED, Gpu
 from . import ray_private
-from .agents import RayNode, RayReservation, is_ready
+from .agents import RayNode, RayReply, RayReservation, is_ready
 from .connection import LINK
 from .queue import QUEUE, Ticket
 
@@ -82,9 +82,13 @@ class Grants:
             gpus = bundle.get("GPU")
             probes = [_probe(group, indices[host.id], gpus, host) if gpus else None for host in hosts]
             nodes = [self._node(host) for host in hosts]
+            # An agent's first examination starts CUDA in a new process, which all nodes do at once.
+            surveys = {node: node.examine([], request.share) for node in nodes if request.gpus and nodes[1:]}
             try:
                 for index, node in enumerate(nodes):
                     node.wait_until_up(self._waiter.saying(f"the agent to start on {node.host.name}"))
+                    if node in surveys:
+                        self._await_driver(node, surveys[node])
                     count, unwanted = request.gpu_count(ranks), node.host.slots_among(without)
                     found = not count or self._collect(
                         node, probes[index], count, request.share, unwanted, held, ticket
@@ -196,9 +200,7 @@ class Grants:
         if not slots:
             return []
         reply = node.claim(slots, share) if self._embedded else node.examine(slots, share)
-        waiter = self._waiter.saying(f"the driver on {node.host.name} to answer")
-        gpus: list[Gpu] = reply.wait(waiter, TIMEOUTS.examination)
-        for gpu in gpus:
+        for gpu in (gpus := self._await_driver(node, reply)):
             if gpu.fault == CLAIMED:
                 self.claimed.add(node.host.gpu_id(gpu.slot))
                 self._met_claims = True
@@ -206,6 +208,10 @@ class Grants:
                 self.broken[node.host.id][gpu.slot] = gpu
                 self._emit(GpuPassedOver(node.host.name, gpu.id, gpu.fault.text))
         return gpus
+
+    def _await_driver(self, node: RayNode, reply: RayReply) -> list[Gpu]:
+        waiter = self._waiter.saying(f"the driver on {node.host.name} to answer")
+        return list(reply.wait(waiter, TIMEOUTS.examination))
 
     def _node(self, host: Host) -> RayNode:
         if host.id not in self._nodes:

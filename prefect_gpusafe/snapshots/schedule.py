@@ -20,7 +20,7 @@ BOUNDARY_SECONDS = 0.0008  # A boundary without a snapshot costs about this much
 SHORTEST_SECONDS = 0.5
 GROWTH = 4  # The steps between two synchronizations grow by at most this factor, since a few steps are a poor measure.
 TRUSTED = 3  # measurements, before which a slow one must not set a long interval
-REMEMBERED = 5
+REMEMBERED = 15  # measurements, so that a few seconds of noise on the host do not lengthen the interval
 
 
 @dataclass(frozen=True)
