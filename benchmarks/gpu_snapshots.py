@@ -67,7 +67,8 @@ def first_kill(options):
                 lost.append(-newest_snapshot(headers, run.ranks) + run.steps()[0])
                 time.sleep(0.03)
         figures = f"{statistics.mean(lost):.1f} on average, and at most {max(lost):.0f}, at a cost of {cost:.2%}"
-        print(f"  {saving['way']:<10} on {run.ranks} ranks: {figures}", flush=True)
+        shares = ", ".join(f"{steps:.0f} for {count / len(lost):.1%}" for steps, count in sorted(Counter(lost).items()))
+        print(f"  {saving['way']:<10} on {run.ranks} ranks: {figures} ({shares} of the time)", flush=True)
 
 
 def header_files(rank):
