@@ -149,7 +149,7 @@ class Staging:
                 stack.enter_context(torch.cuda.stream(_side_stream(gpu)))
             settled = queue_checksums([self.pieces[index] for index in sorted(self._settled - set(unread))])
             readbacks = _read_back(settled), _read_back(self._at_boundary)
-        of_settled, at_boundary = map(_wait_for_checksums, readbacks)
+        at_boundary, of_settled = map(_wait_for_checksums, reversed(readbacks))  # The later one covers both waits.
         self.is_not_finite = self._not_finite() is not None
         self.checksums = [
             () if index in unread else of_settled(pieces) if index in self._settled else at_boundary(pieces)
