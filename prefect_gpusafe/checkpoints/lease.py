@@ -28,8 +28,11 @@ class Lease:
 
     def acquire(self) -> bool:
         """Returns whether it is held. Of two runs that ask at once, at least one sees the other, and steps back."""
-        if self.is_held or self._others():
-            return self.is_held
+        if self.is_held:
+            return True
+        self._remove_those_of_other_tries()
+        if self._others():
+            return False
         self._write()
         if others := self._others():
             storage.remove(self.uri)
@@ -44,15 +47,15 @@ class Lease:
             self._thread.join()
             storage.remove(self.uri)
 
-    def _others(self) -> list[str]:
-        """Lists the leases in the way. It removes that of another try of this flow run, which has died."""
-        others = set(live_leases(self.folder)) - {self.uri} if is_key_folder(self.folder) else set()
-        dead = {
-            holder for holder in others if holder.startswith(self._of_flow_run) and not holder.startswith(self._of_try)
-        }
-        for lease in () if self.is_held else dead:
-            storage.remove(lease)
-        return list(others if self.is_held else others - dead)
+    def _remove_those_of_other_tries(self) -> None:
+        """Another try of this flow run has died. Its lease would keep this one off a key, and prevent pruning."""
+        for lease in _leases(self.folder):
+            if lease.startswith(self._of_flow_run) and not lease.startswith(self._of_try):
+                storage.remove(lease)
+
+    def _others(self) -> set[str]:
+        """Returns the leases in the way."""
+        return set(live_leases(self.folder)) - {self.uri} if is_key_folder(self.folder) else set()
 
     def _renew(self) -> None:
         while not (self._released.wait(TIMEOUTS.lease_renewal) or self.is_lost):
@@ -66,5 +69,8 @@ class Lease:
 
 
 def live_leases(folder: str) -> list[str]:
-    leases = [f"{folder}/{name}" for name in storage.names(folder) if re.fullmatch("claim-[0-9a-f]{12}", name)]
-    return [lease for lease in leases if int(storage.read(lease) or 0) > time.time()]
+    return [lease for lease in _leases(folder) if int(storage.read(lease) or 0) > time.time()]
+
+
+def _leases(folder: str) -> list[str]:
+    return [f"{folder}/{name}" for name in storage.names(folder) if re.fullmatch("claim-[0-9a-f]{12}", name)]

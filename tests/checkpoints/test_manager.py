@@ -101,6 +101,16 @@ def test_a_lease_lasts_as_long_as_its_run_or_lapses(folder, shorten):
         assert live_leases(str(folder)) == []
 
 
+@pytest.mark.parametrize("seconds", [300, 0])
+def test_a_later_try_removes_the_lease_of_a_killed_one_so_that_its_folder_can_be_pruned(folder, shorten, seconds):
+    shorten(lease=seconds)
+    killed, other, rerun = (Lease(str(folder), holder) for holder in [("a", 1), ("b", 1), ("a", 2)])
+    assert all(lease.acquire() for lease in (killed, other, rerun))
+    rerun.release()
+    assert list(map(str, folder.iterdir())) == [other.uri]
+    killed.release(), other.release()
+
+
 def stored_at(age, metrics, *, serves_a_retry=True, is_timed=False):
     first = SimpleNamespace(resize="exact", is_timed=is_timed, label=None)
     return SimpleNamespace(serves_a_retry=serves_a_retry, uri=f"/{age}", fit_id=0, metrics=metrics, first=first)

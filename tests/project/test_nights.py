@@ -78,6 +78,7 @@ def test_a_night_that_is_killed_at_any_stage_neither_trains_anew_nor_promotes_tw
             finals |= {saved[0].uri} if stage not in ("prepare", "train", "within the training") else set()
         assert len(finals) == 1, "Once it has finished, the training is never repeated."
         assert len(list((storage / run_id).glob("train-digits-*"))) == 1, "Each rerun makes the same call."
+        assert not list((storage / run_id).glob("*/claim-*")), "No killed try's lease keeps the night from pruning."
         assert len(set(versions)) <= 2, "It promotes once at most."
         assert sorted(map(bool, versions)) == list(map(bool, versions)), "The promoted model is never lost."
         assert (models / "nights" / run_id / "promoted.pt").exists() == bool(number), "Later nights start warm."
