@@ -29,8 +29,8 @@ def main(liveness: int, wire: int, scratch: str) -> None:
         # Exec'ed, not forked: the launcher could not see that CUDA had been started before a fork.
         command = [sys.executable, "-uP", "-m", f"{__package__}.launcher", str(wire), " " * TITLE_BYTES]
         launcher = subprocess.Popen(command, pass_fds=[wire])
-        os.close(wire)
         _watch(launcher, liveness, signals)
+        os.close(wire)  # The agent learns of the loss from this, so it must come after the cause is known.
     finally:
         processes.kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)

@@ -49,14 +49,18 @@ def test_a_detached_child_is_gone_between_attempts_and_at_the_end_as_is_the_scra
     assert not tmp_path.joinpath(scratch).exists()
 
 
-@pytest.mark.parametrize("part", ["reaper", "launcher"])
+@pytest.mark.parametrize(
+    ("part", "cause"), [("reaper", "The reaper was killed."), ("launcher", "The launcher was killed by SIGKILL.")]
+)
 @pytest.mark.slow
-def test_when_a_process_of_the_node_is_killed_its_ranks_go_and_the_node_is_lost(part, tmp_path):
+def test_when_a_process_of_the_node_is_killed_its_ranks_go_and_the_node_is_lost(part, cause, tmp_path):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(train, "faults:stay", tmp_path, env={"MARK": tmp_path})
         eventually((tmp_path / "running").exists)
         node_process(tmp_path, part).kill()
-        assert str(running.result().error).startswith("Lost node 127.0.0.1")
+        error = str(running.result().error)
+    assert error.startswith("Lost node 127.0.0.1")
+    assert cause in error
     assert eventually(lambda: not marked(tmp_path), 10)
 
 
