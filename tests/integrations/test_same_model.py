@@ -80,9 +80,14 @@ def test_a_fit_that_is_disturbed_at_every_moment_ends_the_same(framework, fit, s
     steps, moments = calm[0][0][1], STEP_MOMENTS[framework]
     if signal == SIGKILL:
         plan = [(fit, moment, step, signal) for step in range(1, steps, 2) for moment in moments]
-    else:  # each preemption saves, so a step can be struck only once
-        plan = [(fit, moments[1], step, signal) for step in range(1, steps + 1)]
+    else:
+        # Each preemption saves, so a step can be struck only once. That is at its start: at its end, the other rank
+        # may have passed the boundary, and the stop would then come a step later.
+        plan = [(fit, moments[0], step, signal) for step in range(steps)]
     plan += [(fit, "train_end", 0, signal), (fit, "export", 0, signal)]
     results, struck, seen = run(framework, plan, (fit,))
     assert (results, seen) == (calm, exported)
-    assert len(struck) > len(plan) / 2
+    if signal == SIGKILL:
+        assert len(struck) > len(plan) / 2
+    else:
+        assert struck == [moment for _, moment, _, _ in plan]
