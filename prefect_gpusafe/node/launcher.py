@@ -4,6 +4,7 @@ It has one thread, since it forks. It speaks only when polled, so a slow listene
 """
 
 import atexit
+import contextlib
 import functools
 import gc
 import importlib
@@ -80,17 +81,16 @@ class Launcher:
 
     def serve(self, commands: list[Command], reaper: int) -> None:
         """Returns when the agent is gone, or the reaper, without which nothing would clean up after this process."""
-        try:
-            while os.getppid() == reaper and not self._orphaned():
+        with contextlib.suppress(EOFError, ConnectionError):
+            while os.getppid() == reaper:
+                if self._orphaned():
+                    print(f"No word from the flow for {TIMEOUTS.orphaned_ranks} s.")
+                    break
                 for command in commands:
                     self._handle(command)
                 self._answer()
                 commands = self._listen()
-        except (EOFError, ConnectionError):
-            self._save_without_agent(reaper)
-            return
         if os.getppid() == reaper:
-            print(f"No word from the flow for {TIMEOUTS.orphaned_ranks} s.")
             self._save_without_agent(reaper)
         else:
             print("The reaper was killed.")
@@ -340,8 +340,8 @@ def _thaw_for_triton() -> None:
         gc.unfreeze()
 
 
-def main(agent: Wire) -> None:
-    reaper = os.getppid()
+def main(agent: Wire, reaper: int) -> None:
+    """The reaper names itself. If it is killed while this process starts, the parent is already another process."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is handled once there can be ranks to tell.
     processes.adopt_orphans()
     commands: list[Command] = []
@@ -363,4 +363,4 @@ def main(agent: Wire) -> None:
 
 
 if __name__ == "__main__":
-    main(Wire(socket.socket(fileno=int(sys.argv[1]))))
+    main(Wire(socket.socket(fileno=int(sys.argv[1]))), int(sys.argv[2]))

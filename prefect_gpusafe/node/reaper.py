@@ -27,7 +27,8 @@ def main(liveness: int, wire: int, scratch: str) -> None:
     signals = processes.signal_pipe(signal.SIGCHLD, signal.SIGTERM, LAST_SAVE_SIGNAL)
     try:
         # Exec'ed, not forked: the launcher could not see that CUDA had been started before a fork.
-        command = [sys.executable, "-uP", "-m", f"{__package__}.launcher", str(wire), " " * TITLE_BYTES]
+        arguments = [str(wire), str(os.getpid()), " " * TITLE_BYTES]
+        command = [sys.executable, "-uP", "-m", f"{__package__}.launcher", *arguments]
         launcher = subprocess.Popen(command, pass_fds=[wire])
         _watch(launcher, liveness, signals)
         os.close(wire)  # The agent learns of the loss from this, so it must come after the cause is known.

@@ -65,6 +65,16 @@ def test_when_a_process_of_the_node_is_killed_its_ranks_go_and_the_node_is_lost(
 
 
 @pytest.mark.slow
+def test_a_launcher_whose_reaper_is_killed_as_it_starts_takes_no_other_process_for_that(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(train, "faults:stay", tmp_path, env={"MARK": tmp_path})
+        eventually(lambda: any("prefect_gpusafe.node.launcher" in process.cmdline() for process in marked(tmp_path)))
+        node_process(tmp_path, "reaper").kill()
+        assert "The reaper was killed." in str(running.result().error)
+    assert eventually(lambda: not marked(tmp_path), 10)
+
+
+@pytest.mark.slow
 def test_ranks_are_ended_by_their_node_when_the_controller_falls_silent(shorten, tmp_path):
     shorten(orphaned_ranks=2)
 
