@@ -156,8 +156,18 @@ def refusing_dtensors() -> Iterator[None]:
 
 
 def refuse_distributed_files(folder: Path) -> None:
-    if any(not (file.parent / ".metadata").exists() for file in folder.rglob("*.distcp")):
+    """Rank 0 refuses too, or a program that catches the other ranks' errors would keep its shard as a checkpoint."""
+    if not all(map(_has_every_shard, {file.parent for file in folder.rglob("*.distcp")})):
         raise StorageError(f"torch.distributed.checkpoint wrote a file on each rank, {_REMEDY}.")
+
+
+def _has_every_shard(folder: Path) -> bool:
+    if not (folder / ".metadata").exists():
+        return False
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    places = FileSystemReader(folder).read_metadata().storage_data.values()
+    return all((folder / name).exists() for name in {place.relative_path for place in places})
 
 
 def _reduce_if_whole(tensor: Any) -> Any:

@@ -59,6 +59,12 @@ def test_an_older_runs_files_on_another_node_are_not_adopted(tmp_path):
 def test_rank_0s_shard_alone_is_neither_saved_nor_returned():
     ran = train("with_dcp:mishandle_shards", workers=2)
     refused = {(event.rank, step) for event in ran.of_kind(Reports) for step, *_ in event.items}
-    assert refused >= {(0, 1), (1, 2)}, "Rank 0 cannot pickle its shard, and rank 1's file would be dropped."
+    assert refused >= {(0, 1), (0, 2), (1, 2)}, "Rank 0 cannot pickle its shard, and rank 1's file would be dropped."
+    assert not ran.kept
     assert isinstance(ran.error, PayloadError)
     assert "full_tensor()" in str(ran.error)
+
+
+@pytest.mark.slow
+def test_a_distributed_checkpoint_that_rank_0_writes_alone_is_whole():
+    assert train("with_dcp:save_alone", workers=2).result == [0.0, 1.0, 2.0]

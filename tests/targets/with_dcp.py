@@ -37,6 +37,15 @@ def mishandle_shards():
     return state
 
 
+def save_alone():
+    me, loaded = current_rank(), {"weights": torch.zeros(3)}
+    if me.rank == 0:
+        with me.save_checkpoint(1) as folder:
+            dcp.save({"weights": torch.arange(3.0)}, checkpoint_id=folder, no_dist=True)
+        dcp.load(loaded, checkpoint_id=me.latest_checkpoint().path, no_dist=True)
+    return loaded["weights"].tolist()
+
+
 def save_in_background(steps=3):
     """The save of step 2 fails."""
     me, state, after_failure = current_rank(), {"weights": torch.zeros(6)}, None
