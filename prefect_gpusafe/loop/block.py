@@ -14,7 +14,6 @@ from ..checkpoints.format import is_key_folder
 from ..errors import StorageError
 from ..proofs.changes import Changes, Circumstances
 from ..proofs.watching import Watcher
-from ..proofs.weights import WeightSample
 from ..rank.fit import Fit
 from ..rank.fit_ids import FitKey
 from ..state.gradients import around_optimizer_steps
@@ -31,6 +30,7 @@ from .safety import Safety
 from .state import State
 from .variables.keeper import Keeper
 from .variables.route import Route
+from .variables.weight_changes import WeightReader
 from .winding_down import WindDown
 
 
@@ -53,7 +53,7 @@ class Block:
         is_resume = bool(restorer and restorer.variables)
         keeper = Keeper(frame, state.given, self._end_set_up, self.context.redact, is_resume=is_resume)
         self.keeper = stack.enter_context(contextlib.closing(keeper))
-        route = Route(keeper, state.phases, functools.partial(WeightSample, state.trained()))
+        route = Route(keeper, state.phases, WeightReader(state.trained()))
         self.route = stack.enter_context(contextlib.closing(route))
         self.checkpointer = Checkpointer(state, fit, self.watcher, measured)
         self.last_save = LastSave(state, fit, self.checkpointer)

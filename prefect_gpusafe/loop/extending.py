@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..errors import StorageError
-from ..proofs.weights import WeightSample
 from ..rank.interpreter import call_after_each_pass
 from .position import Cursor, Position
 from .variables.breaks import Ends
@@ -18,6 +17,7 @@ from .variables.legs import Leg, Stored
 from .variables.replay import Replay
 from .variables.route import Route
 from .variables.scopes import running_frames
+from .variables.weight_changes import WeightChecksums
 
 
 class Extension:
@@ -29,7 +29,7 @@ class Extension:
         assert cursor.target
         self._cursor, self._keeper, self._weights, self._replay = cursor, route.keeper, route.weights, replay
         self._restore_final_state = restore_final_state
-        self._final_weights: WeightSample | None = None  # as they were last restored
+        self._final_weights: WeightChecksums | None = None  # as they were last restored
         self._may_go_on = bool(cursor.target.ended_by) and not cursor.stays_ended
         self._saved_lines: dict[tuple[int, ...], object] = {}  # for the lines of each iterator that was passed over
         self._has_ended_last_pass = False
@@ -82,7 +82,7 @@ class Extension:
         The last checkpoint includes the rest of the pass that the code is in. So it is restored where that pass ends.
         """
         self.is_past_the_end, holder = self._may_go_on, self._keeper.holder
-        self._final_weights = self._weights()
+        self._final_weights = self._weights.checksums()
         for frame in running_frames(holder) if self._may_go_on else ():
             end_pass = functools.partial(self._end_pass, leg if is_last and frame is holder else None)
             self._tracing.callback(call_after_each_pass(frame, self._keeper.entry if frame is holder else -1, end_pass))
@@ -90,14 +90,15 @@ class Extension:
     @property
     def changes_weights_twice(self) -> bool:
         """Whether the lines after the last iterator had changed the weights, and the way to a new one has again."""
-        had_changed = self._replay and self._replay.rest_has_changed_weights
-        return bool(had_changed and self._final_weights and self._weights().differs_from(self._final_weights))
+        if not (self._replay and (had_changed := self._replay.changed_by_rest) and self._final_weights):
+            return False
+        return bool(had_changed & self._weights.checksums().changes_since(self._final_weights))
 
     def _end_pass(self, last: Leg | None, is_outermost: bool) -> None:
         """`last` is the last leg, where the loop lies in the function with the `with` block."""
         with self._replay.keeping_modes_and_random_state() if self._replay else contextlib.nullcontext():
             self._restore_final_state()
-        self._final_weights = self._weights()
+        self._final_weights = self._weights.checksums()
         if self._replay:
             if last and is_outermost and not self._has_ended_last_pass:
                 self._has_ended_last_pass = True

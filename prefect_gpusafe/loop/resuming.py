@@ -170,10 +170,10 @@ class Resume:
         is_new_phase = goes_on and visit and call_chain(visit.leg.site) not in self._passed_over
         if is_new_phase and self._extension and self._context.peers.any(self._extension.changes_weights_twice):
             raise StorageError(
-                "The lines after the checkpoint's last iterator had changed the weights, and this call changes them "
-                "again on its way to a new one. That may count twice. Nothing was overwritten. Give the new "
-                "phase a `with me.resumable(...)` block of its own, or pass the checkpoint as an argument for a "
-                "warm start."
+                "The lines after the checkpoint's last iterator had changed the weights, or buffers such as batch "
+                "norm's, and this call changes them again on its way to a new one. That may count twice. Nothing was "
+                "overwritten. Give the new phase a `with me.resumable(...)` block of its own, or pass the checkpoint "
+                "as an argument for a warm start."
             )
         self._restorer, self._replay, self._extension, self._cursor.target = None, None, None, None
         if not (restorer and target):

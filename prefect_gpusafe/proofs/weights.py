@@ -17,7 +17,7 @@ from ..rank.modes import default_modes
 from ..state.checksums import checksums
 from ..state.tensors import JUDGED, dense_parts, sum_of
 
-SAMPLED_WEIGHTS, SAMPLED_ELEMENTS = 32, 16
+SAMPLED_ELEMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -94,28 +94,6 @@ class Trained:
             with default_modes():
                 for part, copy in zip(parts, copies, strict=True):
                     part.copy_(copy)
-
-
-class WeightSample:
-    """Some elements of many weights. Making it waits for no GPU, but comparing two does."""
-
-    def __init__(self, trained: Trained) -> None:
-        """It takes frozen ones too, so that freezing some changes nothing."""
-        holders = trained.holders.values()
-        weights = [
-            weight
-            for holder in holders
-            for weight in (holder.parameters() if isinstance(holder, nn.Module) else [holder])
-        ]
-        self._values = sample_of(some_of(weights, SAMPLED_WEIGHTS))
-
-    def differs_from(self, other: "WeightSample") -> bool:
-        """Samples of different weights say nothing, as after the code has moved the model."""
-        ours, theirs = self._values, other._values
-        if ours is None or theirs is None or (ours.shape, ours.device) != (theirs.shape, theirs.device):
-            return False
-        with default_modes():
-            return not torch.equal(ours, theirs)
 
 
 def some_of(weights: list[torch.Tensor], most: int) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from in_process import next_attempt
+from local import train
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
@@ -302,6 +303,65 @@ def test_a_new_phase_is_refused_where_the_old_end_would_change_the_weights_twice
             call(program, tunes=True)
     else:
         assert call(program, tunes=True) == program(True, next_attempt(tmp_path / "new"))
+
+
+def nudges_one_weight(model):
+    model[0].weight.data[37, 2] += 1
+
+
+def nudges_a_small_layer_among_many(model):
+    model[-2].bias.data[0] += 1
+
+
+def updates_the_running_mean(model):
+    model[1](torch.ones(2, 64))
+
+
+@pytest.mark.parametrize("change", [nudges_one_weight, nudges_a_small_layer_among_many, updates_the_running_mean])
+def test_no_change_is_too_small_to_be_refused_a_second_time(call, change):
+    def program(phases, me):
+        model = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), *(nn.Linear(64, 64) for _ in range(40)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step():
+            optimizer.zero_grad()
+            model(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+
+        with me.resumable(model=model, optimizer=optimizer) as loop:
+            for _ in loop.steps(1):
+                step()
+            change(model)
+            if phases > 1:
+                for _ in loop.steps(1):
+                    step()
+
+    call(program, phases=1)
+    with pytest.raises(StorageError, match="block of its own"):
+        call(program, phases=2)
+
+
+@pytest.mark.parametrize("shrinks", [False, True])
+@pytest.mark.slow
+def test_weights_that_fsdp_has_gathered_neither_count_as_a_change_nor_hide_one(tmp_path, shrinks):
+    def run(phases, folder):
+        kwargs = {"phases": phases, "shrinks": shrinks}
+        return train("loops:evaluate_between_phases", kwargs=kwargs, workers=2, folder=tmp_path / folder)
+
+    assert run(1, "key").result
+    later = run(2, "key")
+    if shrinks:
+        assert "block of its own" in str(later.error)
+    else:
+        assert later.result == run(2, "new").result
+
+
+@pytest.mark.slow
+def test_buffers_that_ddp_has_sent_out_do_not_keep_a_new_phase_from_changing_weights(tmp_path):
+    def run(phases, folder):
+        return train("loops:tune_a_new_head", kwargs={"phases": phases}, workers=2, folder=tmp_path / folder).result
+
+    assert run(1, "key") != run(2, "key") == run(2, "new")
 
 
 def test_a_call_that_asks_for_nothing_more_is_not_taken_for_a_training_by_its_test(call):

@@ -266,3 +266,51 @@ def learn_slowly(folder):
             if step % 20 == 0:
                 loop.save()
     Path(folder, "weights").write_text(digest(*model.parameters()))
+
+
+def evaluate_between_phases(phases, shrinks=False):
+    """FSDP keeps the root's weights gathered after a forward pass that has no backward pass."""
+    me, model = current_rank(), build("fsdp")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.randn(4, 16, device=me.device)).square().mean().backward()
+        optimizer.step()
+
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for _ in loop.steps(2):
+            step()
+        with torch.no_grad():
+            if shrinks:
+                model[0].weight.mul_(0.5)
+            model.eval()(torch.ones(4, 16, device=me.device))
+        if phases > 1:
+            model.train()
+            for _ in loop.steps(2):
+                step()
+    return [weight.full_tensor().tolist() for weight in model.state_dict().values()]
+
+
+def tune_a_new_head(phases):
+    """DDP overwrites each rank's running mean when the evaluation begins."""
+    me = current_rank()
+    torch.manual_seed(me.rank)
+    model = DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step():
+        optimizer.zero_grad()
+        model.train()(torch.randn(4, 4)).square().mean().backward()
+        optimizer.step()
+
+    with me.resumable(model=model, optimizer=optimizer) as loop:
+        for _ in loop.steps(2):
+            step()
+        with torch.no_grad():
+            model.eval()(torch.ones(4, 4))
+        if phases > 1:
+            nn.init.ones_(model.module[1].weight)
+            for _ in loop.steps(2):
+                step()
+    return [tensor.tolist() for tensor in model.state_dict().values()]

@@ -36,8 +36,9 @@ class Replay:
         return legs[keys.index(key)] if (key := opened.key(by_site=by_site)) in keys else None
 
     @property
-    def rest_has_changed_weights(self) -> bool:
-        return bool(self._saved.get("rest_has_changed_weights"))
+    def changed_by_rest(self) -> set[str]:
+        """Which of the weights and the buffers the lines after the last iterator had changed."""
+        return {kind for kind in ("weights", "buffers") if self._saved.get(f"rest_has_changed_{kind}")}
 
     def has_no_update_after(self, saved: Stored | None) -> bool:
         """Returns whether this iterator, or one before it, made the training's last update. It may not be known."""

@@ -10,13 +10,12 @@ leg. A resume takes its first visit for the last, and no finished epoch's code r
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from types import FrameType, GeneratorType
 from typing import Any
 
 from ...errors import GPUSafeError
-from ...proofs.weights import WeightSample
 from ...rank import interpreter
 from ...rank.modes import default_modes
 from ...state.settings import Phases
@@ -29,6 +28,7 @@ from .recording import Record, Start
 from .scopes import call_chain, hidden_state_problem, running_frames, site_of
 from .values import dumps, is_value
 from .walking import Walk
+from .weight_changes import WeightChecksums, WeightReader
 
 _NOTHING_BUILT = Start({}, {}, {}, frozenset())
 
@@ -36,10 +36,10 @@ _NOTHING_BUILT = Start({}, {}, {}, frozenset())
 class Route:
     """Follows the iterators of a loop. It is local to its rank, and waits for a GPU only at the first one."""
 
-    def __init__(self, keeper: Keeper, phases: Phases, weights: Callable[[], WeightSample]) -> None:
+    def __init__(self, keeper: Keeper, phases: Phases, weights: WeightReader) -> None:
         self.keeper, self.phases, self.weights = keeper, phases, weights
-        self._weights_at_end: WeightSample | None = None  # of the last iterator that lay in no epoch
-        self._rest_has_changed_weights = False  # The code has, from there to the end of the block.
+        self._weights_at_end: WeightChecksums | None = None  # of the last iterator that lay in no epoch
+        self._changed_by_rest: set[str] = set()  # from there to the end of the block
         self.entry = Waypoint(None, 0)
         self._legs: list[Leg] = []
         self._walks: list[Walk] | None = None  # within `reusing_one_walk`
@@ -157,7 +157,7 @@ class Route:
         leg.end = left[0] if left else self._waypoint(leg, walk)
         if left:
             leg.note_leaving(left[1], self.keeper.entry)
-        self._weights_at_end = self.weights() if leg in self._legs else None
+        self._weights_at_end = self.weights.checksums() if leg in self._legs else None
         if not (is_now or left):  # The code may have begun to evaluate since.
             leg.end.modes = leg.modes
 
@@ -211,9 +211,8 @@ class Route:
                 leg.ends_alike = flow.follows_the_end_of(head, interpreter.offset_of(holder))
         self.end(self.steps)
         self.end(self.epochs)
-        self._rest_has_changed_weights = bool(
-            self._weights_at_end and self.weights().differs_from(self._weights_at_end)
-        )
+        if self._weights_at_end:
+            self._changed_by_rest = self.weights.checksums().changes_since(self._weights_at_end)
         for leg in (leg for leg in self._legs[-1:] if leg.site):
             flow = interpreter.flow_of(holder.f_code)
             if leg.has_ended_late or flow.loop_ends_block(leg.site[0].offset, self.keeper.entry):
@@ -309,7 +308,8 @@ class Route:
                 "legs": [other.stored(between_epochs=other is leg) for other in self._legs],
                 "at": record.stored(),
                 "last_update": self.last_update,
-                "rest_has_changed_weights": self._rest_has_changed_weights,
+                "rest_has_changed_weights": "weights" in self._changed_by_rest,
+                "rest_has_changed_buffers": "buffers" in self._changed_by_rest,
                 "after_last_pass": self._after_last_pass and self._after_last_pass.stored(),
             }
         return stored | {"has_left": not leg, "problem": None if leg else self.keeper.problem(walk, start)}, frozen
