@@ -24,6 +24,7 @@ import numpy
 
 from ..checkpoints.manager import CheckpointManager
 from ..common.metrics import Value, snapshot
+from ..common.parsing import parse_python
 from ..common.redaction import Redactor, named_as_secrets, secrets_in
 from ..errors import GPUSafeError, PayloadError
 from ..task.options import TaskOptions
@@ -73,7 +74,7 @@ def _parse(target: TaskTarget, file: Path, text: bytes) -> Source:
     if isinstance(target, ScriptTarget):
         return Source(file, digest)
     try:
-        tree = ast.parse(text)
+        tree = parse_python(text)
         symbols = symtable.symtable(ast.unparse(tree), str(file), "exec").get_symbols()
     except (SyntaxError, ValueError):  # the rank shows it with its traceback
         return Source(file, digest)

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from ...common import torch_private
+from ...common.parsing import parse_python
 from ...rank import interpreter
 from ...rank.interpreter import EMPTY
 from .kinds import Kind, Members, View
@@ -124,7 +125,9 @@ class Ranges(Kind):
 
 class Counts(Ranges):
     def members(self, value: Any, view: View) -> Members:
-        numbers = ast.literal_eval(f"[{repr(value).removeprefix('count(')[:-1]}]")
+        [statement] = parse_python(f"[{repr(value).removeprefix('count(')[:-1]}]").body
+        assert isinstance(statement, ast.Expr)
+        numbers = ast.literal_eval(statement.value)
         return dict(zip(("next", "step"), [*numbers, 1], strict=False))
 
     def make(self, cls: Any, members: Members, view: View) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from ...common.parsing import parse_python
+
 
 def parsed(code: CodeType, module_globals: dict[str, Any] | None) -> ast.Module | None:
     """Returns None where the file has been edited since its import, and no longer parses."""
@@ -16,7 +18,7 @@ def parsed(code: CodeType, module_globals: dict[str, Any] | None) -> ast.Module 
 @functools.lru_cache(maxsize=8)
 def _parsed(source: str) -> ast.Module | None:
     try:
-        return ast.parse(source)
+        return parse_python(source)
     except SyntaxError:
         return None
 
