@@ -1,9 +1,11 @@
 """What a node imports, forks and cleans up."""
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from local import train
 from processes import alive, eventually, marked, node_process
@@ -66,10 +68,13 @@ def test_when_a_process_of_the_node_is_killed_its_ranks_go_and_the_node_is_lost(
 
 @pytest.mark.slow
 def test_a_launcher_whose_reaper_is_killed_as_it_starts_takes_no_other_process_for_that(tmp_path):
+    def started_launcher():
+        with contextlib.suppress(psutil.NoSuchProcess, StopIteration):  # Processes come and go while a node starts.
+            return node_process(tmp_path, "launcher")
+
     with ThreadPoolExecutor() as pool:
         running = pool.submit(train, "faults:stay", tmp_path, env={"MARK": tmp_path})
-        eventually(lambda: any("prefect_gpusafe.node.launcher" in process.cmdline() for process in marked(tmp_path)))
-        node_process(tmp_path, "reaper").kill()
+        eventually(started_launcher).parent().kill()
         assert "The reaper was killed." in str(running.result().error)
     assert eventually(lambda: not marked(tmp_path), 10)
 
